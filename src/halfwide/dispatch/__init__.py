@@ -1,0 +1,1 @@
+"""Choosing a route for a call, remembering the choice, and saying why."""

@@ -1,0 +1,58 @@
+"""Plans: a chosen route with its launcher, cached under a plain tuple."""
+
+import sys
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from halfwide.dispatch.options import decode
+from halfwide.dispatch.routes import Op, RouteError, choose, warn_once
+from halfwide.dispatch.trace import Call
+
+P = TypeVar("P")
+
+MAX_PLANS = 4096  # a few kB each; a server sees one per weight shape and batch size
+
+
+class Plan(NamedTuple):
+    call: Call
+    launch: Callable[..., Any]
+
+
+class OutOfScratch(Exception):
+    """A route could not allocate its buffers, and has written nothing. `__cause__` is the allocator's error."""
+
+
+cache: dict[Hashable, Plan] = {}
+_writing = threading.Lock()
+
+
+def make(op: Op[P], problem: P, token: str, failed: Mapping[str, str] | None = None) -> Plan:
+    options = decode(token)
+    call, warning = choose(op, problem, options, failed)
+    if warning:
+        warn_once(warning)
+    if options.log:
+        print(f"halfwide {call}", file=sys.stderr)
+    return Plan(call, op.routes[call.route].build(problem, call.config))
+
+
+def after_out_of_scratch(op: Op[Any], call: Call, token: str, error: OutOfScratch) -> Plan:
+    """Plan without the route that failed to allocate. Memory may be back by the next call, so don't cache this."""
+    try:
+        return make(op, call.problem, token, {call.route: str(error)})
+    except RouteError as refusal:
+        if decode(token).strict:
+            raise
+        raise torch.OutOfMemoryError(str(refusal)) from error.__cause__
+
+
+def remember(key: Hashable, plan: Plan) -> Plan:
+    """Cache a plan, dropping the oldest when full: making one again costs less than tracking use on every hit."""
+    with _writing:
+        if len(cache) >= MAX_PLANS:
+            del cache[next(iter(cache))]
+        cache[key] = plan
+    return plan

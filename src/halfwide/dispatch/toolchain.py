@@ -1,0 +1,69 @@
+"""Whether Triton can run a kernel on a device. Triton is imported only once a call could use it."""
+
+import functools
+import os
+import re
+import sys
+
+import torch
+
+from halfwide import hardware
+from halfwide.hardware import Hardware
+
+OLDEST_TRITON = (3, 6)
+NEWEST_GLUON = (3, 9)
+
+
+@functools.cache
+def triton_version() -> str | None:
+    try:
+        import triton
+    except ImportError:
+        return None
+    return str(triton.__version__)
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
+
+
+def has_gluon() -> bool:
+    """Gluon has no interpreter, and its names change between releases: a newer Triton gets the portable kernels."""
+    return not interpreting() and _release(triton_version() or "") <= NEWEST_GLUON
+
+
+def driver_arch() -> str | None:
+    """The architecture of the Triton driver in use, without starting one. Tests put a stand-in there."""
+    runtime = sys.modules.get("triton.runtime")
+    driver = getattr(runtime.driver, "_active", None) if runtime else None
+    if driver is None or driver is getattr(runtime.driver, "_default", None):  # type: ignore[union-attr]
+        return None
+    target = driver.get_current_target()
+    return f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch)
+
+
+def refuse_triton(planned: Hardware, device: torch.device) -> str | None:
+    """Why no Triton kernel planned for `planned` can take tensors on `device`, if there is a reason."""
+    stood_in = device.type == "cpu" and (interpreting() or driver_arch() == planned.arch)
+    if not stood_in:
+        if not planned.is_gpu or device.type not in ("cuda", "meta"):
+            return "Triton kernels need tensors on an AMD or NVIDIA GPU"
+        if device.type == "cuda" and (actual := hardware.from_device(device).arch) != planned.arch:
+            return f"kernels planned for {planned.arch} can't run on {actual}; drop the target option"
+    version = triton_version()
+    if version is None:
+        return "Triton is not installed; install the one that matches your torch (triton-windows on Windows)"
+    release = _release(version)
+    if release < OLDEST_TRITON:
+        return f"Triton {version} is too old; install 3.6 or newer"
+    if planned.vendor == "nvidia" and int(planned.arch.removeprefix("sm_")) < 80:
+        return f"Triton supports sm_80 and newer, not {planned.arch}"
+    if planned.vendor == "amd" and planned.family == "unknown":
+        return f"the wave size and matrix instructions of {planned.arch} are not known to halfwide's kernels"
+    if planned.family == "rdna2" and release >= (3, 9):
+        return f"Triton {version} compiles nothing for {planned.arch}; install 3.6 to 3.8"
+    return None
