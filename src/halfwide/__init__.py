@@ -1,0 +1,12 @@
+"""16-bit in, FP32 out. Importing halfwide touches no GPU and imports no Triton."""
+
+from halfwide import nn
+from halfwide.dispatch.library import explain
+from halfwide.dispatch.options import options
+from halfwide.dispatch.routes import FallbackWarning, RouteError
+from halfwide.dispatch.trace import Call, trace
+from halfwide.gemm.api import linear, mm
+from halfwide.head.api import logits
+
+__version__ = "0.1.0"
+__all__ = ["Call", "FallbackWarning", "RouteError", "explain", "linear", "logits", "mm", "nn", "options", "trace"]

@@ -1,0 +1,107 @@
+"""`mm` and `linear`."""
+
+import math
+import numbers
+
+import torch
+from torch import Tensor
+
+from halfwide.dispatch.options import active
+from halfwide.gemm import ops
+from halfwide.gemm.autograd import product
+from halfwide.gemm.problem import HALF_TYPES, Request
+
+
+def as_float(name: str, value: float) -> float:
+    if type(value) is not float and not isinstance(value, numbers.Real | torch.SymFloat):
+        raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
+    return float(value)
+
+
+def check_tensor(name: str, value: Tensor) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.layout is not torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got layout {value.layout}")
+
+
+def check_tensors(names: tuple[str, str], first: Tensor, second: Tensor, bias: Tensor | None) -> None:
+    check_tensor(names[0], first)
+    check_tensor(names[1], second)
+    if bias is not None:
+        check_tensor("bias", bias)
+
+
+def autocasting(tensor: Tensor) -> bool:
+    device_type = tensor.device.type
+    return device_type != "meta" and torch.is_autocast_enabled(device_type)
+
+
+def _autocast(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Operands that already share a 16-bit type stay as they are, which spares a copy of the weight."""
+    if (a.dtype is b.dtype and a.dtype in HALF_TYPES) or not autocasting(a):
+        return a, b
+    if any(operand.dtype not in (torch.float32, *HALF_TYPES) for operand in (a, b)):
+        return a, b
+    dtype = torch.get_autocast_dtype(a.device.type)
+    return a.to(dtype), b.to(dtype)
+
+
+def mm(
+    a: Tensor,
+    b: Tensor,
+    *,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    out_dtype: torch.dtype = torch.float32,
+    precise: bool = False,
+    batch_invariant: bool = False,
+) -> Tensor:
+    """Return `alpha * a @ b + beta * out + bias`, accumulated in FP32 and rounded once.
+
+    a, b: [m, k] and [k, n], both float16 or both bfloat16, with any strides.
+    bias: [n], in FP32 or a 16-bit type.
+    out: [m, n], written in place; its dtype is the result's. With beta = 0 it is never read. It takes no gradient.
+    precise: hold FP32 accuracy however long k is.
+    batch_invariant: give a row the same bits whatever the other rows are, and however many.
+    """
+    check_tensors(("a", "b"), a, b, bias)
+    alpha, beta = as_float("alpha", alpha), as_float("beta", beta)
+    a, b = _autocast(a, b)
+    if out is None:
+        return product(a, b, bias, Request(out_dtype, False, precise, batch_invariant, active.token, alpha, beta))
+
+    check_tensor("out", out)
+    if out_dtype not in (torch.float32, out.dtype):
+        raise TypeError(f"out_dtype is {out_dtype}, but out is {out.dtype}")
+    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in (a, b, bias, out)):
+        raise ValueError("out= records no gradient, but an argument requires one; drop out=, or use torch.no_grad()")
+    return ops.multiply(a, b, bias, out, Request(out.dtype, False, precise, batch_invariant, active.token, alpha, beta))
+
+
+def project(x: Tensor, weight: Tensor, bias: Tensor | None, request: Request) -> Tensor:
+    """Apply a weight to the last dimension of `x`."""
+    x, weight = _autocast(x, weight)
+    if x.dim() == 2:
+        return product(x, weight, bias, request)
+    if x.dim() == 0:
+        raise ValueError("the input must have at least 1 dimension, got a scalar")
+    *batch, features = x.shape
+    result = product(x.reshape(math.prod(batch), features), weight, bias, request)
+    return result.view(*batch, result.shape[1])
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype = torch.float32,
+    precise: bool = False,
+    batch_invariant: bool = False,
+) -> Tensor:
+    """Return `x @ weight.T + bias` for x of shape [..., in] and weight of shape [out, in]. See `mm`."""
+    check_tensors(("x", "weight"), x, weight, bias)
+    return project(x, weight, bias, Request(out_dtype, True, precise, batch_invariant, active.token))

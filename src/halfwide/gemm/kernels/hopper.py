@@ -1,0 +1,194 @@
+"""The Hopper GEMM kernel, in Gluon: persistent and warp-specialised.
+
+One warp feeds a ring of shared-memory slots through the copy engine, and runs ahead into the next tile while the
+other warps multiply and store. It sums in the same order as `portable.matmul`, so the two give the same bits.
+
+A tile may have an edge: a second, narrower block of columns with an accumulator of its own. Triton's blocks are
+powers of two, and widths such as 128 + 32 are what fills 132 multiprocessors evenly on a 2560-wide weight.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from halfwide.gemm.kernels.common import store_result, tile_position
+
+copy_in = getattr(tma, "async_load", tma.async_copy_global_to_shared)  # renamed in Triton 3.8
+
+STRIP = gl.constexpr(32)  # columns stored at a time: 128 rows of them fit in the shared memory that the ring leaves
+
+
+@gluon.jit
+def _work_item(item: gl.tensor, sizes: gl.tuple, TILE: gl.constexpr) -> gl.tuple:
+    """The first row and column of an item's tile, and its range of K."""
+    M, N, K, _ = sizes
+    first, last = 0, K
+    if TILE.split:
+        chunks = gl.cdiv(K, TILE.chunk)
+        first = item % chunks * TILE.chunk
+        last = gl.minimum(first + TILE.chunk, K)
+        item = item // chunks
+    tile_m, tile_n = tile_position(item, gl.cdiv(M, TILE.rows), gl.cdiv(N, TILE.columns + TILE.edge))
+    return tile_m * TILE.rows, tile_n * (TILE.columns + TILE.edge), first, last
+
+
+@gluon.jit
+def _advance(slot: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
+    wraps = slot == STAGES - 1
+    return gl.where(wraps, 0, slot + 1), gl.where(wraps, phase ^ 1, phase)
+
+
+@gluon.jit
+def _fetch(operands: gl.tuple, rings: gl.tuple, barriers: gl.tuple, sizes: gl.tuple, TILE: gl.constexpr) -> None:
+    filled, drained = barriers
+    # Waiting on the phase before a fresh barrier's returns at once: every slot starts out free.
+    slot, phase = gl.to_tensor(0), gl.to_tensor(1)
+    for item in range(gl.program_id(0), sizes[3], gl.num_programs(0)):
+        row, column, first, last = _work_item(item, sizes, TILE)
+        for k in range(first, last, TILE.depth):
+            mbarrier.wait(drained.index(slot), phase)
+            arrived = filled.index(slot)
+            mbarrier.expect(arrived, (TILE.rows + TILE.columns + TILE.edge) * TILE.depth * 2)
+            at = [row, k] if TILE.a_along_k else [k, row]
+            copy_in(operands[0], at, arrived, rings[0].index(slot))
+            at = [column, k] if TILE.b_along_k else [k, column]
+            copy_in(operands[1], at, arrived, rings[1].index(slot))
+            if TILE.edge:
+                copy_in(operands[2], [column + TILE.columns, k], arrived, rings[2].index(slot))
+            slot, phase = _advance(slot, phase, TILE.stages)
+
+
+@gluon.jit
+def _zeros(ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
+    """An accumulator in the matrix instruction's layout: each warp owns whole rows, 16 at a time."""
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, COLUMNS, 16])
+    return gl.zeros((ROWS, COLUMNS), gl.float32, layout)
+
+
+@gluon.jit
+def _product(
+    rings: gl.tuple, barriers: gl.tuple, slot: gl.tensor, phase: gl.tensor, depth: gl.tensor, TILE: gl.constexpr
+) -> gl.tuple:
+    """Multiply the next `depth` steps of K. Without an edge, its accumulator is never used and costs nothing."""
+    filled, drained = barriers
+    main, edge = _zeros(TILE.rows, TILE.columns), _zeros(TILE.rows, TILE.edge or 16)
+    for done in range(0, depth, TILE.depth):
+        mbarrier.wait(filled.index(slot), phase)
+        left = rings[0].index(slot) if TILE.a_along_k else rings[0].index(slot).permute((1, 0))
+        right = rings[1].index(slot).permute((1, 0)) if TILE.b_along_k else rings[1].index(slot)
+        # This step's instructions stay in flight while the step before finishes and hands its slot back.
+        running = hopper.warpgroup_mma(left, right, main, is_async=True)
+        if TILE.edge:
+            beside = hopper.warpgroup_mma(left, rings[2].index(slot).permute((1, 0)), edge, is_async=True)
+            main, edge = hopper.warpgroup_mma_wait(2, deps=(running, beside))
+        else:
+            main = hopper.warpgroup_mma_wait(1, deps=(running,))
+        mbarrier.arrive(drained.index(gl.where(slot == 0, TILE.stages, slot) - 1), pred=done > 0)
+        slot, phase = _advance(slot, phase, TILE.stages)
+    if TILE.edge:
+        main, edge = hopper.warpgroup_mma_wait(0, deps=(main, edge))
+    else:
+        main = hopper.warpgroup_mma_wait(0, deps=(main,))
+    mbarrier.arrive(drained.index(gl.where(slot == 0, TILE.stages, slot) - 1))
+    return main, edge, slot, phase
+
+
+@gluon.jit
+def _store(
+    block: gl.tensor, row: gl.tensor, column: gl.tensor, sizes: gl.tuple, result: gl.tuple, TILE: gl.constexpr
+) -> None:
+    """Store a block strip by strip, each regrouped through shared memory so that a warp writes whole lines."""
+    ROWS: gl.constexpr = block.shape[0]
+    COLUMNS: gl.constexpr = block.shape[1]
+    if COLUMNS > STRIP:
+        left, right = block.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split()  # moves no data
+        _store(left, row, column, sizes, result, TILE)
+        _store(right, row, column + COLUMNS // 2, sizes, result, TILE)
+    else:
+        ACROSS: gl.constexpr = COLUMNS // TILE.vector
+        layout: gl.constexpr = gl.BlockedLayout([1, TILE.vector], [32 // ACROSS, ACROSS], [gl.num_warps(), 1], [1, 0])
+        rows = (row + gl.arange(0, ROWS, gl.SliceLayout(1, layout)))[:, None]
+        columns = (column + gl.arange(0, COLUMNS, gl.SliceLayout(0, layout)))[None, :]
+        store_result(
+            gl.convert_layout(block, layout),
+            result[0] + rows.to(gl.int64) * result[1] + columns,
+            result[2],
+            rows < sizes[0],
+            columns < sizes[1],
+            columns.to(gl.int64) * result[3],
+            result[4],
+            result[5],
+            result[6],
+            result[7],
+        )
+
+
+@gluon.jit
+def _compute(rings: gl.tuple, barriers: gl.tuple, sizes: gl.tuple, result: gl.tuple, TILE: gl.constexpr) -> None:
+    M, N, K, items = sizes
+    slot, phase = gl.to_tensor(0), gl.to_tensor(0)
+    for item in range(gl.program_id(0), items, gl.num_programs(0)):
+        row, column, first, last = _work_item(item, sizes, TILE)
+        if TILE.chunk and not TILE.split:
+            main, edge = _zeros(TILE.rows, TILE.columns), _zeros(TILE.rows, TILE.edge or 16)
+            for start in range(0, K, TILE.chunk):
+                depth = gl.minimum(K - start, TILE.chunk)
+                main_part, edge_part, slot, phase = _product(rings, barriers, slot, phase, depth, TILE)
+                main += main_part
+                edge += edge_part
+        else:
+            main, edge, slot, phase = _product(rings, barriers, slot, phase, last - first, TILE)
+        above = first // TILE.chunk * M if TILE.split else 0  # each chunk has M rows of the output to itself
+        _store(main, above + row, column, (above + M, N), result, TILE)
+        if TILE.edge:
+            _store(edge, above + row, column + TILE.columns, (above + M, N), result, TILE)
+
+
+@gluon.jit
+def _ring(operand: gl.tensor, STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
+    shape: gl.constexpr = operand.block_type.shape
+    return gl.allocate_shared_memory(operand.dtype, [STAGES, shape[0], shape[1]], operand.layout)
+
+
+@gluon.jit(do_not_specialize=["M", "items"])
+def matmul(
+    a: gl.tensor,
+    b: gl.tensor,
+    b_edge: gl.tensor,
+    out: gl.tensor,
+    bias: gl.tensor,
+    alpha: gl.tensor,
+    beta: gl.tensor,
+    scale: gl.tensor,
+    softcap: gl.tensor,
+    M: gl.tensor,
+    N: gl.tensor,
+    K: gl.tensor,
+    items: gl.tensor,
+    out_row_stride: gl.tensor,
+    bias_stride: gl.tensor,
+    TILE: gl.constexpr,
+) -> None:
+    """`a`, `b` and `b_edge` are copy-engine descriptors, which read zeros past the ends. K must not be 0."""
+    operands = (a, b, b_edge) if TILE.edge else (a, b)
+    rings = [_ring(operand, TILE.stages) for operand in operands]
+    filled = gl.allocate_shared_memory(gl.int64, [TILE.stages, 1], mbarrier.MBarrierLayout())
+    drained = gl.allocate_shared_memory(gl.int64, [TILE.stages, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(gl.constexpr(TILE.stages)):
+        mbarrier.init(filled.index(slot), count=1)
+        mbarrier.init(drained.index(slot), count=1)
+    barriers = (filled, drained)
+    sizes = (M, gl.to_tensor(N), gl.to_tensor(K), items)
+    # One warp fetches, with the fewest registers allowed. That leaves 240 for each thread that multiplies.
+    gl.warp_specialize(
+        [
+            (
+                _compute,
+                (rings, barriers, sizes, (out, out_row_stride, bias, bias_stride, alpha, beta, scale, softcap), TILE),
+            ),
+            (_fetch, (operands, rings, barriers, sizes, TILE)),
+        ],
+        [1],
+        [24],
+    )

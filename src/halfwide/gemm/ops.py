@@ -1,0 +1,98 @@
+"""Running a product through its cached plan, directly or as a `torch.library` operator."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfwide import hardware
+from halfwide.dispatch import library, plans, toolchain
+from halfwide.dispatch.launcher import tensor_key
+from halfwide.dispatch.options import decode
+from halfwide.dispatch.routes import choose
+from halfwide.dispatch.trace import Call, open_traces, record
+from halfwide.gemm.problem import Problem, Request, check_no_alias, describe, validate
+from halfwide.gemm.routes import MM
+
+REQUEST_SCHEMA = (
+    "ScalarType out_dtype, bool transpose_b, bool precise, bool batch_invariant, str options, "
+    "float alpha, float beta, float scale, float? softcap"
+)
+
+
+def _problem(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: Request) -> Problem:
+    return describe(a, b, bias, out, request, hardware.to_plan_for(a.device, decode(request.options).target))
+
+
+def run(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: Request) -> Tensor:
+    """The body of both operators. On a plan's second use, this is all the Python that a call costs."""
+    key = (
+        "mm",
+        tensor_key(a),
+        tensor_key(b),
+        None if bias is None else tensor_key(bias),
+        None if out is None else tensor_key(out),
+        request[:5],
+        request.beta == 0,
+        request.softcap is None,
+        a.is_cpu and (toolchain.interpreting(), toolchain.driver_arch()),
+    )
+    call, launch = plans.cache.get(key) or plans.remember(
+        key, plans.make(MM, _problem(a, b, bias, out, request), request.options)
+    )
+    if out is not None:
+        check_no_alias(call.problem, a, b, bias, out)
+    try:
+        result: Tensor | None = launch(a, b, bias, out, request)
+    except plans.OutOfScratch as error:
+        call, launch = plans.after_out_of_scratch(MM, call, request.options, error)
+        result = None
+    if result is None:  # outside the handler, whose traceback holds the buffers that were allocated
+        result = launch(a, b, bias, out, request)
+    if open_traces:
+        record(call)
+    return result
+
+
+def _explain(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, *fields: Any) -> Call:
+    request = Request(*fields)
+    problem, options = _problem(a, b, bias, out, request), decode(request.options)
+    if a.is_meta or problem.hardware.arch != hardware.from_device(a.device).arch:
+        problem = replace(problem, device=torch.device("meta"))
+    return choose(MM, problem, options)[0]
+
+
+def _fake(a: Tensor, b: Tensor, bias: Tensor | None, *fields: Any) -> Tensor:
+    request = Request(*fields)
+    return a.new_empty(validate(a, b, bias, None, request), dtype=request.out_dtype)
+
+
+def _run_out(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, *fields: Any) -> None:
+    run(a, b, bias, out, Request(*fields))
+
+
+def _fake_out(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, *fields: Any) -> None:
+    validate(a, b, bias, out, Request(*fields))
+
+
+_mm = library.define(
+    f"mm(Tensor a, Tensor b, Tensor? bias, {REQUEST_SCHEMA}) -> Tensor",
+    lambda a, b, bias, *fields: run(a, b, bias, None, Request(*fields)),
+    _fake,
+    lambda a, b, bias, *fields: _explain(a, b, bias, None, *fields),
+)
+_mm_out = library.define(
+    f"mm_out(Tensor a, Tensor b, Tensor? bias, Tensor(a!) out, {REQUEST_SCHEMA}) -> ()", _run_out, _fake_out, _explain
+)
+
+
+def multiply(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: Request) -> Tensor:
+    """The product, without autograd."""
+    if library.unobserved(a, b):
+        return run(a, b, bias, out, request)
+    if out is None:
+        result: Tensor = _mm(a, b, bias, *request)
+        return result
+    _mm_out(a, b, bias, out, *request)
+    return out

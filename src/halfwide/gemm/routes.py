@@ -1,0 +1,58 @@
+"""The routes of `mm`, and the rule for which is fastest."""
+
+import torch
+
+from halfwide.dispatch.routes import Op, Preference, Route
+from halfwide.gemm import blas, configs, tiled, widen
+from halfwide.gemm.problem import DECODE_ROWS, HEAD_COLUMNS, Problem
+
+WIDEN_MIN_COLUMNS = 64
+
+_BLAS = ("blas", "triton", "widen")
+_TRITON = ("triton", "blas", "widen")
+
+
+def _prefer_on_rdna2(problem: Problem) -> Preference:
+    """rocBLAS has tuned kernels here for FP32 and for FP16 to FP16, and runs the rest at a third of SGEMM's rate."""
+    promise = problem.precise or problem.batch_invariant
+    if problem.batch_invariant:
+        return Preference(("triton", "widen", "blas"), "widen keeps batch_invariant only one row at a time")
+    if problem.n < WIDEN_MIN_COLUMNS:
+        why = f"widening does not pay below {WIDEN_MIN_COLUMNS} output features"
+        return Preference(_TRITON if promise else _BLAS, why)
+    if problem.a.dtype == torch.float16 and blas.stays_narrow(problem) and not promise:
+        return Preference(("blas", "widen", "triton"), "the vendor has tuned FP16 to FP16 kernels for gfx103x")
+    if problem.m <= DECODE_ROWS:
+        return Preference(
+            _TRITON, "a decode-size call is bound by memory, and widening would move five times the bytes"
+        )
+    return Preference(("widen", "blas", "triton"), "on gfx103x a widened SGEMM beats the vendor's mixed-precision GEMM")
+
+
+def prefer(problem: Problem) -> Preference:
+    hardware = problem.hardware
+    if not hardware.is_gpu:
+        return Preference(("widen", "blas", "triton"), f"widen is the route for the {hardware.name}")
+    if hardware.family == "rdna2":
+        return _prefer_on_rdna2(problem)
+    if problem.precise or problem.batch_invariant:
+        return Preference(("triton", "widen", "blas"), "our kernels keep precise and batch_invariant on tensor cores")
+    if hardware.family not in ("unknown", "turing") and problem.a.vectorized and problem.b.vectorized:
+        if problem.m <= DECODE_ROWS and problem.n >= HEAD_COLUMNS and problem.b.row_stride == 1:
+            return Preference(_TRITON, "a head at decode size is bound by memory, and our kernel streams the weight")
+        if hardware.vendor == "nvidia" and problem.n >= HEAD_COLUMNS and not problem.out.vectorized:
+            return Preference(_TRITON, "the vendor drops to a slow kernel when the output's rows are not aligned")
+        if hardware.family == "hopper" and not blas.is_one_pass(problem):
+            return Preference(_TRITON, "our kernel fuses the epilogue, which costs the vendor another pass")
+    return Preference(_BLAS, "the vendor's GEMM is not known to be slower on this problem")
+
+
+MM: Op[Problem] = Op(
+    "mm",
+    {
+        "triton": Route("triton", tiled.refuse, configs.configure, tiled.build),
+        "blas": Route("blas", blas.refuse, lambda problem: None, blas.build, blas.probe),
+        "widen": Route("widen", lambda problem: None, widen.configure, widen.build),
+    },
+    prefer,
+)

@@ -1,0 +1,1 @@
+"""The language-model head, with FP32 logits."""

@@ -1,0 +1,47 @@
+"""`logits`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfwide.dispatch.options import active
+from halfwide.gemm.api import as_float, check_tensors, project
+from halfwide.gemm.problem import Request
+from halfwide.head import sharding
+
+
+def logits(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    group: Any = None,
+    precise: bool = False,
+    batch_invariant: bool = False,
+    shard_sizes: Sequence[int] | None = None,
+) -> Tensor:
+    """Return `softcap * tanh(scale * (hidden @ weight.T + bias) / softcap)` in FP32, from 16-bit operands.
+
+    hidden, weight: [..., features] and [vocabulary, features].
+    group: a process group whose ranks each hold consecutive rows of weight and bias, and the same hidden states.
+        Every rank gets the whole vocabulary's logits, and must take the same gradient of them.
+    shard_sizes: each rank's number of rows. Giving it spares an exchange that waits for the device.
+    precise, batch_invariant: as in `mm`.
+    """
+    check_tensors(("hidden", "weight"), hidden, weight, bias)
+    if softcap is not None:
+        softcap = as_float("softcap", softcap)
+        if not 0 < softcap < math.inf:
+            raise ValueError(f"softcap must be positive and finite, or None, got {softcap}")
+    scale = as_float("scale", scale)
+    request = Request(torch.float32, True, precise, batch_invariant, active.token, 1.0, 0.0, scale, softcap)
+    if group is None:
+        if shard_sizes is not None:
+            raise ValueError(f"shard_sizes={list(shard_sizes)} needs a group")
+        return project(hidden, weight, bias, request)
+    return sharding.gather(project(sharding.share(hidden, group), weight, bias, request), group, shard_sizes)

@@ -1,0 +1,71 @@
+"""`LMHead`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from halfwide.gemm.modules import RoutedLinear
+from halfwide.head import sharding
+from halfwide.head.api import logits
+
+
+class LMHead(RoutedLinear):
+    """A head with a 16-bit weight and FP32 logits; see `halfwide.logits`. With a `group`, out_features is this rank's.
+
+    It is a `torch.nn.Linear`, because tying, resizing and LoRA all look for one.
+    """
+
+    scale: float = 1.0
+    softcap: float | None = None
+    group: Any = None
+    shard_sizes: Sequence[int] | None = None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        scale: float = 1.0,
+        softcap: float | None = None,
+        group: Any = None,
+        precise: bool = False,
+        batch_invariant: bool = False,
+        shard_sizes: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.scale, self.softcap, self.group, self.shard_sizes = scale, softcap, group, shard_sizes
+        self.precise, self.batch_invariant = precise, batch_invariant
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        if self._is_full_precision(input, weight):
+            return self._full_precision_logits(input, weight)
+        return logits(
+            input,
+            weight,
+            self.bias,
+            scale=self.scale,
+            softcap=self.softcap,
+            group=self.group,
+            precise=self.precise,
+            batch_invariant=self.batch_invariant,
+            shard_sizes=self.shard_sizes,
+        )
+
+    def _full_precision_logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        hidden = hidden if self.group is None else sharding.share(hidden, self.group)
+        result = F.linear(hidden.to(weight.dtype), weight, self.bias)
+        if self.scale != 1:
+            result = result * self.scale
+        if self.softcap is not None:
+            result = self.softcap * torch.tanh(result / self.softcap)
+        return result if self.group is None else sharding.gather(result, self.group, self.shard_sizes)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, scale={self.scale}, softcap={self.softcap}"

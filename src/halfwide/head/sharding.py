@@ -1,0 +1,57 @@
+"""A vocabulary split over a process group, in rank order."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class _Share(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        return hidden.view_as(hidden)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        total = grad.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        dist.all_reduce(total, group=ctx.group)
+        return total.to(grad.dtype), None
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, group: Any, sizes: Sequence[int]) -> Tensor:
+        rank = dist.get_rank(group)
+        ctx.start, ctx.size = sum(sizes[:rank]), sizes[rank]
+        # Collectives want equal sizes on every rank.
+        padded = local if sizes[rank] == max(sizes) else F.pad(local, (0, max(sizes) - sizes[rank]))
+        shards = [torch.empty_like(padded) for _ in sizes]
+        dist.all_gather(shards, padded, group=group)
+        return torch.cat([shard[..., :size] for shard, size in zip(shards, sizes, strict=True)], -1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad.narrow(-1, ctx.start, ctx.size), None, None
+
+
+def share(hidden: Tensor, group: Any) -> Tensor:
+    """Mark hidden states that every rank holds a copy of: their gradient is summed over the group."""
+    shared: Tensor = _Share.apply(hidden, group)
+    return shared
+
+
+def gather(local: Tensor, group: Any, sizes: Sequence[int] | None) -> Tensor:
+    """Join each rank's logits along the vocabulary. Without `sizes`, ask the ranks, which waits for the device."""
+    ranks, mine = dist.get_world_size(group), local.shape[-1]
+    if sizes is None:
+        answers = [local.new_empty(1, dtype=torch.int64) for _ in range(ranks)]
+        dist.all_gather(answers, local.new_full((1,), mine, dtype=torch.int64), group=group)
+        sizes = torch.cat(answers).tolist()
+    elif len(sizes) != ranks or sizes[dist.get_rank(group)] != mine:
+        raise ValueError(f"shard_sizes must list {ranks} ranks' sizes, with {mine} for this one, got {list(sizes)}")
+    gathered: Tensor = _Gather.apply(local, group, tuple(sizes))
+    return gathered
