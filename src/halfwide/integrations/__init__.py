@@ -1,0 +1,1 @@
+"""One module for each host library. None imports its host until it needs to."""

@@ -1,0 +1,137 @@
+"""FP32 logits from a 16-bit transformers model."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+import halfwide as hw
+from halfwide.gemm.modules import KEEPS_FP32, adopt, has_plain_weight
+
+__all__ = ["check_fp32_head", "use_fp32_head"]
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+_HALF_TYPES = (torch.float16, torch.bfloat16)
+_SLOT = "_halfwide_head_slot"
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """Kept on the head's parent: which child is the head, and how it is to run."""
+
+    name: str
+    precise: bool
+    batch_invariant: bool
+
+
+class _WideLinear(TorchFunctionMode):
+    """Gives every `F.linear` inside a wrapped head an FP32 result, whichever adapter calls it."""
+
+    def __init__(self, hidden_size: int, slot: _Slot) -> None:
+        super().__init__()
+        self.hidden_size, self.slot = hidden_size, slot
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self._linear if func is F.linear else func)(*args, **(kwargs or {}))
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if weight.dtype in _HALF_TYPES and weight.shape[1] == self.hidden_size:
+            precise, batch_invariant = self.slot.precise, self.slot.batch_invariant
+            return hw.linear(input.to(weight.dtype), weight, bias, precise=precise, batch_invariant=batch_invariant)
+        if self.slot.batch_invariant:
+            raise hw.RouteError("an adapter on the head runs in the vendor's SGEMM, which can't keep batch_invariant")
+        # What is left is an adapter's low-rank factor, which is small enough to widen.
+        with torch.autocast(input.device.type, enabled=False):
+            return F.linear(input.float(), weight.float(), None if bias is None else bias.float())
+
+
+def _wide_forward(forward: Callable[..., Tensor], hidden_size: int, slot: _Slot, *args: Any, **kwargs: Any) -> Tensor:
+    with _WideLinear(hidden_size, slot):
+        logits = forward(*args, **kwargs)
+    if logits.dtype != torch.float32:
+        raise TypeError(f"the module around the head rounded its logits to {logits.dtype}")
+    return logits
+
+
+def _base_layer(head: torch.nn.Module) -> torch.nn.Linear:
+    """The layer that holds the head's weight: the head itself, or the largest one inside its wrappers."""
+    layers = [layer for layer in head.modules() if isinstance(layer, torch.nn.Linear)]
+    if not layers:
+        raise TypeError(f"the head must be a torch.nn.Linear or an adapter around one, got {type(head).__name__}")
+    base = max(layers, key=lambda layer: layer.in_features * layer.out_features)
+    plain = has_plain_weight(base) or type(base.weight).__name__ == "DTensor"  # FSDP2 gathers it before each call
+    if not plain or base.weight.dtype not in (torch.float32, *_HALF_TYPES):
+        kind = f"{type(base.weight).__name__} of {base.weight.dtype}"
+        raise TypeError(f"the head's weight must be float16, bfloat16 or float32, got a {kind}; leave it unquantised")
+    return base
+
+
+def _make_fp32(head: torch.nn.Module, slot: _Slot) -> None:
+    base = _base_layer(head)
+    for layer in head.modules():
+        if layer is base and type(layer) in (torch.nn.Linear, hw.nn.Linear):
+            adopt(layer, hw.nn.LMHead)
+        elif type(layer) is hw.nn.Linear:  # a converted adapter layer would round its output
+            adopt(layer, torch.nn.Linear)
+        if isinstance(layer, hw.nn.LMHead):
+            layer.precise, layer.batch_invariant = slot.precise, slot.batch_invariant
+    if not isinstance(head, hw.nn.LMHead):
+        forward = head.forward
+        if isinstance(forward, functools.partial) and forward.func is _wide_forward:
+            forward = forward.args[0]
+        head.forward = functools.partial(_wide_forward, forward, base.in_features, slot)
+        vars(head)[KEEPS_FP32] = True
+
+
+def _on_new_child(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
+    """Resizing and PEFT both put a new module in the head's place, which would silently give 16-bit logits."""
+    slot = vars(parent).get(_SLOT)
+    if slot is not None and slot.name == name and child is not None:
+        _make_fp32(child, slot)
+
+
+torch.nn.modules.module.register_module_module_registration_hook(_on_new_child)
+
+
+def _head_of(model: Any) -> torch.nn.Module:
+    if not hasattr(model, "get_output_embeddings"):
+        raise TypeError(f"model must be a transformers or PEFT model, got {type(model).__name__}")
+    head: torch.nn.Module | None = model.get_output_embeddings()
+    if head is None:
+        raise ValueError(f"{type(model).__name__} has no language-model head; load it with AutoModelForCausalLM")
+    return head
+
+
+def use_fp32_head(model: Model, *, precise: bool = False, batch_invariant: bool = False) -> Model:
+    """Make a model's logits FP32, in place. Its weights stay 16-bit and tied, and it saves as before.
+
+    It holds through later resizing, `device_map` hooks and PEFT adapters. Call it again after loading a checkpoint.
+    """
+    head = _head_of(model)
+    places = [(parent, name) for parent in model.modules() for name, child in parent.named_children() if child is head]
+    if not places:
+        raise ValueError(f"the head that {type(model).__name__}.get_output_embeddings returns is not part of the model")
+    for parent, name in places:
+        slot = _Slot(name, precise, batch_invariant)
+        _make_fp32(head, slot)
+        vars(parent)[_SLOT] = slot
+    return model
+
+
+def check_fp32_head(model: torch.nn.Module) -> None:
+    """Run one token through a causal language model, and raise unless its logits came out of an FP32 product."""
+    vocabulary = _base_layer(_head_of(model)).out_features
+    device = next((weight.device for weight in model.parameters() if not weight.is_meta), None)
+    with torch.no_grad(), hw.trace() as calls:
+        logits = model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=device)).logits
+    # The dtype alone proves nothing: `generate` and accelerate cast rounded logits back to FP32.
+    if not any(call.problem.n == vocabulary and call.problem.out.dtype == torch.float32 for call in calls):
+        raise RuntimeError("the model's head did not run through halfwide; call use_fp32_head(model) after loading it")
+    if logits.dtype != torch.float32:
+        raise RuntimeError(f"the model rounds its logits to {logits.dtype} after the head")
