@@ -1,0 +1,3 @@
+from halfwide.cli.app import app
+
+app(prog_name="halfwide")

@@ -1,0 +1,14 @@
+"""The commands, gathered."""
+
+import typer
+
+from halfwide.cli import bench, demo, doctor, explain
+
+app = typer.Typer(
+    help="16-bit in, FP32 out, on the fast path of every GPU.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (demo.demo, doctor.doctor, explain.explain, bench.bench):
+    app.command()(command)

@@ -1,0 +1,97 @@
+"""`halfwide bench`."""
+
+import importlib.util
+import json
+import os
+import statistics
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from halfwide import hardware
+from halfwide.cli import measure, output, peers, plot
+from halfwide.cli.workloads import SUITES
+
+REPORT_VERSION = 1
+
+
+def _run(names: list[str], small: bool) -> dict[str, Any]:
+    device = hardware.default_device()
+    small = small or device.type != "cuda"
+    limits = measure.ceilings(device, small)
+    suites = {}
+    for name in names:
+        suite = SUITES[name]
+        cases = list(dict.fromkeys(map(measure.shrunk, suite.cases) if small else suite.cases))
+        rows = [measure.measure(case, suite, device, limits) for case in output.progress(cases, suite.title)]
+        speedups = [row["speedup"] for row in rows]
+        summary = {"geomean": statistics.geometric_mean(speedups), "worst": min(speedups)}
+        suites[name] = {"title": suite.title, **summary, "rows": rows}
+    results = {"small": small, "ceilings": limits, "suites": suites, "host": measure.host_times(device)}
+    return {"version": REPORT_VERSION} | output.environment() | results
+
+
+def _print(report: dict[str, Any]) -> None:
+    limits = report["ceilings"]
+    output.console.print(output.describe_environment(report))
+    output.console.print(f"Ceilings: {limits['read_gb_per_s']:.0f} GB/s read, {limits['tflops']:.3g} TFLOP/s\n")
+    for suite in report["suites"].values():
+        peer = suite["rows"][0]["peer"]
+        timed = [name for name in ("halfwide", peers.VENDOR, peers.CAST) if name in suite["rows"][0]["microseconds"]]
+        output.print_table(
+            f"{suite['title']}: {suite['geomean']:.2f}x the speed of {peer}, and {suite['worst']:.2f}x at worst",
+            ["tokens x out x in", "route", *timed, "floor", "speed", "error"],
+            [
+                (
+                    "x".join(map(str, row["shape"])),
+                    row["route"],
+                    *(output.microseconds(row["microseconds"][name]) for name in timed),
+                    output.microseconds(row["floor_microseconds"]),
+                    f"{row['speedup']:.2f}x",
+                    f"{row['error']:.1e}" if row["right"] else "WRONG",
+                )
+                for row in suite["rows"]
+            ],
+        )
+    if report["host"]:
+        output.print_table(
+            "Host time a call",
+            ["call", "route", "halfwide", "torch.mm", "ratio"],
+            [
+                (
+                    row["call"],
+                    row["route"],
+                    *map(output.microseconds, row["microseconds"].values()),
+                    f"{row['ratio']:.2f}x",
+                )
+                for row in report["host"]
+            ],
+        )
+
+
+def bench(
+    suites: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(SUITES)}. Default: all.")] = None,
+    save: Annotated[Path, typer.Option(help="The JSON report; the plot goes beside it.")] = Path("halfwide-bench.json"),
+    small: Annotated[bool, typer.Option("--small", help="Shrink the shapes, as on a CPU.")] = False,
+    as_json: output.AsJson = False,
+) -> None:
+    """Time halfwide, its peers and the device's ceilings in one run. Exits with 1 if a result is wrong."""
+    with output.plain_errors():
+        if unknown := [name for name in suites or () if name not in SUITES]:
+            raise ValueError(f"no suite is named {unknown[0]!r}; the suites are {', '.join(SUITES)}")
+        if save.suffix != ".json" or save.is_dir() or not os.access(save.parent, os.W_OK):
+            raise ValueError(f"--save needs a .json file in a folder that can be written, got {save}")
+        report = _run(suites or list(SUITES), small)
+        save.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+    if as_json:
+        output.print_json(report)
+    else:
+        _print(report)
+    if importlib.util.find_spec("matplotlib"):
+        plot.save(report, save.with_suffix(".png"))
+        output.messages.print(f"Saved {save} and {save.with_suffix('.png')}")
+    else:
+        output.messages.print(f"Saved {save}. The plot needs matplotlib: pip install matplotlib")
+    if not all(row["right"] for suite in report["suites"].values() for row in suite["rows"]):
+        raise typer.Exit(1)

@@ -1,0 +1,111 @@
+"""The measurements of `halfwide bench`."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import halfwide as hw
+from halfwide.cli import cases, peers, timing
+from halfwide.cli.cases import Case
+from halfwide.cli.workloads import Suite
+from halfwide.gemm.reference import relative_error
+
+_CHECKED_ROWS = 256
+# (tokens, out features, in features), and whether the call is batch-invariant. Each is a different way to
+# launch; the shapes are small, so that the device keeps up with the host.
+_HOST_CALLS = {
+    "head, 1 token": ((1, 16384, 64), False),
+    "head, 64 tokens": ((64, 16384, 64), False),
+    "projection": ((256, 256, 256), False),
+    "batch_invariant, split K": ((1, 64, 4096), True),
+}
+
+
+def shrunk(case: Case) -> Case:
+    """A case of the same kind, small enough for a CPU or a quick look."""
+    return replace(case, m=min(case.m, 64), n=case.n // 16, k=case.k // 16)
+
+
+def ceilings(device: torch.device, small: bool) -> dict[str, float]:
+    """The device's own read bandwidth, and its matrix rate: in 16 bits on a GPU, in FP32 elsewhere."""
+    data = torch.randn(2**25 if small else 2**29, device=device)
+    side = 1024 if small else 8192
+    square = torch.randn(side, side, device=device, dtype=torch.float16 if device.type == "cuda" else torch.float32)
+    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+        square = square.bfloat16()
+    times = timing.device_microseconds({"read": data.sum, "matrix": lambda: square @ square.t()}, device)
+    return {"read_gb_per_s": data.nbytes / times["read"] / 1e3, "tflops": 2 * side**3 / times["matrix"] / 1e6}
+
+
+def _floor(case: Case, limits: dict[str, float]) -> float:
+    moved = 2 * case.k * (case.m + case.n) + 4 * case.m * case.n
+    return max(moved / limits["read_gb_per_s"] / 1e3, 2 * case.m * case.n * case.k / limits["tflops"] / 1e6)
+
+
+def _with_extra_bytes(call: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, int | None]:
+    """A call's result, and the most device memory that it held beyond that result."""
+    if device.type != "cuda":
+        return call(), None
+    torch.cuda.reset_peak_memory_stats(device)
+    result = call()
+    return result, torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+
+
+def measure(case: Case, suite: Suite, device: torch.device, limits: dict[str, float]) -> dict[str, Any]:
+    """Check one case against float64, then time it beside its peers."""
+    operands = cases.make(case, device)
+    x, weight = operands.a, operands.b.t()
+    ours = functools.partial(hw.linear, x, weight, precise=case.precise, batch_invariant=case.batch_invariant)
+    others = {name: functools.partial(peer, x, weight) for name, peer in peers.available(device, case.dtype).items()}
+    # Without the vendor's call, the cast is the only other way to an FP32 result.
+    peer = peers.VENDOR if peers.VENDOR in others else peers.CAST
+
+    with hw.options(route=suite.route or ()):
+        with hw.trace() as calls:
+            result, extra_bytes = _with_extra_bytes(ours, device)
+        rows = torch.linspace(0, case.m - 1, min(case.m, _CHECKED_ROWS), device=device).round().long()
+        exact = cases.exact(case, operands._replace(a=x[rows]))
+        error, finite = relative_error(result[rows], exact), bool(result.sum().isfinite())
+        invariant = not case.batch_invariant or torch.equal(ours.func(x[-1:], weight, **ours.keywords), result[-1:])
+        del result
+        peer_error = relative_error(others[peer]()[rows], exact)
+        times = timing.device_microseconds({"halfwide": ours, peer: others[peer]}, device)
+        if suite.cast and peer != peers.CAST:  # on its own, or its long runs would cool the card for whoever is next
+            times |= timing.device_microseconds({peers.CAST: others[peers.CAST]}, device, seconds=0.05)
+
+    return {
+        "shape": [case.m, case.n, case.k],
+        "route": calls[0].route,
+        "config": None if calls[0].config is None else str(calls[0].config),
+        "right": finite and invariant and error <= cases.tolerance(case, calls[0].route),
+        "error": error if finite else None,
+        "peer_error": peer_error,
+        "extra_bytes": extra_bytes,
+        "microseconds": times,
+        "floor_microseconds": _floor(case, limits),
+        "peer": peer,
+        "speedup": times[peer] / times["halfwide"],
+    }
+
+
+def host_times(device: torch.device) -> list[dict[str, Any]]:
+    """The host's time for a call, beside that of `torch.mm` on the same operands. Only a GPU runs apart from it."""
+    if device.type != "cuda":
+        return []
+    out_dtype = {"out_dtype": torch.float32} if peers.VENDOR in peers.available(device, torch.bfloat16) else {}
+    rows = []
+    for name, (shape, batch_invariant) in _HOST_CALLS.items():
+        a, b, _, _ = cases.make(Case(*shape), device)
+        rivals = {
+            "halfwide": functools.partial(hw.mm, a, b, batch_invariant=batch_invariant),
+            "torch.mm": functools.partial(torch.mm, a, b, **out_dtype),
+        }
+        call = hw.explain(rivals["halfwide"])
+        times = timing.host_microseconds(rivals, device)
+        ratio = times["halfwide"] / times["torch.mm"]
+        rows.append({"call": name, "shape": list(shape), "route": call.route, "microseconds": times, "ratio": ratio})
+    return rows

@@ -1,0 +1,72 @@
+"""Timing rivals fairly."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+Rivals = Mapping[str, Callable[[], object]]
+
+_FLUSH_BYTES = 256 * 2**20  # more than any card's last-level cache
+
+
+def _turns(rivals: Rivals, rounds: int) -> list[str]:
+    """Cards throttle, so rivals take turns, in both orders."""
+    names = list(rivals)
+    return [name for index in range(rounds) for name in (names[::-1] if index % 2 else names)]
+
+
+def _medians(turns: list[str], times: list[float]) -> dict[str, float]:
+    return {
+        name: statistics.median(spent for turn, spent in zip(turns, times, strict=True) if turn == name)
+        for name in dict.fromkeys(turns)
+    }
+
+
+def _on_host(call: Callable[[], object], repeats: int = 1) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return (time.perf_counter() - start) / repeats * 1e6
+
+
+def _on_gpu(calls: list[Callable[[], object]], device: torch.device) -> list[float]:
+    flush = torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device=device)
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in calls]
+    for _ in range(50):  # let the host get ahead, so that its time stays out of the events
+        flush.zero_()
+    for call, (start, end) in zip(calls, events, strict=True):
+        flush.zero_()
+        flush.zero_()
+        start.record()
+        call()
+        end.record()
+    torch.cuda.synchronize(device)
+    return [start.elapsed_time(end) * 1e3 for start, end in events]
+
+
+def device_microseconds(rivals: Rivals, device: torch.device, seconds: float = 0.2) -> dict[str, float]:
+    """Each rival's median time, over about `seconds` in all. On a GPU each call starts with a cold L2."""
+
+    def measure(turns: list[str]) -> list[float]:
+        calls = [rivals[name] for name in turns]
+        return _on_gpu(calls, device) if device.type == "cuda" else [_on_host(call) for call in calls]
+
+    for call in rivals.values():
+        call()  # compiles
+    one_round = sum(measure(list(rivals)))
+    turns = _turns(rivals, 2 * max(3, min(25, int(seconds * 5e5 / one_round))))
+    return _medians(turns, measure(turns))
+
+
+def host_microseconds(rivals: Rivals, device: torch.device) -> dict[str, float]:
+    """The median time that each rival keeps the host for. Runs are short, so that the launch queue never fills."""
+    for call in rivals.values():
+        call()
+    turns, times = _turns(rivals, 20), []
+    for name in turns:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(_on_host(rivals[name], 100))
+    return _medians(turns, times)
