@@ -1,0 +1,88 @@
+import contextlib
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import halfwide as hw
+from halfwide.dispatch import plans, routes, toolchain
+from tests.support.vendor import stand_in_vendor
+
+if toolchain.interpreting():
+    from tests.support.interpreter import repair
+
+    repair()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("GPU level: there is no GPU here")
+    if item.get_closest_marker("interpreter") and not toolchain.interpreting():
+        pytest.skip("interpreter level: run TRITON_INTERPRET=1 pytest -m interpreter")
+
+
+@pytest.fixture(autouse=True)
+def fresh_state(monkeypatch):
+    """Seed, forget plans and warnings, and fill each new tensor with NaN, so that an unwritten element shows."""
+    torch.manual_seed(0)
+    plans.cache.clear()
+    routes._warned.clear()
+    stock_empty = torch.empty
+
+    def poisoned(*args, **kwargs):
+        tensor = stock_empty(*args, **kwargs)
+        # Tests of huge strides rely on their storage staying untouched.
+        fills = tensor.is_floating_point() and type(tensor) is torch.Tensor and tensor.numel() < 2**27
+        return tensor.detach().fill_(torch.nan).requires_grad_(tensor.requires_grad) if fills else tensor
+
+    monkeypatch.setattr(torch, "empty", poisoned)
+    return stock_empty
+
+
+@pytest.fixture
+def stock_torch(fresh_state, monkeypatch):
+    """For tests in which torch's own tools inspect `torch.empty`, or that count allocations."""
+    monkeypatch.setattr(torch, "empty", fresh_state)
+
+
+class Backend(NamedTuple):
+    device: str
+    route: str
+    target: str | None = None
+
+
+def _backends(*names):
+    known = [
+        (Backend("cpu", "widen"), ()),
+        (Backend("cpu", "blas", "gfx942"), ()),
+        (Backend("cpu", "triton", "gfx1100"), pytest.mark.interpreter),
+        (Backend("cpu", "triton", "sm_90"), pytest.mark.interpreter),
+        *((Backend("cuda", route), pytest.mark.gpu) for route in ("triton", "blas", "widen")),
+    ]
+    return [pytest.param(b, marks=marks, id="-".join(filter(None, b))) for b, marks in known if b.route in names]
+
+
+@contextlib.contextmanager
+def _forced(backend):
+    stand_in = stand_in_vendor() if backend[:2] == ("cpu", "blas") else contextlib.nullcontext()
+    with stand_in, hw.options(route=backend.route, target=backend.target):
+        yield backend
+
+
+@pytest.fixture(params=_backends("triton", "blas", "widen"))
+def backend(request):
+    """Each route, forced, on each device that can run it."""
+    with _forced(request.param) as forced:
+        yield forced
+
+
+@pytest.fixture(params=_backends("triton", "widen"))
+def promising_backend(request):
+    """The routes that keep `precise` and `batch_invariant`."""
+    with _forced(request.param) as forced:
+        yield forced
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

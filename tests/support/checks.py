@@ -1,0 +1,58 @@
+"""Assertions that many tests share."""
+
+import contextlib
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import halfwide as hw
+from halfwide.cli import cases
+from halfwide.gemm.reference import relative_error
+
+
+@contextlib.contextmanager
+def runs_on(route):
+    """Fail unless the block makes at least one call, and all its calls take `route`."""
+    with hw.trace() as calls:
+        yield calls
+    assert {call.route for call in calls} == {route}
+
+
+def check_case(case, device, route):
+    """Run a case against float64, and see that it writes nothing but its output."""
+    operands = cases.make(case, device)
+    exact = cases.exact(case, operands)
+    with runs_on(route) as calls:
+        result = cases.run(case, operands)
+    assert (result.shape, result.dtype) == ((case.m, case.n), case.out_dtype)
+    assert relative_error(result, exact) <= cases.tolerance(case, route)
+    if operands.out is not None:
+        assert result is operands.out
+        storage = result.new_empty(0).set_(result.untyped_storage())
+        assert int(storage.isnan().logical_not().sum()) == result.numel()
+    return calls[0]
+
+
+def rand(*shape, dtype=torch.bfloat16, device="cpu"):
+    return torch.randn(shape).to(device, dtype)
+
+
+class TorchCalls(TorchDispatchMode):
+    """Records every torch call with its result, including those made inside halfwide's operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "halfwide":
+            with self:
+                return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        self.calls.append((func, args, result))
+        return result
+
+    def largest_fp32_bytes(self):
+        tensors = tree_leaves([result for _, _, result in self.calls])
+        return max(t.untyped_storage().nbytes() for t in tensors if getattr(t, "dtype", None) == torch.float32)

@@ -1,0 +1,78 @@
+"""A stand-in Triton driver: a launch on CPU tensors compiles just as it would on a GPU, and is recorded, not run."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+from triton import knobs
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+
+import halfwide as hw
+from halfwide import hardware
+
+_device_ids = {}  # Triton keeps its compiled kernels by device, so each architecture needs an id of its own
+_assembly = {}  # by kernel hash
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    binary: str  # its hash
+    grid: tuple
+    stream: int
+    arguments: tuple
+    assembly: str
+
+
+class Driver:
+    def __init__(self, card):
+        arch = card.arch if card.vendor == "amd" else int(card.arch.removeprefix("sm_"))
+        self.target = GPUTarget("hip" if card.vendor == "amd" else "cuda", arch, card.wave_size)
+        self.device = _device_ids.setdefault(card.arch, 1000 + len(_device_ids))
+        self.stream = 0
+        self.launches = []
+        self.utils = SimpleNamespace(
+            get_device_properties=lambda device: {"max_shared_mem": card.shared_memory},
+            load_binary=lambda name, binary, shared, device: (object(), object(), 0, 0, 1024),
+            unload_module=lambda module: None,
+        )
+
+    def get_current_device(self):
+        return self.device
+
+    def get_current_target(self):
+        return self.target
+
+    @staticmethod
+    def get_current_stream(device=None):
+        return driver.active.stream
+
+    @staticmethod
+    def launcher_cls(source, metadata):
+        # A launcher outlives the driver that made it, so it reports to whichever one is active.
+        def launch(x, y, z, stream, function, packed, launch_metadata, enter_hook, exit_hook, *arguments):
+            record = Launch(metadata.name, metadata.hash, (x, y, z), stream, arguments, _assembly[metadata.hash])
+            driver.active.launches.append(record)
+
+        return launch
+
+
+def _keep_assembly(module, function, name, files, kernel_hash):
+    path = next(path for file, path in files.items() if file.endswith((".amdgcn", ".ptx")))
+    _assembly[kernel_hash] = Path(path).read_text()
+
+
+@contextlib.contextmanager
+def stand_in_gpu(target):
+    """Plan and compile as `target` would, on the triton route."""
+    previous, stand_in = driver._active, Driver(hardware.from_target(target))
+    driver.set_active(stand_in)
+    knobs.runtime.kernel_load_start_hook.add(_keep_assembly)
+    try:
+        with hw.options(target=target, route="triton"):
+            yield stand_in
+    finally:
+        knobs.runtime.kernel_load_start_hook.remove(_keep_assembly)
+        driver._active = previous

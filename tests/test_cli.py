@@ -1,0 +1,110 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import halfwide as hw
+from halfwide.cli import timing
+from halfwide.cli.app import app
+
+SAVED_HEAD = Path(__file__).parent / "data" / "head-v1.pt"
+
+
+def run(*arguments, status=0):
+    result = CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def run_json(*arguments):
+    return json.loads(run(*arguments, "--json").stdout)
+
+
+def assert_halfwide_is_100x_closer(report):
+    ways = {row["way"]: row for row in report["ways"]}
+    assert ways["halfwide"]["max_logprob_error"] * 100 < ways["16-bit logits"]["max_logprob_error"]
+    assert ways["halfwide"]["greedy_tokens_changed"] == 0
+    assert ways["halfwide"]["route"] in ("widen", "triton", "blas")
+
+
+def test_demo():
+    assert_halfwide_is_100x_closer(run_json("demo"))
+
+
+@pytest.mark.usefixtures("stock_torch")
+def test_demo_on_a_checkpoint_and_from_its_saved_head(tmp_path):
+    first = run_json("demo", "--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--save", tmp_path / "head.pt")
+    again = run_json("demo", "--load", tmp_path / "head.pt")
+    assert_halfwide_is_100x_closer(first)
+    assert first["shape"] == [49152, 576]
+    assert again["ways"][-1]["max_logprob_error"] == first["ways"][-1]["max_logprob_error"]
+
+
+def test_a_version_1_head_still_loads():
+    report = run_json("demo", "--load", SAVED_HEAD)
+    assert (report["tokens"], report["shape"]) == (4, [32, 16])
+    assert_halfwide_is_100x_closer(report)
+    assert "halfwide took the" in run("demo", "--load", SAVED_HEAD).stdout
+
+
+def test_doctor():
+    report = run_json("doctor")
+    states = {(state["route"], state["dtype"]): state["refusal"] for state in report["routes"]}
+    assert report["versions"]["torch"] == torch.__version__
+    assert (len(states), states["widen", "bfloat16"]) == (6, None)
+    assert torch.cuda.is_available() or "GPU" in states["triton", "float16"]
+    assert "Typical calls" in run("doctor").stdout
+
+
+def test_explain():
+    report = run_json("explain", 8192, 32, 2560, "--target", "gfx1030", "--dtype", "float16")
+    assert report["route"] == "blas"
+    assert "below 64" in report["refused"]["widen"]
+    assert "route   widen" in run("explain", 8192, 320, 2560, "--target", "gfx1030").stdout
+
+
+@pytest.fixture
+def instant_timing(monkeypatch):
+    stock = timing.device_microseconds
+    monkeypatch.setattr(timing, "device_microseconds", lambda rivals, device, seconds=0: stock(rivals, device, 0))
+
+
+@pytest.mark.usefixtures("instant_timing")
+def test_bench_saves_its_report_and_a_plot(tmp_path):
+    printed = run("bench", "gemms", "invariant-gemms", "--small", "--save", tmp_path / "run.json").stdout
+    report = json.loads((tmp_path / "run.json").read_text())
+    assert list(report["suites"]) == ["gemms", "invariant-gemms"]
+    assert all(row["right"] for suite in report["suites"].values() for row in suite["rows"])
+    assert "Large GEMMs" in printed
+    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.usefixtures("instant_timing")
+def test_bench_fails_on_a_wrong_result(tmp_path, monkeypatch):
+    linear = hw.linear
+    monkeypatch.setattr(hw, "linear", lambda *args, **kwargs: linear(*args, **kwargs).bfloat16().float())
+    assert "WRONG" in run("bench", "gemms", "--small", "--save", tmp_path / "run.json", status=1).stdout
+
+
+def test_rivals_take_turns_in_both_orders():
+    order = []
+    timing.device_microseconds({name: lambda name=name: order.append(name) for name in "ab"}, torch.device("cpu"))
+    assert "".join(order).endswith("abbaabba")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["explain", 1, 1, 1, "--target", "h100"], "target must look like"),
+        (["bench", "nonsense"], "no suite is named 'nonsense'"),
+        (["bench", "--save", "missing/run.json"], "a folder that can be written"),
+        (["demo", "--load", "missing.pt"], "missing.pt"),
+        (["demo", "--load", __file__], "is not a file that"),
+        (["demo", "--save", __file__], "needs a new file"),
+        (["demo", "--model", "a", "--load", "b"], "not both"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    assert message in run(*arguments, status=2).stderr

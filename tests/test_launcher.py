@@ -1,0 +1,120 @@
+"""The cached launch against Triton's own."""
+
+import contextlib
+import weakref
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from triton import knobs
+
+import halfwide as hw
+from halfwide.dispatch import plans
+from halfwide.dispatch.launcher import make_launcher
+from halfwide.gemm.kernels import portable
+from tests.support.checks import rand
+from tests.support.stand_in import stand_in_gpu
+
+
+def same_launch(first, second):
+    def plain(arguments):
+        return [(value.shape, value.dtype) if isinstance(value, torch.Tensor) else value for value in arguments]
+
+    return (first.binary, first.grid, plain(first.arguments)) == (second.binary, second.grid, plain(second.arguments))
+
+
+@pytest.mark.parametrize("target", ["gfx942", "sm_80"])
+def test_a_cached_launch_is_the_one_that_triton_would_make(target):
+    x, weight = rand(4, 64), rand(32, 64)
+    huge = torch.empty(2**30 + 64, dtype=torch.bfloat16)
+    calls = {
+        "plain": lambda: hw.linear(x, weight),
+        "float16": lambda: hw.linear(x.half(), weight.half()),
+        "misaligned": lambda: hw.linear(rand(257)[1:].view(4, 64), weight),
+        "storage over 2 GiB": lambda: hw.linear(x, huge[:2048].view(32, 64)),
+        "stride not a multiple of 16": lambda: hw.linear(rand(4, 65)[:, :64], weight),
+        "stride past 32 bits": lambda: hw.linear(huge.as_strided((2, 64), (2**30, 1)), weight),
+        "bias": lambda: hw.linear(x, weight, rand(32)),
+        "softcap": lambda: hw.logits(x, weight, softcap=1),
+    }
+    with stand_in_gpu(target) as gpu:
+        for call in [*calls.values(), *calls.values()]:
+            call()
+        cached = gpu.launches[len(calls) :]
+        for (name, call), launch in zip(calls.items(), cached, strict=True):
+            plans.cache.clear()
+            call()
+            assert same_launch(launch, gpu.launches[-1]), name
+    assert len({launch.binary for launch in cached}) == len(calls) - (target == "sm_80")  # only AMD minds 2 GiB
+
+
+def test_a_cached_launch_skips_tritons_dispatch_unless_a_profiler_listens(monkeypatch):
+    x, slow_launches = rand(4, 64), []
+    monkeypatch.setattr(portable.matmul, "pre_run_hooks", [lambda *args, **kwargs: slow_launches.append(1)])
+    with stand_in_gpu("sm_80") as gpu:
+        for _ in range(3):
+            hw.linear(x, x)
+        assert (len(gpu.launches), len(slow_launches)) == (3, 1)
+        monkeypatch.setattr(knobs.runtime.launch_enter_hook, "calls", [print])
+        hw.linear(x, x)
+        assert len(slow_launches) == 2
+
+
+def test_batch_sizes_and_scalars_compile_nothing_new():
+    weight = rand(32, 64)
+    with stand_in_gpu("gfx1100") as gpu:
+        for rows, scale in [(1, 1), (2, 1.0), (7, 16), (16, 0.3)]:
+            hw.logits(rand(rows, 64), weight, scale=scale)
+    assert len({launch.binary for launch in gpu.launches}) == 1
+
+
+def test_each_launch_takes_the_stream_that_is_current():
+    x = rand(4, 64)
+    with stand_in_gpu("sm_80") as gpu:
+        for gpu.stream in (0, 7, 9):
+            hw.linear(x, x)
+    assert [launch.stream for launch in gpu.launches] == [0, 7, 9]
+
+
+def test_a_launch_goes_to_its_tensors_device(monkeypatch):
+    current, launched_on = [0], []
+
+    @contextlib.contextmanager
+    def switch(index):
+        current.append(index)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
+    monkeypatch.setattr(torch.cuda, "device", switch)
+    fixed = {"M": 2, "N": 2, "chunks": 2, "out_row_stride": 2, "out_column_stride": 1, "bias_stride": 1}
+    with stand_in_gpu("sm_80") as gpu:
+        gpu.launches = type("Spy", (), {"append": lambda self, launch: launched_on.append(current[-1])})()
+        constants = {"BLOCK": 128, "EARLY": False}
+        launch = make_launcher(portable.sum_chunks, (1, 1), torch.device("cuda", 1), fixed | constants, {})
+        for _ in range(2):
+            launch(torch.ones(8), torch.ones(4), None, 1.0, None, 1.0, None)
+    assert (launched_on, current) == ([1, 1], [0])
+
+
+def test_no_plan_leaks_between_targets():
+    x = rand(4, 64)
+    for target, instruction in [("gfx90a", "v_mfma"), ("gfx1100", "v_wmma")] * 2:
+        with stand_in_gpu(target) as gpu:
+            hw.linear(x, x)
+        assert instruction in gpu.launches[0].assembly
+    with hw.options(target="gfx90a", route="triton"), pytest.raises(hw.RouteError, match="need tensors on"):
+        hw.linear(x, x)
+
+
+def test_a_plan_keeps_no_tensor_alive():
+    x = rand(128, 64)
+    alive = weakref.ref(x)
+    with stand_in_gpu("sm_90") as gpu, hw.trace() as calls:
+        hw.linear(x, x)
+        gpu.launches.clear()
+    del x
+    assert calls[0].config.kernel == "hopper"
+    assert alive() is None

@@ -1,0 +1,81 @@
+"""Every kernel compiles for every target, with the tiles that the target really gets."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import halfwide as hw
+from halfwide.cli import cases
+from halfwide.cli.cases import Case
+from halfwide.gemm import configs, tiled
+from halfwide.gemm.problem import Request
+from tests.support.checks import runs_on
+from tests.support.stand_in import stand_in_gpu
+
+# The instruction that does the multiplying, without what changes from tile to tile: Hopper's N, and its operands.
+INSTRUCTIONS = {
+    "gfx908": r"v_mfma_f32_16x16x\w+",
+    "gfx90a": r"v_mfma_f32_16x16x\w+",
+    "gfx942": r"v_mfma_f32_16x16x\w+",
+    "gfx950": r"v_mfma_f32_16x16x\w+",
+    "gfx1030": r"v_(?:dot2c|fma)",
+    "gfx1100": r"v_wmma_f32_16x16x16\w+",
+    "gfx1201": r"v_wmma_f32_16x16x16\w+",
+    "sm_80": r"mma\.sync\.aligned\.m16n8k16",
+    "sm_86": r"mma\.sync\.aligned\.m16n8k16",
+    "sm_90": r"wgmma\.mma_async",
+    "sm_100": r"tcgen05\.mma",
+    "sm_120": r"mma\.sync\.aligned\.m16n8k16",
+}
+
+
+def compile_case(case, target):
+    with stand_in_gpu(target) as gpu, runs_on("triton"):
+        cases.run(case, cases.make(case, "cpu"))
+    return gpu.launches
+
+
+@pytest.mark.parametrize("precise", [False, True])
+@pytest.mark.parametrize("target", INSTRUCTIONS)
+def test_every_tile_uses_one_matrix_instruction_and_wide_loads(target, precise):
+    dtype, used = torch.float16 if precise else torch.bfloat16, set()
+    for rows in (1, 40, 300):
+        (launch,) = compile_case(Case(rows, 8192, 1280, dtype, precise=precise), target)
+        assert re.search(INSTRUCTIONS[target], launch.assembly)
+        used |= set(re.findall(INSTRUCTIONS[target], launch.assembly))
+        assert re.search(r"_load_(dwordx4|b128)|cp\.async\.cg|cp\.async\.bulk", launch.assembly)
+        assert not re.search(r"\.vgpr_spill_count:\s+[1-9]", launch.assembly)
+    assert len(used) == 1 or target == "gfx1030"  # its epilogue has multiply-adds too
+
+
+@pytest.mark.parametrize("target", INSTRUCTIONS)
+def test_split_ragged_and_transposed_forms(target):
+    split = Case(3, 40, 5000, bias=torch.bfloat16, out_dtype=torch.bfloat16, out="padded", beta=1.0)
+    assert [launch.name for launch in compile_case(split, target)] == ["matmul", "sum_chunks"]
+    for case in (Case(67, 65, 33, bias=torch.bfloat16, softcap=30.0), Case(136, 144, 104, a="columns", b="rows")):
+        assert [launch.name for launch in compile_case(case, target)] == ["matmul"]
+
+
+@pytest.mark.parametrize("tile", configs.HOPPER_TILES, ids=str)
+def test_hopper_tiles_fit_and_release_their_slots_safely(tile):
+    a, b, _, _ = cases.make(Case(256, 512, 2048), "cpu")
+    request = Request(torch.float32, False, False, False, "")
+    with stand_in_gpu("sm_90") as gpu:
+        problem = hw.explain(hw.mm, a, b).problem
+        tiled.build(replace(problem, device=a.device), tile)(a, b, None, None, request)
+    # One thread hands a slot back for all the warps, so they must meet between their last read and its signal.
+    waits = re.findall(r"wgmma\.wait_group(.*?)mbarrier\.arrive", gpu.launches[0].assembly, re.DOTALL)
+    assert waits
+    assert all(re.search(r"bar(rier)?\.sync", between) for between in waits)
+
+
+def test_an_unknown_nvidia_tile_fits_in_48_kib(monkeypatch):
+    monkeypatch.delitem(configs.FAMILY_TILES, "ampere")
+    with stand_in_gpu("sm_87") as gpu, runs_on("triton") as calls:
+        gpu.utils.get_device_properties = lambda device: {"max_shared_mem": 48 * 1024}
+        cases.run(case := Case(300, 512, 256), cases.make(case, "cpu"))
+    assert calls[0].config == configs.SAFE_TILES[0]
