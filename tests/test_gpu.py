@@ -10,6 +10,7 @@ import halfwide as hw
 from halfwide import hardware
 from halfwide.cli import cases
 from halfwide.cli.cases import Case
+from halfwide.dispatch import descriptors
 from halfwide.gemm import configs, tiled
 from halfwide.gemm.problem import Request
 from halfwide.gemm.reference import relative_error
@@ -108,13 +109,22 @@ def test_a_side_stream_keeps_its_order(m, n, k, route):
     assert torch.equal(got, want)
 
 
+@pytest.mark.parametrize("n", [8192, 10240])  # on Hopper the second has an edge
+def test_cached_launches_follow_their_tensors_to_new_addresses(n, monkeypatch):
+    monkeypatch.setattr(descriptors, "MAX_ENCODINGS", 5)
+    pairs = [(cuda_rand(256, 128), cuda_rand(n, 128)) for _ in range(4)]
+    with hw.options(route="triton"), runs_on("triton"):
+        for x, weight in [*pairs, *reversed(pairs)]:
+            assert relative_error(hw.linear(x.normal_(), weight), x.double() @ weight.double().T) < 1e-6
+
+
 def test_a_new_threads_first_call_is_a_cached_launch():
     x, weight = cuda_rand(300, 256), cuda_rand(512, 256)
     out = torch.empty(300, 512, device="cuda")
     with hw.options(route="triton"), runs_on("triton"), ThreadPoolExecutor(1) as pool:
         want = hw.mm(x, weight.T, out=out).clone()
         out.zero_()
-        assert torch.equal(pool.submit(hw.mm, x, weight.T, out=out).result(), want)
+        assert torch.equal(pool.submit(hw.mm, x.clone(), weight.T, out=out).result(), want)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -31,6 +31,15 @@ def test_slices_and_panels_together(out_dtype, device, monkeypatch):
     assert (call.config.slice_rows, call.config.panel_columns) == (20, 20)
 
 
+@pytest.mark.parametrize("rows", [8, 9])  # K is cut only while one slice holds every row
+@pytest.mark.parametrize("out_dtype", [torch.float32, torch.bfloat16])
+def test_a_very_long_k(out_dtype, rows, device, monkeypatch):
+    monkeypatch.setattr(widen, "BUFFER_ELEMENTS", 8 * 4096)
+    case = Case(rows, 20, 20000, out_dtype=out_dtype, out="padded", beta=0.5, bias=torch.float32)
+    with hw.options(target="gfx1030", route="widen"):
+        assert check_case(case, device, "widen").config.depth == (4096 if rows == 8 else 20000)
+
+
 def test_the_weight_is_widened_once(monkeypatch):
     monkeypatch.setattr(widen, "BUFFER_ELEMENTS", 20 * 64)
     x, weight = rand(70, 64), rand(90, 64)

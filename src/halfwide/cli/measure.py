@@ -21,7 +21,9 @@ _HOST_CALLS = {
     "head, 1 token": ((1, 16384, 64), False),
     "head, 64 tokens": ((64, 16384, 64), False),
     "projection": ((256, 256, 256), False),
-    "batch_invariant, split K": ((1, 64, 4096), True),
+    "batch_invariant, 256 tokens": ((256, 10240, 128), True),
+    "batch_invariant, split K, 1 token": ((1, 64, 4096), True),
+    "batch_invariant, split K, 128 tokens": ((128, 320, 10240), True),
 }
 
 

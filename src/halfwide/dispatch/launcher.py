@@ -5,11 +5,12 @@ only while all that Triton specialises on stays the same. A launcher's integers 
 are never specialised, and `tensor_key` covers the rest.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from halfwide.dispatch import descriptors
 from halfwide.dispatch.toolchain import interpreting
 
 _ROCM = torch.version.hip is not None
@@ -23,11 +24,17 @@ def tensor_key(tensor: torch.Tensor) -> Hashable:
 
 
 def make_launcher(
-    kernel: Any, grid: tuple[int, int], device: torch.device, fixed: Mapping[str, Any], options: Mapping[str, Any]
+    kernel: Any,
+    grid: tuple[int, int],
+    device: torch.device,
+    fixed: Mapping[str, Any],
+    options: Mapping[str, Any],
+    describers: Sequence[descriptors.Describer] = (),
 ) -> Callable[..., None]:
-    """Bind a kernel's trailing arguments. The result takes the leading ones: tensors, descriptors, floats, None.
+    """Bind a kernel's trailing arguments. The result takes the leading ones: tensors, floats and None.
 
-    It launches on `device`, in that device's current stream, whichever device is current.
+    It launches on `device`, in that device's current stream, whichever device is current. The first tensors reach
+    the kernel as descriptors, one for each of `describers`.
     """
     from triton import knobs
     from triton.runtime import driver
@@ -36,35 +43,28 @@ def make_launcher(
     index = device.index if device.type == "cuda" else None
     columns, rows = grid
     current_device, hooks = torch.cuda.current_device, knobs.runtime
-    compiled: tuple[Any, ...] = ()
+    direct: tuple[Any, ...] = ()
+
+    def launch_through_triton(leading: Sequence[Any]) -> None:
+        nonlocal direct
+        if describers:
+            descriptors.bind_context(device)
+        binary = kernel[grid](*descriptors.describe(describers, leading), *trailing, **options)
+        # The interpreter has no binary, and a stand-in driver encodes no descriptors.
+        if not (direct or interpreting() or (describers and index is None)):
+            run, encode = descriptors.pre_encoded(binary, describers) if describers else (binary.run, None)
+            stream_of, ordinal = driver.active.get_current_stream, driver.active.get_current_device()
+            direct = run, encode, binary.function, binary.packed_metadata, stream_of, ordinal
 
     def launch(*leading: Any) -> None:
-        nonlocal compiled
         if index is not None and current_device() != index:
             with torch.cuda.device(index):
                 launch(*leading)
-        elif compiled and not getattr(hooks.launch_enter_hook, "calls", hooks.launch_enter_hook):
-            run, function, metadata, current_stream, ordinal = compiled
-            run(columns, rows, 1, current_stream(ordinal), function, metadata, None, None, None, *leading, *trailing)
-        else:  # the first launch, or a profiler is listening
-            binary = kernel[grid](*leading, *trailing, **options)
-            if not interpreting():
-                active = driver.active
-                stream_of = active.get_current_stream
-                compiled = binary.run, binary.function, binary.packed_metadata, stream_of, active.get_current_device()
+        elif not direct or getattr(hooks.launch_enter_hook, "calls", hooks.launch_enter_hook):
+            launch_through_triton(leading)  # the first launch, or a profiler is listening
+        else:
+            run, encode, function, metadata, stream_of, ordinal = direct
+            arguments = encode(leading) if encode else leading
+            run(columns, rows, 1, stream_of(ordinal), function, metadata, None, None, None, *arguments, *trailing)
 
     return launch
-
-
-def make_describer(descriptor_type: Any, **fields: Any) -> Callable[[torch.Tensor], Any]:
-    """Return a function that wraps a tensor in a copy-engine descriptor, validating `fields` only the first time."""
-    validated: dict[str, Any] = {}
-
-    def describe(tensor: torch.Tensor) -> Any:
-        if not validated:
-            validated.update(vars(descriptor_type(base=tensor, **fields)) | {"base": None})
-        descriptor = object.__new__(descriptor_type)
-        descriptor.__dict__ = {**validated, "base": tensor}
-        return descriptor
-
-    return describe

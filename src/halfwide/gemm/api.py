@@ -11,9 +11,11 @@ from halfwide.gemm import ops
 from halfwide.gemm.autograd import product
 from halfwide.gemm.problem import HALF_TYPES, Request
 
+_any_autocast = torch._C._is_any_autocast_enabled
+
 
 def as_float(name: str, value: float) -> float:
-    if type(value) is not float and not isinstance(value, numbers.Real | torch.SymFloat):
+    if not isinstance(value, (float, numbers.Real, torch.SymFloat)):
         raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
     return float(value)
 
@@ -26,15 +28,16 @@ def check_tensor(name: str, value: Tensor) -> None:
 
 
 def check_tensors(names: tuple[str, str], first: Tensor, second: Tensor, bias: Tensor | None) -> None:
+    if isinstance(first, Tensor) and isinstance(second, Tensor) and first.layout is second.layout is torch.strided:
+        if bias is not None:
+            check_tensor("bias", bias)
+        return
     check_tensor(names[0], first)
     check_tensor(names[1], second)
-    if bias is not None:
-        check_tensor("bias", bias)
 
 
 def autocasting(tensor: Tensor) -> bool:
-    device_type = tensor.device.type
-    return device_type != "meta" and torch.is_autocast_enabled(device_type)
+    return _any_autocast() and not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
 
 
 def _autocast(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,8 +71,10 @@ def mm(
     batch_invariant: give a row the same bits whatever the other rows are, and however many.
     """
     check_tensors(("a", "b"), a, b, bias)
-    alpha, beta = as_float("alpha", alpha), as_float("beta", beta)
-    a, b = _autocast(a, b)
+    if type(alpha) is not float or type(beta) is not float:
+        alpha, beta = as_float("alpha", alpha), as_float("beta", beta)
+    if _any_autocast():
+        a, b = _autocast(a, b)
     if out is None:
         return product(a, b, bias, Request(out_dtype, False, precise, batch_invariant, active.token, alpha, beta))
 
@@ -83,7 +88,8 @@ def mm(
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None, request: Request) -> Tensor:
     """Apply a weight to the last dimension of `x`."""
-    x, weight = _autocast(x, weight)
+    if _any_autocast():
+        x, weight = _autocast(x, weight)
     if x.dim() == 2:
         return product(x, weight, bias, request)
     if x.dim() == 0:

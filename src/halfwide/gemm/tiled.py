@@ -1,5 +1,6 @@
 """The `triton` route: launching our kernels. Triton is imported when the first plan for it is built."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwide.dispatch.launcher import make_describer, make_launcher
+from halfwide.dispatch.descriptors import Describer
+from halfwide.dispatch.launcher import make_launcher
 from halfwide.dispatch.toolchain import interpreting, refuse_triton
 from halfwide.gemm.configs import Config, ceil_div, tile_count
 from halfwide.gemm.problem import Launch, Matrix, Problem, Request
 
 MAX_DIMENSION = 2**31 - 2**12  # sizes and loop counters are 32-bit, with room to round up to a tile
+SUM_BLOCK = 512  # one 16-byte load for each thread of four warps
 
 
 @dataclass(frozen=True)
@@ -85,14 +88,14 @@ def _portable(problem: Problem, config: Config) -> Callable[..., None]:
     return make_launcher(portable.matmul, grid, problem.device, fixed, _launch_options(problem, config))
 
 
-def _describer(matrix: Matrix, block_rows: int, block_columns: int) -> Callable[[Tensor], Any]:
+def _describer(matrix: Matrix, block_rows: int, block_columns: int) -> Describer:
     """The copy engine wants the dense dimension last, whichever of the two that is."""
     from triton.experimental.gluon import language as gl
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
     order = 1 if matrix.column_stride == 1 else -1
     block = [block_rows, block_columns][::order]
-    return make_describer(
+    return functools.partial(
         TensorDescriptor,
         shape=[matrix.rows, matrix.columns][::order],
         strides=[matrix.row_stride, matrix.column_stride][::order],
@@ -130,15 +133,11 @@ def _hopper(problem: Problem, config: Config) -> Callable[..., None]:
         "TILE": tile,
     }
     grid = min(items, problem.hardware.compute_units), 1
-    kernel = make_launcher(hopper.matmul, grid, problem.device, fixed, _launch_options(problem, config))
-    describe_a = _describer(problem.a, tile.rows, tile.depth)
-    describe_b = _describer(problem.b, tile.depth, tile.columns)
-    describe_edge = _describer(problem.b, tile.depth, tile.edge) if tile.edge else None
-
-    def multiply(a: Tensor, b: Tensor, *rest: Any) -> None:
-        kernel(describe_a(a), describe_b(b), describe_edge(b) if describe_edge else None, *rest)
-
-    return multiply
+    describers = [_describer(problem.a, tile.rows, tile.depth), _describer(problem.b, tile.depth, tile.columns)]
+    if tile.edge:
+        describers.append(_describer(problem.b, tile.depth, tile.edge))
+    kernel = make_launcher(hopper.matmul, grid, problem.device, fixed, _launch_options(problem, config), describers)
+    return lambda a, b, *rest: kernel(a, b, b if tile.edge else None, *rest)
 
 
 _KERNELS = {"portable": _portable, "hopper": _hopper}
@@ -148,8 +147,9 @@ def _split(problem: Problem, config: Config) -> Callable[..., None]:
     """Multiply each chunk of K in its own program, then add the products in order."""
     from halfwide.gemm.kernels import portable
 
-    m, n, chunks, block = problem.m, problem.n, _chunks(problem, config), 512
+    m, n, chunks, block = problem.m, problem.n, _chunks(problem, config), SUM_BLOCK
     partial_problem = replace(problem, out=Matrix(chunks * m, n, n, 1, torch.float32, True), bias_stride=1)
+    device = problem.device
     early = problem.hardware.family == "hopper" and not interpreting()  # programmatic dependent launch
     multiply_chunks = _KERNELS[config.kernel](partial_problem, config)
     fixed = {
@@ -166,7 +166,7 @@ def _split(problem: Problem, config: Config) -> Callable[..., None]:
     add_chunks = make_launcher(portable.sum_chunks, (ceil_div(m * n, block), 1), problem.device, fixed, options)
 
     def multiply(a: Tensor, b: Tensor, *rest: Any) -> None:
-        partial = torch.empty(chunks * m * n, dtype=torch.float32, device=problem.device)
+        partial = torch.empty(chunks * m * n, dtype=torch.float32, device=device)
         multiply_chunks(a, b, partial, None, 1.0, None, 1.0, None)
         add_chunks(partial, *rest)
 

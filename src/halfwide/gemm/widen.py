@@ -1,6 +1,7 @@
 """The `widen` route: widen both operands to FP32, which is exact, and run a true SGEMM."""
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,28 +18,33 @@ BUFFER_ELEMENTS = 128 * 2**20 // 4
 CPU_PANEL_ELEMENTS = 4 * 2**20 // 4  # still in cache when the SGEMM reads it
 # An FP32 sum's error grows as the root of its length: 1.1e-6 at this one.
 SUM_LENGTH = 4096
+# Past this K a buffer holds too few whole rows for a fast SGEMM. A head's input gradient has K = its vocabulary.
+LONG_K = 16384
 
 
 @dataclass(frozen=True)
 class Blocking:
     slice_rows: int  # of the activations, widened at a time
     panel_columns: int  # of the weight, widened at a time
+    depth: int  # steps of K widened at a time; less than K only when one slice holds all the rows
     staged: bool  # the SGEMM writes to an FP32 buffer, not to the output itself
 
     def __str__(self) -> str:
-        return f"slices of {self.slice_rows} rows, panels of {self.panel_columns} columns"
+        return f"slices of {self.slice_rows} rows, panels of {self.panel_columns} columns, {self.depth} deep"
 
 
 def configure(problem: Problem) -> Blocking:
     m, n, k, out = max(problem.m, 1), max(problem.n, 1), max(problem.k, 1), problem.out
+    cut_k = k > LONG_K and m * SUM_LENGTH <= BUFFER_ELEMENTS and not problem.batch_invariant
+    depth = SUM_LENGTH if cut_k else k
     # One row at a time, every row goes through the very same SGEMM, whatever batch it came in.
-    rows = 1 if problem.batch_invariant else min(m, max(1, BUFFER_ELEMENTS // k))
-    panel = BUFFER_ELEMENTS if problem.hardware.is_gpu else max(CPU_PANEL_ELEMENTS, rows * k)
-    fitting = max(1, panel // k)
-    columns = n if n <= fitting else fitting // 128 * 128 or fitting
+    rows = 1 if problem.batch_invariant else min(m, max(1, BUFFER_ELEMENTS // depth))
+    panel = BUFFER_ELEMENTS if problem.hardware.is_gpu else max(CPU_PANEL_ELEMENTS, rows * depth)
     writable = out.dtype == torch.float32 and out.column_stride == 1 and not out.far_apart
     staged = problem.batch_invariant or not writable
-    return Blocking(min(rows, BUFFER_ELEMENTS // columns) if staged else rows, columns, staged)
+    fitting = max(1, min(panel // depth, BUFFER_ELEMENTS // rows if staged and cut_k else n))
+    columns = n if n <= fitting else fitting // 128 * 128 or fitting
+    return Blocking(min(rows, BUFFER_ELEMENTS // columns) if staged else rows, columns, depth, staged)
 
 
 _precision_lock = threading.Lock()
@@ -75,19 +81,26 @@ def _buffer(rows: int, columns: int, like: Matrix | None, device: torch.device) 
     return torch.empty(rows, columns, dtype=torch.float32, device=device)
 
 
-def _multiply(wide: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, request: Request) -> None:
-    # With `out=`, autocast leaves addmm alone.
-    alpha, beta = request.alpha * gain(request), request.beta * gain(request)
+def _add_product(wide: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -> None:
     parts = [(a, b)] if len(b) <= SUM_LENGTH else zip(a.split(SUM_LENGTH, 1), b.split(SUM_LENGTH, 0), strict=True)
     for a_part, b_part in parts:
-        torch.addmm(wide, a_part, b_part, alpha=alpha, beta=beta, out=wide)
+        torch.addmm(wide, a_part, b_part, alpha=alpha, beta=beta, out=wide)  # with `out=`, autocast leaves it alone
         beta = 1.0
-    finish(wide, bias, request)
+
+
+def _ranges(size: int, step: int) -> list[slice]:
+    """Cover `size`. Nothing is one empty range, so that K = 0 still applies beta."""
+    return [slice(start, min(start + step, size)) for start in range(0, max(size, 1), step)]
+
+
+def _corner(buffer: Tensor, rows: slice, columns: slice) -> Tensor:
+    return buffer[: rows.stop - rows.start, : columns.stop - columns.start]
 
 
 def build(problem: Problem, blocking: Blocking) -> Launch:
     m, n, k, device = problem.m, problem.n, problem.k, problem.device
-    rows, columns = blocking.slice_rows, blocking.panel_columns
+    height, width, depth = blocking.slice_rows, blocking.panel_columns, blocking.depth
+    a_fits = height >= m and depth >= k  # then it stays widened for every panel
 
     def launch(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: Request) -> Tensor:
         if out is None:
@@ -95,29 +108,30 @@ def build(problem: Problem, blocking: Blocking) -> Launch:
         if not (m and n):
             return out
         try:
-            slices = _buffer(rows, k, problem.a if rows > 1 else None, device)
-            panels = _buffer(k, columns, problem.b, device)
-            stage = _buffer(rows, columns, None, device) if blocking.staged else None
+            wide_a = _buffer(height, depth, problem.a if height > 1 else None, device)
+            wide_b = _buffer(depth, width, problem.b, device)
+            stage = _buffer(height, width, None, device) if blocking.staged else None
         except torch.OutOfMemoryError as error:
             raise OutOfScratch("its FP32 buffers could not be allocated; free some device memory") from error
 
         b = b.t() if problem.transpose_b else b
+        alpha, beta = request.alpha * gain(request), request.beta * gain(request)
         with _true_fp32(device.type):
-            for left in range(0, n, columns):
-                width = min(columns, n - left)
-                panel = panels[:, :width].copy_(b[:, left : left + width])
-                panel_bias = None if bias is None else bias[left : left + width]
-                for top in range(0, m, rows):
-                    height = min(rows, m - top)
-                    if left == 0 or rows < m:  # a lone slice stays widened for every panel
-                        slices[:height].copy_(a[top : top + height])
-                    target = out[top : top + height, left : left + width]
-                    wide = target if stage is None else stage[:height, :width]
-                    if stage is not None and problem.accumulate:
-                        wide.copy_(target)
-                    _multiply(wide, slices[:height], panel, panel_bias, request)
-                    if stage is not None:
-                        target.copy_(wide)
+            for columns, rows in itertools.product(_ranges(n, width), _ranges(m, height)):
+                target = out[rows, columns]
+                wide = target if stage is None else _corner(stage, rows, columns)
+                if stage is not None and problem.accumulate:
+                    wide.copy_(target)
+                for steps in _ranges(k, depth):
+                    a_block, b_block = _corner(wide_a, rows, steps), _corner(wide_b, steps, columns)
+                    if rows.start == 0:
+                        b_block.copy_(b[steps, columns])
+                    if columns.start == 0 or not a_fits:
+                        a_block.copy_(a[rows, steps])
+                    _add_product(wide, a_block, b_block, alpha, 1.0 if steps.start else beta)
+                finish(wide, None if bias is None else bias[columns], request)
+                if stage is not None:
+                    target.copy_(wide)
         return out
 
     return launch

@@ -1,0 +1,66 @@
+"""Descriptors for Hopper's copy engine, encoded once for each address.
+
+Triton encodes every descriptor again on each launch, which takes as long as the launch itself. An encoding depends
+only on the address and on what the plan fixes, and both weights and the allocator's blocks keep their addresses.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+Describer = Callable[[torch.Tensor], Any]  # wraps a tensor in one of Triton's descriptor objects
+
+MAX_ENCODINGS = 16384  # about 600 bytes each
+
+_encodings: dict[tuple[Describer, int], list[Any]] = {}
+
+
+def bind_context(device: torch.device) -> None:
+    """Encoding is a driver call, and a thread that has launched nothing yet has no context to make it in."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def describe(describers: Sequence[Describer], arguments: Sequence[Any]) -> list[Any]:
+    """A kernel's arguments, with the first ones as descriptors."""
+    described = [describer(tensor) for describer, tensor in zip(describers, arguments, strict=False)]
+    return [*described, *arguments[len(describers) :]]
+
+
+@functools.cache
+def _encoded_launcher(binary: Any) -> Any:
+    from triton.runtime import driver
+
+    count = len(binary.metadata.tensordesc_meta)
+    # At the machine's level a matrix descriptor is its 128-byte map, two sizes and two strides.
+    types = ["nvTmaDesc", "i32", "i32", "i64", "i64"] * count + [*binary.src.signature.values()][count:]
+    source = SimpleNamespace(signature=dict(enumerate(types)))
+    return driver.active.launcher_cls(source, binary.metadata._replace(tensordesc_meta=None))
+
+
+def pre_encoded(binary: Any, describers: Sequence[Describer]) -> tuple[Any, Callable[[Sequence[Any]], list[Any]]]:
+    """A launch function for `binary` that takes encoded descriptors, and the function that encodes its arguments."""
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+
+    layouts = binary.metadata.tensordesc_meta
+    unused = [None] * (len(inspect.signature(make_tensordesc_arg).parameters) - 2)  # Triton 3.8 added a parameter
+
+    def encode(arguments: Sequence[Any]) -> list[Any]:
+        encoded: list[Any] = []
+        for describer, layout, tensor in zip(describers, layouts, arguments, strict=False):
+            key = describer, tensor.data_ptr()
+            fields = _encodings.get(key)
+            if fields is None:
+                if len(_encodings) >= MAX_ENCODINGS:
+                    _encodings.clear()
+                bind_context(tensor.device)
+                fields = _encodings[key] = make_tensordesc_arg(describer(tensor), layout, *unused)
+            encoded += fields
+        encoded += arguments[len(layouts) :]
+        return encoded
+
+    return _encoded_launcher(binary), encode
