@@ -1,4 +1,5 @@
 import contextlib
+import functools
 from typing import NamedTuple
 
 import pytest
@@ -29,13 +30,14 @@ def fresh_state(monkeypatch):
     routes._warned.clear()
     stock_empty = torch.empty
 
-    def poisoned(*args, **kwargs):
-        tensor = stock_empty(*args, **kwargs)
+    def poisoned(allocate, *args, **kwargs):
+        tensor = allocate(*args, **kwargs)
         # Tests of huge strides rely on their storage staying untouched.
         fills = tensor.is_floating_point() and type(tensor) is torch.Tensor and tensor.numel() < 2**27
         return tensor.detach().fill_(torch.nan).requires_grad_(tensor.requires_grad) if fills else tensor
 
-    monkeypatch.setattr(torch, "empty", poisoned)
+    for owner, name in [(torch, "empty"), (torch._C._dynamo.guards, "_empty_strided_cuda")]:
+        monkeypatch.setattr(owner, name, functools.partial(poisoned, getattr(owner, name)))
     return stock_empty
 
 

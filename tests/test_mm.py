@@ -122,6 +122,14 @@ def test_precise_holds_at_k_131072(promising_backend):
     check_case(Case(16, 16, 131072, precise=True), promising_backend.device, promising_backend.route)
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+def test_precise_holds_when_every_product_is_positive(dtype, promising_backend):
+    x, weight = (rand(rows, 4096, dtype=dtype, device=promising_backend.device).abs() for rows in (70, 600))
+    with runs_on(promising_backend.route):
+        result = hw.linear(x, weight, precise=True)
+    assert relative_error(result, x.double() @ weight.double().T) <= cases.FP32_ACCURACY
+
+
 def test_writing_out_invalidates_a_saved_tensor(backend):
     out, factor = torch.ones(4, 8, device=backend.device), torch.ones((), device=backend.device, requires_grad=True)
     loss = (out * factor).sum()

@@ -34,7 +34,7 @@ SUITES = {
     "precise": Suite(
         "precise",
         (
-            *(Case(*shape, precise=True) for shape in GEMMS),
+            *(Case(*shape, precise=True) for shape in (*GEMMS, (16, *HEADS[0]))),
             *(Case(2048, 2048, k, precise=True) for k in (32768, 131072)),
         ),
         cast=True,

@@ -23,6 +23,19 @@ def tensor_key(tensor: torch.Tensor) -> Hashable:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % 16, large
 
 
+def make_allocator(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
+    """`torch.empty` for one shape. On the current GPU it takes Inductor's way past the dispatcher, at half the cost."""
+    shape, strides, index = (rows, columns), (max(columns, 1), 1), device.index if device.type == "cuda" else None
+    empty_on_gpu: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+    def allocate() -> torch.Tensor:
+        if index is not None and torch._C._cuda_getDevice() == index:
+            return empty_on_gpu(shape, strides, dtype)
+        return torch.empty(shape, dtype=dtype, device=device)
+
+    return allocate
+
+
 def make_launcher(
     kernel: Any,
     grid: tuple[int, int],

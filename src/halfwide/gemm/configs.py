@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from halfwide.dispatch.toolchain import has_gluon
 from halfwide.gemm.problem import DECODE_ROWS, HEAD_COLUMNS, Problem
 
-# Tensor cores truncate, so one accumulator's error grows with K. Over 1024 steps it stays near 1e-6.
-CHUNK = 1024
+# Tensor cores truncate, so one accumulator's error grows with K. Over 256 steps it stays under 1.3e-6 even when no
+# product is negative, where the errors all point one way.
+PRECISE_CHUNK = 256
+DEEP_CHUNK = 1024
 MAX_PARTIAL_BYTES = 64 * 2**20
 
 
@@ -49,14 +51,14 @@ FAMILY_TILES = {
 # An unknown GPU, or the interpreter, gets one tile that fits in 48 KiB.
 SAFE_TILES = (_portable(64, 64, 32, 4, 2),) * 3
 
-# The Hopper kernel's tiles, each with the nanoseconds that it takes per step of K on an H100. As many stages as fit.
+# The Hopper kernel's tiles, each with the nanoseconds that it takes per step of K on an H100.
 # On a tie the first wins: 256-byte runs of the weight stream from memory best.
 HOPPER_TILES = {
     Config("hopper", 64, 128, 128, 4, 4): 3.6,
     Config("hopper", 64, 96, 128, 4, 5): 3.2,
     Config("hopper", 64, 80, 128, 4, 6): 3.1,
     Config("hopper", 64, 64, 128, 4, 6): 2.9,
-    Config("hopper", 64, 32, 256, 4, 4): 2.6,
+    Config("hopper", 64, 32, 128, 4, 8): 2.6,
     Config("hopper", 64, 160, 64, 4, 7): 4.2,
     Config("hopper", 64, 192, 64, 4, 6): 5.0,
     Config("hopper", 128, 256, 64, 8, 4): 10.0,
@@ -78,26 +80,34 @@ def ceil_div(count: int, block: int) -> int:
 
 def _is_deep(problem: Problem) -> bool:
     """So few columns for so long a K that, in a small batch, only splitting K fills the card."""
-    return problem.k >= 8 * problem.n and problem.k > 2 * CHUNK
+    return problem.k >= 8 * problem.n and problem.k > 2 * DEEP_CHUNK
 
 
 def chunk_length(problem: Problem) -> int:
-    return CHUNK if _is_deep(problem) or (problem.precise and problem.k > CHUNK) else 0
+    if problem.precise and problem.k > PRECISE_CHUNK:
+        return PRECISE_CHUNK
+    return DEEP_CHUNK if _is_deep(problem) else 0
 
 
 def _may_split(problem: Problem) -> bool:
-    return _is_deep(problem) and 0 < ceil_div(problem.k, CHUNK) * problem.m * problem.n * 4 <= MAX_PARTIAL_BYTES
+    if not _is_deep(problem):
+        return False
+    return 0 < ceil_div(problem.k, chunk_length(problem)) * problem.m * problem.n * 4 <= MAX_PARTIAL_BYTES
 
 
 def tile_count(problem: Problem, config: Config) -> int:
     return ceil_div(problem.m, config.block_m) * ceil_div(problem.n, config.block_n)
 
 
+def split_count(problem: Problem, config: Config) -> int:
+    return ceil_div(problem.k, config.chunk) if config.split else 1
+
+
 def _hopper_time(problem: Problem, config: Config, step_ns: float) -> float:
     """Whole waves of tiles, or a head's trip from memory, whichever is longer."""
-    chunks = ceil_div(problem.k, CHUNK) if config.split else 1
+    chunks = split_count(problem, config)
     waves = ceil_div(tile_count(problem, config) * chunks, problem.hardware.compute_units)
-    depth = CHUNK if config.split else ceil_div(problem.k, config.block_k) * config.block_k
+    depth = config.chunk if config.split else ceil_div(problem.k, config.block_k) * config.block_k
     multiplying = waves * (depth * step_ns + _STORE_NS * config.block_m * config.block_n)
     streaming = problem.n * problem.k * 2 / _BYTES_PER_NS if problem.n >= HEAD_COLUMNS else 0
     adding = _SPLIT_NS + _PARTIAL_NS * chunks * problem.m * problem.n if config.split else 0
@@ -124,7 +134,7 @@ def _hopper_config(problem: Problem, chunk: int) -> Config | None:
         if _may_split(problem):
             return replace(_portable(16, 64, 128, 4, 4, True), split=True)
         if n < 6144:  # too few 64-wide tiles to keep every multiprocessor reading
-            return _portable(16, 16, 256, 2, 6) if m <= 16 or n <= 2048 else _portable(64, 32, 256, 4, 4)
+            return _portable(16, 16, 256, 2, 6) if m <= 16 or n <= 2048 else _portable(64, 32, 128, 4, 8)
         # Longer runs of the weight stream best, but only one such program fits on a multiprocessor.
         no_ragged_wave = n <= 64 * problem.hardware.compute_units or n >= HEAD_COLUMNS
         if m <= 16 and k >= 2048 and no_ragged_wave and not chunk:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from halfwide.dispatch.descriptors import Describer
-from halfwide.dispatch.launcher import make_launcher
+from halfwide.dispatch.launcher import make_allocator, make_launcher
 from halfwide.dispatch.toolchain import interpreting, refuse_triton
-from halfwide.gemm.configs import Config, ceil_div, tile_count
+from halfwide.gemm.configs import Config, ceil_div, split_count, tile_count
 from halfwide.gemm.problem import Launch, Matrix, Problem, Request
 
 MAX_DIMENSION = 2**31 - 2**12  # sizes and loop counters are 32-bit, with room to round up to a tile
-SUM_BLOCK = 512  # one 16-byte load for each thread of four warps
+SUM_BLOCK = 256  # small, so that a small result still spreads over the card
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,6 @@ def _launch_options(problem: Problem, config: Config) -> dict[str, Any]:
     if problem.hardware.family == "cdna":
         options["matrix_instr_nonkdim"] = 16  # one instruction for every tile, or a row's bits would depend on it
     return options
-
-
-def _chunks(problem: Problem, config: Config) -> int:
-    return ceil_div(problem.k, config.chunk) if config.split else 1
 
 
 def _portable(problem: Problem, config: Config) -> Callable[..., None]:
@@ -84,7 +80,7 @@ def _portable(problem: Problem, config: Config) -> Callable[..., None]:
         "M_MULTIPLE": 8 if runs_along_m and problem.m % 8 == 0 else 1,
         "INDEX": tl.int32 if reach < 2**31 else tl.int64,
     }
-    grid = tile_count(problem, config), _chunks(problem, config)
+    grid = tile_count(problem, config), split_count(problem, config)
     return make_launcher(portable.matmul, grid, problem.device, fixed, _launch_options(problem, config))
 
 
@@ -122,7 +118,7 @@ def _hopper(problem: Problem, config: Config) -> Callable[..., None]:
         b_along_k=problem.b.column_stride != 1,
         vector=16 // out.dtype.itemsize if wide_stores else 1,
     )
-    items = tile_count(problem, config) * _chunks(problem, config)
+    items = tile_count(problem, config) * split_count(problem, config)
     fixed = {
         "M": problem.m,
         "N": problem.n,
@@ -147,9 +143,9 @@ def _split(problem: Problem, config: Config) -> Callable[..., None]:
     """Multiply each chunk of K in its own program, then add the products in order."""
     from halfwide.gemm.kernels import portable
 
-    m, n, chunks, block = problem.m, problem.n, _chunks(problem, config), SUM_BLOCK
+    m, n, chunks, block = problem.m, problem.n, split_count(problem, config), SUM_BLOCK
     partial_problem = replace(problem, out=Matrix(chunks * m, n, n, 1, torch.float32, True), bias_stride=1)
-    device = problem.device
+    new_partial = make_allocator(chunks * m, n, torch.float32, problem.device)
     early = problem.hardware.family == "hopper" and not interpreting()  # programmatic dependent launch
     multiply_chunks = _KERNELS[config.kernel](partial_problem, config)
     fixed = {
@@ -166,7 +162,7 @@ def _split(problem: Problem, config: Config) -> Callable[..., None]:
     add_chunks = make_launcher(portable.sum_chunks, (ceil_div(m * n, block), 1), problem.device, fixed, options)
 
     def multiply(a: Tensor, b: Tensor, *rest: Any) -> None:
-        partial = torch.empty(chunks * m * n, dtype=torch.float32, device=device)
+        partial = new_partial()
         multiply_chunks(a, b, partial, None, 1.0, None, 1.0, None)
         add_chunks(partial, *rest)
 
@@ -175,11 +171,12 @@ def _split(problem: Problem, config: Config) -> Callable[..., None]:
 
 def build(problem: Problem, config: Config) -> Launch:
     multiply = (_split if config.split else _KERNELS[config.kernel])(problem, config)
-    m, n, dtype, device = problem.m, problem.n, problem.out.dtype, problem.device
+    m, n = problem.m, problem.n
+    new_out = make_allocator(m, n, problem.out.dtype, problem.device)
 
     def launch(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: Request) -> Tensor:
         if out is None:
-            out = torch.empty(m, n, dtype=dtype, device=device)
+            out = new_out()
         else:
             torch.autograd.graph.increment_version(out)  # autograd can't see a kernel's writes
         if m and n:

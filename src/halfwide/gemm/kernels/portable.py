@@ -22,6 +22,7 @@ def _product(
     b_stride: tl.tensor,
     first: tl.tensor,
     depth: tl.tensor,
+    CHUNK: tl.constexpr,
     EVEN_K: tl.constexpr,
     SWAP: tl.constexpr,
 ) -> tl.tensor:
@@ -34,6 +35,7 @@ def _product(
         total = tl.zeros((b.shape[1], a.shape[0]), tl.float32)
     else:
         total = tl.zeros((a.shape[0], b.shape[1]), tl.float32)
+    added_out = tl.zeros_like(total)
     for done in range(0, depth, BLOCK_K):
         if EVEN_K:
             left = tl.load(a, rows_inside, other=0.0)
@@ -46,8 +48,15 @@ def _product(
             total = tl.dot(right.T, left.T, total)
         else:
             total = tl.dot(left, right, total)
+        # In the one loop, because a loop for each chunk would drain the pipeline of loads each time.
+        if CHUNK:
+            if (done + BLOCK_K) % CHUNK == 0:
+                added_out += total
+                total = tl.zeros_like(total)
         a += BLOCK_K * a_stride
         b += BLOCK_K * b_stride
+    if CHUNK:
+        total += added_out
     if SWAP:
         total = total.T
     return total
@@ -96,15 +105,10 @@ def matmul(
     if SPLIT:
         first = tl.program_id(1) * CHUNK
         depth = tl.minimum(K - first, CHUNK)
-        total = _product(a, b, rows_inside, columns_inside, a_stride, b_stride, first, depth, EVEN_K, SWAP)
+        total = _product(a, b, rows_inside, columns_inside, a_stride, b_stride, first, depth, 0, EVEN_K, SWAP)
         rows += tl.program_id(1) * M
-    elif CHUNK:
-        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for first in range(0, K, CHUNK):
-            depth = tl.minimum(K - first, CHUNK)
-            total += _product(a, b, rows_inside, columns_inside, a_stride, b_stride, first, depth, EVEN_K, SWAP)
     else:
-        total = _product(a, b, rows_inside, columns_inside, a_stride, b_stride, 0, K, EVEN_K, SWAP)
+        total = _product(a, b, rows_inside, columns_inside, a_stride, b_stride, 0, K, CHUNK, EVEN_K, SWAP)
 
     out += rows * out_row_stride + columns * out_column_stride
     store_result(total, out, bias, rows_inside, columns_inside, columns * bias_stride, alpha, beta, scale, softcap)
