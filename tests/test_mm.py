@@ -144,7 +144,7 @@ def test_autocast_narrows_fp32_operands_and_never_the_result(autocast_dtype, bac
     x, weight = rand(9, 64, dtype=torch.float32, device=backend.device), rand(24, 64, device=backend.device)
     with runs_on(backend.route) as calls, torch.autocast(backend.device, autocast_dtype):
         from_wide = hw.linear(x, weight.float())
-        from_bf16 = hw.linear(x.bfloat16(), weight)
+        from_bf16 = hw.linear(x, weight)
         narrow = hw.linear(x.bfloat16(), weight, out_dtype=torch.bfloat16)
     assert [call.problem.a.dtype for call in calls] == [autocast_dtype, torch.bfloat16, torch.bfloat16]
     assert (from_wide.dtype, from_bf16.dtype, narrow.dtype) == (torch.float32, torch.float32, torch.bfloat16)

@@ -9,6 +9,7 @@ import torch
 pytest.importorskip("triton")
 
 import halfwide as hw
+from halfwide import hardware
 from halfwide.cli import cases
 from halfwide.cli.cases import Case
 from halfwide.gemm import configs, tiled
@@ -73,9 +74,9 @@ def test_hopper_tiles_fit_and_release_their_slots_safely(tile):
     assert all(re.search(r"bar(rier)?\.sync", between) for between in waits)
 
 
-def test_an_unknown_nvidia_tile_fits_in_48_kib(monkeypatch):
-    monkeypatch.delitem(configs.FAMILY_TILES, "ampere")
-    with stand_in_gpu("sm_87") as gpu, runs_on("triton") as calls:
-        gpu.utils.get_device_properties = lambda device: {"max_shared_mem": 48 * 1024}
+def test_a_card_with_only_48_kib_gets_a_tile_that_fits(monkeypatch):
+    card = replace(hardware.from_target("sm_87"), shared_memory=48 * 1024)
+    monkeypatch.setattr(hardware, "from_target", lambda target: card)
+    with stand_in_gpu("sm_87"), runs_on("triton") as calls:
         cases.run(case := Case(300, 512, 256), cases.make(case, "cpu"))
     assert calls[0].config == configs.SAFE_TILES[0]

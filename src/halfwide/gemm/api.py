@@ -9,7 +9,7 @@ from torch import Tensor
 from halfwide.dispatch.options import active
 from halfwide.gemm import ops
 from halfwide.gemm.autograd import product
-from halfwide.gemm.problem import HALF_TYPES, Request
+from halfwide.gemm.problem import HALF_TYPES, OUTPUT_TYPES, Request
 
 _any_autocast = torch._C._is_any_autocast_enabled
 
@@ -41,12 +41,10 @@ def autocasting(tensor: Tensor) -> bool:
 
 
 def _autocast(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Operands that already share a 16-bit type stay as they are, which spares a copy of the weight."""
-    if (a.dtype is b.dtype and a.dtype in HALF_TYPES) or not autocasting(a):
+    """A 16-bit `b` sets the type, so that a weight is never copied or rounded again. Otherwise autocast does."""
+    if not (autocasting(a) and a.dtype in OUTPUT_TYPES and b.dtype in OUTPUT_TYPES):
         return a, b
-    if any(operand.dtype not in (torch.float32, *HALF_TYPES) for operand in (a, b)):
-        return a, b
-    dtype = torch.get_autocast_dtype(a.device.type)
+    dtype = b.dtype if b.dtype in HALF_TYPES else torch.get_autocast_dtype(a.device.type)
     return a.to(dtype), b.to(dtype)
 
 

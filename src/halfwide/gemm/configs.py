@@ -11,7 +11,7 @@ from halfwide.gemm.problem import DECODE_ROWS, HEAD_COLUMNS, Problem
 # Tensor cores truncate, so one accumulator's error grows with K. Over 256 steps it stays under 1.3e-6 even when no
 # product is negative, where the errors all point one way.
 PRECISE_CHUNK = 256
-DEEP_CHUNK = 1024
+SHORTEST_DEEP_CHUNK, LONGEST_DEEP_CHUNK = 1024, 2048
 MAX_PARTIAL_BYTES = 64 * 2**20
 
 
@@ -48,7 +48,7 @@ FAMILY_TILES = {
     "hopper": (_portable(16, 64, 128, 4, 4, True), _portable(64, 64, 128, 4, 4), _portable(128, 128, 64, 8, 4)),
     "blackwell": (_portable(64, 64, 128, 4, 4), _portable(64, 64, 128, 4, 4), _portable(128, 128, 64, 8, 4)),
 }
-# An unknown GPU, or the interpreter, gets one tile that fits in 48 KiB.
+# An unknown GPU, or one with less shared memory than its family, gets one tile that fits in 48 KiB.
 SAFE_TILES = (_portable(64, 64, 32, 4, 2),) * 3
 
 # The Hopper kernel's tiles, each with the nanoseconds that it takes per step of K on an H100.
@@ -80,13 +80,16 @@ def ceil_div(count: int, block: int) -> int:
 
 def _is_deep(problem: Problem) -> bool:
     """So few columns for so long a K that, in a small batch, only splitting K fills the card."""
-    return problem.k >= 8 * problem.n and problem.k > 2 * DEEP_CHUNK
+    return problem.k >= 8 * problem.n and problem.k > 2 * SHORTEST_DEEP_CHUNK
 
 
 def chunk_length(problem: Problem) -> int:
     if problem.precise and problem.k > PRECISE_CHUNK:
         return PRECISE_CHUNK
-    return DEEP_CHUNK if _is_deep(problem) else 0
+    if not _is_deep(problem):
+        return 0
+    # Eight chunks where K allows: a power of two keeps the waves as full as the tiles alone would.
+    return min(max(ceil_div(problem.k, 8 * 256) * 256, SHORTEST_DEEP_CHUNK), LONGEST_DEEP_CHUNK)
 
 
 def _may_split(problem: Problem) -> bool:
@@ -151,11 +154,14 @@ def _hopper_config(problem: Problem, chunk: int) -> Config | None:
 
 def configure(problem: Problem) -> Config:
     chunk, hardware = chunk_length(problem), problem.hardware
-    if hardware.family == "hopper" and problem.a.vectorized and problem.b.vectorized and problem.k:
+    tiles = FAMILY_TILES.get(hardware.family, SAFE_TILES)
+    if any(tile.stages * (tile.block_m + tile.block_n) * tile.block_k * 2 > hardware.shared_memory for tile in tiles):
+        tiles = SAFE_TILES
+    elif hardware.family == "hopper" and problem.a.vectorized and problem.b.vectorized and problem.k:
         config = _hopper_config(problem, chunk)
         if config and (config.kernel == "portable" or has_gluon()):
             return replace(config, chunk=chunk)
-    few, some, many = FAMILY_TILES.get(hardware.family, SAFE_TILES)
+    few, some, many = tiles
     tile = few if problem.m <= 16 else some if problem.m <= DECODE_ROWS else many
     idle = 2 * tile_count(problem, tile) <= hardware.compute_units
     return replace(tile, chunk=chunk, split=idle and _may_split(problem))

@@ -96,32 +96,24 @@ def _product(
 
 @gluon.jit
 def _store(
-    block: gl.tensor, row: gl.tensor, column: gl.tensor, sizes: gl.tuple, result: gl.tuple, TILE: gl.constexpr
+    block: gl.tensor, row: gl.tensor, column: gl.tensor, ends: gl.tuple, result: gl.tuple, TILE: gl.constexpr
 ) -> None:
     """Store a block strip by strip, each regrouped through shared memory so that a warp writes whole lines."""
     ROWS: gl.constexpr = block.shape[0]
     COLUMNS: gl.constexpr = block.shape[1]
     if COLUMNS > STRIP:
         left, right = block.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split()  # moves no data
-        _store(left, row, column, sizes, result, TILE)
-        _store(right, row, column + COLUMNS // 2, sizes, result, TILE)
+        _store(left, row, column, ends, result, TILE)
+        _store(right, row, column + COLUMNS // 2, ends, result, TILE)
     else:
         ACROSS: gl.constexpr = COLUMNS // TILE.vector
         layout: gl.constexpr = gl.BlockedLayout([1, TILE.vector], [32 // ACROSS, ACROSS], [gl.num_warps(), 1], [1, 0])
         rows = (row + gl.arange(0, ROWS, gl.SliceLayout(1, layout)))[:, None]
         columns = (column + gl.arange(0, COLUMNS, gl.SliceLayout(0, layout)))[None, :]
-        store_result(
-            gl.convert_layout(block, layout),
-            result[0] + rows.to(gl.int64) * result[1] + columns,
-            result[2],
-            rows < sizes[0],
-            columns < sizes[1],
-            columns.to(gl.int64) * result[3],
-            result[4],
-            result[5],
-            result[6],
-            result[7],
-        )
+        out, out_row_stride, bias, bias_stride, alpha, beta, scale, softcap = result
+        cells, bias_offsets = out + rows.to(gl.int64) * out_row_stride + columns, columns.to(gl.int64) * bias_stride
+        strip = gl.convert_layout(block, layout)
+        store_result(strip, cells, bias, rows < ends[0], columns < ends[1], bias_offsets, alpha, beta, scale, softcap)
 
 
 @gluon.jit
@@ -180,15 +172,10 @@ def matmul(
         mbarrier.init(drained.index(slot), count=1)
     barriers = (filled, drained)
     sizes = (M, gl.to_tensor(N), gl.to_tensor(K), items)
+    result = (out, out_row_stride, bias, bias_stride, alpha, beta, scale, softcap)
     # One warp fetches, with the fewest registers allowed. That leaves 240 for each thread that multiplies.
     gl.warp_specialize(
-        [
-            (
-                _compute,
-                (rings, barriers, sizes, (out, out_row_stride, bias, bias_stride, alpha, beta, scale, softcap), TILE),
-            ),
-            (_fetch, (operands, rings, barriers, sizes, TILE)),
-        ],
+        [(_compute, (rings, barriers, sizes, result, TILE)), (_fetch, (operands, rings, barriers, sizes, TILE))],
         [1],
         [24],
     )
