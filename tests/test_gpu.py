@@ -11,7 +11,7 @@ from halfwide import hardware
 from halfwide.cli import cases
 from halfwide.cli.cases import Case
 from halfwide.dispatch import descriptors
-from halfwide.gemm import configs, tiled
+from halfwide.gemm import configs, tiled, tiles
 from halfwide.gemm.problem import Request
 from halfwide.gemm.reference import relative_error
 from tests.support.checks import check_case, rand, runs_on
@@ -26,7 +26,7 @@ def cuda_rand(*shape, **kwargs):
     return rand(*shape, device="cuda", **kwargs)
 
 
-@pytest.mark.parametrize("tile", configs.HOPPER_TILES, ids=str)
+@pytest.mark.parametrize("tile", tiles.HOPPER_TILES, ids=str)
 def test_every_hopper_tile_gives_the_portable_kernels_bits(tile):
     if hardware.from_device(hardware.default_device()).family != "hopper":
         pytest.skip("needs a Hopper GPU")
@@ -37,7 +37,7 @@ def test_every_hopper_tile_gives_the_portable_kernels_bits(tile):
     if tile.block_m * tile.block_n <= configs.MAX_CHUNKED_TILE:
         forms.append({"chunk": 1024})
     for form in forms:
-        portable = replace(configs.SAFE_TILES[0], chunk=form.get("chunk", 0))
+        portable = replace(tiles.SAFE_TILE, chunk=form.get("chunk", 0))
         got, want = (tiled.build(problem, c)(a, b, bias, None, request) for c in (replace(tile, **form), portable))
         assert torch.equal(got, want)
     assert relative_error(got, a.double() @ b.double() + bias) < cases.FP32_ACCURACY

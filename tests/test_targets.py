@@ -12,7 +12,8 @@ import halfwide as hw
 from halfwide import hardware
 from halfwide.cli import cases
 from halfwide.cli.cases import Case
-from halfwide.gemm import configs, tiled
+from halfwide.dispatch.toolchain import refuse_triton
+from halfwide.gemm import tiled, tiles
 from halfwide.gemm.problem import Request
 from tests.support.checks import runs_on
 from tests.support.stand_in import stand_in_gpu
@@ -35,6 +36,9 @@ INSTRUCTIONS = {
 
 
 def compile_case(case, target):
+    """Triton itself raises if the kernel needs more shared memory than the target has."""
+    if reason := refuse_triton(hardware.from_target(target), torch.device("meta")):
+        pytest.skip(reason)
     with stand_in_gpu(target) as gpu, runs_on("triton"):
         cases.run(case, cases.make(case, "cpu"))
     return gpu.launches
@@ -44,11 +48,11 @@ def compile_case(case, target):
 @pytest.mark.parametrize("target", INSTRUCTIONS)
 def test_every_tile_uses_one_matrix_instruction_and_wide_loads(target, precise):
     dtype, used = torch.float16 if precise else torch.bfloat16, set()
-    for rows in (1, 40, 300):
-        (launch,) = compile_case(Case(rows, 8192, 1280, dtype, precise=precise), target)
+    for most_rows, _ in tiles.tiles_for(hardware.from_target(target)):
+        (launch,) = compile_case(Case(min(most_rows, 1024), 8192, 1280, dtype, precise=precise), target)
         assert re.search(INSTRUCTIONS[target], launch.assembly)
         used |= set(re.findall(INSTRUCTIONS[target], launch.assembly))
-        assert re.search(r"_load_(dwordx4|b128)|cp\.async\.cg|cp\.async\.bulk", launch.assembly)
+        assert re.search(r"(buffer|global)_load_(dwordx4|b128)|cp\.async\.cg|cp\.async\.bulk", launch.assembly)
         assert not re.search(r"\.vgpr_spill_count:\s+[1-9]", launch.assembly)
     assert len(used) == 1 or target == "gfx1030"  # its epilogue has multiply-adds too
 
@@ -61,7 +65,14 @@ def test_split_ragged_and_transposed_forms(target):
         assert [launch.name for launch in compile_case(case, target)] == ["matmul"]
 
 
-@pytest.mark.parametrize("tile", configs.HOPPER_TILES, ids=str)
+@pytest.mark.parametrize("target", ["gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201"])
+@pytest.mark.parametrize("layouts", [{"b": "rows"}, {"a": "columns", "b": "rows", "out": "rows", "beta": 1.0}])
+def test_the_largest_amd_tile_spills_nothing_in_backward_layouts(layouts, target):
+    (launch,) = compile_case(Case(1024, 1024, 512, **layouts), target)
+    assert re.search(r"\.vgpr_spill_count:\s+0\b", launch.assembly)
+
+
+@pytest.mark.parametrize("tile", tiles.HOPPER_TILES, ids=str)
 def test_hopper_tiles_fit_and_release_their_slots_safely(tile):
     a, b, _, _ = cases.make(Case(256, 512, 2048), "cpu")
     request = Request(torch.float32, False, False, False, "")
@@ -79,4 +90,4 @@ def test_a_card_with_only_48_kib_gets_a_tile_that_fits(monkeypatch):
     monkeypatch.setattr(hardware, "from_target", lambda target: card)
     with stand_in_gpu("sm_87"), runs_on("triton") as calls:
         cases.run(case := Case(300, 512, 256), cases.make(case, "cpu"))
-    assert calls[0].config == configs.SAFE_TILES[0]
+    assert calls[0].config == tiles.SAFE_TILE

@@ -23,6 +23,12 @@ class Hardware:
     def is_gpu(self) -> bool:
         return self.vendor in ("nvidia", "amd")
 
+    @property
+    def dies(self) -> int:
+        """Dies with an L2 of their own. A partitioned card shows only its share of them."""
+        per_die = {"gfx942": 38, "gfx950": 32}.get(self.arch)
+        return max(1, self.compute_units // per_die) if per_die else 1
+
 
 CPU = Hardware("cpu", "cpu", "cpu", 1, 1, 0, "CPU")
 

@@ -3,71 +3,17 @@
 Only `chunk_length` affects the result's bits, and it never looks at the number of rows.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from halfwide.dispatch.toolchain import has_gluon
 from halfwide.gemm.problem import DECODE_ROWS, HEAD_COLUMNS, Problem
+from halfwide.gemm.tiles import HOPPER_TILES, SAFE_TILE, Config, portable, tiles_for, tiles_to_try
 
 # Tensor cores truncate, so one accumulator's error grows with K. Over 256 steps it stays under 1.3e-6 even when no
 # product is negative, where the errors all point one way.
 PRECISE_CHUNK = 256
 SHORTEST_DEEP_CHUNK, LONGEST_DEEP_CHUNK = 1024, 2048
 MAX_PARTIAL_BYTES = 64 * 2**20
-
-
-@dataclass(frozen=True)
-class Config:
-    kernel: str  # "portable" or "hopper"
-    block_m: int
-    block_n: int
-    block_k: int
-    warps: int
-    stages: int
-    swap: bool = False  # the weight is the matrix instruction's left operand
-    chunk: int = 0  # steps of K after which the accumulator is added out; 0 is never
-    split: bool = False  # each chunk has its own program, and a second kernel adds them
-
-    def __str__(self) -> str:
-        tile = f"{self.kernel} {self.block_m}x{self.block_n}x{self.block_k}, {self.warps} warps, {self.stages} stages"
-        chunks = f", K {'split' if self.split else 'added out'} every {self.chunk}" if self.chunk else ""
-        return tile + (", swapped" if self.swap else "") + chunks
-
-
-def _portable(block_m: int, block_n: int, block_k: int, warps: int, stages: int, swap: bool = False) -> Config:
-    return Config("portable", block_m, block_n, block_k, warps, stages, swap)
-
-
-# Tiles for up to 16 rows, up to 64, and more. A family's tiles all compile to one matrix instruction, which is what
-# batch invariance rests on, and fit its smallest card's shared memory.
-FAMILY_TILES = {
-    "cdna": (_portable(16, 64, 128, 4, 2), _portable(64, 64, 128, 4, 2), _portable(128, 128, 64, 8, 2)),
-    "rdna2": (_portable(16, 64, 32, 4, 1), _portable(32, 64, 16, 4, 1), _portable(64, 64, 16, 8, 1)),
-    "rdna3": (_portable(16, 64, 64, 4, 1), _portable(64, 64, 64, 4, 1), _portable(128, 64, 32, 8, 1)),
-    "rdna4": (_portable(16, 64, 64, 4, 1), _portable(64, 64, 64, 4, 1), _portable(128, 64, 32, 8, 1)),
-    "ampere": (_portable(16, 64, 128, 4, 4), _portable(64, 64, 64, 4, 4), _portable(128, 128, 32, 8, 4)),
-    "hopper": (_portable(16, 64, 128, 4, 4, True), _portable(64, 64, 128, 4, 4), _portable(128, 128, 64, 8, 4)),
-    "blackwell": (_portable(64, 64, 128, 4, 4), _portable(64, 64, 128, 4, 4), _portable(128, 128, 64, 8, 4)),
-}
-# An unknown GPU, or one with less shared memory than its family, gets one tile that fits in 48 KiB.
-SAFE_TILES = (_portable(64, 64, 32, 4, 2),) * 3
-
-# The Hopper kernel's tiles, each with the nanoseconds that it takes per step of K on an H100.
-# On a tie the first wins: 256-byte runs of the weight stream from memory best.
-HOPPER_TILES = {
-    Config("hopper", 64, 128, 128, 4, 4): 3.6,
-    Config("hopper", 64, 96, 128, 4, 5): 3.2,
-    Config("hopper", 64, 80, 128, 4, 6): 3.1,
-    Config("hopper", 64, 64, 128, 4, 6): 2.9,
-    Config("hopper", 64, 32, 128, 4, 8): 2.6,
-    Config("hopper", 64, 160, 64, 4, 7): 4.2,
-    Config("hopper", 64, 192, 64, 4, 6): 5.0,
-    Config("hopper", 128, 256, 64, 8, 4): 10.0,
-    Config("hopper", 128, 192, 64, 8, 5): 7.9,
-    Config("hopper", 128, 160, 64, 8, 5): 7.1,
-    Config("hopper", 128, 128, 64, 8, 6): 5.6,
-    Config("hopper", 128, 96, 64, 8, 7): 4.7,
-    Config("hopper", 128, 320, 32, 8, 7): 13.4,
-}
 MAX_CHUNKED_TILE = 128 * 192  # two accumulators of this size take 192 of a thread's 240 registers
 _BYTES_PER_NS = 2900
 _STORE_NS = 0.15  # per element of a tile
@@ -117,51 +63,66 @@ def _hopper_time(problem: Problem, config: Config, step_ns: float) -> float:
     return max(multiplying, streaming) + adding
 
 
-def _hopper_kernel_config(problem: Problem, chunk: int) -> Config:
+def _has_registers(tile: Config, chunk: int) -> bool:
+    return not chunk or tile.block_m * tile.block_n <= MAX_CHUNKED_TILE
+
+
+def _hopper_kernel_times(problem: Problem, chunk: int) -> dict[Config, float]:
+    """Each config of the Hopper kernel that can take the problem, with its estimated time."""
+    if not has_gluon() or problem.out.column_stride != 1:
+        return {}
     # An edge is a narrow block of columns, which the copy engine reads at full speed only from a weight's rows.
     edges = problem.b.column_stride != 1
-    times = {
+    return {
         (config := replace(tile, chunk=chunk, split=split)): _hopper_time(problem, config, step_ns)
         for tile, step_ns in HOPPER_TILES.items()
-        if (edges or tile.block_n in (64, 128, 256)) and not (chunk and tile.block_m * tile.block_n > MAX_CHUNKED_TILE)
+        if (edges or tile.block_n in (64, 128, 256)) and _has_registers(tile, chunk)
         for split in {False, _may_split(problem)}
     }
-    return min(times, key=times.__getitem__)
 
 
 def _hopper_config(problem: Problem, chunk: int) -> Config | None:
-    """For operands that allow 16-byte loads."""
     m, n, k = problem.m, problem.n, problem.k
     # Up to 32 rows plain loads win: the copy engine is slow on a block that is mostly past the end.
     if m <= DECODE_ROWS // 2:
         if _may_split(problem):
-            return replace(_portable(16, 64, 128, 4, 4, True), split=True)
+            return replace(portable(16, 64, 128, 4, 4, swap=True), split=True)
         if n < 6144:  # too few 64-wide tiles to keep every multiprocessor reading
-            return _portable(16, 16, 256, 2, 6) if m <= 16 or n <= 2048 else _portable(64, 32, 128, 4, 8)
+            return portable(16, 16, 256, 2, 6) if m <= 16 or n <= 2048 else portable(64, 32, 128, 4, 8)
         # Longer runs of the weight stream best, but only one such program fits on a multiprocessor.
         no_ragged_wave = n <= 64 * problem.hardware.compute_units or n >= HEAD_COLUMNS
         if m <= 16 and k >= 2048 and no_ragged_wave and not chunk:
-            return _portable(16, 64, 256, 4, 3, True)
-        return _portable(16 if m <= 16 else 32, 64, 128, 4, 4, True)
+            return portable(16, 64, 256, 4, 3, swap=True)
+        return portable(16 if m <= 16 else 32, 64, 128, 4, 4, swap=True)
     # A row that starts mid-sector is best written in one piece, not in the Hopper kernel's strips.
-    if problem.out.column_stride != 1 or not problem.out.vectorized:
-        if m >= 256 and n >= 8192 and not chunk:
-            return _portable(128, 256, 64, 8, 4)
-        if problem.out.column_stride != 1:
-            return None
-    return _hopper_kernel_config(problem, chunk)
+    if not problem.out.vectorized and m >= 256 and n >= 8192 and not chunk:
+        return portable(128, 256, 64, 8, 4)
+    times = _hopper_kernel_times(problem, chunk)
+    return min(times, key=times.__getitem__, default=None)
+
+
+def _is_aligned_on_hopper(problem: Problem) -> bool:
+    hopper = problem.hardware.family == "hopper" and tiles_for(problem.hardware)[0][1] != SAFE_TILE
+    return hopper and problem.a.vectorized and problem.b.vectorized and problem.k > 0
 
 
 def configure(problem: Problem) -> Config:
-    chunk, hardware = chunk_length(problem), problem.hardware
-    tiles = FAMILY_TILES.get(hardware.family, SAFE_TILES)
-    if any(tile.stages * (tile.block_m + tile.block_n) * tile.block_k * 2 > hardware.shared_memory for tile in tiles):
-        tiles = SAFE_TILES
-    elif hardware.family == "hopper" and problem.a.vectorized and problem.b.vectorized and problem.k:
-        config = _hopper_config(problem, chunk)
-        if config and (config.kernel == "portable" or has_gluon()):
-            return replace(config, chunk=chunk)
-    few, some, many = tiles
-    tile = few if problem.m <= 16 else some if problem.m <= DECODE_ROWS else many
-    idle = 2 * tile_count(problem, tile) <= hardware.compute_units
+    chunk = chunk_length(problem)
+    if _is_aligned_on_hopper(problem) and (config := _hopper_config(problem, chunk)):
+        return replace(config, chunk=chunk)
+    ladder = [(most_rows, tile) for most_rows, tile in tiles_for(problem.hardware) if _has_registers(tile, chunk)]
+    tile = next((tile for most_rows, tile in ladder if problem.m <= most_rows), ladder[-1][1])
+    idle = 2 * tile_count(problem, tile) <= problem.hardware.compute_units
     return replace(tile, chunk=chunk, split=idle and _may_split(problem))
+
+
+def candidates(problem: Problem) -> list[Config]:
+    """Every config that tuning may choose. They all sum K in the same order."""
+    chunk = chunk_length(problem)
+    tiles = [tile for tile in tiles_to_try(problem.hardware) if _has_registers(tile, chunk)]
+    found = [replace(tile, chunk=chunk, split=split) for tile in tiles for split in {False, _may_split(problem)}]
+    if _is_aligned_on_hopper(problem):
+        found += _hopper_kernel_times(problem, chunk)
+    # Leave out tiles that are mostly padding, or that would read the weight many times over.
+    fitting = [config for config in found if min(problem.m // 4, 64) <= config.block_m <= max(64, 2 * problem.m)]
+    return list(dict.fromkeys([configure(problem), *fitting]))

@@ -11,8 +11,9 @@ from torch import Tensor
 from halfwide.dispatch.descriptors import Describer
 from halfwide.dispatch.launcher import make_allocator, make_launcher
 from halfwide.dispatch.toolchain import interpreting, refuse_triton
-from halfwide.gemm.configs import Config, ceil_div, split_count, tile_count
+from halfwide.gemm.configs import ceil_div, split_count, tile_count
 from halfwide.gemm.problem import Launch, Matrix, Problem, Request
+from halfwide.gemm.tiles import Config
 
 MAX_DIMENSION = 2**31 - 2**12  # sizes and loop counters are 32-bit, with room to round up to a tile
 SUM_BLOCK = 256  # small, so that a small result still spreads over the card
@@ -45,6 +46,7 @@ def _launch_options(problem: Problem, config: Config) -> dict[str, Any]:
     options = {"num_warps": config.warps, "num_stages": config.stages, "enable_fp_fusion": False}
     if problem.hardware.family == "cdna":
         options["matrix_instr_nonkdim"] = 16  # one instruction for every tile, or a row's bits would depend on it
+        options["waves_per_eu"] = 2  # caps a wave at 256 registers, so that a second can hide its loads
     return options
 
 
@@ -79,6 +81,7 @@ def _portable(problem: Problem, config: Config) -> Callable[..., None]:
         "EVEN_K": problem.k % config.block_k == 0,
         "M_MULTIPLE": 8 if runs_along_m and problem.m % 8 == 0 else 1,
         "INDEX": tl.int32 if reach < 2**31 else tl.int64,
+        "DIES": problem.hardware.dies,
     }
     grid = tile_count(problem, config), split_count(problem, config)
     return make_launcher(portable.matmul, grid, problem.device, fixed, _launch_options(problem, config))

@@ -7,6 +7,13 @@ BAND = tl.constexpr(8)  # 132 tiles of 128 x 256 in flight then cover 1024 rows 
 
 
 @triton.jit
+def die_order(program: tl.tensor, tiles: tl.tensor, DIES: tl.constexpr) -> tl.tensor:
+    """Programs are dealt to the dies in turn, and each die has its own L2. Give each a contiguous run of tiles."""
+    die = program % DIES
+    return die * (tiles // DIES) + tl.minimum(die, tiles % DIES) + program // DIES
+
+
+@triton.jit
 def tile_position(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor) -> tl.tuple:
     """Walk the output in bands of BAND tile rows, so that tiles in flight share their operands in L2."""
     first = tile // (BAND * tiles_n) * BAND

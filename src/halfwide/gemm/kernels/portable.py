@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from halfwide.gemm.kernels.common import store_result, tile_position
+from halfwide.gemm.kernels.common import die_order, store_result, tile_position
 
 
 @triton.jit
@@ -91,10 +91,12 @@ def matmul(
     EVEN_K: tl.constexpr,
     M_MULTIPLE: tl.constexpr,
     INDEX: tl.constexpr,
+    DIES: tl.constexpr,
 ) -> None:
     # M is not specialised, so that a new batch size never compiles. Wide loads along M still need its divisibility.
     M = M // M_MULTIPLE * M_MULTIPLE
-    tile_m, tile_n = tile_position(tl.program_id(0), tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N))
+    tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
+    tile_m, tile_n = tile_position(die_order(tl.program_id(0), tiles_m * tiles_n, DIES), tiles_m, tiles_n)
     rows = tile_m.to(INDEX) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     columns = tile_n.to(INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     rows_inside, columns_inside = rows < M, columns < N
