@@ -7,7 +7,9 @@ RUN := .venv/bin/python -m
 endif
 JOBS ?= 2
 
-.PHONY: demo test lint test-interpreter
+NEWEST_TRITON := 3.9.0
+
+.PHONY: demo test lint test-interpreter test-newest-triton
 
 demo: .venv/plot.ready
 	$(RUN) halfwide demo
@@ -24,6 +26,13 @@ lint: .venv/test.ready
 test-interpreter: export TRITON_INTERPRET = 1
 test-interpreter: .venv/test.ready
 	$(RUN) pytest -q -n $(JOBS) -m interpreter
+
+# The tests that depend on the compiler, again with another Triton first on the path.
+test-newest-triton: .venv/triton-$(NEWEST_TRITON)/triton
+	PYTHONPATH=$(<D) $(RUN) pytest -q -n $(JOBS) -m "simulator or compiler"
+
+.venv/triton-%/triton: | .venv/test.ready
+	$(RUN) pip install --quiet --no-deps --target $(@D) triton==$*
 
 .venv/%.ready: pyproject.toml scripts/make_venv.py
 	$(PYTHON) scripts/make_venv.py $*

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.dispatch import plans, routes, toolchain
+from halfwide.dispatch import plans, routes, tables, toolchain
 from tests.support.vendor import stand_in_vendor
 
 if toolchain.interpreting():
@@ -23,11 +23,14 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def fresh_state(monkeypatch):
+def fresh_state(monkeypatch, tmp_path):
     """Seed, forget plans and warnings, and fill each new tensor with NaN, so that an unwritten element shows."""
     torch.manual_seed(0)
     plans.cache.clear()
     routes._warned.clear()
+    monkeypatch.setenv("HALFWIDE_TUNING", str(tmp_path / "tables"))  # never the user's own
+    tables.loaded.cache_clear()
+    toolchain.probe_triton.cache_clear()
     stock_empty = torch.empty
 
     def poisoned(allocate, *args, **kwargs):

@@ -3,23 +3,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
 import halfwide as hw
 from halfwide.cli import timing
-from halfwide.cli.app import app
+from tests.support.commands import run, run_json
 
 SAVED_HEAD = Path(__file__).parent / "data" / "head-v1.pt"
-
-
-def run(*arguments, status=0):
-    result = CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
-
-
-def run_json(*arguments):
-    return json.loads(run(*arguments, "--json").stdout)
 
 
 def assert_halfwide_is_100x_closer(report):
@@ -100,6 +89,7 @@ def test_rivals_take_turns_in_both_orders():
         (["explain", 1, 1, 1, "--target", "h100"], "target must look like"),
         (["bench", "nonsense"], "no suite is named 'nonsense'"),
         (["bench", "--save", "missing/run.json"], "a folder that can be written"),
+        (["check", "--report", "missing/report.md"], "a folder that can be written"),
         (["demo", "--load", "missing.pt"], "missing.pt"),
         (["demo", "--load", __file__], "is not a file that"),
         (["demo", "--save", __file__], "needs a new file"),

@@ -17,6 +17,8 @@ from halfwide.gemm.kernels import portable
 from tests.support.checks import rand
 from tests.support.stand_in import stand_in_gpu
 
+pytestmark = pytest.mark.compiler
+
 
 def same_launch(first, second):
     def plain(arguments):

@@ -19,8 +19,9 @@ MAY_IMPORT = {
     "head": {"hardware", "dispatch", "gemm"},
     "nn": {"gemm", "head"},
     "integrations": {"", "gemm"},
-    "cli": {"", "hardware", "dispatch", "gemm"},
-    "__init__": {"dispatch", "gemm", "head", "nn"},
+    "saved_trace": {"hardware", "dispatch", "gemm"},
+    "cli": {"", "saved_trace", "hardware", "dispatch", "gemm"},
+    "__init__": {"dispatch", "gemm", "head", "nn", "saved_trace"},
     "__main__": {"cli"},
 }
 UNIX_ONLY = {"fcntl", "grp", "posix", "pty", "pwd", "resource", "termios", "tty"}

@@ -8,15 +8,19 @@ import torch
 
 pytest.importorskip("triton")
 
+from triton.runtime import driver
+
 import halfwide as hw
 from halfwide import hardware
 from halfwide.cli import cases
 from halfwide.cli.cases import Case
-from halfwide.dispatch.toolchain import refuse_triton
+from halfwide.dispatch.toolchain import probe_triton, refuse_triton
 from halfwide.gemm import tiled, tiles
 from halfwide.gemm.problem import Request
-from tests.support.checks import runs_on
-from tests.support.stand_in import stand_in_gpu
+from tests.support.checks import check_case, runs_on
+from tests.support.stand_in import Driver, stand_in_gpu
+
+pytestmark = pytest.mark.compiler
 
 # The instruction that does the multiplying, without what changes from tile to tile: Hopper's N, and its operands.
 INSTRUCTIONS = {
@@ -83,6 +87,36 @@ def test_hopper_tiles_fit_and_release_their_slots_safely(tile):
     waits = re.findall(r"wgmma\.wait_group(.*?)mbarrier\.arrive", gpu.launches[0].assembly, re.DOTALL)
     assert waits
     assert all(re.search(r"bar(rier)?\.sync", between) for between in waits)
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx1030", "gfx1100", "sm_80"])
+def test_every_tile_that_tuning_tries_compiles_to_the_same_instruction(target):
+    compile_case(Case(1, 16, 16), target)
+    a, b, _, _ = cases.make(Case(256, 256, 256), "cpu")
+    with stand_in_gpu(target) as gpu:
+        problem = replace(hw.explain(hw.mm, a, b).problem, device=a.device)
+        for tile in tiles.tiles_to_try(problem.hardware):
+            tiled.build(problem, tile)(a, b, None, None, Request(torch.float32, False, False, False, ""))
+    used = [set(re.findall(INSTRUCTIONS[target], launch.assembly)) for launch in gpu.launches]
+    assert used[0]
+    assert all(instructions == used[0] for instructions in used)
+
+
+def test_a_target_that_triton_cannot_compile_for_is_refused_and_the_op_still_works(monkeypatch):
+    def fail(*args, **kwargs):
+        raise RuntimeError("unsupported target")
+
+    monkeypatch.setattr("triton.compile", fail)
+    monkeypatch.setattr(driver, "_active", Driver(hardware.from_target("gfx1100")))
+    with hw.options(target="gfx1100"), pytest.warns(hw.FallbackWarning, match="can't build a kernel for gfx1100"):
+        call = check_case(Case(4, 16, 512, precise=True), "cpu", "widen")
+    assert "unsupported target" in call.refused["triton"]
+
+
+def test_rdna2_is_refused_exactly_where_triton_cannot_compile_for_it():
+    card = hardware.from_target("gfx1030")
+    with stand_in_gpu("gfx1030"):
+        assert bool(refuse_triton(card, torch.device("cpu"))) == bool(probe_triton(card, "cpu"))
 
 
 def test_a_card_with_only_48_kib_gets_a_tile_that_fits(monkeypatch):

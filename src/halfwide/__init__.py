@@ -4,9 +4,24 @@ from halfwide import nn
 from halfwide.dispatch.library import explain
 from halfwide.dispatch.options import options
 from halfwide.dispatch.routes import FallbackWarning, RouteError
+from halfwide.dispatch.tables import TuningWarning
 from halfwide.dispatch.trace import Call, trace
 from halfwide.gemm.api import linear, mm
 from halfwide.head.api import logits
+from halfwide.saved_trace import save_trace
 
 __version__ = "0.1.0"
-__all__ = ["Call", "FallbackWarning", "RouteError", "explain", "linear", "logits", "mm", "nn", "options", "trace"]
+__all__ = [
+    "Call",
+    "FallbackWarning",
+    "RouteError",
+    "TuningWarning",
+    "explain",
+    "linear",
+    "logits",
+    "mm",
+    "nn",
+    "options",
+    "save_trace",
+    "trace",
+]

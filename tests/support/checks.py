@@ -8,7 +8,6 @@ from torch.utils._pytree import tree_leaves
 
 import halfwide as hw
 from halfwide.cli import cases
-from halfwide.gemm.reference import relative_error
 
 
 @contextlib.contextmanager
@@ -21,17 +20,10 @@ def runs_on(route):
 
 def check_case(case, device, route):
     """Run a case against float64, and see that it writes nothing but its output."""
-    operands = cases.make(case, device)
-    exact = cases.exact(case, operands)
-    with runs_on(route) as calls:
-        result = cases.run(case, operands)
-    assert (result.shape, result.dtype) == ((case.m, case.n), case.out_dtype)
-    assert relative_error(result, exact) <= cases.tolerance(case, route)
-    if operands.out is not None:
-        assert result is operands.out
-        storage = result.new_empty(0).set_(result.untyped_storage())
-        assert int(storage.isnan().logical_not().sum()) == result.numel()
-    return calls[0]
+    with runs_on(route):
+        verdict = cases.verify(case, device)
+    assert verdict.fault is None
+    return verdict.call
 
 
 def rand(*shape, dtype=torch.bfloat16, device="cpu"):

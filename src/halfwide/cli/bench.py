@@ -7,28 +7,34 @@ import statistics
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 import typer
 
 from halfwide import hardware
-from halfwide.cli import measure, output, peers, plot
-from halfwide.cli.workloads import SUITES
+from halfwide.cli import measure, output, peers, plot, workloads
 
 REPORT_VERSION = 1
 
 
-def _run(names: list[str], small: bool) -> dict[str, Any]:
+def _run(names: list[str] | None, small: bool) -> dict[str, Any]:
     device = hardware.default_device()
-    small = small or device.type != "cuda"
-    limits = measure.ceilings(device, small)
-    suites = {}
-    for name in names:
-        suite = SUITES[name]
-        cases = list(dict.fromkeys(map(measure.shrunk, suite.cases) if small else suite.cases))
-        rows = [measure.measure(case, suite, device, limits) for case in output.progress(cases, suite.title)]
-        speedups = [row["speedup"] for row in rows]
-        summary = {"geomean": statistics.geometric_mean(speedups), "worst": min(speedups)}
-        suites[name] = {"title": suite.title, **summary, "rows": rows}
-    results = {"small": small, "ceilings": limits, "suites": suites, "host": measure.host_times(device)}
+    chosen = workloads.select(names, small, device)
+    limits = measure.ceilings(device, small or device.type != "cuda")
+    suites, skipped = {}, []
+    for name, suite in chosen.items():
+        rows = []
+        for case in output.progress(suite.cases, suite.title):
+            try:
+                rows.append(measure.measure(case, suite, device, limits))
+            except torch.OutOfMemoryError:
+                skipped.append(str(case))
+                output.messages.print(f"Skipped {case}: not enough device memory")
+        if speedups := [row["speedup"] for row in rows]:
+            summary = {"geomean": statistics.geometric_mean(speedups), "worst": min(speedups)}
+            suites[name] = {"title": suite.title, **summary, "rows": rows}
+    if not suites:
+        raise ValueError("no shape fits in this device's free memory; try --small")
+    results = {"ceilings": limits, "suites": suites, "skipped": skipped, "host": measure.host_times(device)}
     return {"version": REPORT_VERSION} | output.environment() | results
 
 
@@ -71,18 +77,16 @@ def _print(report: dict[str, Any]) -> None:
 
 
 def bench(
-    suites: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(SUITES)}. Default: all.")] = None,
+    suites: workloads.SuiteNames = None,
     save: Annotated[Path, typer.Option(help="The JSON report; the plot goes beside it.")] = Path("halfwide-bench.json"),
-    small: Annotated[bool, typer.Option("--small", help="Shrink the shapes, as on a CPU.")] = False,
+    small: workloads.Small = False,
     as_json: output.AsJson = False,
 ) -> None:
     """Time halfwide, its peers and the device's ceilings in one run. Exits with 1 if a result is wrong."""
     with output.plain_errors():
-        if unknown := [name for name in suites or () if name not in SUITES]:
-            raise ValueError(f"no suite is named {unknown[0]!r}; the suites are {', '.join(SUITES)}")
         if save.suffix != ".json" or save.is_dir() or not os.access(save.parent, os.W_OK):
             raise ValueError(f"--save needs a .json file in a folder that can be written, got {save}")
-        report = _run(suites or list(SUITES), small)
+        report = _run(suites, small)
         save.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
     if as_json:
         output.print_json(report)

@@ -1,4 +1,4 @@
-"""Products to run, and how to judge their results. The tests and the benchmark share them."""
+"""Products to run, and how to judge their results. The tests, `check`, `bench` and `tune` share them."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 import halfwide as hw
+from halfwide import hardware
 from halfwide.gemm import reference
+from halfwide.gemm.problem import Problem, Request, describe
 
 FP32_ACCURACY = 1.8e-6  # relative L2: what an FP32 sum over 10,000 terms gives
 
@@ -93,6 +95,21 @@ CASES = (
     Case(8, 16, 0, bias=_FP32, out="padded", beta=2.0),
 )
 
+# Sizes that fill a GPU: every class of tile over several waves, and the binaries for very large tensors.
+GPU_CASES = (
+    *(Case(rows, 32000, 2048, batch_invariant=True) for rows in (1, 24, 64, 200, 600)),
+    *(Case(rows, 2560, 6144, _FP16, batch_invariant=True) for rows in (8, 32, 130, 520)),
+    Case(8, 50257, 768, _FP16),
+    Case(1100, 50257, 768, bias=_BF16, softcap=30.0),
+    Case(4100, 4096, 4096),
+    Case(2048, 4096, 1000, _FP16, _FP16, b="rows"),
+    Case(4096, 2048, 3000, a="columns", b="rows", out="rows", beta=1.0),
+    Case(3300, 320, 10240, _FP16, out="padded", beta=1.0),
+    Case(512, 320, 10240, batch_invariant=True),
+    Case(1000, 1024, 131072, precise=True),
+    Case(8, 270000, 4096),  # a weight over 2 GiB
+)
+
 
 def _laid_out(rows: int, columns: int, layout: Layout, dtype: torch.dtype, device: torch.device | str) -> Tensor:
     """A matrix of NaN inside a storage of NaN, so that a stray read shows in the result."""
@@ -112,7 +129,7 @@ def _laid_out(rows: int, columns: int, layout: Layout, dtype: torch.dtype, devic
 
 def make(case: Case, device: torch.device | str, seed: int = 0) -> Operands:
     """Random operands whose product has unit variance."""
-    generator = torch.Generator(device).manual_seed(seed)
+    generator = None if device == "meta" else torch.Generator(device).manual_seed(seed)
     a = _laid_out(case.m, case.k, case.a, case.dtype, device).normal_(generator=generator)
     b = _laid_out(case.k, case.n, case.b, case.dtype, device).normal_(0, max(case.k, 1) ** -0.5, generator=generator)
     bias = torch.randn(case.n, dtype=case.bias, device=device, generator=generator) if case.bias else None
@@ -120,6 +137,19 @@ def make(case: Case, device: torch.device | str, seed: int = 0) -> Operands:
     if out is not None and case.beta:
         out.normal_(generator=generator)
     return Operands(a, b, bias, out)
+
+
+def problem(case: Case) -> Problem:
+    """The case as the planner sees it."""
+    request = Request(
+        case.out_dtype, False, case.precise, case.batch_invariant, "", beta=case.beta, softcap=case.softcap
+    )
+    return describe(*make(case, "meta"), request, hardware.CPU)
+
+
+def spread_rows(rows: int, count: int, device: torch.device) -> Tensor:
+    """Up to `count` rows from the first to the last, where checking them all would take too long."""
+    return torch.linspace(0, rows - 1, min(rows, count), dtype=torch.float64, device=device).round().long()
 
 
 def run(case: Case, operands: Operands) -> Tensor:
@@ -159,3 +189,33 @@ def tolerance(case: Case, route: str) -> float:
     if case.precise or route == "widen":
         return FP32_ACCURACY
     return max(FP32_ACCURACY, 2e-9 * case.k)  # a truncating accumulator loses 1.2e-9 for each step of K
+
+
+class Verdict(NamedTuple):
+    call: hw.Call
+    error: float
+    fault: str | None
+
+
+def _wrote_outside(out: Tensor) -> bool:
+    storage = out.new_empty(0).set_(out.untyped_storage())
+    return int(storage.isnan().logical_not().sum()) > out.numel()
+
+
+def verify(case: Case, device: torch.device | str) -> Verdict:
+    """Run a case on whichever route the options give, and say what is wrong with the result, if anything."""
+    operands = make(case, device)
+    wanted = exact(case, operands)
+    with hw.trace() as calls:
+        result = run(case, operands)
+    bound, fault = tolerance(case, calls[0].route), None
+    if (result.shape, result.dtype) != (wanted.shape, case.out_dtype):
+        return Verdict(calls[0], torch.nan, f"the result is {tuple(result.shape)} {result.dtype}")
+    error = reference.relative_error(result, wanted)
+    if not error <= bound:
+        fault = f"relative error {error:.2e} against float64, where {bound:.2e} is the bound"
+    elif operands.out is not None and (result is not operands.out or _wrote_outside(result)):
+        fault = "it wrote somewhere other than its output"
+    elif case.batch_invariant and not torch.equal(run(case, operands._replace(a=operands.a[-1:])), result[-1:]):
+        fault = "its last row has other bits when it is run alone"
+    return Verdict(calls[0], error, fault)

@@ -1,6 +1,5 @@
 """`halfwide doctor`."""
 
-import os
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ import torch
 import halfwide as hw
 from halfwide import hardware
 from halfwide.cli import output
+from halfwide.dispatch import tables
 from halfwide.dispatch.options import active
 from halfwide.gemm.problem import HALF_TYPES, Request, describe
 from halfwide.gemm.routes import MM
@@ -58,7 +58,7 @@ def doctor(as_json: output.AsJson = False) -> None:
     device = hardware.default_device()
     report: dict[str, Any] = output.environment() | {
         "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
-        "environment": {name: value for name, value in os.environ.items() if name.startswith("HALFWIDE_")},
+        "tuning_tables": [source for source, _ in tables.loaded(hardware.from_device(device))],
         "routes": _route_states(device),
         "typical_calls": _typical_calls(device),
         "advice": _advice(),
@@ -72,7 +72,7 @@ def doctor(as_json: output.AsJson = False) -> None:
         output.console.print(f"{facts.format(**report['hardware'])}; GPUs visible: {len(report['gpus'])}")
     for name, value in report["environment"].items():
         output.console.print(f"{name}={value}")
-    output.console.print()
+    output.console.print(f"Tuning tables: {', '.join(report['tuning_tables']) or 'none; halfwide tune makes one'}\n")
     output.print_table(
         "Routes, with an FP32 result",
         ["op", "route", "operands", "state"],

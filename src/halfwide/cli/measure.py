@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,11 +24,6 @@ _HOST_CALLS = {
     "batch_invariant, split K, 1 token": ((1, 64, 4096), True),
     "batch_invariant, split K, 128 tokens": ((128, 320, 10240), True),
 }
-
-
-def shrunk(case: Case) -> Case:
-    """A case of the same kind, small enough for a CPU or a quick look."""
-    return replace(case, m=min(case.m, 64), n=case.n // 16, k=case.k // 16)
 
 
 def ceilings(device: torch.device, small: bool) -> dict[str, float]:
@@ -69,7 +63,7 @@ def measure(case: Case, suite: Suite, device: torch.device, limits: dict[str, fl
     with hw.options(route=suite.route or ()):
         with hw.trace() as calls:
             result, extra_bytes = _with_extra_bytes(ours, device)
-        rows = torch.linspace(0, case.m - 1, min(case.m, _CHECKED_ROWS), device=device).round().long()
+        rows = cases.spread_rows(case.m, _CHECKED_ROWS, device)
         exact = cases.exact(case, operands._replace(a=x[rows]))
         error, finite = relative_error(result[rows], exact), bool(result.sum().isfinite())
         invariant = not case.batch_invariant or torch.equal(ours.func(x[-1:], weight, **ours.keywords), result[-1:])

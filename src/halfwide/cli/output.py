@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import platform
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
@@ -19,6 +20,8 @@ from halfwide import hardware
 from halfwide.dispatch.toolchain import triton_version
 
 T = TypeVar("T")
+
+_TELLING_VARIABLES = ("HALFWIDE_", "HSA_OVERRIDE_GFX_VERSION", "TRITON_INTERPRET")
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
 
@@ -60,7 +63,7 @@ def plain_errors() -> Iterator[None]:
 
 
 def environment() -> dict[str, Any]:
-    """The card and the versions that a report holds for."""
+    """The card, the versions and the settings that a report holds for."""
     return {
         "hardware": asdict(hardware.from_device(hardware.default_device())),
         "versions": {
@@ -71,6 +74,8 @@ def environment() -> dict[str, Any]:
             "rocm": torch.version.hip,
             "python": platform.python_version(),
         },
+        "environment": {"system": platform.system()}
+        | {name: value for name, value in os.environ.items() if name.startswith(_TELLING_VARIABLES)},
     }
 
 

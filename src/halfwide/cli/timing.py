@@ -3,21 +3,23 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import torch
 
-Rivals = Mapping[str, Callable[[], object]]
+Name = TypeVar("Name")
+Rivals = Mapping[Name, Callable[[], object]]
 
 _FLUSH_BYTES = 256 * 2**20  # more than any card's last-level cache
 
 
-def _turns(rivals: Rivals, rounds: int) -> list[str]:
+def _turns(rivals: Rivals[Name], rounds: int) -> list[Name]:
     """Cards throttle, so rivals take turns, in both orders."""
     names = list(rivals)
     return [name for index in range(rounds) for name in (names[::-1] if index % 2 else names)]
 
 
-def _medians(turns: list[str], times: list[float]) -> dict[str, float]:
+def _medians(turns: list[Name], times: list[float]) -> dict[Name, float]:
     return {
         name: statistics.median(spent for turn, spent in zip(turns, times, strict=True) if turn == name)
         for name in dict.fromkeys(turns)
@@ -46,10 +48,10 @@ def _on_gpu(calls: list[Callable[[], object]], device: torch.device) -> list[flo
     return [start.elapsed_time(end) * 1e3 for start, end in events]
 
 
-def device_microseconds(rivals: Rivals, device: torch.device, seconds: float = 0.2) -> dict[str, float]:
+def device_microseconds(rivals: Rivals[Name], device: torch.device, seconds: float = 0.2) -> dict[Name, float]:
     """Each rival's median time, over about `seconds` in all. On a GPU each call starts with a cold L2."""
 
-    def measure(turns: list[str]) -> list[float]:
+    def measure(turns: list[Name]) -> list[float]:
         calls = [rivals[name] for name in turns]
         return _on_gpu(calls, device) if device.type == "cuda" else [_on_host(call) for call in calls]
 
@@ -60,7 +62,7 @@ def device_microseconds(rivals: Rivals, device: torch.device, seconds: float = 0
     return _medians(turns, measure(turns))
 
 
-def host_microseconds(rivals: Rivals, device: torch.device) -> dict[str, float]:
+def host_microseconds(rivals: Rivals[Name], device: torch.device) -> dict[Name, float]:
     """The median time that each rival keeps the host for. Runs are short, so that the launch queue never fills."""
     for call in rivals.values():
         call()

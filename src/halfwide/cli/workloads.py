@@ -1,6 +1,10 @@
 """The shapes that speed is measured on, from models that people run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Annotated
+
+import torch
+import typer
 
 from halfwide.cli.cases import Case
 
@@ -41,3 +45,17 @@ SUITES = {
     ),
     "widen": Suite("widen, forced", (*(Case(*shape) for shape in GEMMS), Case(2048, 2048, 131072)), "widen", True),
 }
+
+SuiteNames = Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(SUITES)}. Default: all.")]
+Small = Annotated[bool, typer.Option("--small", help="Shrink the shapes, as is done on a CPU.")]
+
+
+def _shrunk(suite: Suite) -> Suite:
+    cases = (replace(case, m=min(case.m, 64), n=case.n // 16, k=case.k // 16) for case in suite.cases)
+    return replace(suite, cases=tuple(dict.fromkeys(cases)))
+
+
+def select(names: list[str] | None, small: bool, device: torch.device) -> dict[str, Suite]:
+    if unknown := [name for name in names or () if name not in SUITES]:
+        raise ValueError(f"no suite is named {unknown[0]!r}; the suites are {', '.join(SUITES)}")
+    return {name: _shrunk(SUITES[name]) if small or device.type != "cuda" else SUITES[name] for name in names or SUITES}

@@ -3,15 +3,13 @@
 import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
 from halfwide.dispatch.options import decode
-from halfwide.dispatch.routes import Op, RouteError, choose, warn_once
+from halfwide.dispatch.routes import Op, P, RouteError, choose, warn_once
 from halfwide.dispatch.trace import Call
-
-P = TypeVar("P")
 
 MAX_PLANS = 4096  # a few kB each; a server sees one per weight shape and batch size
 

@@ -1,18 +1,30 @@
 """What a route is, and how one is chosen for a problem."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+from halfwide.dispatch import tables
 from halfwide.dispatch.options import Options
 from halfwide.dispatch.trace import Call
+from halfwide.hardware import Hardware
 
-P = TypeVar("P")
+
+class _Problem(Protocol):
+    @property
+    def hardware(self) -> Hardware: ...
+
+
+P = TypeVar("P", bound=_Problem)
 
 
 class RouteError(RuntimeError):
     """A forced route refused a call, every route did, or a call would have fallen back under `strict`."""
+
+    def __init__(self, message: str, reason: str | None = None) -> None:
+        super().__init__(message)
+        self.reason = reason or message  # the route's own words, without the problem
 
 
 class FallbackWarning(UserWarning):
@@ -38,6 +50,7 @@ class Route(Generic[P]):
     configure: Callable[[P], Any]
     build: Callable[[P, Any], Callable[..., Any]]
     probe: Callable[[P], str | None] = lambda problem: None
+    alternatives: Callable[[P], Sequence[Any]] = lambda problem: ()  # the configs that a tuning table may name
 
 
 @dataclass(frozen=True)
@@ -45,15 +58,40 @@ class Op(Generic[P]):
     name: str
     routes: Mapping[str, Route[P]]
     prefer: Callable[[P], Preference]
+    tuning_key: Callable[[P], str]
+    keeps_route: Callable[[P], bool]  # a table may change this problem's config, but not its route
 
 
-def choose(op: Op[P], problem: P, options: Options, failed: Mapping[str, str] | None = None) -> tuple[Call, str | None]:
+def _preference(op: Op[P], problem: P, measured: tables.Tuned | None) -> Preference:
+    rule = op.prefer(problem)
+    if measured is None or measured.route not in op.routes or op.keeps_route(problem):
+        return rule
+    if op.routes[measured.route].refuse(problem):  # measured with another build, or written by hand
+        return rule
+    others = (name for name in rule.order if name != measured.route)
+    return Preference((measured.route, *others), f"{measured.route} measured fastest, says {measured.source}")
+
+
+def _config(route: Route[P], problem: P, measured: tables.Tuned | None) -> Any:
+    """A table only picks among the route's own configs, so no file can make a kernel wrong."""
+    if measured and measured.route == route.name:
+        for config in route.alternatives(problem):
+            if config.tunable() == measured.config:
+                return config
+    return route.configure(problem)
+
+
+def choose(
+    op: Op[P], problem: P, options: Options, failed: Mapping[str, str] | None = None, tuned: bool = True
+) -> tuple[Call, str | None]:
     """Pick a route. Return the record and, if a faster route refused, the warning that is due.
 
-    `failed` holds routes that accepted this problem and then could not get their buffers.
+    `failed` holds routes that accepted this problem and then could not get their buffers. Without `tuned`, the
+    rule alone decides.
     """
     failed = failed or {}
-    order, why = op.prefer(problem)
+    measured = tables.lookup(problem.hardware, op.name, op.tuning_key(problem)) if tuned else None
+    order, why = _preference(op, problem, measured)
     refused = {name: reason for name in order if (reason := failed.get(name) or op.routes[name].refuse(problem))}
     if failed:  # memory is short, and the vendor's call needs no buffers
         order = tuple(sorted(order, key=lambda name: name != "blas"))
@@ -74,7 +112,8 @@ def choose(op: Op[P], problem: P, options: Options, failed: Mapping[str, str] | 
             break
     else:
         if forced:
-            raise RouteError(f"{op.name} is forced to the {forced} route, which refuses {problem}: {refused[forced]}")
+            reason = refused[forced]
+            raise RouteError(f"{op.name} is forced to the {forced} route, which refuses {problem}: {reason}", reason)
         reasons = "".join(f"\n  {route}: {reason}" for route, reason in refused.items())
         raise RouteError(f"no route of {op.name} takes {problem}:{reasons}")
 
@@ -87,7 +126,7 @@ def choose(op: Op[P], problem: P, options: Options, failed: Mapping[str, str] | 
     if warning or name not in (order[0], forced):
         why = f"{name} is the fastest of the routes that are left"
     others = {other: refused.get(other, f"not chosen: {why}") for other in order if other != name}
-    return Call(op.name, name, why, others, op.routes[name].configure(problem), problem), warning
+    return Call(op.name, name, why, others, _config(op.routes[name], problem, measured), problem), warning
 
 
 _warned: set[str] = set()

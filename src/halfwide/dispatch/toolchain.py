@@ -64,6 +64,25 @@ def refuse_triton(planned: Hardware, device: torch.device) -> str | None:
         return f"Triton supports sm_80 and newer, not {planned.arch}"
     if planned.vendor == "amd" and planned.family == "unknown":
         return f"the wave size and matrix instructions of {planned.arch} are not known to halfwide's kernels"
-    if planned.family == "rdna2" and release >= (3, 9):
+    if planned.family == "rdna2" and release == (3, 9):  # the probe would find this too, but prints a page of errors
         return f"Triton {version} compiles nothing for {planned.arch}; install 3.6 to 3.8"
+    return None
+
+
+@functools.cache
+def probe_triton(planned: Hardware, device_type: str) -> str | None:
+    """Whether this Triton can start its driver, which takes a C compiler, and compile for the GPU at all."""
+    if device_type == "meta" or interpreting():
+        return None
+    try:
+        from triton.runtime import driver
+
+        from halfwide.dispatch.probe_kernel import compile_for
+
+        driver.active.get_current_target()
+        compile_for(planned)
+    except Exception as error:  # Triton raises whatever its compilers and their subprocesses do
+        cause = " ".join(str(error).split())[:160]
+        remedy = "check that it matches your torch, and that a C compiler is installed"
+        return f"Triton {triton_version()} can't build a kernel for {planned.arch} ({cause}); {remedy}"
     return None

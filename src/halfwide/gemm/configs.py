@@ -116,7 +116,7 @@ def configure(problem: Problem) -> Config:
     return replace(tile, chunk=chunk, split=idle and _may_split(problem))
 
 
-def candidates(problem: Problem) -> list[Config]:
+def alternatives(problem: Problem) -> list[Config]:
     """Every config that tuning may choose. They all sum K in the same order."""
     chunk = chunk_length(problem)
     tiles = [tile for tile in tiles_to_try(problem.hardware) if _has_registers(tile, chunk)]

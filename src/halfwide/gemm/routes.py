@@ -3,7 +3,7 @@
 import torch
 
 from halfwide.dispatch.routes import Op, Preference, Route
-from halfwide.gemm import blas, configs, tiled, widen
+from halfwide.gemm import blas, configs, records, tiled, widen
 from halfwide.gemm.problem import DECODE_ROWS, HEAD_COLUMNS, Problem
 
 WIDEN_MIN_COLUMNS = 64
@@ -50,9 +50,11 @@ def prefer(problem: Problem) -> Preference:
 MM: Op[Problem] = Op(
     "mm",
     {
-        "triton": Route("triton", tiled.refuse, configs.configure, tiled.build),
+        "triton": Route("triton", tiled.refuse, configs.configure, tiled.build, tiled.probe, configs.alternatives),
         "blas": Route("blas", blas.refuse, lambda problem: None, blas.build, blas.probe),
         "widen": Route("widen", lambda problem: None, widen.configure, widen.build),
     },
     prefer,
+    records.tuning_key,
+    keeps_route=lambda problem: problem.batch_invariant,  # routes differ in their bits
 )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from halfwide.dispatch.descriptors import Describer
 from halfwide.dispatch.launcher import make_allocator, make_launcher
-from halfwide.dispatch.toolchain import interpreting, refuse_triton
+from halfwide.dispatch.toolchain import interpreting, probe_triton, refuse_triton
 from halfwide.gemm.configs import ceil_div, split_count, tile_count
 from halfwide.gemm.problem import Launch, Matrix, Problem, Request
 from halfwide.gemm.tiles import Config
@@ -39,6 +39,10 @@ def refuse(problem: Problem) -> str | None:
     if max(problem.m, problem.n, problem.k) > MAX_DIMENSION:
         return f"a dimension is over {MAX_DIMENSION}; split the call"
     return refuse_triton(problem.hardware, problem.device)
+
+
+def probe(problem: Problem) -> str | None:
+    return probe_triton(problem.hardware, problem.device.type)
 
 
 def _launch_options(problem: Problem, config: Config) -> dict[str, Any]:

@@ -1,0 +1,99 @@
+"""`halfwide check`: every route on this device, against float64."""
+
+import os
+import traceback
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+import halfwide as hw
+from halfwide import hardware
+from halfwide.cli import cases, output
+from halfwide.cli.cases import Case
+from halfwide.gemm.routes import MM
+
+
+def _outcome(case: Case, route: str, device: torch.device) -> dict[str, Any]:
+    """One case's status: right, wrong, crashed, refused by the route, or skipped for want of memory."""
+    row = {"op": MM.name, "route": route, "case": str(case), "config": None, "error": None, "detail": None}
+    try:
+        with hw.options(route=route, strict=True):
+            verdict = cases.verify(case, device)
+    except hw.RouteError as refusal:
+        return row | {"status": "refused", "detail": refusal.reason}
+    except torch.OutOfMemoryError:
+        return row | {"status": "skipped", "detail": "not enough device memory"}
+    except Exception:  # a crash is a finding, and the report is where it belongs
+        return row | {"status": "crashed", "detail": traceback.format_exc(limit=-3)}
+    return row | {
+        "status": "wrong" if verdict.fault else "right",
+        "config": verdict.call.config and str(verdict.call.config),
+        "error": None if verdict.fault else verdict.error / cases.tolerance(case, route),
+        "detail": verdict.fault,
+    }
+
+
+def _summary(outcomes: list[dict[str, Any]]) -> list[list[str]]:
+    rows = []
+    for route in MM.routes:
+        own = [row for row in outcomes if row["route"] == route]
+        statuses = [row["status"] for row in own]
+        worst = max((row["error"] for row in own if row["status"] == "right"), default=None)
+        counts = (str(statuses.count(status)) for status in ("right", "wrong", "crashed", "refused", "skipped"))
+        rows.append([MM.name, route, *counts, "" if worst is None else f"{worst:.0%}"])
+    return rows
+
+
+_COLUMNS = ("op", "route", "right", "wrong", "crashed", "refused", "skipped", "worst error, of its bound")
+
+
+def _failures(outcomes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [row for row in outcomes if row["status"] in ("wrong", "crashed")]
+
+
+def _not_run(outcomes: list[dict[str, Any]]) -> list[str]:
+    rows = [row for row in outcomes if row["status"] in ("refused", "skipped")]
+    return list(dict.fromkeys(f"{row['route']} {row['status']}: {row['detail']}" for row in rows))
+
+
+def _markdown(report: dict[str, Any]) -> str:
+    outcomes = report["outcomes"]
+    lines = [f"# halfwide check: {'passed' if report['passed'] else 'FAILED'}", "", output.describe_environment(report)]
+    lines += ["", "```", *(f"{name}: {value}" for name, value in (report["hardware"] | report["environment"]).items())]
+    lines += ["```", "", *(f"| {' | '.join(row)} |" for row in (_COLUMNS, ["-"] * len(_COLUMNS), *_summary(outcomes)))]
+    lines += ["", *(f"- {line}" for line in _not_run(outcomes))]
+    for row in _failures(outcomes):
+        lines += ["", f"## {row['status']}: {row['route']}, {row['case']}", "", f"Config: {row['config']}"]
+        lines += ["", "```", row["detail"].strip(), "```"]
+    return "\n".join(lines) + "\n"
+
+
+def check(
+    report_path: Annotated[Path, typer.Option("--report", help="Where the report goes.")] = Path("halfwide-check.md"),
+    as_json: output.AsJson = False,
+) -> None:
+    """Run every route on this device against float64. Exits with 1 if a result is wrong or a kernel crashes."""
+    with output.plain_errors():
+        if report_path.is_dir() or not os.access(report_path.parent, os.W_OK):
+            raise ValueError(f"--report needs a file in a folder that can be written, got {report_path}")
+    device, report = hardware.default_device(), output.environment()
+    chosen = (*cases.CASES, *(cases.GPU_CASES if device.type == "cuda" else ()))
+    work = [(case, route) for route in MM.routes for case in chosen]
+    outcomes = [_outcome(case, route, device) for case, route in output.progress(work, "Checking")]
+    report |= {"passed": not _failures(outcomes), "outcomes": outcomes}
+    report_path.write_text(_markdown(report), encoding="utf-8")
+
+    if as_json:
+        output.print_json(report)
+    else:
+        output.console.print(output.describe_environment(report) + "\n")
+        output.print_table("Every route against float64", _COLUMNS, _summary(outcomes))
+        for line in _not_run(outcomes):
+            output.console.print(line)
+        for row in _failures(outcomes):
+            output.console.print(f"{row['status'].upper()} {row['route']}, {row['case']}: {row['detail'].strip()}")
+    output.messages.print(f"{'Passed' if report['passed'] else 'FAILED'}. The report is in {report_path}")
+    if not report["passed"]:
+        raise typer.Exit(1)

@@ -1,0 +1,58 @@
+"""`halfwide check` passes a sound library, and catches each kind of fault."""
+
+import pytest
+import torch
+
+from halfwide.cli import cases
+from halfwide.gemm import widen
+from tests.support.commands import run, run_json
+
+
+@pytest.fixture(autouse=True)
+def _small_cases_only(monkeypatch):
+    monkeypatch.setattr(cases, "GPU_CASES", ())
+
+
+def test_a_sound_library_passes(tmp_path):
+    report = run_json("check", "--report", tmp_path / "report.md")
+    assert report["passed"]
+    assert [row["status"] for row in report["outcomes"] if row["route"] == "widen"] == ["right"] * len(cases.CASES)
+    assert all(row["detail"] for row in report["outcomes"] if row["status"] == "refused")
+    text = (tmp_path / "report.md").read_text()
+    assert text.startswith("# halfwide check: passed")
+    assert torch.__version__ in text
+
+
+def rounds(wide):
+    wide.copy_(wide.bfloat16())
+
+
+def writes_past_the_row(wide):
+    if wide.stride(0) > wide.shape[1]:
+        wide.as_strided((1,), (1,), wide.storage_offset() + wide.shape[1]).zero_()
+
+
+def crashes(wide):
+    raise RuntimeError("hipErrorIllegalAddress")
+
+
+@pytest.mark.parametrize(
+    ("fault", "finding"),
+    [(rounds, "relative error"), (writes_past_the_row, "other than its output"), (crashes, "hipErrorIllegalAddress")],
+)
+def test_a_planted_fault_fails_it(fault, finding, tmp_path, monkeypatch):
+    finish = widen.finish
+    monkeypatch.setattr(widen, "finish", lambda wide, *rest: (finish(wide, *rest), fault(wide)))
+    run("check", "--report", tmp_path / "report.md", status=1)
+    text = (tmp_path / "report.md").read_text()
+    assert text.startswith("# halfwide check: FAILED")
+    assert finding in text
+
+
+def test_bits_that_follow_the_batch_fail_it(tmp_path, monkeypatch):
+    stock_run = cases.run
+    monkeypatch.setattr(
+        cases, "run", lambda case, operands: stock_run(case, operands).mul_(1 + 2e-7 * (len(operands.a) == 1))
+    )
+    run("check", "--report", tmp_path / "report.md", status=1)
+    assert "other bits when it is run alone" in (tmp_path / "report.md").read_text()
