@@ -79,8 +79,11 @@ def test_the_wheel_is_pure_and_typed(tmp_path):
 
 
 @pytest.mark.usefixtures("stock_torch")
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/routes.md", "docs/transformers.md"])
-def test_the_manuals_examples_run(page):
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("api", "routes", "transformers", "tuning"))]
+)
+def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert examples
     exec("\n".join(examples), {})

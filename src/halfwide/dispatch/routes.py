@@ -81,6 +81,17 @@ def _config(route: Route[P], problem: P, measured: tables.Tuned | None) -> Any:
     return route.configure(problem)
 
 
+def _first_willing(op: Op[P], problem: P, names: list[str], refused: dict[str, str]) -> str | None:
+    """Probe the routes that have not refused yet, in order, and note in `refused` those that do."""
+    for name in names:
+        if name not in refused:
+            reason = op.routes[name].probe(problem)
+            if reason is None:
+                return name
+            refused[name] = reason
+    return None
+
+
 def choose(
     op: Op[P], problem: P, options: Options, failed: Mapping[str, str] | None = None, tuned: bool = True
 ) -> tuple[Call, str | None]:
@@ -92,34 +103,26 @@ def choose(
     failed = failed or {}
     measured = tables.lookup(problem.hardware, op.name, op.tuning_key(problem)) if tuned else None
     order, why = _preference(op, problem, measured)
-    refused = {name: reason for name in order if (reason := failed.get(name) or op.routes[name].refuse(problem))}
-    if failed:  # memory is short, and the vendor's call needs no buffers
-        order = tuple(sorted(order, key=lambda name: name != "blas"))
+    avoided = [route for name, route in options.avoid if name == op.name]
+    refused = dict.fromkeys(avoided, "it is avoided by the avoid option or HALFWIDE_AVOID")
+    refused |= {name: reason for name in order if (reason := failed.get(name) or op.routes[name].refuse(problem))}
+
     forced = dict(options.route).get(op.name)
-    if forced in failed:
-        forced = None
-    avoided = {route for name, route in options.avoid if name == op.name}
-    if forced:
+    if failed:  # memory is short, and the vendor's call needs no buffers
+        candidates = [*failed, "blas", *order]
+    elif forced:
         candidates, why = [forced], f"{forced} is forced by the route option or HALFWIDE_ROUTE"
     else:
         candidates = [name for name in order if name not in avoided]
-    refused = dict.fromkeys(sorted(avoided), "it is avoided by the avoid option or HALFWIDE_AVOID") | refused
 
-    for name in candidates:
-        if name not in refused and (reason := op.routes[name].probe(problem)):
-            refused[name] = reason
-        if name not in refused:
-            break
-    else:
-        if forced:
-            reason = refused[forced]
-            raise RouteError(f"{op.name} is forced to the {forced} route, which refuses {problem}: {reason}", reason)
+    name, warning = _first_willing(op, problem, candidates, refused), None
+    if name is None and candidates == [forced]:
+        reason = refused[candidates[0]]
+        raise RouteError(f"{op.name} is forced to the {forced} route, which refuses {problem}: {reason}", reason)
+    if name is None:
         reasons = "".join(f"\n  {route}: {reason}" for route, reason in refused.items())
         raise RouteError(f"no route of {op.name} takes {problem}:{reasons}")
-
-    warning = None
-    wanted = next(iter(failed), candidates[0])
-    if name != wanted:
+    if name != (wanted := candidates[0]):
         if options.strict:
             raise RouteError(f"strict is set, and the {wanted} route of {op.name} refuses {problem}: {refused[wanted]}")
         warning = f"{op.name} runs on {name} because {wanted} refused: {refused[wanted]}"

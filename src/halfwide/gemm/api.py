@@ -28,12 +28,13 @@ def check_tensor(name: str, value: Tensor) -> None:
 
 
 def check_tensors(names: tuple[str, str], first: Tensor, second: Tensor, bias: Tensor | None) -> None:
-    if isinstance(first, Tensor) and isinstance(second, Tensor) and first.layout is second.layout is torch.strided:
-        if bias is not None:
-            check_tensor("bias", bias)
-        return
-    check_tensor(names[0], first)
-    check_tensor(names[1], second)
+    if not (
+        isinstance(first, Tensor) and isinstance(second, Tensor) and first.layout is second.layout is torch.strided
+    ):
+        check_tensor(names[0], first)
+        check_tensor(names[1], second)
+    if bias is not None:
+        check_tensor("bias", bias)
 
 
 def autocasting(tensor: Tensor) -> bool:

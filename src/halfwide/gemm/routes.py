@@ -14,13 +14,12 @@ _TRITON = ("triton", "blas", "widen")
 
 def _prefer_on_rdna2(problem: Problem) -> Preference:
     """rocBLAS has tuned kernels here for FP32 and for FP16 to FP16, and runs the rest at a third of SGEMM's rate."""
-    promise = problem.precise or problem.batch_invariant
     if problem.batch_invariant:
         return Preference(("triton", "widen", "blas"), "widen keeps batch_invariant only one row at a time")
     if problem.n < WIDEN_MIN_COLUMNS:
         why = f"widening does not pay below {WIDEN_MIN_COLUMNS} output features"
-        return Preference(_TRITON if promise else _BLAS, why)
-    if problem.a.dtype == torch.float16 and blas.stays_narrow(problem) and not promise:
+        return Preference(_TRITON if problem.precise else _BLAS, why)
+    if problem.a.dtype == torch.float16 and blas.stays_narrow(problem) and not problem.precise:
         return Preference(("blas", "widen", "triton"), "the vendor has tuned FP16 to FP16 kernels for gfx103x")
     if problem.m <= DECODE_ROWS:
         return Preference(
