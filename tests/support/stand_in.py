@@ -1,4 +1,7 @@
-"""A stand-in Triton driver: a launch on CPU tensors compiles just as it would on a GPU, and is recorded, not run."""
+"""A stand-in Triton driver: a launch on CPU tensors compiles just as it would on a GPU, and is recorded.
+
+Nothing runs, unless the driver is given an executor such as `tests.simulator`.
+"""
 
 import contextlib
 from dataclasses import dataclass
@@ -24,15 +27,20 @@ class Launch:
     stream: int
     arguments: tuple
     assembly: str
+    kernel: object  # the jit function
+    types: tuple  # of the arguments, as Triton spells them: "*bf16", "i32", "constexpr"
+    warps: int
+    shared_memory: int  # bytes
 
 
 class Driver:
-    def __init__(self, card):
+    def __init__(self, card, execute):
         arch = card.arch if card.vendor == "amd" else int(card.arch.removeprefix("sm_"))
         self.target = GPUTarget("hip" if card.vendor == "amd" else "cuda", arch, card.wave_size)
         self.device = _device_ids.setdefault(card.arch, 1000 + len(_device_ids))
         self.stream = 0
         self.launches = []
+        self.execute = execute
         self.utils = SimpleNamespace(
             get_device_properties=lambda device: {"max_shared_mem": card.shared_memory},
             load_binary=lambda name, binary, shared, device: (object(), object(), 0, 0, 1024),
@@ -53,8 +61,21 @@ class Driver:
     def launcher_cls(source, metadata):
         # A launcher outlives the driver that made it, so it reports to whichever one is active.
         def launch(x, y, z, stream, function, packed, launch_metadata, enter_hook, exit_hook, *arguments):
-            record = Launch(metadata.name, metadata.hash, (x, y, z), stream, arguments, _assembly[metadata.hash])
+            record = Launch(
+                name=metadata.name,
+                binary=metadata.hash,
+                grid=(x, y, z),
+                stream=stream,
+                arguments=arguments,
+                assembly=_assembly[metadata.hash],
+                kernel=source.fn,
+                types=tuple(source.signature.values()),
+                warps=metadata.num_warps,
+                shared_memory=metadata.shared,
+            )
             driver.active.launches.append(record)
+            if driver.active.execute:
+                driver.active.execute(record)
 
         return launch
 
@@ -65,9 +86,9 @@ def _keep_assembly(module, function, name, files, kernel_hash):
 
 
 @contextlib.contextmanager
-def stand_in_gpu(target):
-    """Plan and compile as `target` would, on the triton route."""
-    previous, stand_in = driver._active, Driver(hardware.from_target(target))
+def stand_in_gpu(target, execute=None):
+    """Plan and compile as `target` would, on the triton route. `execute` is called with each Launch."""
+    previous, stand_in = driver._active, Driver(hardware.from_target(target), execute)
     driver.set_active(stand_in)
     knobs.runtime.kernel_load_start_hook.add(_keep_assembly)
     try:

@@ -1,0 +1,59 @@
+"""The products that are simulated on each target."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+
+from halfwide import hardware
+from halfwide.cli import cases
+from halfwide.cli.cases import Case
+from halfwide.gemm import configs
+from halfwide.gemm.tiles import Config, tiles_for
+from tests.support.checks import check_case
+
+# A shared case with more multiplications than this takes 5 to 50 seconds, so it runs on one target, not on all.
+LONG = 10**7
+TAKE_LONG_CASES = "gfx1201", "gfx90a", "gfx942", "gfx1100", "gfx950"
+
+
+def planned(case: Case, target: str) -> Config:
+    return configs.configure(replace(cases.problem(case), hardware=hardware.from_target(target)))
+
+
+def ladder(target: str) -> list[tuple[int, Config]]:
+    """Each of the target's tiles, with a number of rows that gets it and leaves its last block part empty."""
+    rungs = tiles_for(hardware.from_target(target))
+    fewest = [1, *(most + 1 for most, _ in rungs[:-1])]
+    return [(min(least + 10, most), tile) for least, (most, tile) in zip(fewest, rungs, strict=True)]
+
+
+def _tile_cases(target: str) -> Iterator[Case]:
+    """Each tile whole, chunked and split. Multiples of 16 keep the wide, pipelined loads that real shapes get."""
+    for rows, tile in ladder(target):
+        enough_to_pipeline = (tile.stages + 1) * tile.block_k + 16
+        yield Case(rows, tile.block_n + 16, enough_to_pipeline, bias=torch.bfloat16)
+        yield Case(rows, 48, 2 * configs.PRECISE_CHUNK + 16, torch.float16, precise=True)
+        yield Case(rows, 48, 2 * configs.SHORTEST_DEEP_CHUNK + 16, torch.float16)
+
+
+def _shared_cases(target: str) -> Iterator[Case]:
+    turns = itertools.cycle(TAKE_LONG_CASES)
+    return (case for case in cases.CASES if case.m * case.n * case.k <= LONG or next(turns) == target)
+
+
+def cases_for(target: str) -> list[Case]:
+    by_config: dict[Config, Case] = {}  # a tile that is too large to chunk gives way to one that has its case already
+    for case in _tile_cases(target):
+        by_config.setdefault(planned(case, target), case)
+    return [*by_config.values(), *_shared_cases(target)]
+
+
+def _check(case: Case, target: str) -> None:
+    assert check_case(case, "cpu", "triton").config == planned(case, target)
+
+
+def checks_for(target: str) -> dict[str, Callable[[], None]]:
+    return {f"mm {case}": functools.partial(_check, case, target) for case in cases_for(target)}

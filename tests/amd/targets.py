@@ -1,0 +1,23 @@
+"""The targets that are simulated: one for each instruction set."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import pytest
+import torch
+
+from halfwide import hardware
+from halfwide.dispatch.toolchain import refuse_triton
+from tests.simulator import simulated_gpu
+from tests.support.stand_in import Driver
+
+TARGETS = "gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201"
+
+
+@contextlib.contextmanager
+def simulate(target: str, reachable: Sequence[torch.Tensor] = ()) -> Iterator[Driver]:
+    """`simulated_gpu`, for a test. The one target that a supported Triton may refuse is skipped, with the reason."""
+    with simulated_gpu(target, reachable) as gpu:
+        if target == "gfx1030" and (reason := refuse_triton(hardware.from_target(target), torch.device("cpu"))):
+            pytest.skip(reason)
+        yield gpu

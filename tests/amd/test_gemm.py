@@ -1,0 +1,133 @@
+"""What the GEMM kernels promise beyond a right result for each case."""
+
+import itertools
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import triton.language as tl
+
+from halfwide.cli import cases
+from halfwide.cli.cases import Case
+from halfwide.gemm.reference import relative_error
+from tests.amd.gemm_cases import cases_for, ladder, planned
+from tests.amd.targets import TARGETS, simulate
+from tests.support.checks import check_case, runs_on
+
+pytestmark = pytest.mark.simulator
+
+
+def form(config):
+    """A tile, and whether it is chunked and split."""
+    return replace(config, chunk=min(config.chunk, 1))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_no_tile_is_left_out_in_any_form(target):
+    rows = {1, 2**14, *(rows for rows, _ in ladder(target))}
+    sweep = itertools.product(rows, (8, 320, 50000), (64, 4096, 2**16), (False, True))
+    shipped = {form(planned(Case(m, n, k, precise=precise), target)) for m, n, k, precise in sweep}
+    assert shipped >= {tile for _, tile in ladder(target)}
+    simulated = {
+        form(config)
+        for case in cases_for(target)
+        if case.m % (config := planned(case, target)).block_m and case.n % config.block_n and case.k > config.block_k
+    }
+    assert not shipped - simulated
+
+
+def moved(matrix, strides, offset=0):
+    """A copy with these strides, in a storage whose other pages are never touched and so cost no memory."""
+    last = offset + sum((size - 1) * stride for size, stride in zip(matrix.shape, strides, strict=True))
+    storage = torch.empty((last + 1) * matrix.element_size(), dtype=torch.uint8).view(matrix.dtype)
+    return storage.as_strided(matrix.shape, strides, offset).copy_(matrix)
+
+
+def check_operands(case, operands):
+    exact = cases.exact(case, operands)
+    with runs_on("triton"):
+        result = cases.run(case, operands)
+    assert relative_error(result, exact) <= cases.tolerance(case, "triton")
+
+
+def tensor_accesses(launch):
+    """The kinds of instruction that reach tensors. A buffer access without an offset per lane is a spill."""
+    return set(re.findall(r"(global(?=_load|_store)|buffer(?=_(?:load|store).* offen))", launch.assembly))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_storages_over_2_gib_get_another_binary(target):
+    case = Case(40, 80, 272, out="rows", beta=1.0)
+    small = cases.make(case, "cpu")
+    a, b, out = (moved(matrix, matrix.stride(), 2**30) for matrix in (small.a, small.b, small.out))
+    with simulate(target) as gpu:
+        check_operands(case, small)
+        check_operands(case, cases.Operands(a, b, None, out))
+    usual, large = gpu.launches
+    assert usual.binary != large.binary
+    assert "buffer" in tensor_accesses(usual)
+    assert tensor_accesses(large) == {"global"}
+    assert torch.equal(out, small.out)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_operands_with_rows_2_to_the_30_apart(target):
+    case = Case(3, 3, 272)
+    a, b, _, _ = cases.make(case, "cpu")
+    with simulate(target) as gpu:
+        check_operands(case, cases.Operands(moved(a, (2**30, 1)), moved(b, (1, 2**30)), None, None))
+    (launch,) = gpu.launches
+    assert launch.arguments[launch.kernel.arg_names.index("INDEX")] == tl.int64
+
+
+@pytest.mark.parametrize(("k", "last_kernel"), [(80, "matmul"), (2064, "sum_chunks")])
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_output_with_rows_2_to_the_30_apart(target, k, last_kernel):
+    case = Case(3, 48, k, torch.float16, torch.float16, out="rows", beta=1.0)
+    operands = cases.make(case, "cpu")
+    with simulate(target) as gpu:
+        check_operands(case, operands._replace(out=moved(operands.out, (2**30, 1))))
+    assert gpu.launches[-1].name == last_kernel
+
+
+@pytest.mark.parametrize("precise", [False, True])
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_row_has_the_same_bits_in_every_batch(target, precise):
+    sizes = [1, *(rows for rows, _ in ladder(target))]
+    dtype, bias = (torch.float16, None) if precise else (torch.bfloat16, torch.bfloat16)
+    case = Case(max(sizes), 48, 272, dtype, bias=bias, precise=precise, batch_invariant=True)
+    operands = cases.make(case, "cpu")
+    with simulate(target), runs_on("triton") as calls:
+        # Batches that end together, so that a row's place in its tile changes too.
+        *batches, whole = (cases.run(case, operands._replace(a=operands.a[-rows:])) for rows in sizes)
+    assert len({call.config for call in calls}) > 1
+    assert relative_error(whole, cases.exact(case, operands)) <= cases.tolerance(case, "triton")
+    assert all(torch.equal(batch, whole[-len(batch) :]) for batch in batches)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_row_has_the_same_bits_whether_or_not_k_is_split(target, monkeypatch):
+    case = Case(11, 48, 2064, torch.float16, batch_invariant=True)
+    operands = cases.make(case, "cpu")
+    with simulate(target), runs_on("triton") as calls:
+        split = cases.run(case, operands)
+        # Only a batch of thousands leaves no room for the partial sums, so take the room away.
+        monkeypatch.setattr("halfwide.gemm.configs.MAX_PARTIAL_BYTES", 0)
+        whole = cases.run(case, operands._replace(a=operands.a[:5]))
+    assert [call.config.split for call in calls] == [True, False]
+    assert torch.equal(whole, split[:5])
+
+
+def test_nothing_leaks_between_wave_sizes():
+    """From the second round on, plans and launchers come from their caches."""
+    for target, lanes in [("gfx90a", 64), ("gfx1100", 32)] * 3:
+        with simulate(target) as gpu:
+            for case in (Case(48, 96, 64, bias=torch.bfloat16), Case(11, 48, 2064, torch.float16)):
+                assert check_case(case, "cpu", "triton").config == planned(case, target)
+        assert [launch.name for launch in gpu.launches] == ["matmul", "matmul", "sum_chunks"]
+        for launch in gpu.launches:
+            assert re.search(rf"\.amdgcn_target .*{target}.*\.wavefront_size:\s+{lanes}\n", launch.assembly, re.DOTALL)

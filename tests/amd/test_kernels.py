@@ -1,0 +1,64 @@
+"""Every kernel, through the public API, on every target, against float64."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+import triton
+
+import halfwide as hw
+from tests.amd import gemm_cases
+from tests.amd.targets import TARGETS, simulate
+
+pytestmark = pytest.mark.simulator
+
+# A new op joins with a module here. Its `checks_for(target)` names functions that call the op and judge the result.
+FAMILIES = (gemm_cases,)
+
+
+def checks_for(target):
+    return {name: check for family in FAMILIES for name, check in family.checks_for(target).items()}
+
+
+@pytest.mark.parametrize(
+    ("target", "check"),
+    [
+        pytest.param(target, check, id=f"{target} {name}")
+        for target in TARGETS
+        for name, check in checks_for(target).items()
+    ],
+)
+def test_the_result_is_right(target, check):
+    with simulate(target):
+        check()
+
+
+def launchable_kernels():
+    """Triton functions with public names. Those of common.py are only called, and Gluon's are for NVIDIA alone."""
+    package = Path(hw.__file__).parent
+    for path in sorted(package.glob("*/kernels/*.py")):
+        if path.name == "common.py" or "@gluon.jit" in path.read_text(encoding="utf-8"):
+            continue
+        module = importlib.import_module(".".join(path.relative_to(package.parent).with_suffix("").parts))
+        for name, value in vars(module).items():
+            if isinstance(value, triton.JITFunction) and value.__module__ == module.__name__ and name[0] != "_":
+                yield value
+
+
+def full_name(kernel):
+    return f"{kernel.__module__}.{kernel.__name__}"
+
+
+def test_no_kernel_is_left_out():
+    missing = {full_name(kernel) for kernel in launchable_kernels()}
+    assert "halfwide.gemm.kernels.portable.matmul" in missing
+    for check in checks_for("gfx942").values():
+        with simulate("gfx942") as gpu:
+            check()
+        missing -= {full_name(launch.kernel) for launch in gpu.launches}
+        if not missing:
+            break
+    assert not missing
