@@ -83,6 +83,11 @@ def test_tracing_sees_the_operator():
     assert [node.target for node in graph.nodes if node.op == "call_function"] == [torch.ops.halfwide.mm.default]
 
 
+def test_an_exported_head_runs(device):
+    head, x = hw.nn.LMHead(16, 24, device=device, dtype=torch.bfloat16), rand(4, 16, device=device)
+    assert torch.equal(torch.export.export(head, (x,)).module()(x), head(x))
+
+
 def test_meta_tensors_give_a_shape():
     result = hw.linear(rand(3, 5, 8, device="meta"), rand(7, 8, device="meta"))
     assert (result.shape, result.dtype, result.is_meta) == ((3, 5, 7), torch.float32, True)

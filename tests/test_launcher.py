@@ -89,7 +89,7 @@ def test_a_launch_goes_to_its_tensors_device(monkeypatch):
         yield
         current.pop()
 
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: current[-1], raising=False)
     monkeypatch.setattr(torch.cuda, "device", switch)
     fixed = {"M": 2, "N": 2, "chunks": 2, "out_row_stride": 2, "out_column_stride": 1, "bias_stride": 1}
     with stand_in_gpu("sm_80") as gpu:

@@ -107,7 +107,7 @@ def test_a_target_that_triton_cannot_compile_for_is_refused_and_the_op_still_wor
         raise RuntimeError("unsupported target")
 
     monkeypatch.setattr("triton.compile", fail)
-    monkeypatch.setattr(driver, "_active", Driver(hardware.from_target("gfx1100")))
+    monkeypatch.setattr(driver, "_active", Driver(hardware.from_target("gfx1100"), None))
     with hw.options(target="gfx1100"), pytest.warns(hw.FallbackWarning, match="can't build a kernel for gfx1100"):
         call = check_case(Case(4, 16, 512, precise=True), "cpu", "widen")
     assert "unsupported target" in call.refused["triton"]

@@ -55,7 +55,7 @@ def from_target(target: str) -> Hardware:
     """Describe a GPU by its architecture's name, such as "sm_90" or "gfx942:sramecc+:xnack-"."""
     if target == "cpu":
         return CPU
-    named = re.fullmatch(r"(gfx[0-9a-f]{3,4})(?::\w+[+-])*|(sm_\d{2,3})[af]?", target)
+    named = re.fullmatch(r"(gfx[0-9a-f]{3,4})(?::\w+[+-])*|(sm_\d{2,3})[af]?", str(target))
     if not named:
         raise ValueError(f"target must look like 'gfx942', 'sm_90' or 'cpu', got {target!r}")
     arch = named[1] or named[2]

@@ -55,7 +55,7 @@ def make_launcher(
     trailing = tuple(fixed[name] for name in kernel.arg_names[-len(fixed) :])
     index = device.index if device.type == "cuda" else None
     columns, rows = grid
-    current_device, hooks = torch.cuda.current_device, knobs.runtime
+    hooks = knobs.runtime
     direct: tuple[Any, ...] = ()
 
     def launch_through_triton(leading: Sequence[Any]) -> None:
@@ -70,10 +70,11 @@ def make_launcher(
             direct = run, encode, binary.function, binary.packed_metadata, stream_of, ordinal
 
     def launch(*leading: Any) -> None:
-        if index is not None and current_device() != index:
+        hook = hooks.launch_enter_hook
+        if index is not None and torch._C._cuda_getDevice() != index:
             with torch.cuda.device(index):
                 launch(*leading)
-        elif not direct or getattr(hooks.launch_enter_hook, "calls", hooks.launch_enter_hook):
+        elif not direct or getattr(hook, "calls", hook):
             launch_through_triton(leading)  # the first launch, or a profiler is listening
         else:
             run, encode, function, metadata, stream_of, ordinal = direct

@@ -22,8 +22,16 @@ def define(
     schema: str, run: Callable[..., Any], fake: Callable[..., Any], explain: Callable[..., Call] | None = None
 ) -> Callable[..., Any]:
     """Define an operator. `Library.define` costs a third of `custom_op` on each call."""
+
+    def body(*args: Any) -> Any:
+        # An exported graph calls the operator itself, with parameters that require gradients.
+        if torch.is_grad_enabled():
+            with torch.no_grad():
+                return run(*args)
+        return run(*args)
+
     name = _library.define(schema)
-    _library.impl(name, run, "CompositeExplicitAutograd")
+    _library.impl(name, body, "CompositeExplicitAutograd")
     torch.library.register_fake(f"halfwide::{name}", fake, lib=_library)
     operator: Callable[..., Any] = getattr(torch.ops.halfwide, name).default
     if explain:
