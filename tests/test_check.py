@@ -23,6 +23,11 @@ def test_a_sound_library_passes(tmp_path):
     assert torch.__version__ in text
 
 
+def test_no_operand_is_a_denormal_that_a_sound_mi200_would_flush():
+    b = cases.make(cases.Case(1, 64, 20000, torch.float16), "cpu").b
+    assert b[b != 0].abs().min() >= torch.finfo(torch.float16).smallest_normal
+
+
 def rounds(wide):
     wide.copy_(wide.bfloat16())
 

@@ -104,13 +104,9 @@ def test_rows_2_to_the_30_apart(promising_backend):
 @pytest.mark.parametrize(("n", "k", "precise"), [(136, 200, False), (24, 2200, False), (300, 1100, True)])
 def test_a_row_has_the_same_bits_in_any_batch(n, k, precise, promising_backend):
     x, weight, bias = (rand(*shape, device=promising_backend.device) for shape in ((150, k), (n, k), (n,)))
-    if promising_backend[:2] == ("cpu", "triton"):
-        # The interpreter's dot is numpy's, whose order of summation changes with the tile. On this grid every sum
-        # within a chunk is exact, so what is left to differ is ours: the chunks and the epilogue.
-        x, weight = (x * 16).round(), (weight * 16).round()
 
     def head(rows):
-        return hw.logits(rows, weight, bias, scale=1e-3, softcap=30.0, precise=precise, batch_invariant=True)
+        return hw.logits(rows, weight, bias, scale=0.3, softcap=30.0, precise=precise, batch_invariant=True)
 
     with runs_on(promising_backend.route):
         whole = head(x)

@@ -76,6 +76,16 @@ def test_the_largest_amd_tile_spills_nothing_in_backward_layouts(layouts, target
     assert re.search(r"\.vgpr_spill_count:\s+0\b", launch.assembly)
 
 
+@pytest.mark.parametrize("target", ["gfx942", "gfx1100", "sm_80"])
+@pytest.mark.parametrize(
+    "case", [Case(8, 8200, 1032), Case(8, 40, 5000), Case(136, 200, 72, a="columns", b="rows")], ids=str
+)
+def test_multiples_of_8_load_no_single_elements(case, target):
+    assembly = compile_case(case, target)[0].assembly
+    assert re.search(r"(buffer|global)_load_(dwordx4|b128)|cp\.async\.cg", assembly)
+    assert not re.search(r"(buffer|global)_load_(ushort|u16|d16)|ld\.global\.b16", assembly)
+
+
 @pytest.mark.parametrize("tile", tiles.HOPPER_TILES, ids=str)
 def test_hopper_tiles_fit_and_release_their_slots_safely(tile):
     a, b, _, _ = cases.make(Case(256, 512, 2048), "cpu")

@@ -1,4 +1,4 @@
-"""Single instructions, against values worked out by hand from AMD's instruction set manuals."""
+"""Single instructions, against values worked out from their definitions in AMD's instruction sets."""
 
 import math
 import struct

@@ -14,10 +14,14 @@ def _widened(value):
 
 def repair():
     builder = interpreter.InterpreterBuilder
-    stock_dot, stock_cast, stock_patch = builder.create_dot, builder.cast_impl, interpreter._patch_lang_tensor
+    stock_cast, stock_patch = builder.cast_impl, interpreter._patch_lang_tensor
 
-    def dot(self, a, b, *rest):
-        return stock_dot(self, _widened(a), _widened(b), *rest)
+    def dot(self, a, b, addend, *precision):
+        # As a matrix instruction does, round once for each 16 steps of K. numpy's order changes with the tile.
+        left, right, total = _widened(a).data.astype(np.float64), _widened(b).data.astype(np.float64), addend.data
+        for k in range(0, len(right), 16):
+            total = (total + left[:, k : k + 16] @ right[k : k + 16]).astype(np.float32)
+        return interpreter.TensorHandle(total, tl.float32)
 
     def cast(self, value, dtype):
         if dtype.scalar != tl.bfloat16:

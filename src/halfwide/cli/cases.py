@@ -127,11 +127,17 @@ def _laid_out(rows: int, columns: int, layout: Layout, dtype: torch.dtype, devic
     return storage.as_strided((rows, columns), strides, offset)
 
 
+def randomise(tensor: Tensor, deviation: float = 1.0, generator: torch.Generator | None = None) -> Tensor:
+    """Fill with normal values. There are no denormals among them, since gfx90a's matrix cores flush those to zero."""
+    tensor.normal_(0, deviation, generator=generator)
+    return tensor.masked_fill_(tensor.abs() < 2**-14, 0) if tensor.dtype == torch.float16 else tensor
+
+
 def make(case: Case, device: torch.device | str, seed: int = 0) -> Operands:
     """Random operands whose product has unit variance."""
     generator = None if device == "meta" else torch.Generator(device).manual_seed(seed)
-    a = _laid_out(case.m, case.k, case.a, case.dtype, device).normal_(generator=generator)
-    b = _laid_out(case.k, case.n, case.b, case.dtype, device).normal_(0, max(case.k, 1) ** -0.5, generator=generator)
+    a = randomise(_laid_out(case.m, case.k, case.a, case.dtype, device), 1.0, generator)
+    b = randomise(_laid_out(case.k, case.n, case.b, case.dtype, device), max(case.k, 1) ** -0.5, generator)
     bias = torch.randn(case.n, dtype=case.bias, device=device, generator=generator) if case.bias else None
     out = _laid_out(case.m, case.n, case.out, case.out_dtype, device) if case.out else None
     if out is not None and case.beta:

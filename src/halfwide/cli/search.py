@@ -39,7 +39,7 @@ class Finding(NamedTuple):
 def _random(matrix: Matrix, deviation: float, device: torch.device) -> Tensor:
     """Scratch values in a matrix's exact layout."""
     offset = 0 if matrix.aligned else 1
-    storage = torch.empty(offset + matrix.span, dtype=matrix.dtype, device=device).normal_(0, deviation)
+    storage = cases.randomise(torch.empty(offset + matrix.span, dtype=matrix.dtype, device=device), deviation)
     return storage.as_strided((matrix.rows, matrix.columns), (matrix.row_stride, matrix.column_stride), offset)
 
 

@@ -35,6 +35,26 @@ class HopperTile:
     vector: int  # output elements in one store
 
 
+@dataclass(frozen=True)
+class Divisors:
+    """What `kernels.portable.matmul` may assume of its sizes and strides, beyond what Triton sees: each is 8 or 1."""
+
+    m: int
+    n: int
+    k: int
+    a_row: int
+    a_column: int
+    b_row: int
+    b_column: int
+
+
+def _divisors(problem: Problem) -> Divisors:
+    a, b = problem.a, problem.b
+    runs_along_m = 1 in (a.row_stride, problem.out.row_stride)
+    others = (problem.n, problem.k, a.row_stride, a.column_stride, b.row_stride, b.column_stride)
+    return Divisors(8 if runs_along_m and problem.m % 8 == 0 else 1, *(8 if value % 16 == 8 else 1 for value in others))
+
+
 def refuse(problem: Problem) -> str | None:
     if max(problem.m, problem.n, problem.k) > MAX_DIMENSION:
         return f"a dimension is over {MAX_DIMENSION}; split the call"
@@ -64,7 +84,6 @@ def _portable(problem: Problem, config: Config) -> Callable[..., None]:
     padding = max(config.block_m, config.block_n, config.block_k)
     reach = max(matrix.span + padding * (matrix.row_stride + matrix.column_stride) for matrix in (a, b, out))
     reach = max(reach, (problem.n + padding) * problem.bias_stride)
-    runs_along_m = 1 in (a.row_stride, out.row_stride)
     fixed = {
         "M": problem.m,
         "N": problem.n,
@@ -83,7 +102,7 @@ def _portable(problem: Problem, config: Config) -> Callable[..., None]:
         "SPLIT": config.split,
         "SWAP": config.swap,
         "EVEN_K": problem.k % config.block_k == 0,
-        "M_MULTIPLE": 8 if runs_along_m and problem.m % 8 == 0 else 1,
+        "MULTIPLE_OF": _divisors(problem),
         "INDEX": tl.int32 if reach < 2**31 else tl.int64,
         "DIES": problem.hardware.dies,
     }

@@ -89,12 +89,20 @@ def matmul(
     SPLIT: tl.constexpr,
     SWAP: tl.constexpr,
     EVEN_K: tl.constexpr,
-    M_MULTIPLE: tl.constexpr,
+    MULTIPLE_OF: tl.constexpr,
     INDEX: tl.constexpr,
     DIES: tl.constexpr,
 ) -> None:
-    # M is not specialised, so that a new batch size never compiles. Wide loads along M still need its divisibility.
-    M = M // M_MULTIPLE * M_MULTIPLE
+    # A 16-byte load needs multiples of 8. Triton notices only multiples of 16, and none in M, which is not specialised
+    # so that a new batch size never compiles. Rounding down to a known divisor changes nothing, and tells it.
+    M = M // MULTIPLE_OF.m * MULTIPLE_OF.m
+    N = N // MULTIPLE_OF.n * MULTIPLE_OF.n
+    K = K // MULTIPLE_OF.k * MULTIPLE_OF.k
+    a_row_stride = a_row_stride // MULTIPLE_OF.a_row * MULTIPLE_OF.a_row
+    a_column_stride = a_column_stride // MULTIPLE_OF.a_column * MULTIPLE_OF.a_column
+    b_row_stride = b_row_stride // MULTIPLE_OF.b_row * MULTIPLE_OF.b_row
+    b_column_stride = b_column_stride // MULTIPLE_OF.b_column * MULTIPLE_OF.b_column
+
     tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
     tile_m, tile_n = tile_position(die_order(tl.program_id(0), tiles_m * tiles_n, DIES), tiles_m, tiles_n)
     rows = tile_m.to(INDEX) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
