@@ -11,9 +11,9 @@ pytest.importorskip("triton")
 from triton import knobs
 
 import halfwide as hw
-from halfwide.dispatch import plans
+from halfwide.dispatch import descriptors, plans
 from halfwide.dispatch.launcher import make_launcher
-from halfwide.gemm.kernels import portable
+from halfwide.gemm.kernels import hopper, portable
 from tests.support.checks import rand
 from tests.support.stand_in import stand_in_gpu
 
@@ -109,6 +109,25 @@ def test_no_plan_leaks_between_targets():
         assert instruction in gpu.launches[0].assembly
     with hw.options(target="gfx90a", route="triton"), pytest.raises(hw.RouteError, match="need tensors on"):
         hw.linear(x, x)
+
+
+def test_descriptors_are_encoded_once_for_each_address(monkeypatch):
+    """Only a real GPU launches this way, so the encoding is held to this Triton's own functions here."""
+    x, weight, launched, encoded = rand(128, 64), rand(32, 64), [], []
+    stock_run = hopper.matmul.run
+    monkeypatch.setattr(hopper.matmul, "run", lambda *args, **kw: launched.append((args, stock_run(*args, **kw))))
+    with stand_in_gpu("sm_90") as gpu:
+        hw.linear(x, weight)
+        ((arguments, binary),) = launched
+        for name in ("fill_tma_descriptor", "fill_tma_descriptor_tiled"):
+            setattr(gpu.utils, name, lambda address, *layout: encoded.append(address) or "map")
+        gpu.launcher_cls = lambda source, metadata: (list(source.signature.values()), metadata.tensordesc_meta)
+        describers = [lambda tensor, descriptor=descriptor: descriptor for descriptor in arguments[:2]]
+        (types, layouts), encode = descriptors.pre_encoded(binary, describers)
+        for _ in range(2):
+            assert encode((x, weight, None)) == ["map", 128, 64, 64, 1, "map", 32, 64, 64, 1, None]
+    assert encoded == [x.data_ptr(), weight.data_ptr()]
+    assert (len(types), types.count("nvTmaDesc"), layouts) == (len(arguments) + 8, 2, None)
 
 
 def test_a_plan_keeps_no_tensor_alive():
