@@ -152,6 +152,24 @@ def test_an_unmerged_adapter_refuses_batch_invariant():
         use_fp32_head(with_lora(tiny_model()), batch_invariant=True)(input_ids=TOKENS)
 
 
+@pytest.mark.parametrize("head_first", [False, True])
+@pytest.mark.parametrize("promise", ["precise", "batch_invariant"])
+def test_a_promise_from_convert_holds_in_either_order_and_through_resizing(promise, head_first):
+    model = in_either_order(lambda m: hw.nn.convert(m, **{promise: True}), tiny_model(), head_first)
+    for vocabulary in (96, 120):
+        model.resize_token_embeddings(vocabulary, mean_resizing=False)
+        with runs_on("widen") as calls:
+            model.lm_head(torch.ones(1, 32, dtype=torch.bfloat16))
+        assert getattr(calls[0].problem, promise)
+
+
+@pytest.mark.parametrize("head_first", [False, True])
+def test_an_unmerged_adapter_refuses_batch_invariant_from_convert_too(head_first):
+    model = in_either_order(lambda m: hw.nn.convert(m, batch_invariant=True), with_lora(tiny_model(), True), head_first)
+    with pytest.raises(hw.RouteError, match="can't keep batch_invariant"):
+        model(input_ids=TOKENS)
+
+
 def test_dora():
     model = use_fp32_head(with_lora(tiny_model(), use_dora=True))
     check_fp32_head(model)

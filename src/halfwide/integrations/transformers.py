@@ -2,8 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,48 +10,38 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import halfwide as hw
-from halfwide.gemm.modules import KEEPS_FP32, adopt, has_plain_weight
+from halfwide.gemm.modules import KEEPS_FP32, Model, adopt, has_plain_weight
+from halfwide.gemm.problem import HALF_TYPES
 
 __all__ = ["check_fp32_head", "use_fp32_head"]
 
-Model = TypeVar("Model", bound=torch.nn.Module)
-
-_HALF_TYPES = (torch.float16, torch.bfloat16)
-_SLOT = "_halfwide_head_slot"
-
-
-@dataclass(frozen=True)
-class _Slot:
-    """Kept on the head's parent: which child is the head, and how it is to run."""
-
-    name: str
-    precise: bool
-    batch_invariant: bool
+_HEAD_NAME = "_halfwide_head_name"  # kept on the head's parent
+_PROMISES = ("precise", "batch_invariant")
 
 
 class _WideLinear(TorchFunctionMode):
     """Gives every `F.linear` inside a wrapped head an FP32 result, whichever adapter calls it."""
 
-    def __init__(self, hidden_size: int, slot: _Slot) -> None:
+    def __init__(self, base: Any) -> None:
         super().__init__()
-        self.hidden_size, self.slot = hidden_size, slot
+        self.base = base
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (self._linear if func is F.linear else func)(*args, **(kwargs or {}))
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if weight.dtype in _HALF_TYPES and weight.shape[1] == self.hidden_size:
-            precise, batch_invariant = self.slot.precise, self.slot.batch_invariant
+        if weight.dtype in HALF_TYPES and weight.shape[1] == self.base.in_features:
+            precise, batch_invariant = self.base.precise, self.base.batch_invariant
             return hw.linear(input.to(weight.dtype), weight, bias, precise=precise, batch_invariant=batch_invariant)
-        if self.slot.batch_invariant:
+        if self.base.batch_invariant:
             raise hw.RouteError("an adapter on the head runs in the vendor's SGEMM, which can't keep batch_invariant")
         # What is left is an adapter's low-rank factor, which is small enough to widen.
         with torch.autocast(input.device.type, enabled=False):
             return F.linear(input.float(), weight.float(), None if bias is None else bias.float())
 
 
-def _wide_forward(forward: Callable[..., Tensor], hidden_size: int, slot: _Slot, *args: Any, **kwargs: Any) -> Tensor:
-    with _WideLinear(hidden_size, slot):
+def _wide_forward(forward: Callable[..., Tensor], base: Any, *args: Any, **kwargs: Any) -> Tensor:
+    with _WideLinear(base):
         logits = forward(*args, **kwargs)
     if logits.dtype != torch.float32:
         raise TypeError(f"the module around the head rounded its logits to {logits.dtype}")
@@ -66,34 +55,39 @@ def _base_layer(head: torch.nn.Module) -> torch.nn.Linear:
         raise TypeError(f"the head must be a torch.nn.Linear or an adapter around one, got {type(head).__name__}")
     base = max(layers, key=lambda layer: layer.in_features * layer.out_features)
     plain = has_plain_weight(base) or type(base.weight).__name__ == "DTensor"  # FSDP2 gathers it before each call
-    if not plain or base.weight.dtype not in (torch.float32, *_HALF_TYPES):
+    if not plain or base.weight.dtype not in (torch.float32, *HALF_TYPES):
         kind = f"{type(base.weight).__name__} of {base.weight.dtype}"
         raise TypeError(f"the head's weight must be float16, bfloat16 or float32, got a {kind}; leave it unquantised")
     return base
 
 
-def _make_fp32(head: torch.nn.Module, slot: _Slot) -> None:
-    base = _base_layer(head)
+def _promises_of(head: torch.nn.Module) -> set[str]:
+    return {name for layer in head.modules() for name in _PROMISES if vars(layer).get(name)}
+
+
+def _make_fp32(head: torch.nn.Module, promises: set[str]) -> None:
+    """Promises live on the head's layers, where `convert` puts them too, and none is ever taken back."""
+    base, promises = _base_layer(head), promises | _promises_of(head)
     for layer in head.modules():
         if layer is base and type(layer) in (torch.nn.Linear, hw.nn.Linear):
             adopt(layer, hw.nn.LMHead)
         elif type(layer) is hw.nn.Linear:  # a converted adapter layer would round its output
             adopt(layer, torch.nn.Linear)
-        if isinstance(layer, hw.nn.LMHead):
-            layer.precise, layer.batch_invariant = slot.precise, slot.batch_invariant
+        if layer is base or isinstance(layer, hw.nn.LMHead):
+            vars(layer).update({name: name in promises for name in _PROMISES})
     if not isinstance(head, hw.nn.LMHead):
         forward = head.forward
         if isinstance(forward, functools.partial) and forward.func is _wide_forward:
             forward = forward.args[0]
-        head.forward = functools.partial(_wide_forward, forward, base.in_features, slot)
+        head.forward = functools.partial(_wide_forward, forward, base)
         vars(head)[KEEPS_FP32] = True
 
 
 def _on_new_child(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
     """Resizing and PEFT both put a new module in the head's place, which would silently give 16-bit logits."""
-    slot = vars(parent).get(_SLOT)
-    if slot is not None and slot.name == name and child is not None:
-        _make_fp32(child, slot)
+    if vars(parent).get(_HEAD_NAME) == name and child is not None:
+        outgoing = parent._modules.get(name)  # torch calls this hook before it replaces the child
+        _make_fp32(child, set() if outgoing is None else _promises_of(outgoing))
 
 
 torch.nn.modules.module.register_module_module_registration_hook(_on_new_child)
@@ -117,10 +111,9 @@ def use_fp32_head(model: Model, *, precise: bool = False, batch_invariant: bool 
     places = [(parent, name) for parent in model.modules() for name, child in parent.named_children() if child is head]
     if not places:
         raise ValueError(f"the head that {type(model).__name__}.get_output_embeddings returns is not part of the model")
+    _make_fp32(head, {name for name, asked in zip(_PROMISES, (precise, batch_invariant), strict=True) if asked})
     for parent, name in places:
-        slot = _Slot(name, precise, batch_invariant)
-        _make_fp32(head, slot)
-        vars(parent)[_SLOT] = slot
+        vars(parent)[_HEAD_NAME] = name
     return model
 
 
