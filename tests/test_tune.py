@@ -53,7 +53,7 @@ def test_a_fast_wrong_route_is_rejected(monkeypatch):
     monkeypatch.setattr(
         torch, "addmm", lambda *args, **kwargs: stock_addmm(*args, **kwargs).mul_(1 + (args[1].dtype == torch.bfloat16))
     )
-    finding = search.search(replace(cases.problem(NARROW), device=CPU))
+    finding = search.search(cases.problem(NARROW, hardware.CPU, CPU))
     assert finding.best.route == "widen"
     assert "wrong result" in finding.rejected[search.Candidate("blas", None)]
 
@@ -67,8 +67,8 @@ def test_a_tile_is_chosen_only_if_it_keeps_a_rows_bits(bits_differ, monkeypatch)
 
     monkeypatch.setitem(search.MM.routes, "triton", replace(search.MM.routes["triton"], build=build))
     pretend(monkeypatch, lambda candidate: candidate.config.block_n if candidate.route == "triton" else 0.1)
-    problem = cases.problem(Case(4, 64, 128, batch_invariant=True))
-    finding = search.search(replace(problem, hardware=hardware.from_target("gfx1100"), device=CPU))
+    problem = cases.problem(Case(4, 64, 128, batch_invariant=True), hardware.from_target("gfx1100"), CPU)
+    finding = search.search(problem)
     assert (finding.best.route, finding.best.config.block_n) == ("triton", 64 if bits_differ else 32)
     assert any("batch_invariant" in reason for reason in finding.rejected.values()) == bits_differ
 

@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 import torch
 
@@ -20,7 +19,7 @@ TAKE_LONG_CASES = "gfx1201", "gfx90a", "gfx942", "gfx1100", "gfx950"
 
 
 def planned(case: Case, target: str) -> Config:
-    return configs.configure(replace(cases.problem(case), hardware=hardware.from_target(target)))
+    return configs.configure(cases.problem(case, hardware.from_target(target), torch.device("cpu")))
 
 
 def ladder(target: str) -> list[tuple[int, Config]]:

@@ -1,15 +1,15 @@
 """Products to run, and how to judge their results. The tests, `check`, `bench` and `tune` share them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 import halfwide as hw
-from halfwide import hardware
 from halfwide.gemm import reference
 from halfwide.gemm.problem import Problem, Request, describe
+from halfwide.hardware import Hardware
 
 FP32_ACCURACY = 1.8e-6  # relative L2: what an FP32 sum over 10,000 terms gives
 
@@ -145,17 +145,17 @@ def make(case: Case, device: torch.device | str, seed: int = 0) -> Operands:
     return Operands(a, b, bias, out)
 
 
-def problem(case: Case) -> Problem:
-    """The case as the planner sees it."""
+def problem(case: Case, card: Hardware, device: torch.device) -> Problem:
+    """The case as the planner sees it on `card`, with its tensors on `device`. Nothing is allocated."""
     request = Request(
         case.out_dtype, False, case.precise, case.batch_invariant, "", beta=case.beta, softcap=case.softcap
     )
-    return describe(*make(case, "meta"), request, hardware.CPU)
+    return replace(describe(*make(case, "meta"), request, card), device=device)
 
 
-def spread_rows(rows: int, count: int, device: torch.device) -> Tensor:
-    """Up to `count` rows from the first to the last, where checking them all would take too long."""
-    return torch.linspace(0, rows - 1, min(rows, count), dtype=torch.float64, device=device).round().long()
+def spread_rows(rows: int, device: torch.device) -> Tensor:
+    """Up to 256 rows from the first to the last, where checking them all would take too long."""
+    return torch.linspace(0, rows - 1, min(rows, 256), dtype=torch.float64, device=device).round().long()
 
 
 def run(case: Case, operands: Operands) -> Tensor:

@@ -6,10 +6,9 @@ import torch
 
 import halfwide as hw
 from halfwide import hardware
-from halfwide.cli import output
+from halfwide.cli import cases, output
 from halfwide.dispatch import tables
-from halfwide.dispatch.options import active
-from halfwide.gemm.problem import HALF_TYPES, Request, describe
+from halfwide.gemm.problem import HALF_TYPES
 from halfwide.gemm.routes import MM
 
 _TYPICAL = {
@@ -24,9 +23,7 @@ def _route_states(device: torch.device) -> list[dict[str, Any]]:
     states = []
     for route in MM.routes.values():
         for dtype in HALF_TYPES:
-            operand = torch.empty(64, 64, dtype=dtype, device=device)
-            request = Request(torch.float32, True, False, False, active.token)
-            problem = describe(operand, operand, None, None, request, hardware.from_device(device))
+            problem = cases.problem(cases.Case(64, 64, 64, dtype), hardware.from_device(device), device)
             refusal = route.refuse(problem) or route.probe(problem)
             name = str(dtype).removeprefix("torch.")
             states.append({"op": MM.name, "route": route.name, "dtype": name, "refusal": refusal})

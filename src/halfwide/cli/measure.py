@@ -13,7 +13,6 @@ from halfwide.cli.cases import Case
 from halfwide.cli.workloads import Suite
 from halfwide.gemm.reference import relative_error
 
-_CHECKED_ROWS = 256
 # (tokens, out features, in features), and whether the call is batch-invariant. Each is a different way to
 # launch; the shapes are small, so that the device keeps up with the host.
 _HOST_CALLS = {
@@ -63,7 +62,7 @@ def measure(case: Case, suite: Suite, device: torch.device, limits: dict[str, fl
     with hw.options(route=suite.route or ()):
         with hw.trace() as calls:
             result, extra_bytes = _with_extra_bytes(ours, device)
-        rows = cases.spread_rows(case.m, _CHECKED_ROWS, device)
+        rows = cases.spread_rows(case.m, device)
         exact = cases.exact(case, operands._replace(a=x[rows]))
         error, finite = relative_error(result[rows], exact), bool(result.sum().isfinite())
         invariant = not case.batch_invariant or torch.equal(ours.func(x[-1:], weight, **ours.keywords), result[-1:])

@@ -18,7 +18,6 @@ from halfwide.gemm.routes import MM
 
 MIN_GAIN = 1.03  # under this, two runs disagree about the winner
 _FINALISTS = 3
-_CHECKED_ROWS = 256
 
 
 class Candidate(NamedTuple):
@@ -63,7 +62,7 @@ class _Trial:
         a, b = _random(problem.a, 1, device), _random(problem.b, problem.k**-0.5, device)
         self.out = _random(problem.out, 1, device)
         self.operands = Operands(a, b, bias, self.out)
-        self.rows = cases.spread_rows(problem.m, _CHECKED_ROWS, device)
+        self.rows = cases.spread_rows(problem.m, device)
         self.exact = cases.exact(self.case, Operands(a[self.rows], b, bias, torch.ones_like(self.out[self.rows])))
 
     def call(self, candidate: Candidate) -> Callable[[], Tensor]:

@@ -1,7 +1,6 @@
 """`halfwide tune`."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,7 +16,7 @@ from halfwide.gemm.routes import MM
 
 def _workload_problems(names: list[str] | None, small: bool, device: torch.device) -> list[Problem]:
     chosen = [case for suite in workloads.select(names, small, device).values() for case in suite.cases]
-    return [replace(cases.problem(case), hardware=hardware.from_device(device), device=device) for case in chosen]
+    return [cases.problem(case, hardware.from_device(device), device) for case in chosen]
 
 
 def _distinct(problems: list[Problem]) -> dict[str, Problem]:

@@ -71,7 +71,7 @@ def _hopper_kernel_times(problem: Problem, chunk: int) -> dict[Config, float]:
     """Each config of the Hopper kernel that can take the problem, with its estimated time."""
     if not has_gluon() or problem.out.column_stride != 1:
         return {}
-    # An edge is a narrow block of columns, which the copy engine reads at full speed only from a weight's rows.
+    # The kernel fetches an edge only from a `b` whose K is dense, as a weight's is.
     edges = problem.b.column_stride != 1
     return {
         (config := replace(tile, chunk=chunk, split=split)): _hopper_time(problem, config, step_ns)
