@@ -17,11 +17,13 @@ MAY_IMPORT = {
     "dispatch": {"hardware"},
     "gemm": {"hardware", "dispatch"},
     "head": {"hardware", "dispatch", "gemm"},
-    "nn": {"gemm", "head"},
+    "embedding": {"hardware", "dispatch"},
+    "nn": {"gemm", "head", "embedding"},
+    "optim": {"embedding"},
     "integrations": {"", "gemm"},
     "saved_trace": {"hardware", "dispatch", "gemm"},
-    "cli": {"", "saved_trace", "hardware", "dispatch", "gemm"},
-    "__init__": {"dispatch", "gemm", "head", "nn", "saved_trace"},
+    "cli": {"", "saved_trace", "hardware", "dispatch", "gemm", "embedding"},
+    "__init__": {"dispatch", "gemm", "head", "embedding", "nn", "optim", "saved_trace"},
     "__main__": {"cli"},
 }
 UNIX_ONLY = {"fcntl", "grp", "posix", "pty", "pwd", "resource", "termios", "tty"}

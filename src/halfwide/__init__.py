@@ -1,17 +1,19 @@
 """16-bit in, FP32 out. Importing halfwide touches no GPU and imports no Triton."""
 
-from halfwide import nn
+from halfwide import nn, optim
 from halfwide.dispatch.library import explain
 from halfwide.dispatch.options import options
 from halfwide.dispatch.routes import FallbackWarning, RouteError
 from halfwide.dispatch.tables import TuningWarning
 from halfwide.dispatch.trace import Call, trace
+from halfwide.embedding.bounds import BoundsWarning
 from halfwide.gemm.api import linear, mm
 from halfwide.head.api import logits
 from halfwide.saved_trace import save_trace
 
 __version__ = "0.1.0"
 __all__ = [
+    "BoundsWarning",
     "Call",
     "FallbackWarning",
     "RouteError",
@@ -21,6 +23,7 @@ __all__ = [
     "logits",
     "mm",
     "nn",
+    "optim",
     "options",
     "save_trace",
     "trace",

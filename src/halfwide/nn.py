@@ -1,6 +1,7 @@
 """Modules."""
 
+from halfwide.embedding.modules import EmbeddingBags, StorageNames
 from halfwide.gemm.modules import Linear, convert
 from halfwide.head.modules import LMHead
 
-__all__ = ["LMHead", "Linear", "convert"]
+__all__ = ["EmbeddingBags", "LMHead", "Linear", "StorageNames", "convert"]

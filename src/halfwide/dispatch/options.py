@@ -10,7 +10,12 @@ from dataclasses import asdict, dataclass, replace
 from halfwide import hardware
 
 ROUTE_NAMES = ("triton", "blas", "widen", "torch")
-ROUTES_OF_OP = {"mm": ("triton", "blas", "widen")}
+ROUTES_OF_OP = {
+    "mm": ("triton", "blas", "widen"),
+    "embedding_forward": ("triton", "torch"),
+    "embedding_update": ("triton", "torch"),
+    "embedding_sample_grad": ("triton", "torch"),
+}
 
 Selection = str | Collection[str] | Mapping[str, str | Collection[str]]
 Pairs = tuple[tuple[str, str], ...]  # (op, route)

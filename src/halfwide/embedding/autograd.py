@@ -1,0 +1,67 @@
+"""The backward pass of a lookup."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from halfwide.embedding import gradients, ops
+from halfwide.embedding.problem import Gradient, Inputs, Lookups, State
+
+
+class Context(NamedTuple):
+    """A call's arguments that take no gradient."""
+
+    state: State | None  # None when the weights get an ordinary gradient
+    directory: Tensor
+    indices: Tensor
+    offsets: Tensor
+    learning_rate: Tensor | None
+    faults: Tensor
+    request: ops.Request
+    mean: bool
+    pending: list[Gradient] | None  # where the gradient waits, if it accumulates
+    compact_directory: Tensor | None  # given if the gradient is sparse
+    unique_rows: int | None
+
+
+def _backward(ctx: Any, values: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    call: Context = ctx.call
+    trained, *saved = ctx.saved_tensors
+    lookups, request = Lookups(*saved), call.request
+    weights = trained if call.state is None else call.state.weights
+    sample_grad = None
+    if ctx.needs_input_grad[1]:  # from the rows as they are before the update
+        sample_grad = ops.sample_grad(weights, call.directory, values, lookups, request)
+    if not ctx.needs_input_grad[0]:
+        return None, sample_grad, None
+
+    gradient = Gradient(values, *lookups[:6])
+    if call.compact_directory is not None:
+        return gradients.sparse(weights, call.compact_directory, gradient, request, call.unique_rows), sample_grad, None
+    if call.state is None:
+        return gradients.dense(weights, call.directory, gradient, request), sample_grad, None
+    if call.pending is None:
+        ops.update(call.state, call.directory, gradient, request)
+    else:  # autograd may reuse the buffer
+        call.pending.append(gradient._replace(values=values.clone(memory_format=torch.contiguous_format)))
+    return torch.empty_like(trained), sample_grad, None
+
+
+class LookUp(torch.autograd.Function):
+    """`trained` is the weights if they get a gradient. With a fused optimizer it is an empty anchor.
+
+    Fused tables are held as attributes and not saved: another backward pass may update them before this one runs.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, trained: Tensor, sample_weights: Tensor | None, call: Context) -> Tensor:
+        weights = trained if call.state is None else call.state.weights
+        inputs = Inputs(weights, call.directory, call.indices, call.offsets, sample_weights, call.learning_rate)
+        out, lookups = ops.look_up_for_training(inputs, call.faults, call.request, call.mean)
+        ctx.save_for_backward(trained, *lookups)
+        ctx.call = call
+        return out
+
+    backward = staticmethod(once_differentiable(_backward))

@@ -1,0 +1,98 @@
+"""The shape of one call's input: checking it, and where each of its bags goes in the output."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from halfwide.embedding.layout import Layout
+
+MAX_LOOKUPS = 2**31 - 2**16  # positions are 32-bit, and kernels count up to a tile past the last
+INDEX_TYPES = (torch.int32, torch.int64)
+
+_captured: list[Tensor] = []  # host memory that a CUDA graph copies from at each replay
+
+
+class Batch(NamedTuple):
+    lookups: int
+    bags: int
+    size: int  # bags of one feature; with a variable batch, the most that one feature has on one rank
+    sizes: Sequence[int] | None  # of a variable batch: by feature, then by rank
+    ranks: int
+    out_shape: tuple[int, ...]
+
+    @property
+    def source_dtype(self) -> torch.dtype:
+        """The type of an offset into the output."""
+        elements = self.out_shape[0] * (self.out_shape[1] if len(self.out_shape) == 2 else 1)
+        return torch.int32 if elements < 2**31 else torch.int64
+
+
+def flatten_sizes(batch_sizes: Sequence[Sequence[int]], features: int) -> list[int]:
+    lists = isinstance(batch_sizes, list | tuple) and all(isinstance(sizes, list | tuple) for sizes in batch_sizes)
+    if not lists:
+        raise TypeError(f"batch_sizes must be a list for each feature, of a size for each rank; got {batch_sizes!r}")
+    lengths = [len(sizes) for sizes in batch_sizes]
+    if len(lengths) != features or not 0 < min(lengths) == max(lengths):
+        raise ValueError(f"batch_sizes must hold {features} lists with one size for each rank, got lengths {lengths}")
+    return [size for sizes in batch_sizes for size in sizes]
+
+
+def _check_vector(name: str, tensor: Tensor, device: torch.device) -> None:
+    if tensor.dim() != 1:
+        raise ValueError(f"{name} must have one dimension, got shape {tuple(tensor.shape)}")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but the tables are on {device}")
+
+
+def check_inputs(device: torch.device, indices: Tensor, offsets: Tensor, sample_weights: Tensor | None) -> None:
+    for name, tensor in (("indices", indices), ("offsets", offsets)):
+        _check_vector(name, tensor, device)
+        if tensor.dtype not in INDEX_TYPES:
+            raise TypeError(f"{name} must be int32 or int64, got {tensor.dtype}")
+    if sample_weights is not None:
+        _check_vector("per_sample_weights", sample_weights, device)
+        if sample_weights.shape != indices.shape:
+            raise ValueError(f"per_sample_weights has {sample_weights.numel()} values for {indices.numel()} indices")
+
+
+def measure(layout: Layout, lookups: int, offsets: int, sizes: Sequence[int] | None) -> Batch:
+    """Describe a call from the lengths of its indices and offsets, or say why they don't fit the layout."""
+    features, bags = len(layout.features), offsets - 1
+    if lookups > MAX_LOOKUPS or bags > MAX_LOOKUPS:
+        raise ValueError(f"one call takes at most {MAX_LOOKUPS} indices and as many bags, got {lookups} and {bags}")
+    if sizes is None:
+        if bags < 0 or bags % features:
+            raise ValueError(f"offsets must have {features} * batch + 1 entries for {features} features, got {offsets}")
+        size, ranks = bags // features, 1
+        shape: tuple[int, ...] = (size, layout.columns[-1])
+    else:
+        if any(not isinstance(size, int | torch.SymInt) or size < 0 for size in sizes):
+            raise ValueError(f"batch_sizes must be integers that are not negative, got {list(sizes)}")
+        if sum(sizes) != bags:
+            raise ValueError(
+                f"batch_sizes add up to {sum(sizes)} bags, but offsets has {offsets} entries, not one more"
+            )
+        size, ranks = max(sizes), len(sizes) // features
+        shape = (sum(size * layout.feature_widths[block // ranks] for block, size in enumerate(sizes)),)
+    return Batch(lookups, bags, size, sizes, ranks, (lookups, layout.widths[0]) if layout.pooling == "none" else shape)
+
+
+def blocks(layout: Layout, batch: Batch, device: torch.device) -> Tensor | None:
+    """For each feature and rank of a variable batch: its first bag, its bags, and where its output starts."""
+    if batch.sizes is None:
+        return None
+    starts, end = [0] * len(batch.sizes), 0
+    for rank, feature in itertools.product(range(batch.ranks), range(len(layout.features))):
+        block = feature * batch.ranks + rank
+        starts[block], end = end, end + batch.sizes[block] * layout.feature_widths[feature]
+    rows = list(zip(itertools.accumulate(batch.sizes, initial=0), batch.sizes, starts, strict=False))
+    on_host = torch.tensor(rows, dtype=torch.int64, device="cpu")
+    if device.type != "cuda":
+        return on_host.to(device)
+    on_host = on_host.pin_memory()  # a copy from pageable memory may wait for the device
+    if torch.cuda.is_current_stream_capturing():
+        _captured.append(on_host)
+    return on_host.to(device, non_blocking=True)

@@ -1,0 +1,125 @@
+"""The optimizers and the rounding of the `torch` route. `kernels/optimizers.py` has the same functions."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from halfwide.embedding.optimizers import Rule
+
+Rows = tuple[Tensor, Any, Any]  # weights, then the moments: [rows, width], [rows, 1] or None
+
+
+class Step(NamedTuple):
+    rule: Rule
+    lr: Tensor
+    number: Tensor  # counts from 1
+
+
+def _over(numerator: Tensor, denominator: Tensor) -> Tensor:
+    return torch.where(denominator == 0, 0.0, numerator / denominator)
+
+
+def _norm(rows: Tensor) -> Tensor:
+    return rows.square().sum(1, keepdim=True).sqrt()
+
+
+def _mean_square(rows: Tensor) -> Tensor:
+    return rows.square().mean(1, keepdim=True)
+
+
+def _warmth(beta: float, step: Step) -> Tensor:
+    """1 - beta^t, without the cancellation."""
+    return -torch.expm1(step.number * (math.log(beta) if beta else -math.inf))
+
+
+def gradient(w: Tensor, g: Tensor, m: None, v: None, step: Step) -> Rows:
+    return g, m, v
+
+
+def sgd(w: Tensor, g: Tensor, m: None, v: None, step: Step) -> Rows:
+    return w - step.lr * g, m, v
+
+
+def adagrad(w: Tensor, g: Tensor, m: Tensor, v: None, step: Step) -> Rows:
+    m = m + g * g
+    return w - step.lr * _over(g, m.sqrt() + step.rule.eps), m, v
+
+
+def rowwise_adagrad(w: Tensor, g: Tensor, m: Tensor, v: None, step: Step) -> Rows:
+    rule = step.rule
+    g = g + rule.l2 * w
+    m = m + _mean_square(g)
+    w = (1 - step.lr * rule.decay) * w - _over(step.lr, m.sqrt() + rule.eps) * g
+    if rule.max_norm:
+        w = w * (rule.max_norm / _norm(w)).clamp(max=1)
+    return w, m, v
+
+
+def _adam_direction(w: Tensor, g: Tensor, m: Tensor, v: Tensor, step: Step) -> Rows:
+    rule = step.rule
+    m = rule.beta1 * m + (1 - rule.beta1) * g
+    v = rule.beta2 * v + (1 - rule.beta2) * (_mean_square(g) if v.shape[1] == 1 else g * g)
+    spread = (v / _warmth(rule.beta2, step)).sqrt() + rule.eps
+    return _over(m / _warmth(rule.beta1, step), spread) + rule.decay * w, m, v
+
+
+def adam(w: Tensor, g: Tensor, m: Tensor, v: Tensor, step: Step) -> Rows:
+    u, m, v = _adam_direction(w, g, m, v, step)
+    return w - step.lr * u, m, v
+
+
+def lamb(w: Tensor, g: Tensor, m: Tensor, v: Tensor, step: Step) -> Rows:
+    u, m, v = _adam_direction(w, g, m, v, step)
+    return w - step.lr * _over(_norm(w), _norm(u)) * u, m, v
+
+
+def lars(w: Tensor, g: Tensor, m: Tensor, v: None, step: Step) -> Rows:
+    rule, norm = step.rule, _norm(w)
+    m = rule.beta1 * m + step.lr * rule.eta * _over(norm, _norm(g) + rule.decay * norm) * (g + rule.decay * w)
+    return w - m, m, v
+
+
+BY_RULE: dict[str, Callable[..., Rows]] = {
+    "gradient": gradient,
+    "sgd": sgd,
+    "adagrad": adagrad,
+    "rowwise_adagrad": rowwise_adagrad,
+    "adam": adam,
+    "rowwise_adam": adam,
+    "lamb": lamb,
+    "rowwise_lamb": lamb,
+    "lars": lars,
+}
+
+_WORD = 0xFFFFFFFF
+
+
+def _mix(word: Tensor) -> Tensor:
+    """MurmurHash3's 32-bit finaliser, on int64 tensors."""
+    word = word & _WORD
+    word = (word ^ word >> 16) * 0x85EBCA6B & _WORD
+    word = (word ^ word >> 13) * 0xC2B2AE35 & _WORD
+    return word ^ word >> 16
+
+
+def noise(seed: Tensor, step: Tensor, keys: Tensor, width: int) -> Tensor:
+    """32 uniform bits for each element of these rows."""
+    salt = _mix(_mix(seed ^ seed >> 32) + step)
+    columns = _mix(torch.arange(1, width + 1, device=keys.device)) | 1
+    return _mix(keys.long() ^ salt)[:, None] * columns & _WORD
+
+
+def rounded(rows: Tensor, dtype: torch.dtype, bits: Tensor | None) -> Tensor:
+    """Round FP32 to a table's type: to nearest, or up with a chance equal to the fraction that is dropped."""
+    limits = torch.finfo(dtype)
+    if dtype.itemsize == 1:  # most FP8 types have no infinity, and overflow to NaN
+        rows = rows.clamp(-limits.max, limits.max)
+    if bits is not None:
+        # Scaled so that the type's subnormals are FP32's, the same count of bits is dropped at every magnitude.
+        scale, dropped = 2.0**-126 / limits.smallest_normal, 23 + int(math.log2(limits.eps))
+        words = (rows * scale).view(torch.int32) + (bits >> 32 - dropped).int()
+        rows = torch.where(rows.isnan(), rows, (words & -1 << dropped).view(torch.float32) * (1 / scale))
+    return rows.to(dtype)

@@ -1,0 +1,134 @@
+"""The fused optimizers as users name them, and the one flat record that routes read."""
+
+import functools
+import json
+import math
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
+
+ROW, ELEMENT = "row", "element"
+
+# What each rule keeps as its first and its second moment: nothing, a value for each row, or one for each element.
+MOMENTS: dict[str, tuple[str | None, str | None]] = {
+    "gradient": (None, None),  # stores the summed gradient in place of the row
+    "sgd": (None, None),
+    "adagrad": (ELEMENT, None),
+    "rowwise_adagrad": (ROW, None),
+    "adam": (ELEMENT, ELEMENT),
+    "rowwise_adam": (ELEMENT, ROW),
+    "lamb": (ELEMENT, ELEMENT),
+    "rowwise_lamb": (ELEMENT, ROW),
+    "lars": (ELEMENT, None),
+}
+
+
+class Rule(NamedTuple):
+    name: str
+    eps: float = 0.0
+    beta1: float = 0.0
+    beta2: float = 0.0
+    decay: float = 0.0
+    l2: float = 0.0  # rowwise Adagrad's decay when it goes through the gradient
+    max_norm: float = 0.0  # 0 is no limit
+    eta: float = 0.0
+    max_gradient: float | None = None
+    stochastic: bool = False
+
+
+def encode(rule: Rule) -> str:
+    return json.dumps(rule)
+
+
+@functools.lru_cache(maxsize=256)
+def decode(token: str) -> Rule:
+    return Rule(*json.loads(token))
+
+
+def check_number(name: str, value: object, below: float = math.inf) -> float:
+    if isinstance(value, bool) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not 0 <= (number := float(value)) < below:
+        raise ValueError(f"{name} must be at least 0 and below {below}, got {value!r}")
+    return number
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """Each looked-up row gets one update from its summed gradient g. Other rows neither move nor decay."""
+
+    lr: float = 0.01
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if name not in ("rowwise", "decoupled") and (name, value) != ("max_norm", None):
+                below = 1.0 if name in ("beta1", "beta2") else math.inf
+                object.__setattr__(self, name, check_number(name, value, below))
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    """w -= lr * g"""
+
+
+@dataclass(frozen=True)
+class Adagrad(Optimizer):
+    """s += g^2; w -= lr * g / (sqrt(s) + eps)"""
+
+    eps: float = 1e-8
+
+
+@dataclass(frozen=True)
+class RowwiseAdagrad(Optimizer):
+    """Adagrad with one s for each row, fed the mean of g^2. Decay is L2 unless `decoupled`."""
+
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    decoupled: bool = False
+    max_norm: float | None = None
+
+
+@dataclass(frozen=True)
+class _TwoMoments(Optimizer):
+    beta1: float = 0.9
+    beta2: float = 0.999
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    rowwise: bool = False
+
+
+@dataclass(frozen=True)
+class Adam(_TwoMoments):
+    """Adam with decoupled decay. `rowwise` keeps one second moment for each row."""
+
+
+@dataclass(frozen=True)
+class LAMB(_TwoMoments):
+    """Adam's direction, scaled to lr times the row's norm."""
+
+
+@dataclass(frozen=True)
+class LARS(Optimizer):
+    """a = lr * eta * |w| / (|g| + weight_decay * |w|); m = momentum * m + a * (g + weight_decay * w); w -= m"""
+
+    momentum: float = 0.9
+    eta: float = 0.001
+    weight_decay: float = 0.0
+
+
+def rule_of(optimizer: Optimizer | None) -> Rule:
+    match optimizer:
+        case None:
+            return Rule("gradient")
+        case SGD():
+            return Rule("sgd")
+        case Adagrad():
+            return Rule("adagrad", optimizer.eps)
+        case RowwiseAdagrad():
+            decay, l2 = (optimizer.weight_decay, 0.0) if optimizer.decoupled else (0.0, optimizer.weight_decay)
+            return Rule("rowwise_adagrad", optimizer.eps, decay=decay, l2=l2, max_norm=optimizer.max_norm or 0.0)
+        case Adam() | LAMB():
+            name = ("rowwise_" if optimizer.rowwise else "") + ("adam" if isinstance(optimizer, Adam) else "lamb")
+            return Rule(name, optimizer.eps, optimizer.beta1, optimizer.beta2, optimizer.weight_decay)
+        case LARS():
+            return Rule("lars", beta1=optimizer.momentum, decay=optimizer.weight_decay, eta=optimizer.eta)
+    raise TypeError(f"optimizer must be one of halfwide.optim's, such as SGD(lr=0.1), or None; got {optimizer!r}")

@@ -1,0 +1,75 @@
+"""What a plan is made for, and the tensors that its launcher gets."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from halfwide.embedding.layout import Layout
+from halfwide.hardware import Hardware
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The count of lookups changes with every batch, so a plan serves all counts between two powers of two."""
+
+    layout: Layout
+    dtype: torch.dtype
+    most_lookups: int
+    hardware: Hardware
+    device: torch.device
+    short_bags: bool = False  # about one lookup in each
+    training: bool = False
+    rule: str | None = None
+    clips: bool = False
+    stochastic: bool = False
+
+    def __str__(self) -> str:
+        table_type, out_type = (str(dtype).removeprefix("torch.") for dtype in (self.dtype, self.layout.out_dtype))
+        parts = f"{self.layout}, {table_type} -> {out_type}", f"pooling {self.layout.pooling}", self.rule
+        return f"{', '.join(filter(None, parts))}, up to {self.most_lookups} lookups, on {self.hardware.arch}"
+
+
+class Inputs(NamedTuple):
+    weights: Tensor
+    directory: Tensor
+    indices: Tensor
+    offsets: Tensor
+    sample_weights: Tensor | None
+    learning_rate: Tensor | None
+
+
+class Lookups(NamedTuple):
+    """What the forward pass leaves for the backward. Either route reads what the other wrote."""
+
+    sorted_keys: Tensor
+    order: Tensor  # the position of each sorted key; equal keys keep their order
+    sources: Tensor  # by position: where the lookup's row of the output, and so of its gradient, starts
+    scales: Tensor | None  # by position: the per-sample weight, over the bag's length under mean pooling
+    learning_rate: Tensor | None  # as it was during the forward pass
+    halt: Tensor | None  # if not zero, the batch had a fatal fault and must change nothing
+    keys: Tensor  # by position
+    offsets: Tensor  # repaired
+
+
+class State(NamedTuple):
+    """What an update changes, and the seed of its rounding."""
+
+    weights: Tensor
+    first_moment: Tensor | None = None
+    second_moment: Tensor | None = None
+    steps: Tensor | None = None
+    seed: Tensor | None = None
+
+
+class Gradient(NamedTuple):
+    """The output's gradient, with the lookups that carry it to rows."""
+
+    values: Tensor
+    sorted_keys: Tensor
+    order: Tensor
+    sources: Tensor
+    scales: Tensor | None
+    learning_rate: Tensor | None
+    halt: Tensor | None

@@ -1,0 +1,1 @@
+build_forward = build_update = build_sample_grad = None
