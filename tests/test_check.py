@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from halfwide.cli import cases
+from halfwide.cli import bag_cases, cases
+from halfwide.embedding import reference
 from halfwide.gemm import widen
 from tests.support.commands import run, run_json
 
@@ -11,16 +12,25 @@ from tests.support.commands import run, run_json
 @pytest.fixture(autouse=True)
 def _small_cases_only(monkeypatch):
     monkeypatch.setattr(cases, "GPU_CASES", ())
+    monkeypatch.setattr(bag_cases, "GPU_CASES", ())
+
+
+@pytest.fixture
+def _products_only(monkeypatch):
+    monkeypatch.setattr(bag_cases, "CASES", ())
 
 
 def test_a_sound_library_passes(tmp_path):
     report = run_json("check", "--report", tmp_path / "report.md")
     assert report["passed"]
     assert [row["status"] for row in report["outcomes"] if row["route"] == "widen"] == ["right"] * len(cases.CASES)
+    bags = [row for row in report["outcomes"] if (row["op"], row["route"]) == ("embedding", "torch")]
+    assert [(row["status"], row["error"] <= 1) for row in bags] == [("right", True)] * len(bag_cases.CASES)
     assert all(row["detail"] for row in report["outcomes"] if row["status"] == "refused")
     text = (tmp_path / "report.md").read_text()
     assert text.startswith("# halfwide check: passed")
     assert torch.__version__ in text
+    assert f"| embedding | torch | {len(bag_cases.CASES)} | 0 | 0 | 0 | 0 |" in text
 
 
 def test_no_operand_is_a_denormal_that_a_sound_mi200_would_flush():
@@ -41,6 +51,7 @@ def crashes(wide):
     raise RuntimeError("hipErrorIllegalAddress")
 
 
+@pytest.mark.usefixtures("_products_only")
 @pytest.mark.parametrize(
     ("fault", "finding"),
     [(rounds, "relative error"), (writes_past_the_row, "other than its output"), (crashes, "hipErrorIllegalAddress")],
@@ -54,6 +65,7 @@ def test_a_planted_fault_fails_it(fault, finding, tmp_path, monkeypatch):
     assert finding in text
 
 
+@pytest.mark.usefixtures("_products_only")
 def test_bits_that_follow_the_batch_fail_it(tmp_path, monkeypatch):
     stock_run = cases.run
     monkeypatch.setattr(
@@ -61,3 +73,17 @@ def test_bits_that_follow_the_batch_fail_it(tmp_path, monkeypatch):
     )
     run("check", "--report", tmp_path / "report.md", status=1)
     assert "other bits when it is run alone" in (tmp_path / "report.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("update", "status", "finding"),
+    [(lambda *args: None, "wrong", "where float64 gives"), (lambda *args: crashes(None), "crashed", "hipError")],
+)
+def test_a_fault_in_an_embedding_update_fails_it(update, status, finding, tmp_path, monkeypatch):
+    monkeypatch.setattr(cases, "CASES", ())
+    monkeypatch.setattr(bag_cases, "CASES", bag_cases.CASES[:1])
+    monkeypatch.setattr(reference, "update", update)
+    run("check", "--report", tmp_path / "report.md", status=1)
+    text = (tmp_path / "report.md").read_text()
+    assert f"## {status}: embedding on torch, {bag_cases.CASES[0]}" in text
+    assert finding in text

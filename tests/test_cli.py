@@ -40,11 +40,21 @@ def test_a_version_1_head_still_loads():
 
 def test_doctor():
     report = run_json("doctor")
-    states = {(state["route"], state["dtype"]): state["refusal"] for state in report["routes"]}
+    states = {(state["op"], state["route"], state["dtype"]): state["refusal"] for state in report["routes"]}
     assert report["versions"]["torch"] == torch.__version__
-    assert (len(states), states["widen", "bfloat16"]) == (6, None)
-    assert torch.cuda.is_available() or "GPU" in states["triton", "float16"]
+    assert (len(states), states["mm", "widen", "bfloat16"]) == (14, None)
+    assert torch.cuda.is_available() or "GPU" in states["mm", "triton", "float16"]
     assert "Typical calls" in run("doctor").stdout
+
+
+def test_doctor_on_embeddings():
+    report, on_gpu = run_json("doctor"), torch.cuda.is_available()
+    states = {(row["route"], row["dtype"]): row["refusal"] for row in report["routes"] if row["op"] == "embedding"}
+    assert states["torch", "float8_e4m3fn"] is None
+    assert "not torch.float8_e4m3fn" in states["triton", "float8_e4m3fn"]
+    assert states["triton", "bfloat16"] is None if on_gpu else "GPU" in states["triton", "bfloat16"]
+    routes = {call["call"]: call["route"] for call in report["typical_calls"]}
+    assert routes["embedding bags"] == ("triton" if on_gpu else "torch")
 
 
 def test_explain():

@@ -12,6 +12,8 @@ from halfwide.cli.bag_oracle import Batch, Model
 from halfwide.cli.bag_verdicts import Verdict, judge_step
 from halfwide.cli.estimates import GRID
 
+FAMILY = "embedding"  # how reports name the three ops together
+
 # Rates are large and decay is strong, so that every term of a formula stands far above the rounding of a BF16 row.
 OPTIMIZERS: dict[str, hw.optim.Optimizer] = {
     "sgd": hw.optim.SGD(lr=0.3),

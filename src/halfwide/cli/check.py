@@ -1,7 +1,10 @@
 """`halfwide check`: every route on this device, against float64."""
 
+import functools
+import itertools
 import os
 import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,17 +13,33 @@ import typer
 
 import halfwide as hw
 from halfwide import hardware
-from halfwide.cli import cases, output
+from halfwide.cli import bag_cases, cases, output
+from halfwide.cli.bag_verdicts import Verdict
 from halfwide.cli.cases import Case
+from halfwide.embedding.routes import FORWARD
 from halfwide.gemm.routes import MM
 
 
-def _outcome(case: Case, route: str, device: torch.device) -> dict[str, Any]:
+def _judge_product(case: Case, route: str, device: torch.device) -> Verdict:
+    call, error, fault = cases.verify(case, device)
+    return Verdict([call], error / cases.tolerance(case, route), fault)
+
+
+def _work(device: torch.device) -> Iterator[tuple[str, str, str, Callable[[], Verdict]]]:
+    """Each op, route and case, with the function that runs it. One case of "embedding" runs all the embedding ops."""
+    on_gpu = device.type == "cuda"
+    for route, case in itertools.product(MM.routes, (*cases.CASES, *(cases.GPU_CASES if on_gpu else ()))):
+        yield MM.name, route, str(case), functools.partial(_judge_product, case, route, device)
+    for route, bags in itertools.product(FORWARD.routes, (*bag_cases.CASES, *(bag_cases.GPU_CASES if on_gpu else ()))):
+        yield bag_cases.FAMILY, route, str(bags), functools.partial(bag_cases.verify, bags, device)
+
+
+def _outcome(op: str, route: str, case: str, judge: Callable[[], Verdict]) -> dict[str, Any]:
     """One case's status: right, wrong, crashed, refused by the route, or skipped for want of memory."""
-    row = {"op": MM.name, "route": route, "case": str(case), "config": None, "error": None, "detail": None}
+    row = {"op": op, "route": route, "case": case, "config": None, "error": None, "detail": None}
     try:
         with hw.options(route=route, strict=True):
-            verdict = cases.verify(case, device)
+            verdict = judge()
     except hw.RouteError as refusal:
         return row | {"status": "refused", "detail": refusal.reason}
     except torch.OutOfMemoryError:
@@ -29,20 +48,20 @@ def _outcome(case: Case, route: str, device: torch.device) -> dict[str, Any]:
         return row | {"status": "crashed", "detail": traceback.format_exc(limit=-3)}
     return row | {
         "status": "wrong" if verdict.fault else "right",
-        "config": verdict.call.config and str(verdict.call.config),
-        "error": None if verdict.fault else verdict.error / cases.tolerance(case, route),
+        "config": " / ".join(dict.fromkeys(str(call.config) for call in verdict.calls if call.config)) or None,
+        "error": None if verdict.fault else verdict.error,
         "detail": verdict.fault,
     }
 
 
 def _summary(outcomes: list[dict[str, Any]]) -> list[list[str]]:
     rows = []
-    for route in MM.routes:
-        own = [row for row in outcomes if row["route"] == route]
+    for (op, route), group in itertools.groupby(outcomes, lambda row: (row["op"], row["route"])):
+        own = list(group)
         statuses = [row["status"] for row in own]
         worst = max((row["error"] for row in own if row["status"] == "right"), default=None)
         counts = (str(statuses.count(status)) for status in ("right", "wrong", "crashed", "refused", "skipped"))
-        rows.append([MM.name, route, *counts, "" if worst is None else f"{worst:.0%}"])
+        rows.append([op, route, *counts, "" if worst is None else f"{worst:.0%}"])
     return rows
 
 
@@ -53,9 +72,13 @@ def _failures(outcomes: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [row for row in outcomes if row["status"] in ("wrong", "crashed")]
 
 
+def _title(row: dict[str, Any]) -> str:
+    return f"{row['op']} on {row['route']}, {row['case']}"
+
+
 def _not_run(outcomes: list[dict[str, Any]]) -> list[str]:
     rows = [row for row in outcomes if row["status"] in ("refused", "skipped")]
-    return list(dict.fromkeys(f"{row['route']} {row['status']}: {row['detail']}" for row in rows))
+    return list(dict.fromkeys(f"{row['op']} on {row['route']} {row['status']}: {row['detail']}" for row in rows))
 
 
 def _markdown(report: dict[str, Any]) -> str:
@@ -65,7 +88,7 @@ def _markdown(report: dict[str, Any]) -> str:
     lines += ["```", "", *(f"| {' | '.join(row)} |" for row in (_COLUMNS, ["-"] * len(_COLUMNS), *_summary(outcomes)))]
     lines += ["", *(f"- {line}" for line in _not_run(outcomes))]
     for row in _failures(outcomes):
-        lines += ["", f"## {row['status']}: {row['route']}, {row['case']}", "", f"Config: {row['config']}"]
+        lines += ["", f"## {row['status']}: {_title(row)}", "", f"Config: {row['config']}"]
         lines += ["", "```", row["detail"].strip(), "```"]
     return "\n".join(lines) + "\n"
 
@@ -79,9 +102,7 @@ def check(
         if report_path.is_dir() or not os.access(report_path.parent, os.W_OK):
             raise ValueError(f"--report needs a file in a folder that can be written, got {report_path}")
     device, report = hardware.default_device(), output.environment()
-    chosen = (*cases.CASES, *(cases.GPU_CASES if device.type == "cuda" else ()))
-    work = [(case, route) for route in MM.routes for case in chosen]
-    outcomes = [_outcome(case, route, device) for case, route in output.progress(work, "Checking")]
+    outcomes = [_outcome(*job) for job in output.progress(list(_work(device)), "Checking")]
     report |= {"passed": not _failures(outcomes), "outcomes": outcomes}
     report_path.write_text(_markdown(report), encoding="utf-8")
 
@@ -93,7 +114,7 @@ def check(
         for line in _not_run(outcomes):
             output.console.print(line)
         for row in _failures(outcomes):
-            output.console.print(f"{row['status'].upper()} {row['route']}, {row['case']}: {row['detail'].strip()}")
+            output.console.print(f"{row['status'].upper()} {_title(row)}: {row['detail'].strip()}")
     output.messages.print(f"{'Passed' if report['passed'] else 'FAILED'}. The report is in {report_path}")
     if not report["passed"]:
         raise typer.Exit(1)

@@ -1,13 +1,19 @@
 """`halfwide doctor`."""
 
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 import halfwide as hw
 from halfwide import hardware
-from halfwide.cli import cases, output
+from halfwide.cli import bag_cases, cases, output
 from halfwide.dispatch import tables
+from halfwide.dispatch.routes import Route
+from halfwide.embedding import layout
+from halfwide.embedding.problem import Problem
+from halfwide.embedding.routes import FORWARD
 from halfwide.gemm.problem import HALF_TYPES
 from halfwide.gemm.routes import MM
 
@@ -16,30 +22,38 @@ _TYPICAL = {
     "prompt projection": ((2048, 2048, 64), False),
     "batch_invariant": ((2048, 2048, 64), True),
 }
+_TABLES = ((1000, 128),) * 4
 
 
-def _route_states(device: torch.device) -> list[dict[str, Any]]:
-    """Whether each route takes an ordinary product with an FP32 result. Reasons include their remedy."""
-    states = []
-    for route in MM.routes.values():
-        for dtype in HALF_TYPES:
-            problem = cases.problem(cases.Case(64, 64, 64, dtype), hardware.from_device(device), device)
-            refusal = route.refuse(problem) or route.probe(problem)
-            name = str(dtype).removeprefix("torch.")
-            states.append({"op": MM.name, "route": route.name, "dtype": name, "refusal": refusal})
-    return states
+def _state(op: str, route: Route[Any], problem: Any, dtype: torch.dtype) -> dict[str, Any]:
+    refusal = route.refuse(problem) or route.probe(problem)
+    return {"op": op, "route": route.name, "dtype": str(dtype).removeprefix("torch."), "refusal": refusal}
 
 
-def _typical_calls(device: torch.device) -> list[dict[str, Any]]:
-    calls: list[dict[str, Any]] = []
+def _route_states(device: torch.device) -> Iterator[dict[str, Any]]:
+    """Whether each route takes an ordinary call with an FP32 result. Reasons include their remedy."""
+    card, shape = hardware.from_device(device), layout.make(_TABLES, None, "sum", torch.float32)
+    for product, dtype in itertools.product(MM.routes.values(), HALF_TYPES):
+        yield _state(MM.name, product, cases.problem(cases.Case(64, 64, 64, dtype), card, device), dtype)
+    # The embedding ops all refuse for the same reasons, so the forward pass speaks for them.
+    for lookup, dtype in itertools.product(FORWARD.routes.values(), (*layout.KERNEL_TYPES, torch.float8_e4m3fn)):
+        yield _state(bag_cases.FAMILY, lookup, Problem(shape, dtype, 1024, card, device), dtype)
+
+
+def _explained(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+    try:
+        call = hw.explain(function, *args, **kwargs)
+    except hw.RouteError as error:
+        return {"call": name, "route": None, "why": str(error)}
+    return {"call": name, "route": call.route, "why": call.why}
+
+
+def _typical_calls(device: torch.device) -> Iterator[dict[str, Any]]:
     for name, ((m, n, k), batch_invariant) in _TYPICAL.items():
         x, weight = (torch.empty(rows, k, dtype=torch.bfloat16, device=device) for rows in (m, n))
-        try:
-            call = hw.explain(hw.linear, x, weight, batch_invariant=batch_invariant)
-            calls.append({"call": name, "route": call.route, "why": call.why})
-        except hw.RouteError as error:
-            calls.append({"call": name, "route": None, "why": str(error)})
-    return calls
+        yield _explained(name, hw.linear, x, weight, batch_invariant=batch_invariant)
+    case = bag_cases.BagCase(_TABLES, "rowwise_adagrad", bags=512, length=20, dtype=torch.float16)
+    yield _explained("embedding bags", bag_cases.make_bags(case, device), *bag_cases.make_batch(case, device)[:2])
 
 
 def _advice() -> list[str]:
@@ -56,8 +70,8 @@ def doctor(as_json: output.AsJson = False) -> None:
     report: dict[str, Any] = output.environment() | {
         "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
         "tuning_tables": [source for source, _ in tables.loaded(hardware.from_device(device))],
-        "routes": _route_states(device),
-        "typical_calls": _typical_calls(device),
+        "routes": list(_route_states(device)),
+        "typical_calls": list(_typical_calls(device)),
         "advice": _advice(),
     }
     if as_json:
