@@ -16,10 +16,14 @@ from halfwide.dispatch.toolchain import interpreting
 _ROCM = torch.version.hip is not None
 
 
+def _is_large(tensor: torch.Tensor) -> bool:
+    """AMD binaries use 32-bit buffer loads unless the storage passes 2 GiB. CPU tensors may be standing in for one."""
+    return tensor.untyped_storage().nbytes() >= 2**31
+
+
 def tensor_key(tensor: torch.Tensor) -> Hashable:
     """Two tensors with equal keys can share a plan and a compiled kernel."""
-    # AMD binaries use 32-bit buffer loads unless the storage passes 2 GiB. CPU tensors may be standing in for one.
-    large = (_ROCM or tensor.is_cpu) and tensor.untyped_storage().nbytes() >= 2**31
+    large = (_ROCM or tensor.is_cpu) and _is_large(tensor)
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % 16, large
 
 
@@ -31,6 +35,19 @@ def make_allocator(rows: int, columns: int, dtype: torch.dtype, device: torch.de
     def allocate() -> torch.Tensor:
         if index is not None and torch._C._cuda_getDevice() == index:
             return empty_on_gpu(shape, strides, dtype)
+        return torch.empty(shape, dtype=dtype, device=device)
+
+    return allocate
+
+
+def make_vector_allocator(device: torch.device) -> Callable[[Sequence[int], torch.dtype], torch.Tensor]:
+    """The same for shapes that change from call to call, of up to two dimensions."""
+    index = device.index if device.type == "cuda" else None
+    empty_on_gpu: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+    def allocate(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        if index is not None and torch._C._cuda_getDevice() == index:
+            return empty_on_gpu(tuple(shape), (*shape[1:], 1) if shape else (), dtype)
         return torch.empty(shape, dtype=dtype, device=device)
 
     return allocate
@@ -80,5 +97,40 @@ def make_launcher(
             run, encode, function, metadata, stream_of, ordinal = direct
             arguments = encode(leading) if encode else leading
             run(columns, rows, 1, stream_of(ordinal), function, metadata, None, None, None, *arguments, *trailing)
+
+    return launch
+
+
+def make_open_launcher(
+    kernel: Any, device: torch.device, fixed: Mapping[str, Any], options: Mapping[str, Any]
+) -> Callable[..., None]:
+    """`make_launcher` for sizes that change with every call. The result takes a count of programs first.
+
+    Leading integers must fit in 32 bits, and be in the kernel's `do_not_specialize`. `fixed` may hold spare names.
+    """
+    from triton import knobs
+    from triton.runtime import driver
+
+    trailing = tuple(fixed[name] for name in kernel.arg_names if name in fixed)
+    index = device.index if device.type == "cuda" else None
+    minds_sizes, hooks = _ROCM or index is None, knobs.runtime
+    direct: dict[Hashable, tuple[Any, ...]] = {}
+
+    def launch(programs: int, *leading: Any) -> None:
+        if not programs:
+            return
+        if index is not None and torch._C._cuda_getDevice() != index:
+            with torch.cuda.device(index):
+                return launch(programs, *leading)
+        sizes = minds_sizes and tuple(isinstance(value, torch.Tensor) and _is_large(value) for value in leading)
+        known, hook = direct.get(sizes), hooks.launch_enter_hook
+        if known and not getattr(hook, "calls", hook):
+            run, function, metadata, stream_of, ordinal = known
+            run(programs, 1, 1, stream_of(ordinal), function, metadata, None, None, None, *leading, *trailing)
+            return
+        binary = kernel[programs,](*leading, *trailing, **options)
+        if not interpreting():
+            stream_of, ordinal = driver.active.get_current_stream, driver.active.get_current_device()
+            direct[sizes] = binary.run, binary.function, binary.packed_metadata, stream_of, ordinal
 
     return launch

@@ -14,7 +14,8 @@ MOST_MERGED = 2**16  # lookups up to which two launches of our own beat the seve
 MAX_WINDOW = 128
 
 
-class Tile(NamedTuple):
+@dataclass(frozen=True)
+class Tile:
     block: int  # the padded width
     rows: int
     depth: int  # loads of that many rows in flight at once
@@ -49,13 +50,17 @@ class UpdateConfig:
         return f"{'; '.join(map(str, self.groups))}; windows of {self.window}"
 
 
+def lanes(problem: Problem) -> int:
+    """The interpreter has no waves, and gets the tiles of the narrower kind."""
+    return problem.hardware.wave_size if problem.hardware.is_gpu else 32
+
+
 def _groups(problem: Problem, per_lane: int, depth: int, warps: int = 1) -> tuple[Group, ...]:
     """Each lane holds `per_lane` elements of a tile, so narrow rows go many to a wave."""
-    lanes = problem.hardware.wave_size if problem.hardware.is_gpu else 32
     counts = sorted(collections.Counter(map(block_of, problem.layout.feature_widths)).items())
     groups = []
-    for wide, waves in ((False, warps), (True, WIDE_THREADS // lanes)):
-        threads = waves * lanes
+    for wide, waves in ((False, warps), (True, WIDE_THREADS // lanes(problem))):
+        threads = waves * lanes(problem)
         tiles = tuple(
             Tile(block, max(1, min(threads, threads * per_lane // block)), depth, features)
             for block, features in counts

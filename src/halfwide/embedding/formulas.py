@@ -115,8 +115,9 @@ def noise(seed: Tensor, step: Tensor, keys: Tensor, width: int) -> Tensor:
 def rounded(rows: Tensor, dtype: torch.dtype, bits: Tensor | None) -> Tensor:
     """Round FP32 to a table's type: to nearest, or up with a chance equal to the fraction that is dropped."""
     limits = torch.finfo(dtype)
-    if dtype.itemsize == 1:  # most FP8 types have no infinity, and overflow to NaN
-        rows = rows.clamp(-limits.max, limits.max)
+    if dtype.itemsize == 1:  # saturate: FP8 overflows early, and most of its types do so to NaN
+        saturated = rows.clamp(-limits.max, limits.max)
+        rows = torch.where(rows.isinf(), rows, saturated) if dtype == torch.float8_e5m2 else saturated
     if bits is not None:
         # Scaled so that the type's subnormals are FP32's, the same count of bits is dropped at every magnitude.
         scale, dropped = 2.0**-126 / limits.smallest_normal, 23 + int(math.log2(limits.eps))

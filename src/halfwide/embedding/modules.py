@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,13 +15,16 @@ from halfwide.embedding.optimizers import ELEMENT, MOMENTS, SGD, Optimizer
 from halfwide.embedding.problem import Gradient, Inputs, State
 
 _DEFAULT_OPTIMIZER = SGD()
-_FP32_BUFFERS = ("first_moment", "second_moment", "learning_rate")
 _INIT_ELEMENTS = 2**24
 
 
 class StorageNames(NamedTuple):
+    """What the module's tensors are called. A subclass may set others before it calls `__init__`."""
+
     weights: str = "weights"
     anchor: str = "anchor"
+    first_moment: str = "first_moment"
+    second_moment: str = "second_moment"
 
 
 def _check_settings(
@@ -54,13 +57,12 @@ class EmbeddingBags(nn.Module):
     seed: of the stochastic rounding. By default it follows `torch.manual_seed`.
     """
 
-    storage_names: ClassVar[StorageNames] = StorageNames()
-    first_moment: Tensor | None
-    second_moment: Tensor | None
+    storage_names: StorageNames = StorageNames()
     learning_rate: Tensor
     steps: Tensor
     seed: Tensor
     faults: Tensor
+    format: Tensor
 
     def __init__(
         self,
@@ -101,12 +103,13 @@ class EmbeddingBags(nn.Module):
         else:
             self.register_buffer(self.storage_names.weights, weights)
             self.register_parameter(self.storage_names.anchor, nn.Parameter(weights.new_empty(0, dtype=torch.float32)))
-        for name, kind in zip(("first_moment", "second_moment"), MOMENTS[rule.name], strict=True):
+        for name, kind in zip(self.storage_names[2:], MOMENTS[rule.name], strict=True):
             size = shape.bases[-1] if kind == ELEMENT else shape.no_key
             self.register_buffer(name, None if kind is None else weights.new_empty(size, dtype=torch.float32))
         self.register_buffer("learning_rate", weights.new_empty((), dtype=torch.float32))
         for name in ("steps", "seed", "faults"):
             self.register_buffer(name, weights.new_empty((), dtype=torch.int64))
+        self.register_buffer("format", checkpoint.describe(shape, rule.name).to(weights.device))
         self._place_directories()
         self._reset_scalars()
         self.reset_parameters()
@@ -115,6 +118,14 @@ class EmbeddingBags(nn.Module):
     def _weights(self) -> Tensor:
         weights: Tensor = getattr(self, self.storage_names.weights)
         return weights
+
+    @property
+    def _moments(self) -> tuple[Tensor | None, Tensor | None]:
+        return getattr(self, self.storage_names.first_moment), getattr(self, self.storage_names.second_moment)
+
+    @property
+    def _fp32_buffers(self) -> tuple[str, ...]:
+        return self.storage_names.first_moment, self.storage_names.second_moment, "learning_rate"
 
     @property
     def tables(self) -> tuple[tuple[int, int], ...]:
@@ -140,10 +151,15 @@ class EmbeddingBags(nn.Module):
         else:
             self.learning_rate.fill_(optimizers.check_number("learning_rate", learning_rate))
 
+    def _reset_format(self) -> None:
+        described = checkpoint.describe(layout.decode(self._layout), optimizers.decode(self._rule).name)
+        self.format = described.to(self._weights.device)
+
     def _reset_scalars(self) -> None:
         self.learning_rate.fill_(self._optimizer.lr if self._optimizer else 0.0)
         self.seed.fill_(self._first_seed % 2**63)
         self.steps.zero_()
+        self._reset_format()
         self.faults.zero_()
         bounds_checks.restart(self._watch, 0)
 
@@ -155,7 +171,7 @@ class EmbeddingBags(nn.Module):
         elif not weights.is_meta:
             for part in weights.split(_INIT_ELEMENTS):
                 part.copy_(torch.randn(part.shape, device=part.device))
-        for state in (self.first_moment, self.second_moment, self.steps):
+        for state in (*self._moments, self.steps):
             if state is not None:
                 state.zero_()
         if self._pending:
@@ -173,7 +189,7 @@ class EmbeddingBags(nn.Module):
 
     def table_states(self) -> list[list[Tensor]]:
         """For each table, writable views of the moments that its optimizer keeps: [rows] or [rows, width]."""
-        kinds = zip((self.first_moment, self.second_moment), MOMENTS[optimizers.decode(self._rule).name], strict=True)
+        kinds = zip(self._moments, MOMENTS[optimizers.decode(self._rule).name], strict=True)
         moments = [self._by_table(flat, kind) for flat, kind in kinds if flat is not None]
         return [[moment[table] for moment in moments] for table in range(len(self.tables))]
 
@@ -181,7 +197,7 @@ class EmbeddingBags(nn.Module):
         return ops.Request(batch_sizes, self._layout, self._rule, self._bounds, self._watch, active.token)
 
     def _state(self, weights: Tensor) -> State:
-        return State(weights, self.first_moment, self.second_moment, self.steps, self.seed)
+        return State(weights, *self._moments, self.steps, self.seed)
 
     def forward(
         self,
@@ -258,7 +274,7 @@ class EmbeddingBags(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`half()` and its like cast the tables, and must leave the optimizer's state in FP32."""
-        kept = [self._buffers[name] for name in _FP32_BUFFERS]
+        kept = [self._buffers[name] for name in self._fp32_buffers]
         was_meta = self.steps.is_meta
 
         def convert(tensor: Tensor) -> Tensor:
@@ -282,20 +298,15 @@ class EmbeddingBags(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_watch": bounds_checks.watch(self, state["_watch"])})
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        rule = optimizers.decode(self._rule).name
-        destination[f"{prefix}format"] = checkpoint.describe(layout.decode(self._layout), rule)
-
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
         own = {name: tensor for name, tensor in (self._parameters | self._buffers).items() if tensor is not None}
-        saved = {name: state_dict[prefix + name] for name in (*own, "format") if prefix + name in state_dict}
+        saved = {name: state_dict[prefix + name] for name in own if prefix + name in state_dict}
         if reason := checkpoint.refusal(saved, own, layout.decode(self._layout), optimizers.decode(self._rule).name):
             args[-1].append(f"nothing was loaded into {prefix.rstrip('.') or type(self).__name__}: {reason}")
             return
-        rest = {key: value for key, value in state_dict.items() if key != f"{prefix}format"}
-        super()._load_from_state_dict(rest, prefix, *args)
-        for name in _FP32_BUFFERS:  # `assign=True` keeps the saved tensors as they are
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        self._reset_format()
+        for name in self._fp32_buffers:  # `assign=True` keeps the saved tensors as they are
             if (state := self._buffers[name]) is not None:
                 self._buffers[name] = state.float().contiguous()
         if self._directory.device != self._weights.device:

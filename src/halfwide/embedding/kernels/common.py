@@ -1,0 +1,144 @@
+"""What the embedding kernels share: reading the directory, finding a program's bags, and checking indices."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+
+class Directory(NamedTuple):
+    """`layout.directory`: a row for each field, and a column for each feature, then for each table."""
+
+    fields: tl.tensor
+    entries: tl.tensor
+
+
+class Table(NamedTuple):
+    first_key: tl.tensor
+    rows: tl.tensor
+    base: tl.tensor
+    width: tl.tensor
+
+
+class Shape(NamedTuple):
+    """How a call's bags are arranged. `blocks` is None unless the batch size varies."""
+
+    blocks: tl.tensor
+    size: tl.tensor
+    ranks: tl.tensor
+    out_width: tl.tensor
+
+
+class Bags(NamedTuple):
+    """Neighbouring bags of one feature."""
+
+    first: tl.tensor
+    count: tl.tensor  # from `first` to the feature's last; it may pass the tile, or be negative
+    source: tl.tensor  # where the first one's output starts
+    pitch: tl.tensor
+
+
+@triton.jit
+def aligned(offset: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """Changes no value, but shows the compiler that loads can be wide."""
+    return offset // VECTOR * VECTOR
+
+
+@triton.jit
+def table_at(directory: Directory, entry: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    field = directory.fields + entry
+    first_key = tl.load(field + 2 * directory.entries)
+    rows = tl.load(field + 3 * directory.entries)
+    base = aligned(tl.load(field + 4 * directory.entries), VECTOR)
+    width = aligned(tl.load(field + 5 * directory.entries).to(tl.int32), VECTOR)
+    return Table(first_key, rows, base, width)
+
+
+@triton.jit
+def find_bags(
+    directory: Directory,
+    shape: Shape,
+    first_entry: tl.tensor,
+    program: tl.tensor,
+    BAGS: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> tl.tensor:
+    """Programs go by feature, then by rank, so that those which run together read one table."""
+    tiles = tl.cdiv(shape.size, BAGS)
+    block, sample = program // tiles, program % tiles * BAGS
+    if shape.blocks is None:
+        entry = first_entry + block
+    else:
+        entry = first_entry + block // shape.ranks
+    table = table_at(directory, entry, VECTOR)
+    feature = tl.load(directory.fields + entry).to(tl.int32)
+    if shape.blocks is None:
+        first, count, pitch = feature * shape.size, shape.size, shape.out_width
+        source = tl.load(directory.fields + directory.entries + entry)
+    else:
+        facts = shape.blocks + 3 * (feature * shape.ranks + block % shape.ranks)
+        first, count, pitch = tl.load(facts).to(tl.int32), tl.load(facts + 1).to(tl.int32), table.width
+        source = tl.load(facts + 2)
+    source = aligned(source + sample.to(tl.int64) * pitch, VECTOR)
+    return table, Bags(first + sample, count - sample, source, aligned(pitch, VECTOR))
+
+
+@triton.jit
+def extents(offsets: tl.tensor, bags: Bags, BAGS: tl.constexpr) -> tl.tensor:
+    """The first position and the length of each bag of a tile."""
+    bag = tl.arange(0, BAGS)
+    start = tl.load(offsets + bags.first + bag, bag < bags.count, 0)
+    return start, tl.load(offsets + bags.first + bag + 1, bag < bags.count, 0) - start
+
+
+@triton.jit
+def checked(index: tl.tensor, table: Table, KEY: tl.constexpr) -> tl.tensor:
+    """The row to read, whether to read it, and whether the index is a fault. -1 asks for no row."""
+    inside = index.to(tl.int64).to(tl.uint64) < table.rows.to(tl.uint64)  # a negative index becomes a huge one
+    wanted = index != -1
+    return tl.where(inside, index, 0).to(KEY), wanted & (table.rows > 0), wanted & ~inside
+
+
+@triton.jit
+def count_faults(faults: tl.tensor, found: tl.tensor) -> None:
+    """A sound batch issues no atomic."""
+    if faults is not None:
+        tl.atomic_add(faults + tl.zeros_like(found), found.to(tl.int64), found > 0, sem="relaxed")
+
+
+@triton.jit
+def clipped(rows: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """Widen rows of the output's gradient, and clamp them. A NaN stays one."""
+    rows = rows.to(tl.float32)
+    if limit is not None:
+        rows = tl.where(rows > limit, limit, tl.where(rows < -limit, -limit, rows))
+    return rows
+
+
+@triton.jit
+def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def mix(word: tl.tensor) -> tl.tensor:
+    """MurmurHash3's 32-bit finaliser."""
+    word = word.to(tl.uint32)
+    word = (word ^ word >> 16) * 0x85EBCA6B
+    word = (word ^ word >> 13) * 0xC2B2AE35
+    return word ^ word >> 16
+
+
+@triton.jit
+def rounded_at_random(rows: tl.tensor, key: tl.tensor, salt: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Round up with a chance equal to the fraction that is dropped. The result converts to DTYPE exactly.
+
+    An odd multiple of a uniform word is uniform, so a row needs one hash and an element one multiplication.
+    """
+    noise = mix(key.to(tl.uint32) ^ salt)[:, None] * (mix(tl.arange(1, rows.shape[1] + 1)) | 1)[None, :]
+    if DTYPE == tl.float16:  # scaled so that FP16's subnormals are FP32's, and lose 13 bits like all other values
+        words = (rows * 2.0**-112).to(tl.uint32, bitcast=True) + (noise >> 19)
+        result = (words & 0xFFFFE000).to(tl.float32, bitcast=True) * 2.0**112
+    else:
+        result = ((rows.to(tl.uint32, bitcast=True) + (noise >> 16)) & 0xFFFF0000).to(tl.float32, bitcast=True)
+    return tl.where(rows == rows, result, rows)  # noise could carry a NaN's bits into its sign

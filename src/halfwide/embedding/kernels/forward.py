@@ -1,0 +1,219 @@
+"""Pooling rows into bags, copying them unpooled, and the gradient of the per-sample weights.
+
+A tile is [depth, bags, padded width]. Lanes lie along a row, 16 bytes each, and then across bags, so a sum over the
+depth stays within each lane.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from halfwide.embedding.kernels.common import (
+    Bags,
+    Directory,
+    Shape,
+    Table,
+    checked,
+    clipped,
+    count_faults,
+    extents,
+    find_bags,
+)
+
+
+class Pooling(NamedTuple):
+    weights: tl.tensor
+    indices: tl.tensor
+    offsets: tl.tensor
+    sample_weights: tl.tensor | None
+    out: tl.tensor
+    faults: tl.tensor | None
+    key_type: tl.constexpr
+
+
+class Dotting(NamedTuple):
+    weights: tl.tensor
+    keys: tl.tensor
+    offsets: tl.tensor
+    gradient: tl.tensor
+    dots: tl.tensor
+    limit: tl.tensor | None
+
+
+@triton.jit
+def _rows(weights: tl.tensor, table: Table, row: tl.tensor, live: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    column = tl.arange(0, BLOCK)[None, None, :]
+    starts = weights + table.base + row.to(tl.int64) * table.width
+    return tl.load(starts[:, :, None] + column, live[:, :, None] & (column < table.width), 0.0).to(tl.float32)
+
+
+@triton.jit
+def _outputs(out: tl.tensor, table: Table, bags: Bags, BAGS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    bag, column = tl.arange(0, BAGS)[:, None], tl.arange(0, BLOCK)[None, :]
+    return out + bags.source + bag.to(tl.int64) * bags.pitch + column, (bag < bags.count) & (column < table.width)
+
+
+@triton.jit
+def _pool(
+    job: Pooling,
+    table: Table,
+    bags: Bags,
+    BLOCK: tl.constexpr,
+    BAGS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    MEAN: tl.constexpr,
+) -> None:
+    start, length = extents(job.offsets, bags, BAGS)
+    step = tl.arange(0, DEPTH)[:, None]
+    at, left = start[None, :] + step, length[None, :] - step
+    total, bad = tl.zeros((BAGS, BLOCK), tl.float32), tl.zeros((DEPTH, BAGS), tl.int32)
+    index = tl.load(job.indices + at, left > 0, -1)
+    for done in range(0, tl.max(length), DEPTH):
+        row, live, fault = checked(index, table, job.key_type)
+        rows = _rows(job.weights, table, row, live, BLOCK)
+        # Asked for before the rows are used, so that the two latencies overlap.
+        index = tl.load(job.indices + at + done + DEPTH, left > done + DEPTH, -1)
+        if job.sample_weights is not None:
+            rows *= tl.load(job.sample_weights + at + done, live, 0.0)[:, :, None]
+        total += tl.sum(rows, 0)
+        bad += fault.to(tl.int32)
+    if MEAN:
+        total = tl.div_rn(total, tl.maximum(length, 1).to(tl.float32)[:, None])
+    places, inside = _outputs(job.out, table, bags, BAGS, BLOCK)
+    tl.store(places, total, inside)
+    count_faults(job.faults, bad)
+
+
+@triton.jit
+def _dots(
+    job: Dotting,
+    table: Table,
+    bags: Bags,
+    BLOCK: tl.constexpr,
+    BAGS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    MEAN: tl.constexpr,
+) -> None:
+    start, length = extents(job.offsets, bags, BAGS)
+    places, inside = _outputs(job.gradient, table, bags, BAGS, BLOCK)
+    upstream = clipped(tl.load(places, inside, 0.0), job.limit)
+    step = tl.arange(0, DEPTH)[:, None]
+    at, left = start[None, :] + step, length[None, :] - step
+    for done in range(0, tl.max(length), DEPTH):
+        row = tl.load(job.keys + at + done, left > done, 0) - table.first_key
+        live = (left > done) & (row < table.rows)
+        dot = tl.sum(_rows(job.weights, table, row, live, BLOCK) * upstream[None, :, :], 2)
+        if MEAN:
+            dot = tl.div_rn(dot, tl.maximum(length, 1).to(tl.float32)[None, :])
+        tl.store(job.dots + at + done, dot, live)
+
+
+@triton.jit
+def _walk(
+    BODY: tl.constexpr,
+    job: tl.tuple,
+    directory: Directory,
+    shape: Shape,
+    first_entry: tl.tensor,
+    TILES: tl.constexpr,
+    VECTOR: tl.constexpr,
+    MEAN: tl.constexpr,
+) -> None:
+    """One launch serves several widths: the programs of each tile follow those of the one before."""
+    program = tl.program_id(0)
+    for number in tl.static_range(len(TILES)):
+        # The last tile takes what is left, so one width is one binary for any count of features.
+        later = -1
+        if number < len(TILES) - 1:
+            later = program - TILES[number].features * shape.ranks * tl.cdiv(shape.size, TILES[number].rows)
+        if (program >= 0) & (later < 0):
+            table, bags = find_bags(directory, shape, first_entry, program, TILES[number].rows, VECTOR)
+            BODY(job, table, bags, TILES[number].block, TILES[number].rows, TILES[number].depth, MEAN)
+        program = later
+        first_entry += TILES[number].features
+
+
+@triton.jit(
+    do_not_specialize=["size", "ranks", "entries", "first_entry", "out_width"],
+    do_not_specialize_on_alignment=["indices", "sample_weights"],
+)
+def pool_bags(
+    weights: tl.tensor,
+    indices: tl.tensor,
+    offsets: tl.tensor,
+    sample_weights: tl.tensor,
+    out: tl.tensor,
+    faults: tl.tensor,
+    fields: tl.tensor,
+    blocks: tl.tensor,
+    size: tl.tensor,
+    ranks: tl.tensor,
+    entries: tl.tensor,
+    first_entry: tl.tensor,
+    out_width: tl.tensor,
+    TILES: tl.constexpr,
+    VECTOR: tl.constexpr,
+    MEAN: tl.constexpr,
+    KEY: tl.constexpr,
+) -> None:
+    _walk(
+        _pool,
+        Pooling(weights, indices, offsets, sample_weights, out, faults, KEY),
+        Directory(fields, entries),
+        Shape(blocks, size, ranks, out_width),
+        first_entry,
+        TILES,
+        VECTOR,
+        MEAN,
+    )
+
+
+@triton.jit(do_not_specialize=["size", "ranks", "entries", "first_entry", "out_width"])
+def dot_bags(
+    weights: tl.tensor,
+    keys: tl.tensor,
+    offsets: tl.tensor,
+    gradient: tl.tensor,
+    dots: tl.tensor,
+    limit: tl.tensor,
+    fields: tl.tensor,
+    blocks: tl.tensor,
+    size: tl.tensor,
+    ranks: tl.tensor,
+    entries: tl.tensor,
+    first_entry: tl.tensor,
+    out_width: tl.tensor,
+    TILES: tl.constexpr,
+    VECTOR: tl.constexpr,
+    MEAN: tl.constexpr,
+) -> None:
+    """Each lookup's row times its bag's gradient."""
+    _walk(
+        _dots,
+        Dotting(weights, keys, offsets, gradient, dots, limit),
+        Directory(fields, entries),
+        Shape(blocks, size, ranks, out_width),
+        first_entry,
+        TILES,
+        VECTOR,
+        MEAN,
+    )
+
+
+@triton.jit(do_not_specialize=["lookups", "no_key"])
+def copy_rows(
+    weights: tl.tensor,
+    keys: tl.tensor,
+    out: tl.tensor,
+    lookups: tl.tensor,
+    no_key: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Unpooled tables have one width, so a key is all that it takes to find a row."""
+    at, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    key = tl.load(keys + at, at < lookups, no_key)
+    rows = tl.load(weights + key.to(tl.int64) * WIDTH + column, (key < no_key) & (column < WIDTH), 0.0)
+    tl.store(out + at.to(tl.int64) * WIDTH + column, rows.to(tl.float32), (at < lookups) & (column < WIDTH))
