@@ -1,4 +1,9 @@
-"""Repairs to Triton's interpreter, which keeps BF16 as raw 16-bit integers and silently computes on those."""
+"""Repairs to Triton's interpreter, which keeps BF16 as raw 16-bit integers and silently computes on those.
+
+It also takes seconds over a scan, a sort or many small calls, so those get shortcuts with the same results.
+"""
+
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -35,3 +40,44 @@ def repair():
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     builder.create_dot, builder.cast_impl, interpreter._patch_lang_tensor = dot, cast, patch
+    tl.constexpr.__rlshift__ = lambda self, other: tl.constexpr(other << self.value)  # as the compiler allows
+    _hasten()
+
+
+def _scan(self, inputs):
+    """Whole arrays at a time, in doubling steps. The stock scan calls the function once for each element."""
+    arrays = [np.moveaxis(tensor.handle.data, self.axis, 0).copy() for tensor in inputs]
+    for step in (2**level for level in range((len(arrays[0]) - 1).bit_length())):
+        both = [*(np.roll(array, step, 0) for array in arrays), *arrays]
+        combined = self.combine_fn.fn(*(self.to_tensor(a, t.dtype) for a, t in zip(both, [*inputs] * 2, strict=True)))
+        for array, result in zip(arrays, combined if isinstance(combined, tuple) else [combined], strict=True):
+            array[step:] = result.handle.data[step:]
+    return [self.to_tensor(np.moveaxis(a, 0, self.axis), t.dtype) for a, t in zip(arrays, inputs, strict=True)]
+
+
+def _sort(vector):
+    assert len(vector.shape) == 1
+    assert vector.dtype.is_int()
+    return tl.tensor(interpreter.TensorHandle(np.sort(vector.handle.data), vector.dtype), vector.type)
+
+
+def _hasten():
+    stock_launch, patched = interpreter.GridExecutor.__call__, set()
+
+    def launch(self, *args, **kwargs):
+        patched.clear()
+        with np.errstate(all="ignore"):  # masked lanes divide by zero
+            return stock_launch(self, *args, **kwargs)
+
+    def call(self, *args, **kwargs):
+        # The stock call patches the whole language anew, where once for each module in a launch is enough.
+        if self.fn.__module__ not in patched:
+            patched.add(self.fn.__module__)
+            interpreter._patch_lang(self.fn)
+        return self.rewrite()(*args, **kwargs)
+
+    interpreter.GridExecutor.__call__, interpreter.InterpretedFunction.__call__ = launch, call
+    interpreter.ScanOps.generic_scan, tl.sort = _scan, _sort
+    # Each integer operation is done again in 64 bits, for an assertion that only debug mode makes.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
