@@ -1,0 +1,1 @@
+"""Embedding bags, on each route."""

@@ -1,0 +1,88 @@
+"""What the tests of embedding bags share."""
+
+import warnings
+
+import torch
+
+import halfwide as hw
+from halfwide.cli import bag_cases
+from halfwide.cli.bag_verdicts import bits, judge_step, train
+from tests.support.checks import runs_on
+
+PLAIN_SGD = hw.optim.SGD(lr=1)
+
+
+def check_bag_case(case, device, route, seed=0):
+    """Train against float64, and see that each op that the case needs ran, on `route`."""
+    with runs_on(route) as calls:
+        verdict = bag_cases.verify(case, device, seed)
+    assert verdict.fault is None, verdict.fault
+    if case.bags and case.length and any(rows for rows, _ in case.tables):
+        ops = {"embedding_forward", "embedding_update", *["embedding_sample_grad"] * case.weighted}
+        assert {call.op for call in calls} == ops
+    return calls
+
+
+def _weights_after_a_step(case, device, route):
+    bags = bag_cases.make_bags(case, device)
+    with hw.options(route=route), runs_on(route) as calls, warnings.catch_warnings():
+        warnings.simplefilter("ignore" if case.faulty else "error", hw.BoundsWarning)
+        verdict = judge_step(bags, case.model, bag_cases.make_passes(case, device))
+    assert verdict.fault is None, f"{case} on {route}: {verdict.fault}"
+    assert {call.op for call in calls} >= {"embedding_forward", "embedding_update"}
+    return bags.weights
+
+
+def check_routes_agree(case, device):
+    """One step on each route, from the same start: both are within FP32's error of float64, and round alike."""
+    tuned, generic = (_weights_after_a_step(case, device, route) for route in ("triton", "torch"))
+    if case.dtype != torch.float32:
+        # They draw the same noise, so they part only where FP32's last bits decide. Other noise would part a third.
+        assert (bits(tuned) != bits(generic)).float().mean() < 0.01, case
+
+
+def counting_bags(device, optimizer=PLAIN_SGD, **arguments):
+    """One table of 5 x 4, whose row i is filled with i + 1."""
+    bags = hw.nn.EmbeddingBags([(5, 4)], optimizer, device=device, **arguments)
+    bags.table_weights()[0].copy_(torch.arange(1.0, 6.0)[:, None])
+    return bags
+
+
+def look_up(bags, indices, offsets, per_sample_weights=None):
+    """A forward pass from lists."""
+    indices, offsets = (
+        torch.tensor(part, dtype=torch.int64, device=bags.weights.device) for part in (indices, offsets)
+    )
+    return bags(indices, offsets, per_sample_weights)
+
+
+def train_on_ones(bags, *lookups):
+    """A forward pass from lists, and a backward pass with a gradient of ones."""
+    output = look_up(bags, *lookups)
+    output.sum().backward()
+    return output
+
+
+def column(matrix):
+    """The one column that all of a matrix's columns equal."""
+    assert torch.equal(matrix, matrix[:, :1].expand_as(matrix))
+    return matrix[:, 0].tolist()
+
+
+def rows(bags):
+    return column(bags.table_weights()[0])
+
+
+def train_steps(bags, case, steps):
+    """Train on some of a case's steps, and return the last output."""
+    return [train(bags, bag_cases.make_passes(case, bags.weights.device, step)) for step in steps][-1][-1]
+
+
+def state_bits(bags):
+    return {name: bits(tensor).cpu().clone() for name, tensor in bags.state_dict().items() if torch.is_tensor(tensor)}
+
+
+def changed(before, after):
+    """The names of the tensors that differ between two results of `state_bits`."""
+    assert before.keys() == after.keys()
+    return {name for name in before if not torch.equal(before[name], after[name])}
