@@ -1,6 +1,7 @@
 """The targets that are simulated: one for each instruction set."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from halfwide import hardware
 from halfwide.dispatch.toolchain import refuse_triton
 from tests.simulator import simulated_gpu
-from tests.support.stand_in import Driver
+from tests.support.stand_in import Driver, Launch
 
 TARGETS = "gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201"
 
@@ -21,3 +22,8 @@ def simulate(target: str, reachable: Sequence[torch.Tensor] = ()) -> Iterator[Dr
         if target == "gfx1030" and (reason := refuse_triton(hardware.from_target(target), torch.device("cpu"))):
             pytest.skip(reason)
         yield gpu
+
+
+def tensor_accesses(launch: Launch) -> set[str]:
+    """The kinds of instruction that reach tensors. A buffer access without an offset per lane is a spill."""
+    return set(re.findall(r"(global(?=_load|_store)|buffer(?=_(?:load|store).* offen))", launch.assembly))

@@ -15,7 +15,7 @@ from halfwide.cli import cases
 from halfwide.cli.cases import Case
 from halfwide.gemm.reference import relative_error
 from tests.amd.gemm_cases import cases_for, ladder, planned
-from tests.amd.targets import TARGETS, simulate
+from tests.amd.targets import TARGETS, simulate, tensor_accesses
 from tests.support.checks import check_case, runs_on
 
 pytestmark = pytest.mark.simulator
@@ -52,11 +52,6 @@ def check_operands(case, operands):
     with runs_on("triton"):
         result = cases.run(case, operands)
     assert relative_error(result, exact) <= cases.tolerance(case, "triton")
-
-
-def tensor_accesses(launch):
-    """The kinds of instruction that reach tensors. A buffer access without an offset per lane is a spill."""
-    return set(re.findall(r"(global(?=_load|_store)|buffer(?=_(?:load|store).* offen))", launch.assembly))
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tests.simulator.instructions.scalar import COMPARISONS, LOGIC
+from tests.simulator.instructions.scalar import COMPARISONS, LOGIC, leading_sign_bits
 from tests.simulator.wave import TYPES
 
 Array = np.ndarray
@@ -109,6 +109,7 @@ _define("bfe", "T = T T T", _bit_field, "u32 i32")
 _define("perm_b32", "b32 = b32 b32 b32", _permute_bytes)
 _define("bfrev_b32", "b32 = b32", _per_lane(lambda x: int(f"{x:032b}"[::-1], 2)))
 _define("ffbh_u32 clz_i32_u32", "i32 = u32", _per_lane(lambda x: 32 - x.bit_length() if x else -1))
+_define("ffbh_i32 cls_i32", "i32 = i32", _per_lane(leading_sign_bits))
 _define("ffbl_b32 ctz_i32_b32", "i32 = b32", _per_lane(lambda x: (x & -x).bit_length() - 1))
 _define("bcnt_u32_b32", "u32 = b32 u32", lambda x, addend: _count_ones(x) + addend)
 _define("mbcnt_lo_u32_b32", "u32 = b32 u32", functools.partial(_count_lanes_below, 0))

@@ -56,6 +56,11 @@ def _with_overflow(exact: int) -> tuple[int, bool]:
     return exact, exact != signed(exact, 32)
 
 
+def leading_sign_bits(value: int) -> int:
+    """Of a signed word, the sign included; -1 if it has no others. Converting an int64 to a float uses it."""
+    return -1 if value in (0, -1) else 32 - max(value, ~value).bit_length()
+
+
 def _define_bitwise(bits: int) -> None:
     def field(value: int, where: int) -> int:
         return value >> where % bits & (1 << (where >> 16 & 127)) - 1
@@ -92,6 +97,7 @@ _define("add_nc_u64", _keeps_scc(operator.add))
 _define("sub_nc_u64", _keeps_scc(operator.sub))
 _define("mul_i32 mul_u64", _keeps_scc(operator.mul))
 _define("mul_hi_u32 mul_hi_i32", _keeps_scc(lambda a, b: a * b >> 32))
+_define("flbit_i32 cls_i32", _keeps_scc(leading_sign_bits))
 _define("abs_i32", _tests_result(abs))
 _define("min_i32 min_u32", lambda scc, a, b: (min(a, b), a < b))
 _define("max_i32 max_u32", lambda scc, a, b: (max(a, b), a > b))
