@@ -1,0 +1,30 @@
+"""FBGEMM's table-batched embeddings on halfwide's kernels. FBGEMM itself is never imported."""
+
+from halfwide.integrations.fbgemm.dense import DenseTableBatchedEmbeddingBagsCodegen
+from halfwide.integrations.fbgemm.enums import (
+    BoundsCheckMode,
+    CacheAlgorithm,
+    ComputeDevice,
+    EmbeddingLocation,
+    EmbOptimType,
+    PoolingMode,
+    SparseType,
+    WeightDecayMode,
+)
+from halfwide.integrations.fbgemm.split import SplitTableBatchedEmbeddingBagsCodegen
+
+OptimType = EmbOptimType  # its name in FBGEMM's training module
+
+__all__ = [
+    "BoundsCheckMode",
+    "CacheAlgorithm",
+    "ComputeDevice",
+    "DenseTableBatchedEmbeddingBagsCodegen",
+    "EmbOptimType",
+    "EmbeddingLocation",
+    "OptimType",
+    "PoolingMode",
+    "SparseType",
+    "SplitTableBatchedEmbeddingBagsCodegen",
+    "WeightDecayMode",
+]

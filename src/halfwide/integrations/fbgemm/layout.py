@@ -1,0 +1,69 @@
+"""The tensors in which FBGEMM describes its tables. No kernel here reads them; checkpoints and users' code do."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from halfwide.integrations.fbgemm.enums import EmbeddingLocation
+
+SUFFIXES = {
+    EmbeddingLocation.DEVICE: "dev",
+    EmbeddingLocation.MANAGED: "uvm",
+    EmbeddingLocation.MANAGED_CACHING: "uvm",
+    EmbeddingLocation.HOST: "host",
+}
+PLACES = ("dev", "host", "uvm")
+
+
+class Layout(NamedTuple):
+    rows: tuple[int, ...]
+    widths: tuple[int, ...]
+    features: tuple[int, ...]  # the table of each
+
+    @property
+    def elements(self) -> list[int]:
+        return [rows * width for rows, width in zip(self.rows, self.widths, strict=True)]
+
+    def by_feature(self, by_table: Sequence[int]) -> list[int]:
+        return [by_table[table] for table in self.features]
+
+    def by_table(self, by_feature: Sequence[int]) -> list[int]:
+        found = dict(zip(self.features, by_feature, strict=True))
+        return [found[table] for table in range(len(self.rows))]
+
+
+def starts(sizes: Sequence[int]) -> list[int]:
+    """Where each piece starts when they lie end to end, and then the total."""
+    return list(accumulate(sizes, initial=0))
+
+
+def _integers(values: Sequence[int], dtype: torch.dtype = torch.int64) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device="cpu")
+
+
+def _shapes(layout: Layout) -> dict[str, Tensor]:
+    first_rows, widths = starts(layout.rows), layout.by_feature(layout.widths)
+    return {
+        "D_offsets": _integers(starts(widths), torch.int32),
+        "feature_dims": _integers(widths),
+        "hash_size_cumsum": _integers([*layout.by_feature(first_rows), first_rows[-1]]),
+    }
+
+
+def dense_shapes(layout: Layout) -> dict[str, Tensor]:
+    return _shapes(layout) | {"weights_offsets": _integers(layout.by_feature(starts(layout.elements)))}
+
+
+def split_shapes(layout: Layout) -> dict[str, Tensor]:
+    return _shapes(layout) | {"rows_per_table": _integers(layout.by_feature(layout.rows))}
+
+
+def placement(layout: Layout, state: str, sizes: Sequence[int], location: EmbeddingLocation) -> dict[str, Tensor]:
+    """Where each feature's part of `state` (the weights or a momentum) lies, with all tables in one place."""
+    return {
+        f"{state}_offsets": _integers(layout.by_feature(starts(sizes))),
+        f"{state}_placements": _integers([location] * len(layout.features), torch.int32),
+    }

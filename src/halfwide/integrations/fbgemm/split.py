@@ -1,0 +1,358 @@
+"""`SplitTableBatchedEmbeddingBagsCodegen`."""
+
+import struct
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import Tensor, nn
+
+import halfwide as hw
+from halfwide.integrations.fbgemm import arguments, batches, checkpoint, layout
+from halfwide.integrations.fbgemm.enums import (
+    BoundsCheckMode,
+    CacheAlgorithm,
+    ComputeDevice,
+    EmbeddingLocation,
+    EmbOptimType,
+    PoolingMode,
+    SparseType,
+    WeightDecayMode,
+    member_of,
+)
+from halfwide.integrations.fbgemm.tables import TableBatched
+
+_CHANGEABLE = ("lr", "eps", "beta1", "beta2", "weight_decay")
+_NO_CACHE_TENSORS = {"lxu_cache_weights": ((0, 0), torch.float32), "table_wise_cache_miss": ((0,), torch.int64)}
+
+
+class SplitTableBatchedEmbeddingBagsCodegen(TableBatched):
+    """Tables that an optimizer updates inside the backward pass.
+
+    Arguments that only size a cache, gather statistics or pick one of FBGEMM's kernels are accepted and have no effect.
+    """
+
+    _faults_before_call: Tensor
+
+    def __init__(
+        self,
+        embedding_specs: list[tuple[int, int, EmbeddingLocation, ComputeDevice]],
+        feature_table_map: list[int] | None = None,
+        cache_algorithm: CacheAlgorithm = CacheAlgorithm.LRU,
+        cache_load_factor: float = 0.2,
+        cache_sets: int = 0,
+        cache_reserved_memory: float = 0.0,
+        cache_precision: SparseType | None = None,
+        weights_precision: SparseType = SparseType.FP32,
+        output_dtype: SparseType = SparseType.FP32,
+        enforce_hbm: bool = False,
+        optimizer: EmbOptimType = EmbOptimType.EXACT_SGD,
+        record_cache_metrics: object = None,
+        gather_uvm_cache_stats: bool | None = False,
+        stochastic_rounding: bool = True,
+        gradient_clipping: bool = False,
+        max_gradient: float = 1.0,
+        max_norm: float = 0.0,
+        learning_rate: float = 0.01,
+        eps: float = 1e-8,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        weight_decay_mode: WeightDecayMode = WeightDecayMode.NONE,
+        eta: float = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        ensemble_mode: object = None,
+        emainplace_mode: object = None,
+        counter_based_regularization: object = None,
+        cowclip_regularization: object = None,
+        pooling_mode: PoolingMode = PoolingMode.SUM,
+        device: str | int | torch.device | None = None,
+        bounds_check_mode: BoundsCheckMode = BoundsCheckMode.WARNING,
+        uvm_non_rowwise_momentum: bool = False,
+        use_experimental_tbe: bool = False,
+        prefetch_pipeline: bool = False,
+        stats_reporter_config: object = None,
+        table_names: list[str] | None = None,
+        optimizer_state_dtypes: dict[str, SparseType] | None = None,
+        multipass_prefetch_config: object = None,
+        global_weight_decay: object = None,
+        uvm_host_mapped: bool = False,
+        extra_optimizer_config: object = None,
+        tbe_input_multiplexer_config: object = None,
+        embedding_table_index_type: torch.dtype = torch.int64,
+        embedding_table_offset_type: torch.dtype = torch.int64,
+        embedding_shard_info: list[tuple[int, int, int, int]] | None = None,
+        enable_raw_embedding_streaming: bool = False,
+        res_params: object = None,
+        is_qr_tbe: bool = False,
+        preallocated_host_buffers: dict[str, Tensor] | None = None,
+    ) -> None:
+        arguments.refuse_if_given(
+            "no optimizer here has that update rule",
+            ensemble_mode=ensemble_mode,
+            emainplace_mode=emainplace_mode,
+            counter_based_regularization=counter_based_regularization,
+            cowclip_regularization=cowclip_regularization,
+            global_weight_decay=global_weight_decay,
+        )
+        arguments.refuse_if_given(
+            arguments.NO_CACHE,
+            prefetch_pipeline=prefetch_pipeline,
+            multipass_prefetch_config=multipass_prefetch_config,
+            uvm_non_rowwise_momentum=uvm_non_rowwise_momentum,
+        )
+        arguments.refuse_if_given(
+            "halfwide streams out neither inputs nor rows",
+            tbe_input_multiplexer_config=tbe_input_multiplexer_config,
+            enable_raw_embedding_streaming=enable_raw_embedding_streaming,
+        )
+        arguments.refuse_if_given("halfwide has no quotient-remainder tables", is_qr_tbe=is_qr_tbe)
+        arguments.refuse_if_given(
+            "use device='meta', then load_state_dict(..., assign=True)",
+            preallocated_host_buffers=preallocated_host_buffers,
+        )
+        arguments.check_optimizer_extras(extra_optimizer_config, optimizer_state_dtypes)
+        arguments.check_index_types(
+            embedding_table_index_type=embedding_table_index_type,
+            embedding_table_offset_type=embedding_table_offset_type,
+        )
+        member_of(CacheAlgorithm, cache_algorithm, "cache_algorithm")
+        location = arguments.location_of(embedding_specs)
+        bounds, output = arguments.bounds_mode(bounds_check_mode), arguments.output_type(output_dtype)
+        settings = arguments.OptimizerArgs(
+            stochastic_rounding=stochastic_rounding,
+            gradient_clipping=gradient_clipping,
+            max_gradient=max_gradient,
+            max_norm=max_norm,
+            eps=eps,
+            beta1=beta1,
+            beta2=beta2,
+            weight_decay=weight_decay,
+            weight_decay_mode=arguments.decay_mode(weight_decay_mode).value,
+            eta=eta,
+            momentum=momentum,
+        )
+        fused = arguments.fused_optimizer(optimizer, learning_rate, settings)
+        place = layout.SUFFIXES[location]
+        self.storage_names = self.storage_names._replace(
+            weights=f"weights_{place}",
+            anchor=checkpoint.ANCHOR,
+            first_moment=f"momentum1_{place}",
+            second_moment=f"momentum2_{place}",
+        )
+        super().__init__(
+            [spec[:2] for spec in embedding_specs],
+            fused,
+            features=feature_table_map,
+            pooling=arguments.pooling_name(pooling_mode),
+            dtype=arguments.table_dtype(weights_precision),
+            out_dtype=output.as_dtype(),
+            bounds=arguments.bounds_name(bounds),
+            stochastic_rounding=stochastic_rounding,
+            max_gradient=max_gradient if gradient_clipping else None,
+            sparse=fused is None,
+            device=arguments.device_for(location is EmbeddingLocation.HOST, device),
+        )
+        self._adopt(feature_table_map, unsaved=("seed",) if fused is None else ())
+        if fused is None:
+            self.register_parameter(checkpoint.ANCHOR, nn.Parameter(self.learning_rate.new_zeros(0)))
+        self.register_buffer("_faults_before_call", torch.zeros_like(self.faults), persistent=False)
+        self._location, self._fused, self._counts_faults = location, fused, bounds is BoundsCheckMode.WARNING
+        self._optimizer_type, self._optimizer_args = optimizer, settings
+        self._known_learning_rate: float | None = float(learning_rate)
+
+        # Enums stay as they were given, so that they compare equal to the caller's own.
+        self.embedding_specs, self.pooling_mode, self.table_names = embedding_specs, pooling_mode, table_names
+        self.weights_precision, self.output_dtype = weights_precision, output.as_int()
+        self.weight_decay_mode, self.stochastic_rounding = weight_decay_mode, stochastic_rounding
+        self.cache_algorithm, self.prefetch_pipeline = cache_algorithm, False
+        self.bounds_check_mode_int, self.use_cpu = bounds.value, location is EmbeddingLocation.HOST
+        for state, sizes in self._state_sizes().items():
+            setattr(self, f"{state}_physical_offsets", layout.starts(sizes)[:-1])
+            setattr(self, f"{state}_physical_placements", [location] * len(sizes))
+        self._describe()
+
+    def forward(  # type: ignore[override]
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None = None,
+        feature_requires_grad: Tensor | None = None,
+        batch_size_per_feature_per_rank: list[list[int]] | None = None,
+        total_unique_indices: int | None = None,
+        hash_zch_identities: Tensor | None = None,
+        hash_zch_runtime_meta: Tensor | None = None,
+        vbe_output: Tensor | None = None,
+        vbe_output_offsets: Tensor | None = None,
+    ) -> Tensor:
+        """The two `hash_zch` arguments only feed raw embedding streaming, which is off."""
+        batch_sizes = batch_size_per_feature_per_rank
+        if feature_requires_grad is not None and per_sample_weights is not None:
+            per_sample_weights = batches.with_gradient_only_for(
+                feature_requires_grad, per_sample_weights, offsets, len(self._feature_widths), batch_sizes
+            )
+        if self._counts_faults:
+            self._faults_before_call.copy_(self.faults)
+        output = super().forward(
+            indices, offsets, per_sample_weights, batch_sizes=batch_sizes, unique_rows=total_unique_indices
+        )
+        if vbe_output is None and vbe_output_offsets is None:
+            return output
+        return batches.write_blocks(output, vbe_output, vbe_output_offsets, batch_sizes, self._feature_widths)
+
+    @property
+    def bounds_check_warning(self) -> Tensor:
+        """How many bad indices and offsets the latest call had. Only WARNING counts them."""
+        return (self.faults - self._faults_before_call).view(1) if self._counts_faults else self.faults.new_zeros(1)
+
+    def reset_parameters(self) -> None:
+        """Everything starts at zero."""
+        for state in (self._storage, *self._states().values(), self.steps):
+            state.detach().zero_()
+
+    # The optimizer
+
+    @property  # type: ignore[misc]
+    def optimizer(self) -> EmbOptimType:  # type: ignore[override]
+        return self._optimizer_type
+
+    @property
+    def optimizer_args(self) -> arguments.OptimizerArgs:
+        """Read-only: `update_hyper_parameters` changes them."""
+        return self._optimizer_args
+
+    @property
+    def iter(self) -> Tensor:
+        """The number of updates so far, as a writable view."""
+        return self.steps.view(1)
+
+    def _need_optimizer(self, method: str) -> None:
+        if self._fused is None:
+            raise NotImplementedError(f"{method} needs a fused optimizer, and this module's is EmbOptimType.NONE")
+
+    def split_optimizer_states(self) -> list[list[Tensor]]:
+        """For each table, views of momentum1 and momentum2 as present. SGD gives an empty list."""
+        self._need_optimizer("split_optimizer_states")
+        return [states for states in self.table_states() if states]
+
+    def get_optimizer_state(self) -> list[dict[str, Tensor]]:
+        """The same views, under the names that `torch.optim` gives them."""
+        self._need_optimizer("get_optimizer_state")
+        if isinstance(self._fused, hw.optim.LARS):
+            raise NotImplementedError("get_optimizer_state has no name for LARS's state; use split_optimizer_states")
+        names = ("exp_avg", "exp_avg_sq") if "momentum2" in self._states() else ("sum",)
+        return [dict(zip(names, states, strict=True)) for states in self.split_optimizer_states()]
+
+    def set_learning_rate(self, lr: float | Tensor) -> None:
+        self._need_optimizer("set_learning_rate")
+        super().set_learning_rate(lr)
+        self._known_learning_rate = None if isinstance(lr, Tensor) and not lr.is_cpu else float(lr)
+
+    def get_learning_rate(self) -> float:
+        """The FP32 value that updates use. This waits for a GPU only if the rate was set from a tensor there."""
+        if self._known_learning_rate is None:
+            return float(self.learning_rate)
+        return float(struct.unpack("f", struct.pack("f", self._known_learning_rate))[0])
+
+    def update_hyper_parameters(self, params_dict: dict[str, float]) -> None:
+        self._need_optimizer("update_hyper_parameters")
+        if unknown := [name for name in params_dict if name not in _CHANGEABLE]:
+            raise NotImplementedError(f"changing {unknown[0]!r} is not implemented; the keys are {_CHANGEABLE}")
+        changes: dict[str, Any] = {name: value for name, value in params_dict.items() if name != "lr"}
+        settings = self._optimizer_args._replace(**changes)
+        fused = arguments.fused_optimizer(self._optimizer_type, self.get_learning_rate(), settings)
+        if "lr" in params_dict:
+            self.set_learning_rate(params_dict["lr"])
+        vars(hw.nn.EmbeddingBags)["optimizer"].fset(self, fused)  # this class shows the enum under that name
+        self._fused, self._optimizer_args = fused, settings
+
+    def set_optimizer_step(self, step: int) -> None:
+        self._need_optimizer("set_optimizer_step")
+        if step < 0:
+            raise ValueError(f"step can't be negative, got {step}")
+        self.steps.fill_(step)
+
+    # The cache
+
+    def prefetch(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        forward_stream: torch.cuda.Stream | None = None,
+        batch_size_per_feature_per_rank: list[list[int]] | None = None,
+    ) -> NoReturn:
+        raise NotImplementedError(f"prefetch is not implemented: {arguments.NO_CACHE}")
+
+    def flush(self) -> None:
+        """With no cache, the tables are always up to date."""
+
+    def reset_cache_states(self) -> None:
+        """With no cache, there is nothing to forget."""
+
+    # Checkpoints
+
+    def _states(self) -> dict[str, Tensor]:
+        names = self.storage_names
+        found = {"momentum1": getattr(self, names.first_moment), "momentum2": getattr(self, names.second_moment)}
+        return {state: tensor for state, tensor in found.items() if tensor is not None}
+
+    def _state_sizes(self) -> dict[str, list[int]]:
+        """How many elements each table has in the weights and in each momentum."""
+        by_state = zip(self._states(), zip(*self.table_states(), strict=True), strict=True)
+        return {"weights": self._described.elements} | {
+            state: [table.numel() for table in tables] for state, tables in by_state
+        }
+
+    def _descriptions(self) -> dict[str, Tensor]:
+        described = layout.split_shapes(self._described) | {"bounds_check_warning": self.bounds_check_warning}
+        described |= {name: torch.zeros(shape, dtype=dtype) for name, (shape, dtype) in _NO_CACHE_TENSORS.items()}
+        stored = {"weights": self._storage} | self._states()
+        for state, sizes in self._state_sizes().items():
+            described |= layout.placement(self._described, state, sizes, self._location)
+            for place in layout.PLACES:
+                if place != layout.SUFFIXES[self._location]:
+                    described[f"{state}_{place}"] = stored[state].detach().new_empty(0)
+        return described if self._fused is None else described | {"iter": self.iter}
+
+    def _contents(self, saved: dict[str, Tensor]) -> dict[str, Tensor]:
+        checkpoint.check_shapes(saved, layout.split_shapes(self._described))
+        used = {*self._descriptions(), *checkpoint.CACHE_KEYS} - {"iter"}
+        contents = {name: tensor for name, tensor in saved.items() if name not in used}
+        for state, sizes in self._state_sizes().items():
+            if (flat := checkpoint.gathered(saved, state, sizes, self._described)) is not None:
+                if state == "weights":
+                    flat = checkpoint.with_cached_rows(flat, saved, self._described).view(self._storage.shape)
+                contents[f"{state}_{layout.SUFFIXES[self._location]}"] = flat
+        if self._fused is not None and "seed" not in saved:  # FBGEMM rounds with torch's generator, and saves no seed
+            contents["seed"] = self.seed
+        return contents
+
+    def _loaded(self, contents: Mapping[str, Tensor]) -> None:
+        rate_is_lost, seed_is_lost = self.learning_rate.is_meta, self.seed.is_meta
+        self._follow_tables()
+        if seed_is_lost:
+            self.seed.fill_(torch.initial_seed() % 2**63)
+        if self._fused is not None and not contents["iter"].is_meta:
+            self.steps.copy_(contents["iter"].reshape(()))
+        if rate_is_lost:
+            self._restore_scalars()
+        self._describe()
+
+    def _restore_scalars(self) -> None:
+        """The meta device keeps no values."""
+        self._faults_before_call.zero_()
+        if self._known_learning_rate is not None:
+            self.learning_rate.fill_(self._known_learning_rate)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        was_meta = self.learning_rate.is_meta
+        super()._apply(fn, recurse)
+        if was_meta:
+            self._restore_scalars()
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        self._buffers["bounds_check_warning"] = self.bounds_check_warning
+        if self._fused is not None:
+            self._buffers["iter"] = self.iter
+        super()._save_to_state_dict(destination, prefix, keep_vars)

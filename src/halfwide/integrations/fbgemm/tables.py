@@ -1,0 +1,99 @@
+"""What the Split and Dense modules share: FBGEMM's attributes, and saving and loading under its keys."""
+
+import abc
+import uuid
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+import halfwide as hw
+from halfwide.integrations.fbgemm import checkpoint
+from halfwide.integrations.fbgemm.layout import Layout
+
+_UNIFORM_ELEMENTS = 2**24
+
+
+class TableBatched(hw.nn.EmbeddingBags, abc.ABC):
+    """FBGEMM's descriptive tensors are real buffers, because torch's checkpoint tools find keys by walking those."""
+
+    def _adopt(self, feature_table_map: list[int] | None, unsaved: tuple[str, ...]) -> None:
+        rows, widths = zip(*self.tables, strict=True)
+        self.feature_table_map = list(range(len(rows)) if feature_table_map is None else map(int, feature_table_map))
+        self._described = Layout(rows, widths, tuple(self.feature_table_map))
+        self._feature_widths = self._described.by_feature(widths)
+        self.dims, self.max_D, self.total_D = widths, max(widths), sum(self._feature_widths)
+        self.total_hash_size = sum(rows)
+        self.uuid = str(uuid.uuid4())
+        # A checkpoint of FBGEMM's leaves the learning rate to the caller, and describes its tables in its own way.
+        for name in ("learning_rate", "steps", "faults", "format", *unsaved):
+            self.register_buffer(name, self.get_buffer(name), persistent=False)
+
+    @abc.abstractmethod
+    def _descriptions(self) -> dict[str, Tensor]:
+        """The saved tensors that follow from the rest of the module."""
+
+    @abc.abstractmethod
+    def _contents(self, saved: dict[str, Tensor]) -> dict[str, Tensor]:
+        """`saved` with its storage as it lies here, less the keys that only said where it lay."""
+
+    @property
+    def _storage(self) -> Tensor:
+        storage: Tensor = getattr(self, self.storage_names.weights)
+        return storage
+
+    @property
+    def current_device(self) -> torch.device:
+        return self._storage.device
+
+    def split_embedding_weights(self) -> list[Tensor]:
+        """A writable [rows, width] view of each table."""
+        return self.table_weights()
+
+    def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
+        for table in self.table_weights():
+            if table.element_size() > 1:
+                table.uniform_(min_val, max_val)
+            elif not table.is_meta:  # torch draws no FP8
+                for part in table.view(-1).split(_UNIFORM_ELEMENTS):
+                    part.copy_(torch.empty_like(part, dtype=torch.float32).uniform_(min_val, max_val))
+
+    def _describe(self) -> None:
+        self._buffers.update({name: tensor.to(self.current_device) for name, tensor in self._descriptions().items()})
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._describe()  # `to_empty` leaves garbage
+        return self
+
+    def _follow_tables(self) -> None:
+        """`assign=True` takes the tables where the checkpoint has them, and leaves behind what it does not hold."""
+        device = self.current_device
+        for name, buffer in list(self.named_buffers(recurse=False)):
+            if buffer.device != device:
+                self._buffers[name] = torch.zeros_like(buffer, device=device) if buffer.is_meta else buffer.to(device)
+
+    def _loaded(self, contents: Mapping[str, Tensor]) -> None:
+        self._follow_tables()
+        self._describe()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """torch names missing and unexpected keys only after it has copied the others."""
+        if strict:
+            checkpoint.check_keys(state_dict.keys(), self.state_dict().keys(), type(self).__name__)
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        saved = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        errors: list[str] = args[-1]
+        try:
+            checkpoint.check_tensors(saved)
+            contents = self._descriptions() | self._contents(saved)
+        except checkpoint.Mismatch as reason:
+            errors.append(f"nothing was loaded into {prefix.rstrip('.') or type(self).__name__}: {reason}")
+            return
+        earlier_errors = len(errors)
+        super()._load_from_state_dict({prefix + name: tensor for name, tensor in contents.items()}, prefix, *args)
+        if len(errors) == earlier_errors:
+            self._loaded(contents)
