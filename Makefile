@@ -8,14 +8,15 @@ endif
 JOBS ?= 2
 
 NEWEST_TRITON := 3.9.0
+FBGEMM := 1.8.0
 
-.PHONY: demo test lint test-interpreter test-newest-triton
+.PHONY: demo test lint test-interpreter test-newest-triton test-fbgemm
 
 demo: .venv/plot.ready
 	$(RUN) halfwide demo
 
 test: lint test-interpreter
-	$(RUN) pytest -q -n $(JOBS) -m "not interpreter"
+	$(RUN) pytest -q -n $(JOBS) -m "not interpreter and not fbgemm"
 
 lint: .venv/test.ready
 	$(RUN) ruff check .
@@ -33,6 +34,13 @@ test-newest-triton: .venv/triton-$(NEWEST_TRITON)/triton
 
 .venv/triton-%/triton: | .venv/test.ready
 	$(RUN) pip install --quiet --no-deps --target $(@D) triton==$*
+
+# The FBGEMM adapter beside the real thing. Its wheel is built for one torch, so it stays out of the environment.
+test-fbgemm: .venv/fbgemm-$(FBGEMM)/fbgemm_gpu
+	PYTHONPATH=$(<D) $(RUN) pytest -q -m fbgemm tests/fbgemm
+
+.venv/fbgemm-%/fbgemm_gpu: | .venv/test.ready
+	$(RUN) pip install --quiet --no-deps --target $(@D) fbgemm-gpu-cpu==$*
 
 .venv/%.ready: pyproject.toml scripts/make_venv.py
 	$(PYTHON) scripts/make_venv.py $*
