@@ -13,7 +13,7 @@ from triton.runtime import driver
 
 from halfwide.cli.bag_cases import AROUND_A_WAVE, BagCase
 from tests.amd.targets import tensor_accesses
-from tests.support.bags import check_routes_agree
+from tests.support.bags import check_routes_agree, planned_as_large
 from tests.support.huge_bags import check_huge_tables, huge_case
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -29,7 +29,7 @@ def _unpooled(width: int, optimizer: str, dtype: torch.dtype, out_dtype: torch.d
     return replace(case, dtype=dtype, out_dtype=out_dtype)
 
 
-# Real tables pass 2 GiB, which gets them other binaries, so that is the size of each target's main case.
+# Real tables pass 2 GiB, which gets them other binaries. So does each target's main case, with a large batch's plan.
 HUGE = {
     "gfx90a": _huge(160, "rowwise_adagrad_l2", FP16, BF16),
     "gfx942": _huge(36, "lamb", BF16, FP32),
@@ -53,7 +53,8 @@ SMALL = {
 
 
 def _check_huge(case: BagCase) -> None:
-    check_huge_tables(case, "cpu", "triton")
+    with planned_as_large():
+        check_huge_tables(case, "cpu", "triton")
     on_tables = [launch for launch in driver.active.launches if "weights" in launch.kernel.arg_names]
     assert len(on_tables) >= 3
     for launch in on_tables:

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 import halfwide as hw
 from tests.conftest import Backend
@@ -12,6 +13,15 @@ TRITON = [
     pytest.param(Backend("cpu", "triton", "sm_90"), id="cpu-triton", marks=pytest.mark.interpreter),
     pytest.param(Backend("cuda", "triton"), id="cuda-triton", marks=pytest.mark.gpu),
 ]
+
+
+@pytest.fixture(autouse=True)
+def _one_thread():
+    """While another test has the other cores, each small `index_add_` would wait 20 ms for its threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(params=TORCH + TRITON)

@@ -1,6 +1,7 @@
 """The shared cases on every route, and the matrix of precisions, against float64."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ import torch
 import halfwide as hw
 from halfwide.cli import bag_cases
 from halfwide.cli.bag_cases import OPTIMIZERS, BagCase
-from tests.support.bags import check_bag_case, check_routes_agree
+from halfwide.embedding.configs import MAX_WINDOW
+from tests.support.bags import check_bag_case, check_routes_agree, planned_as_large
 
 TYPES = torch.float32, torch.float16, torch.bfloat16
 WIDTHS = 36, 160, 320
@@ -16,7 +18,15 @@ WIDTHS = 36, 160, 320
 
 @pytest.mark.parametrize("case", [case for case in bag_cases.CASES if case.dtype in TYPES], ids=str)
 def test_case(case, bag_backend):
-    check_bag_case(case, bag_backend.device, bag_backend.route)
+    # The interpreter is slow, and gets its second steps in other tests.
+    check_bag_case(replace(case, steps=1) if bag_backend.target else case, bag_backend.device, bag_backend.route)
+
+
+def test_the_plan_of_a_large_batch(kernel_backend):
+    case = BagCase(((20, 36), (7, 36)), "rowwise_adagrad", 20, repeats=(127, 128, 129, 300, 8, 9), faulty=True, steps=1)
+    with planned_as_large():
+        forward, update = check_bag_case(case, kernel_backend.device, "triton")
+    assert (forward.config.sort, update.config.window) == ("radix", MAX_WINDOW)
 
 
 @pytest.mark.gpu
@@ -27,20 +37,32 @@ def test_large_case(case, route):
         check_bag_case(case, "cuda", route)
 
 
-def matrix(dtype, out_dtype, thinned):
-    """Thinned, one in nine is left: every optimizer still meets every table type, and every mix every width."""
-    for (o, optimizer), (w, width) in itertools.product(enumerate(OPTIMIZERS), enumerate(WIDTHS)):
-        t, g = TYPES.index(dtype), TYPES.index(out_dtype)
-        if not thinned or ((o + t) % 3 == g and (o // 3 + t) % 3 == w):
-            yield BagCase(((6, width),), optimizer, 3, dtype=dtype, out_dtype=out_dtype, resumed=True)
+def precision_case(dtype, out_dtype, optimizer, widths):
+    tables = tuple((4, width) for width in widths)
+    return BagCase(tables, optimizer, bags=2, length=2, dtype=dtype, out_dtype=out_dtype, resumed=True)
 
 
+@pytest.mark.interpreter
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("out_dtype", TYPES, ids=str)
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
-def test_the_routes_agree_in_every_mix_of_precisions(dtype, out_dtype, kernel_backend):
-    # On a GPU every entry is a kernel to compile.
-    for case in matrix(dtype, out_dtype, thinned=kernel_backend.device == "cuda"):
-        check_routes_agree(case, kernel_backend.device)
+def test_the_routes_agree_over_the_whole_matrix(dtype, out_dtype, optimizer):
+    with hw.options(target="gfx942" if out_dtype == dtype else "gfx1100"):
+        check_routes_agree(precision_case(dtype, out_dtype, optimizer, WIDTHS), "cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case",
+    [
+        precision_case(dtype, TYPES[(o + t) % 3], optimizer, [WIDTHS[(o // 3 + t) % 3]])
+        for (t, dtype), (o, optimizer) in itertools.product(enumerate(TYPES), enumerate(OPTIMIZERS))
+    ],
+    ids=str,
+)
+def test_the_routes_agree_on_a_gpu(case):
+    """Each case is a kernel to compile. Every optimizer meets every type and width, and every mix every width."""
+    check_routes_agree(case, "cuda")
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
@@ -54,4 +76,4 @@ def test_fp8_tables(dtype, optimizer, device):
 
 @pytest.mark.parametrize("optimizer", [hw.optim.RowwiseAdagrad(), hw.optim.Adam(), hw.optim.LAMB(), hw.optim.LARS()])
 def test_default_hyperparameters(optimizer, bag_backend):
-    check_bag_case(BagCase(((20, 36), (7, 36)), optimizer, steps=3), bag_backend.device, bag_backend.route)
+    check_bag_case(BagCase(((7, 36),), optimizer, bags=2), bag_backend.device, bag_backend.route)

@@ -72,5 +72,5 @@ def test_per_sample_weights_get_their_gradient(pooling, gradient, bag_device):
 @pytest.mark.parametrize("repeats", bag_cases.AROUND_A_WAVE)
 def test_a_row_that_repeats_about_as_often_as_a_wave_has_lanes(repeats, bag_backend):
     """FBGEMM#5696. Here the run starts the sorted lookups; in the shared cases such runs follow each other."""
-    case = BagCase(((20, 36), (7, 36)), "rowwise_adagrad", length=1, repeats=(repeats,), steps=1)
+    case = BagCase(((20, 36),), "rowwise_adagrad", length=1, repeats=(repeats,), steps=1)
     check_bag_case(case, bag_backend.device, bag_backend.route)

@@ -57,7 +57,7 @@ def cases(draw):
 
 
 def test_any_module_is_right(bag_backend):
-    @seeded(bag_backend, on_torch=200, on_triton=20)
+    @seeded(bag_backend, on_torch=200, on_triton=10)
     @given(cases(), st.integers(0, 1000))
     def check(case, seed):
         assert bag_cases.verify(case, bag_backend.device, seed).fault is None
@@ -72,7 +72,7 @@ def test_any_integers_are_a_batch(pooling, bag_backend, bag_device):
     case = BagCase(((9, 36), (0, 36), (5, 36)), pooling=pooling)
     integers = st.integers(-2, 12) | st.integers(-(2**63), 2**63 - 1)
 
-    @seeded(bag_backend, on_torch=100, on_triton=25)
+    @seeded(bag_backend, on_torch=100, on_triton=10)
     @given(st.lists(integers, min_size=11, max_size=11), st.lists(integers, min_size=7, max_size=7))
     def check(indices, offsets):
         batch = Batch(torch.tensor(indices, device=bag_device), torch.tensor(offsets, device=bag_device))

@@ -9,13 +9,13 @@ import torch
 import halfwide as hw
 from halfwide.cli.bag_verdicts import bits
 
-ROWS, WIDTH = 64, 320
+ROWS, WIDTH = 32, 500
 HALF = [torch.float16, torch.bfloat16]
 FP8 = [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2]
 
 
 def make_bags(dtype, device, tables=1, **arguments):
-    arguments = {"seed": 1, "dtype": dtype, "device": device} | arguments
+    arguments = {"pooling": "none", "seed": 1, "dtype": dtype, "device": device} | arguments
     return hw.nn.EmbeddingBags([(ROWS, WIDTH)] * tables, hw.optim.SGD(lr=1), **arguments)
 
 

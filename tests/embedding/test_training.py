@@ -95,12 +95,14 @@ def test_adam_is_torch_s_adamw_when_every_row_is_read(bag_device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_reruns_have_the_same_bits_with_hot_rows(dtype, bag_device):
+def test_reruns_have_the_same_bits_with_hot_rows(dtype, bag_backend, bag_device):
     """Sample weights make the sums inexact, so that their order shows."""
-    repeats = (5000, 300, 40) if bag_device == "cpu" else (200_000, 5000, 40)
-    case = BagCase(PAIR, "rowwise_adagrad", 40, dtype=dtype, weighted=True, repeats=repeats)
+    interpreted = bag_backend.target is not None
+    repeats = (150,) if interpreted else (200_000, 5000, 40) if bag_device == "cuda" else (5000, 300, 40)
+    case = BagCase(PAIR, "rowwise_adagrad", dtype=dtype, weighted=True, repeats=repeats)
     results = []
-    for _ in range(2 if bag_device == "cpu" else 10):
+    for threads in (1, 2) if bag_device == "cpu" else (1,) * 10:
+        torch.set_num_threads(threads)
         bags, passes = bag_cases.make_bags(case, bag_device), bag_cases.make_passes(case, bag_device)
         (output,) = train(bags, passes)
         extras = {"output": output, "sample gradient": passes[0][0].per_sample_weights.grad}

@@ -1,6 +1,7 @@
 """What the tests of embedding bags share."""
 
 import warnings
+from unittest import mock
 
 import torch
 
@@ -21,6 +22,11 @@ def check_bag_case(case, device, route, seed=0):
         ops = {"embedding_forward", "embedding_update", *["embedding_sample_grad"] * case.weighted}
         assert {call.op for call in calls} == ops
     return calls
+
+
+def planned_as_large():
+    """A context in which any batch gets the plan of two million lookups: the radix sort, and the longest windows."""
+    return mock.patch("halfwide.embedding.ops._ceiling", lambda lookups: 2**21)
 
 
 def _weights_after_a_step(case, device, route):

@@ -37,7 +37,7 @@ class BagCase:
     tables: tuple[tuple[int, int], ...]  # rows and width
     optimizer: str | hw.optim.Optimizer | None = "sgd"  # a string is a name in OPTIMIZERS
     bags: int = 6  # of each feature
-    length: int = 3  # of a bag, on average
+    length: float = 3  # of a bag, on average
     features: tuple[int, ...] | None = None
     batch_sizes: tuple[tuple[int, ...], ...] | None = None  # [feature][rank], in place of `bags`
     pooling: str = "sum"
@@ -71,7 +71,7 @@ _PAIR = (20, 36), (7, 36)
 AROUND_A_WAVE = 31, 32, 33, 63, 64, 65
 
 CASES = (
-    *(BagCase(_PAIR, name) for name in OPTIMIZERS),
+    *(BagCase(_PAIR, name, bags=4) for name in OPTIMIZERS),
     # Precisions, at widths that are no multiple of a wave.
     BagCase(((20, 160), (7, 160)), "rowwise_adagrad", dtype=_FP16, out_dtype=_BF16),
     BagCase(((20, 320),), "adam", dtype=_BF16, out_dtype=_FP16, index_dtype=_INT32),
@@ -88,9 +88,11 @@ CASES = (
     BagCase(((3, 4096),), "rowwise_lamb", bags=2, weighted=True),
     BagCase(((9, 8), (5, 36)), "adagrad", features=(0, 1, 0, 0)),
     BagCase(((9, 8), (5, 36)), features=(1, 0, 1), batch_sizes=((1, 2), (0, 3), (4, 0)), weighted=True),
+    BagCase(((2, 4),) * 66, bags=1, length=1, steps=1),  # more tables than a kernel looks through at once
     # Long runs of one row, and long bags.
     BagCase(_PAIR, "rowwise_adagrad", repeats=AROUND_A_WAVE),
-    BagCase(_PAIR, "adam", repeats=(7, 8, 9, 127, 128, 129, 1, 700), resumed=True, steps=1),
+    BagCase(_PAIR, "adam", repeats=(7, 8, 9, 127, 128, 129, 1), resumed=True, steps=1),
+    BagCase(((4, 36),), repeats=(2150,), steps=1),  # more windows than a kernel looks through at once
     BagCase(((300, 36),), bags=2, length=150, pooling="mean", steps=1),
     # Bad input that is repaired.
     BagCase(_PAIR, "rowwise_adagrad", faulty=True),
@@ -107,12 +109,13 @@ CASES = (
     BagCase(((0, 36),), faulty=True),
 )
 
-# Sizes that fill a GPU, and that take the other sort, several spans of offsets, and runs over many programs.
+# Sizes that fill a GPU, and that take the other sort, several spans of offsets, and longer windows.
 GPU_CASES = (
     BagCase(((100_000, 128), (50, 128), (1_000_000, 128)), "rowwise_adagrad", 3000, 12, dtype=_FP16),
     BagCase(((100_000, 128), (50, 128)), "rowwise_adagrad", 2048, 16, dtype=_FP16),  # 2^16 lookups
+    BagCase(((200_000, 32), (50, 32)), "rowwise_adagrad", 30_000, 20, repeats=(200_000, 127, 128, 129)),
     BagCase(((5000, 160), (3, 160)), "adam", 1000, 4, out_dtype=_BF16, repeats=(100_000, 4097, 1025, 1)),
-    BagCase(((5000, 36), (70_000, 36)), "sgd", 20_000, 2, pooling="mean", weighted=True, faulty=True),
+    BagCase(((5000, 36), (70_000, 36)), "sgd", 20_000, 8, pooling="mean", weighted=True, faulty=True),
     BagCase(((30_000, 64), (999, 1000)), "rowwise_lamb", 500, 20, dtype=_BF16, index_dtype=_INT32, repeats=(9000,)),
     BagCase(((50_000, 64),), "sgd", 300, 250, pooling="none"),
     BagCase(((9000, 320), (80, 32)), "lars", batch_sizes=((3000, 0, 2500), (1, 4000, 77)), length=8),
@@ -139,7 +142,7 @@ def make_bags(case: BagCase, device: torch.device | str, seed: int = 0) -> hw.nn
 
 def _feature_indices(case: BagCase, feature: int, bags: int, generator: torch.Generator) -> Tensor:
     table = case.model.features[feature]
-    rows, count = case.tables[table][0], bags * case.length
+    rows, count = case.tables[table][0], round(bags * case.length)
     reserved = len(case.repeats) if table == case.model.features[0] else 0
     indices = torch.randint(
         reserved, max(rows, reserved + 1), (count * (rows > 0 or case.faulty),), generator=generator
