@@ -30,7 +30,7 @@ def test_a_repeated_row_gets_one_update(bag_device):
     bags = counting_bags(bag_device, hw.optim.RowwiseAdagrad(lr=0.5, eps=0))
     train_on_ones(bags, [1, 1, 1], [0, 2, 3])
     assert bags.first_moment.tolist() == [0, 9, 0, 0, 0]
-    assert rows(bags) == pytest.approx([1, 1.5, 3, 4, 5], abs=2**-22)
+    assert rows(bags) == pytest.approx([1, 1.5, 3, 4, 5], abs=2**-21)  # a GPU approximates roots and quotients
 
 
 def test_widths_of_1_and_over_2048_in_one_module(bag_device):

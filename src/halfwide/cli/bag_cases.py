@@ -56,7 +56,8 @@ class BagCase:
 
     def __str__(self) -> str:
         changed = [field.name for field in fields(self)[2:] if getattr(self, field.name) != field.default]
-        words = [",".join(f"{rows}x{width}" for rows, width in self.tables), str(self.optimizer or "gradient")]
+        tables = ",".join(f"{rows}x{width}" for rows, width in self.tables)
+        words = [tables if len(self.tables) <= 8 else f"{len(self.tables)} tables", str(self.optimizer or "gradient")]
         words += [f"{name}={getattr(self, name)}".replace(" ", "") for name in changed]
         return " ".join(words).replace("torch.", "")
 
