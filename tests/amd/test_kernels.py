@@ -37,16 +37,25 @@ def test_the_result_is_right(target, check):
         check()
 
 
-def launchable_kernels():
-    """Triton functions with public names. Those of common.py are only called, and Gluon's are for NVIDIA alone."""
+def triton_functions():
+    """Those of common.py are only called, and Gluon's are for NVIDIA alone."""
     package = Path(hw.__file__).parent
     for path in sorted(package.glob("*/kernels/*.py")):
         if path.name == "common.py" or "@gluon.jit" in path.read_text(encoding="utf-8"):
             continue
         module = importlib.import_module(".".join(path.relative_to(package.parent).with_suffix("").parts))
-        for name, value in vars(module).items():
-            if isinstance(value, triton.JITFunction) and value.__module__ == module.__name__ and name[0] != "_":
-                yield value
+        yield from (
+            value
+            for value in vars(module).values()
+            if isinstance(value, triton.JITFunction) and value.__module__ == module.__name__
+        )
+
+
+def launchable_kernels():
+    """Triton functions with public names that no other one calls."""
+    functions = list(triton_functions())
+    called = [function.fn.__globals__.get(name) for function in functions for name in function.fn.__code__.co_names]
+    return [f for f in functions if f.__name__[0] != "_" and not any(f is callee for callee in called)]
 
 
 def full_name(kernel):
