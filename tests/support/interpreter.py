@@ -41,6 +41,7 @@ def repair():
 
     builder.create_dot, builder.cast_impl, interpreter._patch_lang_tensor = dot, cast, patch
     tl.constexpr.__rlshift__ = lambda self, other: tl.constexpr(other << self.value)  # as the compiler allows
+    tl.condition.__bool__ = lambda self: bool(self.condition)  # or a `while` over one never ends
     _hasten()
 
 
