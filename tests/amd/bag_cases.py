@@ -40,8 +40,8 @@ HUGE = {
 }
 
 _MIXED = BagCase(((4, 3), (3, 520)), batch_sizes=((1, 2), (0, 2)), pooling="mean", max_gradient=0.5, resumed=True)
-_TWO_TILES_TO_MERGE = BagCase(((300, 8),), bags=30, length=20, dtype=FP16)
-_GRADIENT = BagCase(((9, 1),), None, 20, repeats=(40,), index_dtype=torch.int32)
+_TWO_TILES_TO_MERGE = BagCase(((300, 8),), bags=30, length=20, dtype=FP16, faulty=True)
+_GRADIENT = BagCase(((9, 1),), None, 20, repeats=(40,), index_dtype=torch.int32, faulty=True)
 SMALL = {
     "gfx90a": (_unpooled(36, "lars", BF16, FP16), _GRADIENT),
     "gfx942": (_unpooled(320, "adagrad", FP16, FP16), _TWO_TILES_TO_MERGE),

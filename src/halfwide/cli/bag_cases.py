@@ -86,6 +86,7 @@ CASES = (
     BagCase(_PAIR, "rowwise_adagrad", pooling="mean", weighted=True, max_gradient=0.5),
     # Layouts.
     BagCase(((9, 1), (9, 3), (5, 6), (9, 130), (4, 2052)), "rowwise_adagrad", bags=3),
+    BagCase(((5, 1), (5, 3)), "rowwise_adam"),  # a lane holds as many elements as moments
     BagCase(((3, 4096),), "rowwise_lamb", bags=2, weighted=True),
     BagCase(((9, 8), (5, 36)), "adagrad", features=(0, 1, 0, 0)),
     BagCase(((9, 8), (5, 36)), features=(1, 0, 1), batch_sizes=((1, 2), (0, 3), (4, 0)), weighted=True),
