@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import re
 from pathlib import Path
 
 import pytest
@@ -38,10 +39,10 @@ def test_the_result_is_right(target, check):
 
 
 def triton_functions():
-    """Those of common.py are only called, and Gluon's are for NVIDIA alone."""
+    """Those of common.py are only called, and those in Gluon or PTX are for NVIDIA alone."""
     package = Path(hw.__file__).parent
     for path in sorted(package.glob("*/kernels/*.py")):
-        if path.name == "common.py" or "@gluon.jit" in path.read_text(encoding="utf-8"):
+        if path.name == "common.py" or re.search(r"@gluon\.jit|\bld\.shared\.", path.read_text(encoding="utf-8")):
             continue
         module = importlib.import_module(".".join(path.relative_to(package.parent).with_suffix("").parts))
         yield from (

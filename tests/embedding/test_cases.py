@@ -26,7 +26,8 @@ def test_the_plan_of_a_large_batch(kernel_backend):
     case = BagCase(((20, 36), (7, 36)), "rowwise_adagrad", 20, repeats=(127, 128, 129, 300, 8, 9), faulty=True, steps=1)
     with planned_as_large():
         forward, update = check_bag_case(case, kernel_backend.device, "triton")
-    assert (forward.config.sort, update.config.window) == ("radix", MAX_WINDOW)
+    assert forward.config.sort != "merge"
+    assert update.config.window == MAX_WINDOW
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ import halfwide as hw
 from halfwide.cli import bag_cases
 from halfwide.cli.bag_cases import BagCase
 from halfwide.cli.bag_verdicts import judge_step
-from tests.support.bags import changed, counting_bags, state_bits
+from tests.support.bags import changed, counting_bags, planned_as_large, state_bits
 from tests.support.huge_bags import check_huge_tables, huge_case
 
 
@@ -59,6 +59,12 @@ def test_storage_past_2_to_the_31(width, optimizer, bag_backend):
     if bag_backend.device == "cuda" and torch.cuda.mem_get_info()[0] < 20 * 2**30:
         pytest.skip("it needs 20 GiB of free GPU memory")
     check_huge_tables(huge_case(width, optimizer, torch.float16), bag_backend.device, bag_backend.route)
+
+
+@pytest.mark.gpu
+def test_a_large_batch_s_sort_sees_the_high_bits_of_a_row_s_number():
+    with planned_as_large():
+        check_huge_tables(huge_case(2, "sgd", torch.float16), "cuda", "triton")
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def check_bag_case(case, device, route, seed=0):
 
 
 def planned_as_large():
-    """A context in which any batch gets the plan of two million lookups: the radix sort, and the longest windows."""
+    """A context in which any batch gets the plan of two million lookups: another sort, and the longest windows."""
     return mock.patch("halfwide.embedding.ops._ceiling", return_value=2**21)
 
 
