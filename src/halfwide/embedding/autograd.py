@@ -46,7 +46,7 @@ def _backward(ctx: Any, values: Tensor) -> tuple[Tensor | None, Tensor | None, N
         ops.update(call.state, call.directory, gradient, request)
     else:  # autograd may reuse the buffer
         call.pending.append(gradient._replace(values=values.clone(memory_format=torch.contiguous_format)))
-    return torch.empty_like(trained), sample_grad, None
+    return None, sample_grad, None
 
 
 class LookUp(torch.autograd.Function):
@@ -64,4 +64,7 @@ class LookUp(torch.autograd.Function):
         ctx.call = call
         return out
 
-    backward = staticmethod(once_differentiable(_backward))
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, values: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        return _backward(ctx, values)

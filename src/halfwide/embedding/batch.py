@@ -1,5 +1,6 @@
 """The shape of one call's input: checking it, and where each of its bags goes in the output."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -75,7 +76,7 @@ def measure(layout: Layout, lookups: int, offsets: int, sizes: Sequence[int] | N
             raise ValueError(
                 f"batch_sizes add up to {sum(sizes)} bags, but offsets has {offsets} entries, not one more"
             )
-        size, ranks = max(sizes), len(sizes) // features
+        size, ranks = functools.reduce(torch.sym_max, sizes), len(sizes) // features
         shape = (sum(size * layout.feature_widths[block // ranks] for block, size in enumerate(sizes)),)
     return Batch(lookups, bags, size, sizes, ranks, (lookups, layout.widths[0]) if layout.pooling == "none" else shape)
 

@@ -108,8 +108,9 @@ def _mix(word: Tensor) -> Tensor:
 def noise(seed: Tensor, step: Tensor, keys: Tensor, width: int) -> Tensor:
     """32 uniform bits for each element of these rows."""
     salt = _mix(_mix(seed ^ seed >> 32) + step)
-    columns = _mix(torch.arange(1, width + 1, device=keys.device)) | 1
-    return _mix(keys.long() ^ salt)[:, None] * columns & _WORD
+    column = torch.arange(width, device=keys.device)
+    word = _mix(keys.long() ^ salt)[:, None] + (column >> 3) * 0x9E3779B1
+    return word * (2 * word + 1) * (_mix(column & 7 | 8) | 1) & _WORD
 
 
 def rounded(rows: Tensor, dtype: torch.dtype, bits: Tensor | None) -> Tensor:

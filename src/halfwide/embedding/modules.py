@@ -298,7 +298,7 @@ class EmbeddingBags(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_watch": bounds_checks.watch(self, state["_watch"])})
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         own = {name: tensor for name, tensor in (self._parameters | self._buffers).items() if tensor is not None}
         saved = {name: state_dict[prefix + name] for name in own if prefix + name in state_dict}
         if reason := checkpoint.refusal(saved, own, layout.decode(self._layout), optimizers.decode(self._rule).name):

@@ -130,6 +130,7 @@ def _update(state: State, directory: Tensor, gradient: Gradient, request: Reques
         gradient.sources.dtype,
         gradient.scales is None,
         gradient.halt is None,
+        (not rule.decay, not rule.l2, not rule.max_norm),
         *(None if moment is None else moment.data_ptr() % 16 for moment in state[1:3]),
     )
     _run(UPDATE, state.weights, request, gradient.order.numel(), traits, types, state, directory, gradient, rule)

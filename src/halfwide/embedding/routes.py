@@ -6,9 +6,10 @@ from typing import Any
 
 from halfwide.dispatch import toolchain
 from halfwide.dispatch.routes import Op, Preference, Route
-from halfwide.embedding import configs, reference, tuned
+from halfwide.embedding import reference
 from halfwide.embedding.layout import KERNEL_TYPES
 from halfwide.embedding.problem import Problem
+from halfwide.embedding.tuned import configs, forward, update
 
 
 def _refuse_kernels(problem: Problem) -> str | None:
@@ -43,19 +44,19 @@ def _op(
 FORWARD = _op(
     "embedding_forward",
     configs.for_forward,
-    tuned.build_forward,
+    forward.build_forward,
     lambda problem: functools.partial(reference.forward, problem.layout, problem.training),
 )
 UPDATE = _op(
     "embedding_update",
     configs.for_update,
-    tuned.build_update,
+    update.build_update,
     lambda problem: functools.partial(reference.update, problem.layout),
 )
 SAMPLE_GRAD = _op(
     "embedding_sample_grad",
     configs.for_forward,
-    tuned.build_sample_grad,
+    forward.build_sample_grad,
     lambda problem: functools.partial(reference.sample_grad, problem.layout),
 )
 OPS = FORWARD, UPDATE, SAMPLE_GRAD

@@ -39,9 +39,39 @@ class Bags(NamedTuple):
 
 
 @triton.jit
+def follow(CHAINED: tl.constexpr) -> None:
+    """Every kernel starts with this. From Hopper on, a chained kernel is launched while the one before it still runs.
+
+    It waits here until that one has ended, and then lets the next be launched: the gaps between kernels close.
+    """
+    if CHAINED:
+        tl.inline_asm_elementwise(
+            "griddepcontrol.wait; griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1
+        )
+
+
+@triton.jit
 def aligned(offset: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
     """Changes no value, but shows the compiler that loads can be wide."""
     return offset // VECTOR * VECTOR
+
+
+@triton.jit
+def unsigned(value: tl.tensor) -> tl.tensor:
+    """Widen a value that is not negative. The product of two such is one instruction."""
+    if value.dtype == tl.int32:
+        value = value.to(tl.uint32)
+    return value.to(tl.int64)
+
+
+@triton.jit
+def columns(BLOCK: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    """A padded row as [1, chunks, CHUNK].
+
+    Triton lays lanes along the last axis and then the first, and keeps the middle one in registers. So with a chunk
+    of one cache line, a load covers whole lines of several rows, and a lane pays for the address of few rows.
+    """
+    return tl.arange(0, BLOCK // CHUNK)[None, :, None] * CHUNK + tl.arange(0, CHUNK)[None, None, :]
 
 
 @triton.jit
@@ -60,12 +90,12 @@ def find_bags(
     shape: Shape,
     first_entry: tl.tensor,
     program: tl.tensor,
-    BAGS: tl.constexpr,
+    per_program: tl.tensor,
     VECTOR: tl.constexpr,
 ) -> tl.tensor:
     """Programs go by feature, then by rank, so that those which run together read one table."""
-    tiles = tl.cdiv(shape.size, BAGS)
-    block, sample = program // tiles, program % tiles * BAGS
+    tiles = tl.cdiv(shape.size, per_program)
+    block, sample = program // tiles, program % tiles * per_program
     if shape.blocks is None:
         entry = first_entry + block
     else:
@@ -103,7 +133,8 @@ def checked(index: tl.tensor, table: Table, KEY: tl.constexpr) -> tl.tensor:
 def count_faults(faults: tl.tensor, found: tl.tensor) -> None:
     """A sound batch issues no atomic."""
     if faults is not None:
-        tl.atomic_add(faults + tl.zeros_like(found), found.to(tl.int64), found > 0, sem="relaxed")
+        count = tl.sum(found)
+        tl.atomic_add(faults, count.to(tl.int64), count > 0, sem="relaxed")
 
 
 @triton.jit
@@ -118,27 +149,3 @@ def clipped(rows: tl.tensor, limit: tl.tensor) -> tl.tensor:
 @triton.jit
 def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b)
-
-
-@triton.jit
-def mix(word: tl.tensor) -> tl.tensor:
-    """MurmurHash3's 32-bit finaliser."""
-    word = word.to(tl.uint32)
-    word = (word ^ word >> 16) * 0x85EBCA6B
-    word = (word ^ word >> 13) * 0xC2B2AE35
-    return word ^ word >> 16
-
-
-@triton.jit
-def rounded_at_random(rows: tl.tensor, key: tl.tensor, salt: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Round up with a chance equal to the fraction that is dropped. The result converts to DTYPE exactly.
-
-    An odd multiple of a uniform word is uniform, so a row needs one hash and an element one multiplication.
-    """
-    noise = mix(key.to(tl.uint32) ^ salt)[:, None] * (mix(tl.arange(1, rows.shape[1] + 1)) | 1)[None, :]
-    if DTYPE == tl.float16:  # scaled so that FP16's subnormals are FP32's, and lose 13 bits like all other values
-        words = (rows * 2.0**-112).to(tl.uint32, bitcast=True) + (noise >> 19)
-        result = (words & 0xFFFFE000).to(tl.float32, bitcast=True) * 2.0**112
-    else:
-        result = ((rows.to(tl.uint32, bitcast=True) + (noise >> 16)) & 0xFFFF0000).to(tl.float32, bitcast=True)
-    return tl.where(rows == rows, result, rows)  # noise could carry a NaN's bits into its sign

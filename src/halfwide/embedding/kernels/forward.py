@@ -1,7 +1,7 @@
 """Pooling rows into bags, copying them unpooled, and the gradient of the per-sample weights.
 
-A tile is [depth, bags, padded width]. Lanes lie along a row, 16 bytes each, and then across bags, so a sum over the
-depth stays within each lane.
+A tile is [bags, depth, chunks, chunk]. Lanes lie along a chunk and then across bags, so a sum over the depth stays
+within each lane.
 """
 
 from typing import NamedTuple
@@ -16,9 +16,12 @@ from halfwide.embedding.kernels.common import (
     Table,
     checked,
     clipped,
+    columns,
     count_faults,
     extents,
     find_bags,
+    follow,
+    unsigned,
 )
 
 
@@ -42,15 +45,15 @@ class Dotting(NamedTuple):
 
 
 @triton.jit
-def _rows(weights: tl.tensor, table: Table, row: tl.tensor, live: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    column = tl.arange(0, BLOCK)[None, None, :]
-    starts = weights + table.base + row.to(tl.int64) * table.width
-    return tl.load(starts[:, :, None] + column, live[:, :, None] & (column < table.width), 0.0).to(tl.float32)
+def _rows(weights: tl.tensor, table: Table, row: tl.tensor, live: tl.tensor, column: tl.tensor) -> tl.tensor:
+    starts = weights + table.base + unsigned(row) * unsigned(table.width)
+    inside = live[:, :, None, None] & (column[None, :, :, :] < table.width)
+    return tl.load(starts[:, :, None, None] + column[None, :, :, :], inside, 0.0).to(tl.float32)
 
 
 @triton.jit
-def _outputs(out: tl.tensor, table: Table, bags: Bags, BAGS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    bag, column = tl.arange(0, BAGS)[:, None], tl.arange(0, BLOCK)[None, :]
+def _outputs(out: tl.tensor, table: Table, bags: Bags, column: tl.tensor, BAGS: tl.constexpr) -> tl.tuple:
+    bag = tl.arange(0, BAGS)[:, None, None]
     return out + bags.source + bag.to(tl.int64) * bags.pitch + column, (bag < bags.count) & (column < table.width)
 
 
@@ -59,28 +62,28 @@ def _pool(
     job: Pooling,
     table: Table,
     bags: Bags,
-    BLOCK: tl.constexpr,
+    column: tl.tensor,
     BAGS: tl.constexpr,
     DEPTH: tl.constexpr,
     MEAN: tl.constexpr,
 ) -> None:
     start, length = extents(job.offsets, bags, BAGS)
-    step = tl.arange(0, DEPTH)[:, None]
-    at, left = start[None, :] + step, length[None, :] - step
-    total, bad = tl.zeros((BAGS, BLOCK), tl.float32), tl.zeros((DEPTH, BAGS), tl.int32)
+    step = tl.arange(0, DEPTH)[None, :]
+    at, left = start[:, None] + step, length[:, None] - step
+    total, bad = tl.zeros((BAGS, column.shape[1], column.shape[2]), tl.float32), tl.zeros((BAGS,), tl.int32)
     index = tl.load(job.indices + at, left > 0, -1)
     for done in range(0, tl.max(length), DEPTH):
         row, live, fault = checked(index, table, job.key_type)
-        rows = _rows(job.weights, table, row, live, BLOCK)
+        rows = _rows(job.weights, table, row, live, column)
         # Asked for before the rows are used, so that the two latencies overlap.
         index = tl.load(job.indices + at + done + DEPTH, left > done + DEPTH, -1)
         if job.sample_weights is not None:
-            rows *= tl.load(job.sample_weights + at + done, live, 0.0)[:, :, None]
-        total += tl.sum(rows, 0)
-        bad += fault.to(tl.int32)
+            rows *= tl.load(job.sample_weights + at + done, live, 0.0)[:, :, None, None]
+        total += tl.sum(rows, 1)
+        bad += tl.sum(fault.to(tl.int32), 1)
     if MEAN:
-        total = tl.div_rn(total, tl.maximum(length, 1).to(tl.float32)[:, None])
-    places, inside = _outputs(job.out, table, bags, BAGS, BLOCK)
+        total = tl.div_rn(total, tl.maximum(length, 1).to(tl.float32)[:, None, None])
+    places, inside = _outputs(job.out, table, bags, column, BAGS)
     tl.store(places, total, inside)
     count_faults(job.faults, bad)
 
@@ -90,22 +93,22 @@ def _dots(
     job: Dotting,
     table: Table,
     bags: Bags,
-    BLOCK: tl.constexpr,
+    column: tl.tensor,
     BAGS: tl.constexpr,
     DEPTH: tl.constexpr,
     MEAN: tl.constexpr,
 ) -> None:
     start, length = extents(job.offsets, bags, BAGS)
-    places, inside = _outputs(job.gradient, table, bags, BAGS, BLOCK)
+    places, inside = _outputs(job.gradient, table, bags, column, BAGS)
     upstream = clipped(tl.load(places, inside, 0.0), job.limit)
-    step = tl.arange(0, DEPTH)[:, None]
-    at, left = start[None, :] + step, length[None, :] - step
+    step = tl.arange(0, DEPTH)[None, :]
+    at, left = start[:, None] + step, length[:, None] - step
     for done in range(0, tl.max(length), DEPTH):
         row = tl.load(job.keys + at + done, left > done, 0) - table.first_key
         live = (left > done) & (row < table.rows)
-        dot = tl.sum(_rows(job.weights, table, row, live, BLOCK) * upstream[None, :, :], 2)
+        dot = tl.sum(tl.sum(_rows(job.weights, table, row, live, column) * upstream[:, None, :, :], 2), 2)
         if MEAN:
-            dot = tl.div_rn(dot, tl.maximum(length, 1).to(tl.float32)[None, :])
+            dot = tl.div_rn(dot, tl.maximum(length, 1).to(tl.float32)[:, None])
         tl.store(job.dots + at + done, dot, live)
 
 
@@ -126,10 +129,18 @@ def _walk(
         # The last tile takes what is left, so one width is one binary for any count of features.
         later = -1
         if number < len(TILES) - 1:
-            later = program - TILES[number].features * shape.ranks * tl.cdiv(shape.size, TILES[number].rows)
+            later = program - TILES[number].features * shape.ranks * tl.cdiv(shape.size, TILES[number].bags)
         if (program >= 0) & (later < 0):
-            table, bags = find_bags(directory, shape, first_entry, program, TILES[number].rows, VECTOR)
-            BODY(job, table, bags, TILES[number].block, TILES[number].rows, TILES[number].depth, MEAN)
+            table, bags = find_bags(directory, shape, first_entry, program, TILES[number].bags, VECTOR)
+            BODY(
+                job,
+                table,
+                bags,
+                columns(TILES[number].block, TILES[number].chunk),
+                TILES[number].bags,
+                TILES[number].depth,
+                MEAN,
+            )
         program = later
         first_entry += TILES[number].features
 
@@ -156,7 +167,9 @@ def pool_bags(
     VECTOR: tl.constexpr,
     MEAN: tl.constexpr,
     KEY: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    follow(CHAINED)
     _walk(
         _pool,
         Pooling(weights, indices, offsets, sample_weights, out, faults, KEY),
@@ -187,8 +200,10 @@ def dot_bags(
     TILES: tl.constexpr,
     VECTOR: tl.constexpr,
     MEAN: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """Each lookup's row times its bag's gradient."""
+    follow(CHAINED)
     _walk(
         _dots,
         Dotting(weights, keys, offsets, gradient, dots, limit),
@@ -211,8 +226,10 @@ def copy_rows(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """Unpooled tables have one width, so a key is all that it takes to find a row."""
+    follow(CHAINED)
     at, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
     key = tl.load(keys + at, at < lookups, no_key)
     rows = tl.load(weights + key.to(tl.int64) * WIDTH + column, (key < no_key) & (column < WIDTH), 0.0)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from halfwide.embedding.kernels.common import count_faults, larger
+from halfwide.embedding.kernels.common import count_faults, follow, larger
 
 
 @triton.jit
@@ -12,13 +12,16 @@ def _clamped(given: tl.tensor, lookups: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["lookups"], do_not_specialize_on_alignment=["given"])
-def span_maxima(given: tl.tensor, maxima: tl.tensor, lookups: tl.tensor, SPAN: tl.constexpr) -> None:
+def span_maxima(
+    given: tl.tensor, maxima: tl.tensor, lookups: tl.tensor, SPAN: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
     """Runs on every span but the last, so it needs no mask."""
+    follow(CHAINED)
     span = tl.program_id(0)
     tl.store(maxima + span, tl.max(_clamped(tl.load(given + span * SPAN + tl.arange(0, SPAN)), lookups)))
 
 
-@triton.jit(do_not_specialize=["bags", "lookups"], do_not_specialize_on_alignment=["given"])
+@triton.jit(do_not_specialize=["per_span", "bags", "lookups"], do_not_specialize_on_alignment=["given", "maxima"])
 def repair_offsets(
     given: tl.tensor,
     offsets: tl.tensor,
@@ -26,24 +29,30 @@ def repair_offsets(
     faults: tl.tensor,
     learning_rate: tl.tensor,
     kept_learning_rate: tl.tensor,
+    per_span: tl.tensor,
     bags: tl.tensor,
     lookups: tl.tensor,
     SPAN: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
-    """It also notes the learning rate for the backward pass, which would otherwise take a launch."""
+    """`maxima` stands for the earlier spans, with `per_span` values for each: their maxima, or the offsets themselves.
+
+    It also notes the learning rate for the backward pass, which would otherwise take a launch.
+    """
+    follow(CHAINED)
     span = tl.program_id(0)
     at = span * SPAN + tl.arange(0, SPAN)
     offset = tl.load(given + at, at <= bags, 0)
-    earlier = tl.zeros((256,), tl.int32)
-    for first in range(0, span, 256):
-        before = first + tl.arange(0, 256)
-        earlier = tl.maximum(earlier, tl.load(maxima + before, before < span, 0))
+    previous = tl.load(given + at - 1, (at > 0) & (at < bags), 0)
+    earlier = tl.zeros((SPAN,), tl.int32)
+    for first in range(0, span * per_span, SPAN):
+        before = first + tl.arange(0, SPAN)
+        earlier = tl.maximum(earlier, _clamped(tl.load(maxima + before, before < span * per_span, 0), lookups))
     repaired = tl.where(at < bags, tl.maximum(_clamped(offset, lookups), tl.max(earlier)), lookups)
     # The scan crosses lanes a dozen times for each element, and sound offsets don't need it.
-    previous = tl.load(given + at - 1, (at > 0) & (at < bags), 0)
     if tl.max((_clamped(previous, lookups) > repaired).to(tl.int32)) > 0:
         repaired = tl.associative_scan(repaired, 0, larger)
     tl.store(offsets + at, repaired, at <= bags)
-    count_faults(faults, tl.sum(((repaired != offset) & (at <= bags)).to(tl.int32)))
+    count_faults(faults, ((repaired != offset) & (at <= bags)).to(tl.int32))
     if learning_rate is not None:
         tl.store(kept_learning_rate, tl.load(learning_rate), span == 0)

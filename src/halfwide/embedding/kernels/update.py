@@ -1,8 +1,8 @@
 """Summing each row's gradient in a fixed order, and applying the optimizer to it once.
 
-The sorted lookups are cut into equal windows, so a hot row costs no program more than a cold one. Within a window,
-the lookups of one row are a *run*. Short runs go many to a tile, and a long run has the whole tile to itself. A run
-that a window's edge cuts leaves a partial sum, and `finish_rows` adds those up in order. No atomics are used.
+The sorted lookups are cut into windows of nearly equal size, so a hot row costs no program more than a cold one. The
+lookups of one row are a *run*. Short runs go many to a tile, and a long run has the whole tile to itself. A run that
+a window's edge cuts leaves a partial sum, and `finish_rows` adds those up in order. No atomics are used.
 """
 
 from typing import NamedTuple
@@ -10,124 +10,50 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from halfwide.embedding.kernels.common import Directory, Table, clipped, larger, mix, rounded_at_random, table_at
+from halfwide.embedding.kernels.common import Directory, Table, clipped, follow, larger, unsigned
 from halfwide.embedding.kernels.optimizers import Settings, Step
+from halfwide.embedding.kernels.rows import (
+    Axes,
+    State,
+    apply,
+    fits,
+    load_state,
+    make_axes,
+    make_step,
+    make_tile,
+    table_of,
+)
 
 SHORT = tl.constexpr(8)  # a tile of runs takes as long as its longest
 FIELD = tl.constexpr(10)  # bits for a place or a count within a window
 MASK = tl.constexpr(2**10 - 1)
 
 
-class State(NamedTuple):
-    weights: tl.tensor
-    first: tl.tensor | None
-    second: tl.tensor | None
-
-
 class Window(NamedTuple):
     """A program's sorted lookups, and the gradient that they point into."""
 
     keys: tl.tensor
-    sources: tl.tensor
+    sources: tl.tensor  # in vectors, which shows the compiler that they are aligned
     scales: tl.tensor | None
     gradient: tl.tensor
     limit: tl.tensor | None
 
 
-class Tile(NamedTuple):
-    """Rows that are being updated."""
+class Runs(NamedTuple):
+    """What `_list_runs` made."""
 
-    key: tl.tensor
-    live: tl.tensor
-    places: tl.tensor  # offsets of their elements
-    inside: tl.tensor
-
-
-@triton.jit
-def _tile(table: Table, key: tl.tensor, live: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    column = tl.arange(0, BLOCK)[None, :]
-    starts = table.base + (key - table.first_key.to(key.dtype)).to(tl.int64) * table.width
-    return Tile(key, live, starts[:, None] + column, live[:, None] & (column < table.width))
+    listed: tl.tensor
+    not_long: tl.tensor
+    count: tl.tensor
 
 
 @triton.jit
-def _load_moment(moment: tl.tensor, tile: Tile, BY_ROW: tl.constexpr) -> tl.tensor:
-    if moment is None:
-        value = 0.0
-    elif BY_ROW:
-        value = tl.load(moment + tile.key[:, None], tile.live[:, None], 0.0)
-    else:
-        value = tl.load(moment + tile.places, tile.inside, 0.0)
-    return value
-
-
-@triton.jit
-def _store_moment(moment: tl.tensor, tile: Tile, value: tl.tensor, BY_ROW: tl.constexpr) -> None:
-    if BY_ROW:
-        tl.store(moment + tile.key[:, None], value, tile.live[:, None])
-    elif moment is not None:
-        tl.store(moment + tile.places, value, tile.inside)
-
-
-@triton.jit
-def _load_state(state: State, tile: Tile, RULE: tl.constexpr) -> tl.tensor:
-    w = tl.load(state.weights + tile.places, tile.inside, 0.0)
-    return w, _load_moment(state.first, tile, RULE.first_by_row), _load_moment(state.second, tile, RULE.second_by_row)
-
-
-@triton.jit
-def _apply(
-    state: State,
-    table: Table,
-    tile: Tile,
-    old: tl.tuple,
-    g: tl.tensor,
-    step: Step,
-    RULE: tl.constexpr,
-    OPTIMIZER: tl.constexpr,
-) -> None:
-    w, m, v = OPTIMIZER(old[0].to(tl.float32), g, old[1], old[2], table.width.to(tl.float32), step)
-    if RULE.stochastic:
-        w = rounded_at_random(w, tile.key, step.salt, state.weights.dtype.element_ty)
-    tl.store(state.weights + tile.places, w, tile.inside)
-    _store_moment(state.first, tile, m, RULE.first_by_row)
-    _store_moment(state.second, tile, v, RULE.second_by_row)
-
-
-@triton.jit
-def _step(settings: Settings, learning_rate: tl.tensor, number: tl.tensor, seed: tl.tensor) -> tl.tensor:
-    whole = tl.load(seed)
-    return Step(settings, tl.load(learning_rate), number, mix(mix(whole ^ whole >> 32) + number.to(tl.uint32)))
-
-
-@triton.jit
-def _table_of(directory: Directory, tables: tl.tensor, key: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
-    """The last table that starts at or before a key."""
-    first_keys = directory.fields + 3 * directory.entries - tables
-    passed = tl.zeros((64,), tl.int32)
-    for first in range(0, tables, 64):
-        table = first + tl.arange(0, 64)
-        passed += ((table < tables) & (tl.load(first_keys + table, table < tables, 0) <= key)).to(tl.int32)
-    return table_at(directory, directory.entries - tables + tl.sum(passed) - 1, VECTOR)
-
-
-@triton.jit
-def _fits(table: Table, BLOCK: tl.constexpr) -> tl.tensor:
-    return (table.width <= BLOCK) & (table.width > BLOCK // 2)
-
-
-@triton.jit
-def _gradient_rows(
-    own: Window, table: Table, at: tl.tensor, live: tl.tensor, BLOCK: tl.constexpr, VECTOR: tl.constexpr
-) -> tl.tensor:
-    column = tl.arange(0, BLOCK)[None, :]
-    source = tl.multiple_of(tl.load(own.sources + at, live, 0), VECTOR)
-    rows = clipped(
-        tl.load(own.gradient + source[:, None] + column, live[:, None] & (column < table.width), 0.0), own.limit
-    )
-    if own.scales is not None:
-        rows *= tl.load(own.scales + at, live, 0.0)[:, None]
-    return rows
+def _edge(keys: tl.tensor, nominal: tl.tensor, lookups: tl.tensor, REACH: tl.constexpr) -> tl.tensor:
+    """An edge moves to the end of the run that it falls in, if that is within reach. So only hot rows are cut."""
+    at = nominal + tl.arange(0, 32)
+    last = tl.load(keys + nominal - 1, (nominal > 0) & (nominal < lookups), -1)
+    rest = tl.sum((tl.load(keys + at, (at < lookups) & (at <= nominal + REACH), -2) == last).to(tl.int32))
+    return tl.minimum(nominal + tl.where(rest > REACH, 0, rest), lookups)
 
 
 @triton.jit
@@ -168,59 +94,29 @@ def _list_runs(
 
 
 @triton.jit
-def _short_runs(
-    state: State,
-    own: Window,
-    step: Step,
-    table: Table,
-    runs: tl.tensor,
-    count: tl.tensor,
-    BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
-    RULE: tl.constexpr,
-    OPTIMIZER: tl.constexpr,
-) -> None:
-    for done in range(0, count, ROWS):
-        number = done + tl.arange(0, ROWS)
-        run = tl.load(runs + number, number < count, 0)
-        start, length = run & MASK, run >> FIELD
-        tile = _tile(table, tl.load(own.keys + start), length > 0, BLOCK)
-        old = _load_state(state, tile, RULE)  # from memory, while the gradient comes from L2
-        g = _gradient_rows(own, table, start, length > 0, BLOCK, RULE.vector)
-        for seen in range(0, tl.max(length) - 1):
-            g += _gradient_rows(own, table, start + seen + 1, length > seen + 1, BLOCK, RULE.vector)
-        _apply(state, table, tile, old, g, step, RULE, OPTIMIZER)
+def _load_gradient(
+    own: Window, table: Table, source: tl.tensor, live: tl.tensor, axes: Axes, VECTOR: tl.constexpr
+) -> tl.tensor:
+    return tl.load(own.gradient + unsigned(source) * VECTOR + axes.column, live & (axes.column < table.width), 0.0)
 
 
 @triton.jit
-def _long_run(
-    state: State,
-    own: Window,
-    step: Step,
-    table: Table,
-    run: tl.tensor,
-    partials: tl.tensor,
-    BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    RULE: tl.constexpr,
-    OPTIMIZER: tl.constexpr,
-) -> None:
-    start, length, cuts = run & MASK, run >> FIELD & MASK, run >> 2 * FIELD
-    only = tl.zeros((1,), tl.int32)
-    tile = _tile(table, tl.load(own.keys + start + only), only == cuts, BLOCK)
-    old = _load_state(state, tile, RULE)
-    sums = tl.zeros((ROWS, BLOCK), tl.float32)
-    for done in range(0, length, DEPTH * ROWS):
-        for level in tl.static_range(DEPTH):
-            seen = done + level * ROWS + tl.arange(0, ROWS)
-            sums += _gradient_rows(own, table, start + seen, seen < length, BLOCK, RULE.vector)
-    g = tl.sum(sums, 0, keep_dims=True)
-    if cuts == 0:
-        _apply(state, table, tile, old, g, step, RULE, OPTIMIZER)
-    else:  # a window's first partial sum goes on from the window before, and its second opens a run
-        column = tl.arange(0, BLOCK)[None, :]
-        tl.store(partials + (1 - cuts % 2) * RULE.pitch + column, g, column < table.width)
+def _weighted_sum(own: Window, rows: tl.tensor, at: tl.tensor, live: tl.tensor) -> tl.tensor:
+    rows = clipped(rows, own.limit)
+    if own.scales is not None:
+        rows *= tl.load(own.scales + at, live, 0.0)
+    return tl.sum(rows, 2, keep_dims=True)
+
+
+@triton.jit
+def _next_tile(own: Window, runs: Runs, number: tl.tensor, row: tl.tensor) -> tl.tuple:
+    """For each row of a tile: its run, its key, and its first lookup's source. A long run is dealt to all rows."""
+    beyond = number - tl.cdiv(runs.not_long, row.shape[1])
+    at = tl.where(beyond < 0, number * row.shape[1] + row, runs.not_long + beyond)
+    run = tl.load(runs.listed + at, at < tl.where(beyond < 0, runs.not_long, runs.count), 0)
+    skipped = tl.where(beyond < 0, 0, row)
+    source = tl.load(own.sources + (run & MASK) + skipped, skipped < (run >> FIELD & MASK), 0)
+    return run, tl.load(own.keys + (run & MASK)), source
 
 
 @triton.jit
@@ -229,21 +125,46 @@ def _update_runs(
     own: Window,
     step: Step,
     table: Table,
-    runs: tl.tensor,
-    not_long: tl.tensor,
-    count: tl.tensor,
+    runs: Runs,
     partials: tl.tensor,
-    BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    axes: Axes,
     RULE: tl.constexpr,
     OPTIMIZER: tl.constexpr,
 ) -> None:
-    _short_runs(state, own, step, table, runs, not_long, BLOCK, ROWS, RULE, OPTIMIZER)
-    for number in range(0, count - not_long):
-        _long_run(
-            state, own, step, table, tl.load(runs + not_long + number), partials, BLOCK, ROWS, DEPTH, RULE, OPTIMIZER
-        )
+    ROWS: tl.constexpr = axes.row.shape[1]
+    DEPTH: tl.constexpr = axes.depth.shape[2]
+    short_tiles = tl.cdiv(runs.not_long, ROWS)
+    run, key, source = _next_tile(own, runs, 0, axes.row)
+    for number in range(0, short_tiles + runs.count - runs.not_long):
+        is_long = number >= short_tiles
+        skipped, stride = tl.where(is_long, axes.row, 0), tl.where(is_long, ROWS, 1)
+        start, length = (run & MASK) + skipped, (run >> FIELD & MASK) - skipped
+        tile = make_tile(table, key, (run > 0) & (run >> 2 * FIELD == 0) & (skipped == 0), axes)
+        old = load_state(state, tile, RULE)
+        rows = _load_gradient(own, table, source, length > 0, axes, RULE.vector)
+        largest = tl.max(run)
+        longest, cuts = largest >> FIELD & MASK, largest >> 2 * FIELD
+        # The next tile's chain of small loads hides behind these. The barrier keeps them all ahead of their uses.
+        run, key, source = _next_tile(own, runs, number + 1, axes.row)
+        tl.debug_barrier()
+        g = _weighted_sum(own, rows, start, length > 0)
+        if longest > stride:
+            seen = (1 + axes.depth) * stride
+            sources = tl.load(own.sources + start + seen, seen < length, 0)
+            for _ in range(0, longest - stride, stride * DEPTH):
+                more = _load_gradient(own, table, sources, seen < length, axes, RULE.vector)
+                later = seen + stride * DEPTH
+                sources = tl.load(own.sources + start + later, later < length, 0)
+                tl.debug_barrier()
+                g += _weighted_sum(own, more, start + seen, seen < length)
+                seen += stride * DEPTH
+        if is_long:
+            g = tl.broadcast_to(tl.sum(g, 1, keep_dims=True), g.shape)
+        if cuts == 0:
+            apply(state, table, tile, axes, old, g, step, RULE, OPTIMIZER)
+        else:  # a window's first partial sum goes on from the window before, and its second opens a run
+            places = partials + (1 - cuts % 2 + axes.row) * RULE.pitch + axes.column
+            tl.store(places, g, (axes.row == 0) & (axes.column < table.width))
 
 
 @triton.jit(do_not_specialize=["lookups", "window", "entries", "tables", "no_key"])
@@ -277,137 +198,55 @@ def update_windows(
     WINDOW: tl.constexpr,
     RULE: tl.constexpr,
     OPTIMIZER: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    follow(CHAINED)
     if halt is not None:
         if tl.load(halt) != 0:
             return
     step = None
     if steps is not None:
-        step = _step(settings, learning_rate, tl.load(steps) + 1, seed)
+        step = make_step(settings, learning_rate, tl.load(steps) + 1, seed)
         # `steps` can't change while programs read it. The second kernel reads this copy, and writes `steps`.
         tl.store(this_step, step.number, tl.program_id(0) == 0)
-    first = tl.program_id(0) * window
-    size = tl.minimum(window, lookups - first)
-    lane = tl.arange(0, WINDOW)
-    position = tl.load(order + first + lane, lane < size, 0)
-    tl.store(sorted_sources + first + lane, tl.load(sources + position, lane < size), lane < size)
+    nominal = tl.program_id(0) * window
+    at = nominal + tl.arange(0, WINDOW)
+    position = tl.load(order + at, at < lookups, 0)
+    first = _edge(keys, nominal, lookups, RULE.reach)
+    size = _edge(keys, nominal + window, lookups, RULE.reach) - first
+    inside = (at >= first) & (at < first + size)
+    tl.store(sorted_sources + at, tl.load(sources + position, inside) // RULE.vector, inside)
     own_scales = None
     if scales is not None:
         own_scales = sorted_scales + first
-        tl.store(own_scales + lane, tl.load(scales + position, lane < size), lane < size)
+        tl.store(sorted_scales + at, tl.load(scales + position, inside), inside)
     own_partials = partials + tl.program_id(0).to(tl.int64) * (2 * RULE.pitch)
 
     done = 0
     key = tl.load(keys + first, size > 0, no_key)
     while key < no_key:  # once for each table in the window
-        table = _table_of(Directory(fields, entries), tables, key, RULE.vector)
+        table = table_of(Directory(fields, entries), tables, key, RULE.vector)
         listed = runs + first + done
         not_long, count, held = _list_runs(keys, listed, table, first, size, lookups, WINDOW)
         tl.debug_barrier()  # lanes now read what other lanes listed
         for number in tl.static_range(len(TILES)):
-            if _fits(table, TILES[number].block):
+            if fits(table, TILES[number].block):
                 _update_runs(
                     State(weights, first_moment, second_moment),
                     Window(keys + first, sorted_sources + first, own_scales, gradient, limit),
                     step,
                     table,
-                    listed,
-                    not_long,
-                    count,
+                    Runs(listed, not_long, count),
                     own_partials,
-                    TILES[number].block,
-                    TILES[number].rows,
-                    TILES[number].depth,
+                    make_axes(
+                        TILES[number].block,
+                        TILES[number].lanes,
+                        TILES[number].rows,
+                        TILES[number].depth,
+                        TILES[number].vector,
+                    ),
                     RULE,
                     OPTIMIZER,
                 )
         done += held
         key = tl.load(keys + first + done, done < size, no_key)
-
-
-@triton.jit
-def _finish(
-    state: State,
-    table: Table,
-    key: tl.tensor,
-    partials: tl.tensor,
-    windows: tl.tensor,
-    step: Step,
-    BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
-    RULE: tl.constexpr,
-    OPTIMIZER: tl.constexpr,
-) -> None:
-    """`partials` starts at the run's opening sum. One follows in each of the next `windows` windows."""
-    only, column = tl.zeros((1,), tl.int32), tl.arange(0, BLOCK)[None, :]
-    tile = _tile(table, key + only, only == 0, BLOCK)
-    old = _load_state(state, tile, RULE)
-    sums = tl.zeros((ROWS, BLOCK), tl.float32)
-    for done in range(0, windows + 1, ROWS):
-        part = done + tl.arange(0, ROWS)[:, None]
-        slot = tl.maximum(2 * part - 1, 0).to(tl.int64)
-        sums += tl.load(partials + slot * RULE.pitch + column, (part <= windows) & (column < table.width), 0.0)
-    _apply(state, table, tile, old, tl.sum(sums, 0, keep_dims=True), step, RULE, OPTIMIZER)
-
-
-@triton.jit(do_not_specialize=["lookups", "window", "entries", "tables", "no_key"])
-def finish_rows(
-    weights: tl.tensor,
-    first_moment: tl.tensor,
-    second_moment: tl.tensor,
-    keys: tl.tensor,
-    partials: tl.tensor,
-    fields: tl.tensor,
-    learning_rate: tl.tensor,
-    steps: tl.tensor,
-    this_step: tl.tensor,
-    seed: tl.tensor,
-    halt: tl.tensor,
-    settings: Settings,
-    lookups: tl.tensor,
-    window: tl.tensor,
-    entries: tl.tensor,
-    tables: tl.tensor,
-    no_key: tl.tensor,
-    TILES: tl.constexpr,
-    RULE: tl.constexpr,
-    OPTIMIZER: tl.constexpr,
-) -> None:
-    """Each program updates the row, if there is one, whose run opens in its window and goes on past it."""
-    if halt is not None:
-        if tl.load(halt) != 0:
-            return
-    own = tl.program_id(0)
-    if steps is not None:
-        if own == 0:
-            tl.store(steps, tl.load(this_step))
-    first = own * window
-    cut = first + window < lookups
-    key = tl.load(keys + first + window, cut, no_key)
-    last, before = tl.load(keys + first + window - 1, cut, -1), tl.load(keys + first - 1, cut & (own > 0), -1)
-    if (key == no_key) | (key != last) | (key == before):
-        return
-    step = None
-    if steps is not None:
-        step = _step(settings, learning_rate, tl.load(this_step), seed)
-    table = _table_of(Directory(fields, entries), tables, key, RULE.vector)
-    windows, found = 0, 64
-    while found == 64:
-        later = own + 1 + windows + tl.arange(0, 64)
-        found = tl.sum((tl.load(keys + later * window, later < tl.num_programs(0), -1) == key).to(tl.int32))
-        windows += found
-    opening = partials + (2 * own.to(tl.int64) + 1) * RULE.pitch
-    for number in tl.static_range(len(TILES)):
-        if _fits(table, TILES[number].block):
-            _finish(
-                State(weights, first_moment, second_moment),
-                table,
-                key,
-                opening,
-                windows,
-                step,
-                TILES[number].block,
-                TILES[number].rows,
-                RULE,
-                OPTIMIZER,
-            )

@@ -1,0 +1,59 @@
+"""A stable sort of a small batch in two launches: sort each tile, then find each key's rank in the other tiles."""
+
+import triton
+import triton.language as tl
+
+from halfwide.embedding.kernels.common import follow
+
+
+@triton.jit(do_not_specialize=["lookups"])
+def sort_tiles(
+    keys: tl.tensor, tiles: tl.tensor, lookups: tl.tensor, TILE: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    """Sort each tile's pairs of key and position. No two pairs are equal, which makes the whole sort stable."""
+    follow(CHAINED)
+    at = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    # Padding repeats the last key, so that it widens no tile's range. Its positions mark it.
+    key = tl.load(keys + tl.minimum(at, lookups - 1))
+    tl.store(tiles + at, tl.sort(key.to(tl.int64) << 32 | at))
+
+
+@triton.jit(do_not_specialize=["lookups"])
+def merge_tiles(
+    keys: tl.tensor,
+    tiles: tl.tensor,
+    sorted_keys: tl.tensor,
+    order: tl.tensor,
+    lookups: tl.tensor,
+    LEVELS: tl.constexpr,
+    MOST_TILES: tl.constexpr,
+    PAIRS: tl.constexpr,
+    FAN: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """A pair's place is the count of smaller pairs. Only tiles of the same tables overlap and need a search."""
+    follow(CHAINED)
+    TILE: tl.constexpr = 1 << LEVELS
+    own = tiles + tl.program_id(0) * PAIRS
+    pair, least, most = tl.load(own + tl.arange(0, PAIRS)), tl.load(own), tl.load(own + PAIRS - 1)
+    count, tile = tl.cdiv(lookups, TILE), tl.arange(0, MOST_TILES)
+    below = tl.load(tiles + tile * TILE + TILE - 1, tile < count, 0) < least
+    above = tl.load(tiles + tile * TILE, tile < count, 0) > most
+    overlaps = (tile < count) & ~below & ~above
+    first, last = tl.min(tl.where(overlaps, tile, MOST_TILES)), tl.max(tl.where(overlaps, tile, 0))
+    whole = (tile < count) & below & ((tile < first) | (tile > last))
+    place = tl.sum(whole.to(tl.int32)) * TILE + tl.zeros((PAIRS,), tl.int32)
+    for done in range(0, last + 1 - first, FAN):
+        other = first + done + tl.arange(0, FAN)[None, :]
+        searched = tiles + tl.minimum(other, last) * TILE
+        smaller = tl.zeros((PAIRS, FAN), tl.int32)
+        for level in tl.static_range(LEVELS):
+            further = smaller + (TILE >> (level + 1))
+            smaller = tl.where(tl.load(searched + further - 1) < pair[:, None], further, smaller)
+        smaller += (tl.load(searched + smaller) < pair[:, None]).to(tl.int32)
+        place += tl.sum(tl.where(other <= last, smaller, 0), 1)
+    # The padding sits just after the last lookup's pair, so every larger key has counted it.
+    place -= tl.where(pair >> 32 > tl.load(keys + lookups - 1), count * TILE - lookups, 0)
+    real = pair.to(tl.int32) < lookups
+    tl.store(sorted_keys + place, pair >> 32, real)
+    tl.store(order + place, pair.to(tl.int32), real)

@@ -1,0 +1,1 @@
+"""The `triton` route: which kernels each op launches, in what order, and with what scratch."""

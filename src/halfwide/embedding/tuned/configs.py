@@ -1,0 +1,150 @@
+"""Tiles for the embedding kernels. They follow from the row widths, the types and the wave size."""
+
+import collections
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+
+from halfwide.dispatch import toolchain
+from halfwide.embedding.layout import block_of
+from halfwide.embedding.optimizers import ELEMENT, MOMENTS
+from halfwide.embedding.problem import Problem
+
+LOAD_BYTES = 16  # the most that a lane loads at once
+LINE_BYTES = 128
+WIDEST_NARROW = 512  # a wider row would not fit in one wave's registers beside its gradient and its moments
+WIDE_THREADS = 256
+MAX_WINDOW = 128
+MOST_SMALL = 2**16  # up to this many lookups, time goes to launches and latency and not to bandwidth
+
+
+@dataclass(frozen=True)
+class BagTile:
+    block: int  # the padded width
+    chunk: int  # the elements of a row that one load instruction covers
+    bags: int
+    depth: int  # lookups of each bag that are in flight together
+    features: int  # that have this padded width
+
+    def __str__(self) -> str:
+        return f"{self.bags}x{self.depth}x{self.block}"
+
+
+@dataclass(frozen=True)
+class RowTile:
+    block: int
+    lanes: int  # that share a row
+    rows: int
+    depth: int  # gradients of each row that are in flight together
+    vector: int  # neighbouring elements in one lane
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.depth}x{self.block}"
+
+
+Tile = TypeVar("Tile", BagTile, RowTile)
+
+
+@dataclass(frozen=True)
+class Group(Generic[Tile]):
+    """Tiles that share a launch."""
+
+    threads: int
+    tiles: tuple[Tile, ...]
+
+    def __str__(self) -> str:
+        return f"{', '.join(map(str, self.tiles))} in {self.threads} threads"
+
+
+@dataclass(frozen=True)
+class ForwardConfig:
+    groups: tuple[Group[BagTile], ...]
+    sort: str | None  # "merge", "radix" or "torch", if a backward pass is to come
+
+    def __str__(self) -> str:
+        return "; ".join(map(str, self.groups)) + (f"; {self.sort} sort" if self.sort else "")
+
+
+@dataclass(frozen=True)
+class UpdateConfig:
+    groups: tuple[Group[RowTile], ...]
+    window: int  # sorted lookups in one program
+    reach: int  # how many more it takes, to finish a run
+    registers: int | None  # a cap for each thread
+
+    def __str__(self) -> str:
+        return f"{'; '.join(map(str, self.groups))}; windows of {self.window}"
+
+
+def wave_size(problem: Problem) -> int:
+    """The interpreter has no waves, and gets the tiles of the narrower kind."""
+    return problem.hardware.wave_size if problem.hardware.is_gpu else 32
+
+
+def is_small(problem: Problem) -> bool:
+    return problem.most_lookups <= MOST_SMALL
+
+
+def runs_ptx(problem: Problem) -> bool:
+    return problem.hardware.vendor == "nvidia" and not toolchain.interpreting()
+
+
+def _groups(problem: Problem, make_tile: Callable[[int, int, int], Tile]) -> tuple[Group[Tile], ...]:
+    """A program is one wave, which needs no barrier and waits for no other, unless the rows are wide."""
+    counts = sorted(collections.Counter(map(block_of, problem.layout.feature_widths)).items())
+    narrow = wave_size(problem), [count for count in counts if count[0] <= WIDEST_NARROW]
+    wide = WIDE_THREADS, [count for count in counts if count[0] > WIDEST_NARROW]
+    return tuple(
+        Group(threads, tuple(make_tile(block, features, threads) for block, features in own))
+        for threads, own in (narrow, wide)
+        if own
+    )
+
+
+def _sort(problem: Problem) -> str:
+    if problem.layout.key_dtype != torch.int32:  # our sorts hold a key and its position in 64 bits
+        return "torch"
+    return "merge" if is_small(problem) else "radix" if runs_ptx(problem) else "torch"
+
+
+def _loads(problem: Problem) -> tuple[int, int]:
+    """A lane's loads in flight: for one lookup of each of its bags, and how many lookups deep."""
+    if problem.short_bags or problem.layout.pooling == "none":
+        return 4, 1
+    if problem.dtype.itemsize == 4 or is_small(problem):  # few bags to a tile, which takes as long as its longest
+        return 1, 4
+    return 2 if len(problem.layout.widths) == 1 else 4, 2  # 16-bit rows need twice the arithmetic for each address
+
+
+def for_forward(problem: Problem) -> ForwardConfig:
+    size, (loads, depth) = problem.dtype.itemsize, _loads(problem)
+
+    def make_tile(block: int, features: int, threads: int) -> BagTile:
+        one_load = threads * min(LOAD_BYTES // size, problem.layout.vector)
+        bags = max(1, min(threads, loads * one_load // block))
+        return BagTile(block, min(block, max(LINE_BYTES // size, one_load // bags)), bags, depth, features)
+
+    return ForwardConfig(_groups(problem, make_tile), _sort(problem) if problem.training else None)
+
+
+def for_update(problem: Problem) -> UpdateConfig:
+    layout, gradient_size = problem.layout, problem.layout.out_dtype.itemsize
+    heavy = ELEMENT in MOMENTS[problem.rule or "gradient"]
+    # Tables, gradient and moments must agree on which lane holds what, so the widest type sets the vector.
+    vector = min(layout.vector, LOAD_BYTES // max(problem.dtype.itemsize, gradient_size, 4 if heavy else 2))
+    per_lane = 8 if heavy or vector < 4 else 16
+
+    def make_tile(block: int, features: int, threads: int) -> RowTile:
+        lanes = min(threads, block // vector, max(block // per_lane, LINE_BYTES // LOAD_BYTES))
+        return RowTile(block, lanes, threads // lanes, 4 // gradient_size, vector)
+
+    # Short windows spread a small batch over the device, and keep few tables' gradients in L2 at a time. But each has
+    # room for two partial sums of the widest row.
+    narrow = layout.columns[-1] * gradient_size <= 256 * len(layout.features)
+    longest = MAX_WINDOW if narrow or layout.widths[-1] > WIDEST_NARROW else MAX_WINDOW // 2
+    window, reach = (24, 8) if is_small(problem) else (longest - 16, 16)
+    # Left alone, NVIDIA's compiler takes twice the registers for several widths, and so halves the waves in flight.
+    registers = 80 if runs_ptx(problem) and not heavy else None
+    return UpdateConfig(_groups(problem, make_tile), window, reach, registers)

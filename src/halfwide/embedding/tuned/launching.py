@@ -1,0 +1,40 @@
+"""How every embedding kernel is launched."""
+
+from collections.abc import Callable
+from typing import Any
+
+from halfwide.dispatch.launcher import make_open_launcher
+from halfwide.embedding.layout import Layout
+from halfwide.embedding.problem import Problem
+from halfwide.embedding.tuned import configs
+
+Launch = Callable[..., None]
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _layout_arguments(layout: Layout) -> dict[str, int]:
+    """A kernel gets those of them that it names."""
+    tables = len(layout.tables)
+    entries = len(layout.features) + tables
+    return {"entries": entries, "tables": tables, "out_width": layout.columns[-1], "no_key": layout.no_key}
+
+
+def launcher(
+    kernel: Any, problem: Problem, threads: int, *, registers: int | None = None, brief: bool = False, **fixed: Any
+) -> Launch:
+    """Launches are chained (`kernels.common.follow`) for a small batch, or if the kernel is always `brief`.
+
+    Chaining slows the start of each program, which costs a grid of 100,000 more than the gap that it closes.
+    """
+    # The kernels order their own loads, so Triton's pipelining is off.
+    options: dict[str, Any] = {"num_warps": max(1, threads // configs.wave_size(problem)), "num_stages": 1}
+    can_chain = configs.runs_ptx(problem) and int(problem.hardware.arch.removeprefix("sm_")) >= 90
+    if chained := can_chain and (brief or configs.is_small(problem)):
+        options["launch_pdl"] = True
+    if registers:
+        options["maxnreg"] = registers
+    arguments = _layout_arguments(problem.layout) | fixed | {"CHAINED": chained}
+    return make_open_launcher(kernel, problem.device, arguments, options)

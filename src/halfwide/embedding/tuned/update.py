@@ -1,0 +1,81 @@
+"""Launching the update."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfwide.dispatch.launcher import make_vector_allocator
+from halfwide.embedding.layout import block_of
+from halfwide.embedding.optimizers import MOMENTS, ROW, Rule
+from halfwide.embedding.problem import Gradient, Problem, State
+from halfwide.embedding.tuned import configs
+from halfwide.embedding.tuned.configs import UpdateConfig
+from halfwide.embedding.tuned.launching import Launch, cdiv, launcher
+
+FINISH = [4, 4, 1]
+
+
+@dataclass(frozen=True)
+class _Compiled:
+    """What the update kernels know at compile time."""
+
+    first_by_row: bool
+    second_by_row: bool
+    stochastic: bool
+    vector: int
+    pitch: int  # of a partial sum
+    reach: int
+
+
+@functools.lru_cache(maxsize=256)
+def _settings(rule: Rule) -> tuple[float, ...]:
+    import triton.language as tl
+
+    from halfwide.embedding.kernels.optimizers import Settings
+
+    first, second = ((beta, 1 - beta, math.log(max(beta, 1e-300))) for beta in (rule.beta1, rule.beta2))
+    # As constants, the usual zeros take their arithmetic out of the kernel.
+    decay, l2, max_norm = (value or tl.constexpr(0.0) for value in (rule.decay, rule.l2, rule.max_norm))
+    return Settings(rule.eps, *first, *second, decay, l2, max_norm, rule.eta)
+
+
+def build_update(problem: Problem, config: UpdateConfig) -> Launch:
+    from halfwide.embedding.kernels.finish import finish_rows
+    from halfwide.embedding.kernels.optimizers import BY_RULE
+    from halfwide.embedding.kernels.update import update_windows
+
+    layout, name, window = problem.layout, problem.rule or "gradient", config.window
+    first, second = MOMENTS[name]
+    stochastic, pitch = problem.stochastic and problem.dtype.itemsize < 4, cdiv(layout.widths[-1], 8) * 8
+    compiled = _Compiled(first == ROW, second == ROW, stochastic, layout.vector, pitch, config.reach)
+    fixed: dict[str, Any] = {"window": window, "RULE": compiled, "OPTIMIZER": BY_RULE[name]}
+    edges, fd, waves = (1, 4, 1) if configs.is_small(problem) else FINISH
+    openers, closers, new = [], [], make_vector_allocator(problem.device)
+    for group in config.groups:
+        registers = config.registers if group.threads < configs.WIDE_THREADS else None
+        sizes: dict[str, Any] = {"TILES": group.tiles, "WINDOW": block_of(window + config.reach)}
+        openers.append(launcher(update_windows, problem, group.threads, registers=registers, **fixed, **sizes))
+        deeper = tuple(replace(tile, depth=fd, rows=tile.rows * waves) for tile in group.tiles)
+        closers.append(launcher(finish_rows, problem, group.threads * waves, **fixed, TILES=deeper, EDGES=edges))
+
+    def update(state: State, directory: Tensor, gradient: Gradient, rule: Rule) -> None:
+        values, keys, order, sources, scales, rate, halt = gradient
+        each, lookups = order.shape, order.numel()
+        windows = max(1, cdiv(lookups, window))
+        # All scratch comes before the first launch: running out of memory leaves the tables whole.
+        partials = new((2 * windows * pitch,), torch.float32)
+        scratch = new(each, sources.dtype), None if scales is None else new(each, torch.float32), new(each, torch.int32)
+        this_step = None if state.steps is None else new((), torch.int64)
+        shared = partials, directory, rate, state.steps, this_step, state.seed, halt, _settings(rule)
+        for launch in openers:
+            launch(
+                windows, *state[:3], values, keys, order, sources, scales, *scratch, *shared, rule.max_gradient, lookups
+            )
+        for launch in closers:
+            launch(cdiv(windows, edges), *state[:3], keys, *shared, lookups)
+
+    return update
