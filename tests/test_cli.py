@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli import timing
+from halfwide.cli import bag_workloads, timing
 from tests.support.commands import run, run_json
 
 SAVED_HEAD = Path(__file__).parent / "data" / "head-v1.pt"
@@ -85,6 +85,22 @@ def test_bench_fails_on_a_wrong_result(tmp_path, monkeypatch):
     linear = hw.linear
     monkeypatch.setattr(hw, "linear", lambda *args, **kwargs: linear(*args, **kwargs).bfloat16().float())
     assert "WRONG" in run("bench", "gemms", "--small", "--save", tmp_path / "run.json", status=1).stdout
+
+
+def test_bench_checks_and_times_embedding_bags(tmp_path, monkeypatch):
+    monkeypatch.setattr(bag_workloads, "WORKLOADS", {"small batch": bag_workloads.WORKLOADS["small batch"]})
+    printed = run("bench", "bags", "--small", "--save", tmp_path / "run.json").stdout
+    report = json.loads((tmp_path / "run.json").read_text())
+    (row,) = report["bags"]["rows"]
+    assert row["right"]
+    assert [call["op"] for call in row["calls"]] == ["embedding_forward", "embedding_update"]
+    assert len(report["bags"]["growth"]) == 4
+    assert not report["suites"]
+    assert "a training step" in printed
+    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+    monkeypatch.setattr("halfwide.embedding.ops.update", lambda *args: None)
+    assert "WRONG" in run("bench", "bags", "--small", "--save", tmp_path / "run.json", status=1).stdout
 
 
 def test_rivals_take_turns_in_both_orders():

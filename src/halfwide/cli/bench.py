@@ -7,34 +7,34 @@ import statistics
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 import typer
 
 from halfwide import hardware
-from halfwide.cli import measure, output, peers, plot, workloads
+from halfwide.cli import bag_measure, measure, output, peers, plot, workloads
 
 REPORT_VERSION = 1
 
 
 def _run(names: list[str] | None, small: bool) -> dict[str, Any]:
     device = hardware.default_device()
-    chosen = workloads.select(names, small, device)
+    products = [name for name in names or workloads.SUITES if name != workloads.BAGS]
+    chosen = workloads.select(products, small, device, also=workloads.BAGS) if products else {}
     limits = measure.ceilings(device, small or device.type != "cuda")
-    suites, skipped = {}, []
+    suites: dict[str, Any] = {}
+    skipped: list[str] = []
     for name, suite in chosen.items():
         rows = []
         for case in output.progress(suite.cases, suite.title):
-            try:
+            with output.unless_out_of_memory(str(case), skipped):
                 rows.append(measure.measure(case, suite, device, limits))
-            except torch.OutOfMemoryError:
-                skipped.append(str(case))
-                output.messages.print(f"Skipped {case}: not enough device memory")
         if speedups := [row["speedup"] for row in rows]:
             summary = {"geomean": statistics.geometric_mean(speedups), "worst": min(speedups)}
             suites[name] = {"title": suite.title, **summary, "rows": rows}
-    if not suites:
+    host = measure.host_times(device) if suites else []
+    bags = bag_measure.run(device, small, limits, skipped) if not names or workloads.BAGS in names else None
+    if not suites and not (bags and bags["rows"]):
         raise ValueError("no shape fits in this device's free memory; try --small")
-    results = {"ceilings": limits, "suites": suites, "skipped": skipped, "host": measure.host_times(device)}
+    results = {"ceilings": limits, "suites": suites, "skipped": skipped, "host": host, "bags": bags}
     return {"version": REPORT_VERSION} | output.environment() | results
 
 
@@ -60,6 +60,8 @@ def _print(report: dict[str, Any]) -> None:
                 for row in suite["rows"]
             ],
         )
+    if report["bags"]:
+        bag_measure.print_report(report["bags"])
     if report["host"]:
         output.print_table(
             "Host time a call",
@@ -77,7 +79,7 @@ def _print(report: dict[str, Any]) -> None:
 
 
 def bench(
-    suites: workloads.SuiteNames = None,
+    suites: workloads.BenchNames = None,
     save: Annotated[Path, typer.Option(help="The JSON report; the plot goes beside it.")] = Path("halfwide-bench.json"),
     small: workloads.Small = False,
     as_json: output.AsJson = False,
@@ -97,5 +99,6 @@ def bench(
         output.messages.print(f"Saved {save} and {save.with_suffix('.png')}")
     else:
         output.messages.print(f"Saved {save}. The plot needs matplotlib: pip install matplotlib")
-    if not all(row["right"] for suite in report["suites"].values() for row in suite["rows"]):
+    sections = [*report["suites"].values(), *filter(None, [report["bags"]])]
+    if not all(row["right"] for section in sections for row in section["rows"]):
         raise typer.Exit(1)

@@ -2,16 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
 import halfwide as hw
 from halfwide.cli import cases, peers, timing
 from halfwide.cli.cases import Case
 from halfwide.cli.workloads import Suite
 from halfwide.gemm.reference import relative_error
+
+T = TypeVar("T")
 
 # (tokens, out features, in features), and whether the call is batch-invariant. Each is a different way to
 # launch; the shapes are small, so that the device keeps up with the host.
@@ -41,7 +42,7 @@ def _floor(case: Case, limits: dict[str, float]) -> float:
     return max(moved / limits["read_gb_per_s"] / 1e3, 2 * case.m * case.n * case.k / limits["tflops"] / 1e6)
 
 
-def _with_extra_bytes(call: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, int | None]:
+def with_extra_bytes(call: Callable[[], T], device: torch.device) -> tuple[T, int | None]:
     """A call's result, and the most device memory that it held beyond that result."""
     if device.type != "cuda":
         return call(), None
@@ -61,7 +62,7 @@ def measure(case: Case, suite: Suite, device: torch.device, limits: dict[str, fl
 
     with hw.options(route=suite.route or ()):
         with hw.trace() as calls:
-            result, extra_bytes = _with_extra_bytes(ours, device)
+            result, extra_bytes = with_extra_bytes(ours, device)
         rows = cases.spread_rows(case.m, device)
         exact = cases.exact(case, operands._replace(a=x[rows]))
         error, finite = relative_error(result[rows], exact), bool(result.sum().isfinite())

@@ -52,6 +52,19 @@ def microseconds(value: float | None) -> str:
     return f"{value:.1f} us" if value < 1000 else f"{value / 1000:.2f} ms"
 
 
+def mebibytes(count: int | None) -> str:
+    return "" if count is None else f"{count / 2**20:.1f} MiB"
+
+
+@contextlib.contextmanager
+def unless_out_of_memory(what: str, skipped: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        skipped.append(what)
+        messages.print(f"Skipped {what}: not enough device memory")
+
+
 @contextlib.contextmanager
 def plain_errors() -> Iterator[None]:
     """Bad input ends a command with its message and exit status 2, not with a traceback."""

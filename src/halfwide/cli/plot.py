@@ -1,6 +1,7 @@
 """The benchmark's plot: speed against the peer, one panel for each suite."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -29,14 +30,34 @@ def _draw(axes: Any, suite: dict[str, Any]) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
+def _draw_bags(axes: Any, bags: dict[str, Any]) -> None:
+    races = [row["step"] for row in bags["rows"]]
+    series = {
+        "FBGEMM": [race["peer_microseconds"] for race in races],
+        "halfwide": [race["microseconds"]["halfwide"] for race in races],
+        "memory floor": [race["floor_microseconds"] for race in races],
+    }
+    for number, (label, times) in enumerate(series.items()):
+        if None not in times:
+            places = [index + (number - 1) * 0.27 for index in range(len(races))]
+            bars = axes.bar(places, [spent / 1000 for spent in times], 0.27, label=label, color=f"C{(7, 0, 2)[number]}")
+            axes.bar_label(bars, fmt="%.2f", fontsize=7)
+    axes.set_xticks(range(len(races)), [row["workload"].replace(" ", "\n", 1) for row in bags["rows"]], fontsize=8)
+    axes.set_title("Embedding bags, a training step")
+    axes.set_ylabel("ms")
+    axes.legend(fontsize=8, frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
 def save(report: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    suites = list(report["suites"].values())
-    columns = min(len(suites), 3)
-    rows = -(-len(suites) // columns)
+    panels: list[tuple[Callable[[Any, Any], None], Any]] = [(_draw, suite) for suite in report["suites"].values()]
+    panels += [(_draw_bags, report["bags"])] if report.get("bags") else []
+    columns = min(len(panels), 3)
+    rows = -(-len(panels) // columns)
     figure = Figure(figsize=(max(8, 4.6 * columns), 3.8 * rows), layout="constrained")
-    for index, suite in enumerate(suites, 1):
-        _draw(figure.add_subplot(rows, columns, index), suite)
+    for index, (draw, section) in enumerate(panels, 1):
+        draw(figure.add_subplot(rows, columns, index), section)
     figure.suptitle(describe_environment(report), fontsize=10)
     figure.savefig(path, dpi=110)

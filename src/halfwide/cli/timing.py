@@ -1,5 +1,6 @@
 """Timing rivals fairly."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -11,6 +12,7 @@ Name = TypeVar("Name")
 Rivals = Mapping[Name, Callable[[], object]]
 
 _FLUSH_BYTES = 256 * 2**20  # more than any card's last-level cache
+_QUEUED_CALLS = 8
 
 
 def _turns(rivals: Rivals[Name], rounds: int) -> list[Name]:
@@ -62,13 +64,52 @@ def device_microseconds(rivals: Rivals[Name], device: torch.device, seconds: flo
     return _medians(turns, measure(turns))
 
 
-def host_microseconds(rivals: Rivals[Name], device: torch.device) -> dict[Name, float]:
-    """The median time that each rival keeps the host for. Runs are short, so that the launch queue never fills."""
+def _queued(call: Callable[[], object], device: torch.device) -> float:
+    """Hold the device until the host has queued every call, however slow the host is."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for doublings in range(5):  # a call that waits for the device can never be queued ahead
+        torch.cuda._sleep(_QUEUED_CALLS * 2_000_000 << doublings)
+        start.record()
+        for _ in range(_QUEUED_CALLS):
+            call()
+        end.record()
+        was_ahead = not start.query()
+        torch.cuda.synchronize(device)
+        if was_ahead:
+            break
+    return float(start.elapsed_time(end)) * 1e3 / _QUEUED_CALLS
+
+
+def queued_microseconds(rivals: Rivals[Name], device: torch.device) -> dict[Name, float]:
+    """Each rival's median device time, for calls of many kernels. The gaps between its kernels count."""
+    for call in rivals.values():
+        call()
+    turns = _turns(rivals, 6 if device.type == "cuda" else 2)
+    on_gpu = device.type == "cuda"
+    return _medians(turns, [_queued(rivals[name], device) if on_gpu else _on_host(rivals[name]) for name in turns])
+
+
+def kernel_microseconds(call: Callable[[], object], device: torch.device) -> float:
+    """The time of a call's kernels added up, without the gaps between them."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
+        for _ in range(_QUEUED_CALLS):
+            call()
+        torch.cuda.synchronize(device)
+    total: float = sum(event.device_time_total for event in profile.key_averages())
+    return total / _QUEUED_CALLS or math.inf  # where profiling is not allowed, it sees no kernel
+
+
+def host_microseconds(rivals: Rivals[Name], device: torch.device, waits: bool = False) -> dict[Name, float]:
+    """The median time that each rival keeps the host for. Runs are short, so that the launch queue never fills.
+
+    With `waits` a run lasts until the device is done too.
+    """
     for call in rivals.values():
         call()
     turns, times = _turns(rivals, 20), []
     for name in turns:
         if device.type == "cuda":
             torch.cuda.synchronize(device)
-        times.append(_on_host(rivals[name], 100))
+        spent = _on_host(rivals[name], 100)
+        times.append(spent + (_on_host(lambda: torch.cuda.synchronize(device)) / 100 if waits else 0))
     return _medians(turns, times)

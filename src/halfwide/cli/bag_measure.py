@@ -1,0 +1,222 @@
+"""The measurements of `halfwide bench bags`: a step of forward, backward and rowwise Adagrad, with bounds checked."""
+
+import contextlib
+import importlib
+import importlib.util
+import itertools
+import statistics
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import halfwide as hw
+from halfwide.cli import bag_oracle, bag_verdicts, bag_workloads, estimates, measure, output, timing
+from halfwide.cli.bag_workloads import Workload
+from halfwide.integrations import fbgemm as drop_in
+
+OURS, DROP_IN, PEER, PEER_V2 = "halfwide", "halfwide, drop-in", "FBGEMM", "FBGEMM, experimental"
+
+Batches = list[tuple[Tensor, Tensor]]
+Bags = Callable[[Tensor, Tensor], Tensor]
+
+
+def _fbgemm(device: torch.device) -> tuple[Any, str | None]:
+    """FBGEMM's module of classes and its version, if there is a build for this GPU."""
+    if device.type != "cuda" or not importlib.util.find_spec("fbgemm_gpu"):
+        return None, None
+    with contextlib.redirect_stdout(sys.stderr):
+        package = importlib.import_module("fbgemm_gpu")
+        if getattr(package, "__variant__", None) == "cpu":
+            return None, None
+        return importlib.import_module("fbgemm_gpu.split_table_batched_embeddings_ops_training"), package.__version__
+
+
+def _ours(workload: Workload, device: torch.device) -> hw.nn.EmbeddingBags:
+    optimizer = hw.optim.RowwiseAdagrad()
+    return hw.nn.EmbeddingBags(
+        workload.tables, optimizer, dtype=workload.dtype, out_dtype=workload.out_dtype, device=device
+    )
+
+
+def _as_fbgemm(library: Any, workload: Workload, device: torch.device) -> Any:
+    types = {torch.float32: "FP32", torch.float16: "FP16", torch.bfloat16: "BF16"}
+    place = library.EmbeddingLocation.DEVICE, library.ComputeDevice.CUDA
+    bags = library.SplitTableBatchedEmbeddingBagsCodegen(
+        [(*table, *place) for table in workload.tables],
+        weights_precision=library.SparseType[types[workload.dtype]],
+        output_dtype=library.SparseType[types[workload.out_dtype]],
+        optimizer=library.OptimType.EXACT_ROWWISE_ADAGRAD,
+        device=device,
+    )
+    bags.init_embedding_weights_uniform(-1, 1)
+    return bags
+
+
+def _with_kernel(bags: Any, experimental: bool) -> Bags:
+    """`use_experimental_tbe` only sets this attribute, so one copy of the tables serves both forward kernels."""
+    assert isinstance(bags.is_experimental, bool)
+
+    def call(indices: Tensor, offsets: Tensor) -> Tensor:
+        bags.__dict__["is_experimental"] = experimental
+        out: Tensor = bags(indices, offsets)
+        return out
+
+    return call
+
+
+def _gradient(workload: Workload, device: torch.device) -> Tensor:
+    """Its values sum exactly, so the check sees even one lost lookup of a hot row."""
+    values = torch.randn(workload.batch, sum(workload.widths), device=device).clamp_(-3, 3)
+    return values.div_(estimates.GRID).round_().mul_(estimates.GRID).to(workload.out_dtype)
+
+
+def _stepper(bags: Bags, batches: Batches, gradient: Tensor) -> Callable[[], None]:
+    turns = itertools.cycle(batches)
+    return lambda: bags(*next(turns)).backward(gradient)
+
+
+def _reader(bags: Bags, batches: Batches) -> Callable[[], Tensor]:
+    turns = itertools.cycle(batches)
+    return torch.no_grad()(lambda: bags(*next(turns)))
+
+
+def _floors(workload: Workload, indices: Tensor, gradient: Tensor, limits: dict[str, float]) -> dict[str, float]:
+    """Each distinct row is read in the forward pass, then read and written. All else moves once in each pass."""
+    by_table = zip(indices.view(len(workload.widths), -1), workload.widths, strict=True)
+    rows = sum(len(own.unique()) * width for own, width in by_table) * workload.dtype.itemsize
+    rest, rate = gradient.nbytes + indices.nbytes, limits["read_gb_per_s"] * 1e3
+    return {"step": (3 * rows + 2 * rest) / rate, "forward": (rows + rest) / rate}
+
+
+def _rivals(name: str, workload: Workload, ours: Bags, device: torch.device) -> dict[str, Bags]:
+    rivals, (library, _) = {OURS: ours}, _fbgemm(device)
+    if library:
+        theirs = _as_fbgemm(library, workload, device)
+        rivals |= {PEER: _with_kernel(theirs, False), PEER_V2: _with_kernel(theirs, True)}
+        if name == bag_workloads.EAGER:
+            rivals[DROP_IN] = _as_fbgemm(drop_in, workload, device)
+    return rivals
+
+
+def _race(runs: dict[str, Callable[[], object]], device: torch.device, floor: float) -> dict[str, Any]:
+    """The peer gets every benefit: the better of its kernels, and its time without the gaps between them."""
+    times = timing.queued_microseconds(runs, device)
+    busy = {name: timing.kernel_microseconds(runs[name], device) for name in (PEER, PEER_V2) if name in runs}
+    peer = min((min(spent, times[name]) for name, spent in busy.items()), default=None)
+    speedup = None if peer is None else peer / times[OURS]
+    return {"microseconds": times, "peer_microseconds": peer, "floor_microseconds": floor, "speedup": speedup}
+
+
+def _measure(name: str, workload: Workload, device: torch.device, limits: dict[str, float]) -> dict[str, Any]:
+    ours, batches = _ours(workload, device), bag_workloads.make_batches(workload, device)
+    gradient, last = _gradient(workload, device), len(workload.widths) - 1
+    model = bag_oracle.Model(workload.tables, range(last + 1))
+    verdict = bag_verdicts.judge_step(ours, model, [(bag_oracle.Batch(*batches[0]), gradient)], tables=[0, last])
+    rivals, floors = _rivals(name, workload, ours, device), _floors(workload, batches[0][0], gradient, limits)
+    steps = {who: _stepper(bags, batches, gradient) for who, bags in rivals.items()}
+    return {
+        "workload": name,
+        "lookups": workload.lookups,
+        "calls": [
+            {"op": call.op, "route": call.route, "config": call.config and str(call.config)} for call in verdict.calls
+        ],
+        "right": verdict.fault is None,
+        "fault": verdict.fault,
+        "step": _race(dict(steps), device, floors["step"]),
+        "forward": _race({who: _reader(bags, batches) for who, bags in rivals.items()}, device, floors["forward"]),
+    }
+
+
+def _eager(workload: Workload, device: torch.device) -> dict[str, Any]:
+    batches, gradient = bag_workloads.make_batches(workload, device), _gradient(workload, device)
+    rivals = _rivals(bag_workloads.EAGER, workload, _ours(workload, device), device)
+    steps = {who: _stepper(bags, batches, gradient) for who, bags in rivals.items()}
+    times = timing.host_microseconds(steps, device, waits=True)
+    peer = min((times[name] for name in (PEER, PEER_V2) if name in times), default=None)
+    return {"workload": bag_workloads.EAGER, "microseconds": times, "speedup": peer and peer / times[OURS]}
+
+
+def _growth(name: str, workload: Workload, device: torch.device) -> Iterator[dict[str, Any]]:
+    """Ten times the rows is reached from below, as ten times a workload's might not fit."""
+    changes = {
+        "as it is": workload,
+        "ten times the batch": replace(workload, batch=10 * workload.batch),
+        "ten times the bag": replace(workload, bag=10 * workload.bag),
+        "a tenth of the rows": replace(workload, rows=workload.rows // 10),
+    }
+    for change, changed in changes.items():
+        gradient = _gradient(changed, device)
+        step = _stepper(_ours(changed, device), bag_workloads.make_batches(changed, device), gradient)
+        spent, (_, peak) = (
+            timing.queued_microseconds({OURS: step}, device)[OURS],
+            measure.with_extra_bytes(step, device),
+        )
+        scratch = peak and peak - gradient.nbytes  # the output is no scratch
+        yield {
+            "workload": name,
+            "change": change,
+            "lookups": changed.lookups,
+            "microseconds": spent,
+            "scratch_bytes": scratch,
+        }
+        del step
+
+
+def run(device: torch.device, small: bool, limits: dict[str, float], skipped: list[str]) -> dict[str, Any]:
+    """The report's "bags" section. Workloads that don't fit in the device's memory are added to `skipped`."""
+    shrinks = small or device.type != "cuda"
+    chosen = {name: bag_workloads.shrunk(own) if shrinks else own for name, own in bag_workloads.WORKLOADS.items()}
+    # First, because a profiler that has once been started slows every later launch.
+    eager = _eager(chosen[bag_workloads.EAGER], device) if device.type == "cuda" else None
+    rows: list[dict[str, Any]] = []
+    growth: list[dict[str, Any]] = []
+    for name, workload in output.progress(list(chosen.items()), "Embedding bags"):
+        with output.unless_out_of_memory(name, skipped):
+            rows.append(_measure(name, workload, device, limits))
+            growth += _growth(name, workload, device) if name in bag_workloads.GROWN else []
+    speedups = [row["step"]["speedup"] for row in rows if row["step"]["speedup"]]
+    summary = {"geomean": statistics.geometric_mean(speedups), "worst": min(speedups)} if speedups else {}
+    return {"fbgemm": _fbgemm(device)[1], **summary, "rows": rows, "eager": eager, "growth": growth}
+
+
+def print_report(bags: dict[str, Any]) -> None:
+    def ratio(value: float | None) -> str:
+        return f"{value:.2f}x" if value else ""
+
+    def cells(row: dict[str, Any], race: dict[str, Any]) -> list[str]:
+        times = race["microseconds"][OURS], race["peer_microseconds"], race["floor_microseconds"]
+        verdict = "right" if row["right"] else "WRONG"
+        return [
+            row["workload"],
+            row["calls"][0]["route"],
+            *map(output.microseconds, times),
+            ratio(race["speedup"]),
+            verdict,
+        ]
+
+    summary = "no peer, as FBGEMM is not installed for this device"
+    if "geomean" in bags:
+        summary = f"{bags['geomean']:.2f}x the speed of FBGEMM {bags['fbgemm']}, and {bags['worst']:.2f}x at worst"
+    for part, title in (("step", f"Embedding bags, a training step: {summary}"), ("forward", "The forward pass alone")):
+        columns = "workload", "route", OURS, PEER, "floor", "speed", "result"
+        output.print_table(title, columns, [cells(row, row[part]) for row in bags["rows"]])
+    if bags["eager"]:
+        times = [(who, output.microseconds(spent)) for who, spent in bags["eager"]["microseconds"].items()]
+        output.print_table(f"Eager wall time, {bags['eager']['workload']}", ["module", "a step"], times)
+    output.print_table(
+        "Growth",
+        ["workload", "change", "a step", "scratch"],
+        [
+            (
+                row["workload"],
+                row["change"],
+                output.microseconds(row["microseconds"]),
+                output.mebibytes(row["scratch_bytes"]),
+            )
+            for row in bags["growth"]
+        ],
+    )
