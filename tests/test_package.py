@@ -22,7 +22,7 @@ MAY_IMPORT = {
     "optim": {"embedding"},
     "integrations": {"", "gemm"},
     "saved_trace": {"hardware", "dispatch", "gemm"},
-    "cli": {"", "saved_trace", "hardware", "dispatch", "gemm", "embedding"},
+    "cli": {"", "integrations", "saved_trace", "hardware", "dispatch", "gemm", "embedding"},
     "__init__": {"dispatch", "gemm", "head", "embedding", "nn", "optim", "saved_trace"},
     "__main__": {"cli"},
 }
@@ -82,7 +82,8 @@ def test_the_wheel_is_pure_and_typed(tmp_path):
 
 @pytest.mark.usefixtures("stock_torch")
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("api", "routes", "transformers", "tuning"))]
+    "page",
+    ["README.md", *(f"docs/{name}.md" for name in ("api", "embeddings", "fbgemm", "routes", "transformers", "tuning"))],
 )
 def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -17,8 +17,11 @@ FORMAT, VERSION = "halfwide-trace", 1
 
 
 def save_trace(calls: Iterable[Call], path: str | os.PathLike[str]) -> None:
-    """Write each distinct problem among `calls`, the most frequent first. No tensor's values are written."""
-    counts = Counter((call.op, call.problem) for call in calls)
+    """Write each distinct problem among `calls`, the most frequent first. No tensor's values are written.
+
+    Calls of ops that have nothing to tune are left out.
+    """
+    counts = Counter((call.op, call.problem) for call in calls if call.op == "mm")
     listed = [
         {"op": op, "count": count, "problem": records.to_record(problem)}
         for (op, problem), count in counts.most_common()

@@ -124,7 +124,8 @@ def check_fp32_head(model: torch.nn.Module) -> None:
     with torch.no_grad(), hw.trace() as calls:
         logits = model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=device)).logits
     # The dtype alone proves nothing: `generate` and accelerate cast rounded logits back to FP32.
-    if not any(call.problem.n == vocabulary and call.problem.out.dtype == torch.float32 for call in calls):
+    products = [call.problem for call in calls if call.op == "mm"]
+    if not any(problem.n == vocabulary and problem.out.dtype == torch.float32 for problem in products):
         raise RuntimeError("the model's head did not run through halfwide; call use_fp32_head(model) after loading it")
     if logits.dtype != torch.float32:
         raise RuntimeError(f"the model rounds its logits to {logits.dtype} after the head")
