@@ -27,7 +27,7 @@ def test_the_plan_of_a_large_batch(kernel_backend):
     with planned_as_large():
         forward, update = check_bag_case(case, kernel_backend.device, "triton")
     assert forward.config.sort != "merge"
-    assert update.config.window == MAX_WINDOW
+    assert update.config.window + update.config.reach in (MAX_WINDOW, MAX_WINDOW // 2)
 
 
 @pytest.mark.gpu

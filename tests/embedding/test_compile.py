@@ -242,3 +242,14 @@ def test_a_compiled_step_copies_no_table():
     with runs_on("triton"):
         run(*inputs).sum().backward()
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < bags.weights.nbytes // 16
+
+
+@pytest.mark.parametrize("moment", [torch.zeros(3), torch.zeros(43 * 8).half(), None], ids=["short", "FP16", "absent"])
+def test_a_replaced_moment_is_refused_though_a_plan_is_cached(device, moment):
+    bags, _ = twins(device)
+    bags(*batch(device)).sum().backward()
+    bags.first_moment = moment if moment is None else moment.to(device)
+    before = state_bits(bags)
+    with pytest.raises(ValueError, match="adam needs a first_moment"):
+        bags(*batch(device)).sum().backward()
+    assert not changed(before, state_bits(bags))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from halfwide.dispatch import descriptors
-from halfwide.dispatch.toolchain import interpreting
+from halfwide.dispatch.toolchain import interpreting, triton_version
 
 _ROCM = torch.version.hip is not None
 
@@ -40,17 +40,13 @@ def make_allocator(rows: int, columns: int, dtype: torch.dtype, device: torch.de
     return allocate
 
 
-def make_vector_allocator(device: torch.device) -> Callable[[Sequence[int], torch.dtype], torch.Tensor]:
-    """The same for shapes that change from call to call, of up to two dimensions."""
-    index = device.index if device.type == "cuda" else None
-    empty_on_gpu: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-
-    def allocate(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        if index is not None and torch._C._cuda_getDevice() == index:
-            return empty_on_gpu(tuple(shape), (*shape[1:], 1) if shape else (), dtype)
-        return torch.empty(shape, dtype=dtype, device=device)
-
-    return allocate
+def make_strided_allocator(
+    device: torch.device,
+) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
+    """The same for any shape, with its contiguous strides. `device` must be current when the result is called."""
+    if device.type == "cuda":
+        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined,no-any-return]
+    return lambda shape, strides, dtype: torch.empty(shape, dtype=dtype, device=device)
 
 
 def make_launcher(
@@ -101,36 +97,42 @@ def make_launcher(
     return launch
 
 
+def _entry_point(binary: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """The function that launches a binary, and the arguments that it takes between the stream and the kernel's own."""
+    run, rest = binary.run, (binary.packed_metadata, None, None, None)
+    # Triton's wrapper takes a fifth of a launch to find that there is no scratch. What it wraps changed in 3.7.
+    is_known = type(run).__name__ == "CudaLauncher" and (triton_version() or "").startswith("3.6.")
+    if is_known and not (run.global_scratch_size or run.profile_scratch_size):
+        return run.launch, (binary.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *rest)
+    return run, (binary.function, *rest)
+
+
 def make_open_launcher(
     kernel: Any, device: torch.device, fixed: Mapping[str, Any], options: Mapping[str, Any]
 ) -> Callable[..., None]:
     """`make_launcher` for sizes that change with every call. The result takes a count of programs first.
 
     Leading integers must fit in 32 bits, and be in the kernel's `do_not_specialize`. `fixed` may hold spare names.
+    An op of many launches makes `device` current once, for all of them.
     """
     from triton import knobs
     from triton.runtime import driver
 
     trailing = tuple(fixed[name] for name in kernel.arg_names if name in fixed)
-    index = device.index if device.type == "cuda" else None
-    minds_sizes, hooks = _ROCM or index is None, knobs.runtime
+    minds_sizes, hooks = _ROCM or device.type != "cuda", knobs.runtime
     direct: dict[Hashable, tuple[Any, ...]] = {}
 
     def launch(programs: int, *leading: Any) -> None:
         if not programs:
             return
-        if index is not None and torch._C._cuda_getDevice() != index:
-            with torch.cuda.device(index):
-                return launch(programs, *leading)
-        sizes = minds_sizes and tuple(isinstance(value, torch.Tensor) and _is_large(value) for value in leading)
+        sizes = minds_sizes and tuple([_is_large(value) for value in leading if isinstance(value, torch.Tensor)])
         known, hook = direct.get(sizes), hooks.launch_enter_hook
         if known and not getattr(hook, "calls", hook):
-            run, function, metadata, stream_of, ordinal = known
-            run(programs, 1, 1, stream_of(ordinal), function, metadata, None, None, None, *leading, *trailing)
+            run, head, stream_of, ordinal = known
+            run(programs, 1, 1, stream_of(ordinal), *head, *leading, *trailing)
             return
         binary = kernel[programs,](*leading, *trailing, **options)
         if not interpreting():
-            stream_of, ordinal = driver.active.get_current_stream, driver.active.get_current_device()
-            direct[sizes] = binary.run, binary.function, binary.packed_metadata, stream_of, ordinal
+            direct[sizes] = *_entry_point(binary), driver.active.get_current_stream, driver.active.get_current_device()
 
     return launch

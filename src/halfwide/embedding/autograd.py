@@ -49,6 +49,9 @@ def _backward(ctx: Any, values: Tensor) -> tuple[Tensor | None, Tensor | None, N
     return None, sample_grad, None
 
 
+_backward_once = once_differentiable(_backward)  # only `create_graph` needs it, and it costs microseconds
+
+
 class LookUp(torch.autograd.Function):
     """`trained` is the weights if they get a gradient. With a fused optimizer it is an empty anchor.
 
@@ -60,11 +63,12 @@ class LookUp(torch.autograd.Function):
         weights = trained if call.state is None else call.state.weights
         inputs = Inputs(weights, call.directory, call.indices, call.offsets, sample_weights, call.learning_rate)
         out, lookups = ops.look_up_for_training(inputs, call.faults, call.request, call.mean)
-        ctx.save_for_backward(trained, *lookups)
+        weighted = sample_weights is not None and sample_weights.requires_grad
+        by_position = lookups[6:] if weighted else (None, None)
+        ctx.save_for_backward(trained if call.state is None else None, *lookups[:6], *by_position)
         ctx.call = call
         return out
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, values: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        return _backward(ctx, values)
+    def backward(ctx: Any, values: Tensor) -> Any:
+        return (_backward_once if torch.is_grad_enabled() else _backward)(ctx, values)

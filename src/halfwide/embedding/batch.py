@@ -25,6 +25,11 @@ class Batch(NamedTuple):
     out_shape: tuple[int, ...]
 
     @property
+    def short(self) -> bool:
+        """About one lookup in each bag."""
+        return self.lookups <= 2 * self.bags
+
+    @property
     def source_dtype(self) -> torch.dtype:
         """The type of an offset into the output."""
         elements = self.out_shape[0] * (self.out_shape[1] if len(self.out_shape) == 2 else 1)
@@ -41,20 +46,25 @@ def flatten_sizes(batch_sizes: Sequence[Sequence[int]], features: int) -> list[i
     return [size for sizes in batch_sizes for size in sizes]
 
 
-def _check_vector(name: str, tensor: Tensor, device: torch.device) -> None:
+def _check_vector(name: str, tensor: Tensor, device: torch.device, types: tuple[torch.dtype, ...]) -> None:
     if tensor.dim() != 1:
         raise ValueError(f"{name} must have one dimension, got shape {tuple(tensor.shape)}")
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but the tables are on {device}")
+    if tensor.dtype not in types:
+        wanted = " or ".join(str(dtype).removeprefix("torch.") for dtype in types)
+        raise TypeError(f"{name} must be {wanted}, got {tensor.dtype}")
 
 
-def check_inputs(device: torch.device, indices: Tensor, offsets: Tensor, sample_weights: Tensor | None) -> None:
-    for name, tensor in (("indices", indices), ("offsets", offsets)):
-        _check_vector(name, tensor, device)
-        if tensor.dtype not in INDEX_TYPES:
-            raise TypeError(f"{name} must be int32 or int64, got {tensor.dtype}")
+def check_inputs(
+    layout: Layout, device: torch.device, indices: Tensor, offsets: Tensor, sample_weights: Tensor | None
+) -> None:
+    _check_vector("indices", indices, device, INDEX_TYPES)
+    _check_vector("offsets", offsets, device, INDEX_TYPES)
     if sample_weights is not None:
-        _check_vector("per_sample_weights", sample_weights, device)
+        if layout.pooling == "none":
+            raise ValueError("per_sample_weights need sum or mean pooling; without it, scale the output's rows")
+        _check_vector("per_sample_weights", sample_weights, device, (torch.float32,))
         if sample_weights.shape != indices.shape:
             raise ValueError(f"per_sample_weights has {sample_weights.numel()} values for {indices.numel()} indices")
 

@@ -116,12 +116,13 @@ class EmbeddingBags(nn.Module):
 
     @property
     def _weights(self) -> Tensor:
-        weights: Tensor = getattr(self, self.storage_names.weights)
-        return weights
+        # Here and below the dicts are read directly: `Module.__getattr__` takes a microsecond.
+        weights: Any = (self._parameters if self._optimizer is None else self._buffers)[self.storage_names.weights]
+        return weights  # type: ignore[no-any-return]
 
     @property
     def _moments(self) -> tuple[Tensor | None, Tensor | None]:
-        return getattr(self, self.storage_names.first_moment), getattr(self, self.storage_names.second_moment)
+        return self._buffers[self.storage_names.first_moment], self._buffers[self.storage_names.second_moment]
 
     @property
     def _fp32_buffers(self) -> tuple[str, ...]:
@@ -197,7 +198,7 @@ class EmbeddingBags(nn.Module):
         return ops.Request(batch_sizes, self._layout, self._rule, self._bounds, self._watch, active.token)
 
     def _state(self, weights: Tensor) -> State:
-        return State(weights, *self._moments, self.steps, self.seed)
+        return State(weights, *self._moments, self._buffers["steps"], self._buffers["seed"])
 
     def forward(
         self,
@@ -226,18 +227,19 @@ class EmbeddingBags(nn.Module):
             raise ValueError(f"unique_rows can't be negative, got {unique_rows}")
         request = self._request(None if batch_sizes is None else batch.flatten_sizes(batch_sizes, self._features))
         weights, fused = self._weights, self._optimizer is not None
-        trained = getattr(self, self.storage_names.anchor) if fused else weights
+        trained: Any = self._parameters[self.storage_names.anchor] if fused else weights
+        faults: Any = self._buffers["faults"]
         wanted = trained.requires_grad or (per_sample_weights is not None and per_sample_weights.requires_grad)
         if not (wanted and torch.is_grad_enabled()):
             inputs = Inputs(weights.detach(), self._directory, indices, offsets, per_sample_weights, None)
-            return ops.look_up(inputs, self.faults, request)
+            return ops.look_up(inputs, faults, request)
         call = Context(
             self._state(weights) if fused else None,
             self._directory,
             indices,
             offsets,
-            self.learning_rate if fused else None,
-            self.faults,
+            self._buffers["learning_rate"] if fused else None,
+            faults,
             request,
             self._mean,
             self._pending,

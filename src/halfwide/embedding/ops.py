@@ -1,6 +1,6 @@
 """Running the embedding ops through their cached plans, directly or as `torch.library` operators."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from halfwide.dispatch.routes import Op, choose
 from halfwide.dispatch.trace import Call, open_traces, record
 from halfwide.embedding import bounds, layout, optimizers
 from halfwide.embedding.batch import Batch, check_inputs, measure
-from halfwide.embedding.problem import Gradient, Inputs, Lookups, Problem, State
+from halfwide.embedding.problem import Gradient, Inputs, Lookups, Problem, State, check_moments, check_tables
 from halfwide.embedding.routes import FORWARD, SAMPLE_GRAD, UPDATE
 
 
@@ -43,29 +43,15 @@ def _ceiling(lookups: int) -> int:
 
 
 def _run(
-    op: Op[Problem],
-    weights: Tensor,
-    request: Request,
-    lookups: int,
-    traits: dict[str, Any],
-    types: Hashable,
-    *args: Any,
+    op: Op[Problem], key: Hashable, describe: Callable[[], Problem], request: Request, weights: Tensor, *args: Any
 ) -> Any:
-    """`traits` are the problem's own fields. `types` is whatever else would change a compiled kernel."""
+    """`key` holds all else that would change the problem or a compiled kernel. On a miss, `describe` validates."""
+    if weights.is_cuda and weights.get_device() != torch._C._cuda_getDevice():
+        with torch.cuda.device(weights.device):
+            return _run(op, key, describe, request, weights, *args)
     stand_in = weights.is_cpu and (toolchain.interpreting(), toolchain.driver_arch())
-    key = (
-        op.name,
-        request.layout,
-        request.options,
-        tensor_key(weights),
-        _ceiling(lookups),
-        types,
-        stand_in,
-        *traits.values(),
-    )
-    call, launch = plans.cache.get(key) or plans.remember(
-        key, plans.make(op, _problem(weights, request, lookups, **traits), request.options)
-    )
+    key = op.name, request.layout, request.options, tensor_key(weights), key, stand_in
+    call, launch = plans.cache.get(key) or plans.remember(key, plans.make(op, describe(), request.options))
     result = launch(*args)
     if open_traces:
         record(call)
@@ -73,45 +59,40 @@ def _run(
 
 
 def _measure(inputs: Inputs, request: Request) -> Batch:
-    shape, weights = layout.decode(request.layout), inputs.weights
-    if weights.numel() != shape.bases[-1] or not weights.is_contiguous() or weights.dtype not in layout.TABLE_TYPES:
-        raise ValueError(
-            f"the tables need {shape.bases[-1]} contiguous elements of one of {layout.TABLE_TYPES}, but the weights "
-            f"are {weights.dtype} with shape {tuple(weights.shape)} and strides {weights.stride()}"
-        )
-    if inputs.directory.device != weights.device:
-        raise ValueError(f"the weights are on {weights.device}, but the module is on {inputs.directory.device}")
-    if inputs.sample_weights is not None and shape.pooling == "none":
-        raise ValueError("per_sample_weights need sum or mean pooling; without it, scale the output's rows")
-    check_inputs(weights.device, inputs.indices, inputs.offsets, inputs.sample_weights)
+    shape = layout.decode(request.layout)
+    check_inputs(shape, inputs.weights.device, inputs.indices, inputs.offsets, inputs.sample_weights)
     return measure(shape, inputs.indices.numel(), inputs.offsets.numel(), request.batch_sizes)
 
 
-def _forward_traits(batch: Batch, training: bool) -> dict[str, Any]:
-    return {"short_bags": batch.lookups <= 2 * batch.bags, "training": training}
+def _forward_problem(inputs: Inputs, batch: Batch, request: Request, training: bool) -> Problem:
+    check_tables(layout.decode(request.layout), inputs.weights, inputs.directory)
+    return _problem(inputs.weights, request, batch.lookups, short_bags=batch.short, training=training)
 
 
 def _forward(inputs: Inputs, faults: Tensor, request: Request, training: bool) -> tuple[Tensor, Lookups | None]:
+    weights, directory, indices, offsets, sample_weights, learning_rate = inputs
     batch, mode = _measure(inputs, request), request.bounds
     counted: Tensor | None = None
     if mode != "ignore":
         bounds.before_call(request.watch, mode)
         counted = torch.zeros_like(faults) if mode == "fatal" else faults
-    types = (
-        inputs.indices.dtype,
-        inputs.offsets.dtype,
-        batch.source_dtype,
-        inputs.sample_weights is None,
-        inputs.learning_rate is None,
-        batch.sizes is None,
-        counted is None,
+    absent = sample_weights is None, learning_rate is None, batch.sizes is None, counted is None
+    types = indices.dtype, offsets.dtype, batch.source_dtype
+    key = _ceiling(batch.lookups), batch.short, training, directory.get_device(), types, absent
+    out, lookups = _run(
+        FORWARD,
+        key,
+        lambda: _forward_problem(inputs, batch, request, training),
+        request,
+        weights,
+        inputs,
+        batch,
+        counted,
     )
-    traits = _forward_traits(batch, training)
-    out, lookups = _run(FORWARD, inputs.weights, request, batch.lookups, traits, types, inputs, batch, counted)
-    if mode == "fatal":
-        faults.add_(counted)  # type: ignore[arg-type]
-        lookups = lookups and lookups._replace(halt=counted)
-    if mode != "ignore":
+    if counted is not None:
+        if counted is not faults:
+            faults.add_(counted)
+            lookups = lookups and lookups._replace(halt=counted)
         bounds.after_call(request.watch, mode, faults)
     return out, lookups
 
@@ -123,17 +104,21 @@ def _aligned(values: Tensor) -> Tensor:
 
 
 def _update(state: State, directory: Tensor, gradient: Gradient, request: Request) -> None:
-    rule = optimizers.decode(request.rule)
-    gradient = gradient._replace(values=_aligned(gradient.values))
-    traits = {"rule": rule.name, "clips": rule.max_gradient is not None, "stochastic": rule.stochastic}
-    types = (
-        gradient.sources.dtype,
-        gradient.scales is None,
-        gradient.halt is None,
-        (not rule.decay, not rule.l2, not rule.max_norm),
-        *(None if moment is None else moment.data_ptr() % 16 for moment in state[1:3]),
-    )
-    _run(UPDATE, state.weights, request, gradient.order.numel(), traits, types, state, directory, gradient, rule)
+    weights, first, second = state[:3]
+    rule, lookups = optimizers.decode(request.rule), gradient.order.numel()
+    if (values := _aligned(gradient.values)) is not gradient.values:
+        gradient = gradient._replace(values=values)
+
+    def describe() -> Problem:
+        check_moments(layout.decode(request.layout), rule.name, state)
+        clips = rule.max_gradient is not None
+        return _problem(weights, request, lookups, rule=rule.name, clips=clips, stochastic=rule.stochastic)
+
+    moments = first is not None and tensor_key(first), second is not None and tensor_key(second)
+    absent = gradient.scales is None, gradient.halt is None, rule.max_gradient is None
+    zeros = not rule.decay, not rule.l2, not rule.max_norm
+    key = _ceiling(lookups), rule.name, rule.stochastic, gradient.sources.dtype, moments, absent, zeros
+    _run(UPDATE, key, describe, request, weights, state, directory, gradient, rule)
 
 
 def _sample_grad(
@@ -142,9 +127,14 @@ def _sample_grad(
     request = Request(*fields)
     rule = optimizers.decode(request.rule)
     batch = measure(layout.decode(request.layout), keys.numel(), offsets.numel(), request.batch_sizes)
-    traits = _forward_traits(batch, False) | {"clips": rule.max_gradient is not None}
+    clips = rule.max_gradient is not None
+
+    def describe() -> Problem:
+        return _problem(weights, request, batch.lookups, short_bags=batch.short, clips=clips)
+
+    key = _ceiling(batch.lookups), batch.short, clips, batch.sizes is None
     args = weights, directory, _aligned(values), keys, offsets, batch, rule
-    dots: Tensor = _run(SAMPLE_GRAD, weights, request, batch.lookups, traits, batch.sizes is None, *args)
+    dots: Tensor = _run(SAMPLE_GRAD, key, describe, request, weights, *args)
     return dots
 
 
@@ -165,6 +155,7 @@ def _run_training(*args: Any) -> tuple[Tensor, ...]:
 
 def _fake_forward(*args: Any) -> Tensor:
     inputs, _, request = _split(args)
+    check_tables(layout.decode(request.layout), inputs.weights, inputs.directory)
     return inputs.weights.new_empty(_measure(inputs, request).out_shape, dtype=layout.decode(request.layout).out_dtype)
 
 
@@ -190,7 +181,7 @@ def _fake_training(*args: Any) -> tuple[Tensor, ...]:
 def _explain(args: tuple[Any, ...], training: bool) -> Call:
     inputs, _, request = _split(args)
     batch, weights = _measure(inputs, request), inputs.weights
-    problem = _problem(weights, request, batch.lookups, **_forward_traits(batch, training))
+    problem = _forward_problem(inputs, batch, request, training)
     if weights.is_meta or problem.hardware.arch != hardware.from_device(weights.device).arch:
         problem = replace(problem, device=torch.device("meta"))
     return choose(FORWARD, problem, decode_options(request.options))[0]

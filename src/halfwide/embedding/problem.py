@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from halfwide.embedding.layout import Layout
+from halfwide.embedding.layout import TABLE_TYPES, Layout
+from halfwide.embedding.optimizers import ELEMENT, MOMENTS
 from halfwide.hardware import Hardware
 
 
@@ -73,3 +74,25 @@ class Gradient(NamedTuple):
     scales: Tensor | None
     learning_rate: Tensor | None
     halt: Tensor | None
+
+
+def check_tables(layout: Layout, weights: Tensor, directory: Tensor) -> None:
+    """A caller may replace the module's tensors, and kernels trust the layout."""
+    if weights.numel() != layout.bases[-1] or not weights.is_contiguous() or weights.dtype not in TABLE_TYPES:
+        raise ValueError(
+            f"the tables need {layout.bases[-1]} contiguous elements of one of {TABLE_TYPES}, but the weights "
+            f"are {weights.dtype} with shape {tuple(weights.shape)} and strides {weights.stride()}"
+        )
+    if directory.device != weights.device:
+        raise ValueError(f"the weights are on {weights.device}, but the module is on {directory.device}")
+
+
+def check_moments(layout: Layout, rule: str, state: State) -> None:
+    for name, moment, kind in zip(State._fields[1:3], state[1:3], MOMENTS[rule], strict=True):
+        size = layout.bases[-1] if kind == ELEMENT else layout.no_key
+        wanted = kind and ((size,), torch.float32, state.weights.device, True)
+        found = None if moment is None else (tuple(moment.shape), moment.dtype, moment.device, moment.is_contiguous())
+        if found != wanted:
+            raise ValueError(
+                f"{rule} needs a {name} whose shape, type, device and contiguity are {wanted}, got {found}"
+            )

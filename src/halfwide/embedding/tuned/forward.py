@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwide.dispatch.launcher import make_vector_allocator
+from halfwide.dispatch.launcher import make_strided_allocator
 from halfwide.embedding.batch import Batch, blocks
 from halfwide.embedding.optimizers import Rule
 from halfwide.embedding.problem import Inputs, Lookups, Problem
@@ -47,15 +47,15 @@ def _offset_repairer(problem: Problem) -> Callable[[Inputs, Batch, Tensor | None
     from halfwide.embedding.kernels.offsets import repair_offsets, span_maxima
 
     find_maxima, repair = (launcher(kernel, problem, 512, SPAN=SPAN) for kernel in (span_maxima, repair_offsets))
-    new = make_vector_allocator(problem.device)
+    new = make_strided_allocator(problem.device)
 
     def repaired(inputs: Inputs, batch: Batch, faults: Tensor | None) -> tuple[Tensor, Tensor | None]:
         given, spans = inputs.offsets.contiguous(), batch.bags // SPAN + 1
-        offsets, maxima, per_span = new((batch.bags + 1,), torch.int32), given, SPAN
+        offsets, maxima, per_span = new((batch.bags + 1,), (1,), torch.int32), given, SPAN
         if spans > FEW_SPANS:
-            maxima, per_span = new((spans,), given.dtype), 1
+            maxima, per_span = new((spans,), (1,), given.dtype), 1
             find_maxima(spans - 1, given, maxima, batch.lookups)
-        rate = None if inputs.learning_rate is None else new((), torch.float32)
+        rate = None if inputs.learning_rate is None else new((), (), torch.float32)
         repair(spans, given, offsets, maxima, faults, inputs.learning_rate, rate, per_span, batch.bags, batch.lookups)
         return offsets, rate
 
@@ -81,7 +81,7 @@ def build_forward(problem: Problem, config: ForwardConfig) -> Callable[..., tupl
 
     layout, training, pooled = problem.layout, problem.training, problem.layout.pooling != "none"
     repaired, list_all, sort = _offset_repairer(problem), _lister(problem), make_sort(problem, config.sort)
-    pool, new = _bag_walker(pool_bags, problem, config), make_vector_allocator(problem.device)
+    pool, new = _bag_walker(pool_bags, problem, config), make_strided_allocator(problem.device)
     threads, tile = config.groups[0].threads, config.groups[0].tiles[0]
     copy = launcher(copy_rows, problem, threads, WIDTH=layout.widths[0], BLOCK=tile.block, ROWS=tile.bags)
 
@@ -89,12 +89,12 @@ def build_forward(problem: Problem, config: ForwardConfig) -> Callable[..., tupl
         weights, directory, each = inputs.weights, inputs.directory, (batch.lookups,)
         indices, variable = inputs.indices.contiguous(), blocks(layout, batch, problem.device)
         sample_weights = None if inputs.sample_weights is None else inputs.sample_weights.contiguous()
-        out, lookups = new(batch.out_shape, layout.out_dtype), None
+        out, lookups = new(batch.out_shape, (*batch.out_shape[1:], 1), layout.out_dtype), None
         offsets, rate = repaired(inputs, batch, faults)
         if training or not pooled:
-            keys = new(each, layout.key_dtype)
-            sources = new(each, batch.source_dtype) if training else None
-            scales = new(each, torch.float32) if sample_weights is not None or layout.pooling == "mean" else None
+            keys = new(each, (1,), layout.key_dtype)
+            sources = new(each, (1,), batch.source_dtype) if training else None
+            scales = new(each, (1,), torch.float32) if sample_weights is not None or layout.pooling == "mean" else None
             list_all(batch, indices, offsets, sample_weights, keys, sources, scales, faults, directory, variable)
             faults = None  # they have been counted
             if sources is not None:  # now, while the keys are in L2

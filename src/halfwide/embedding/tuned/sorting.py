@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwide.dispatch.launcher import make_vector_allocator
+from halfwide.dispatch.launcher import make_strided_allocator
 from halfwide.embedding.problem import Problem
 from halfwide.embedding.tuned.configs import MOST_SMALL
 from halfwide.embedding.tuned.launching import cdiv, launcher
@@ -23,14 +23,18 @@ Sort = Callable[[Tensor], tuple[Tensor, Tensor]]
 def _merge_sort(problem: Problem) -> Sort:
     from halfwide.embedding.kernels.merge import merge_tiles, sort_tiles
 
-    tile, new = 2**TILE_LEVELS, make_vector_allocator(problem.device)
+    tile, new = 2**TILE_LEVELS, make_strided_allocator(problem.device)
     order_tiles = launcher(sort_tiles, problem, 256, TILE=tile)
     sizes: dict[str, Any] = {"LEVELS": TILE_LEVELS, "MOST_TILES": MOST_SMALL // tile, "PAIRS": MERGED_PAIRS, "FAN": 16}
     merge = launcher(merge_tiles, problem, 256, **sizes)
 
     def sort(keys: Tensor) -> tuple[Tensor, Tensor]:
         count, padded = keys.numel(), cdiv(keys.numel(), tile) * tile
-        tiles, sorted_keys, order = new((padded,), torch.int64), new((count,), keys.dtype), new((count,), torch.int64)
+        tiles, sorted_keys, order = (
+            new((padded,), (1,), torch.int64),
+            new((count,), (1,), keys.dtype),
+            new((count,), (1,), torch.int64),
+        )
         order_tiles(padded // tile, keys, tiles, count)
         merge(padded // MERGED_PAIRS, keys, tiles, sorted_keys, order, count)
         return sorted_keys, order
@@ -48,12 +52,12 @@ def _radix_sort(problem: Problem) -> Sort:
         (by_tile(radix.count_digits, shift=shift), by_tile(radix.scatter_digits, shift=shift))
         for shift in range(0, max(1, problem.layout.no_key.bit_length()), bits)
     ]
-    new = make_vector_allocator(problem.device)
+    new = make_strided_allocator(problem.device)
 
     def sort(keys: Tensor) -> tuple[Tensor, Tensor]:
         count, tiles = keys.numel(), cdiv(keys.numel(), RADIX_ITEMS * threads)
-        counts, sorted_keys = new((tiles + 1, digits), torch.int32), new((count,), keys.dtype)
-        pairs, out, spare = keys, new((count,), torch.int64), new((count,), torch.int64)
+        counts, sorted_keys = new(((tiles + 1) * digits,), (1,), torch.int32), new((count,), (1,), keys.dtype)
+        pairs, out, spare = keys, new((count,), (1,), torch.int64), new((count,), (1,), torch.int64)
         for number, (count_digits, scatter) in enumerate(passes, 1):
             count_digits(tiles, pairs, counts, count)
             scan(digits // SCANNED_DIGITS, counts, tiles)

@@ -8,15 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwide.dispatch.launcher import make_vector_allocator
+from halfwide.dispatch.launcher import make_strided_allocator
 from halfwide.embedding.layout import block_of
 from halfwide.embedding.optimizers import MOMENTS, ROW, Rule
 from halfwide.embedding.problem import Gradient, Problem, State
 from halfwide.embedding.tuned import configs
 from halfwide.embedding.tuned.configs import UpdateConfig
 from halfwide.embedding.tuned.launching import Launch, cdiv, launcher
-
-FINISH = [4, 4, 1]
 
 
 @dataclass(frozen=True)
@@ -53,23 +51,28 @@ def build_update(problem: Problem, config: UpdateConfig) -> Launch:
     stochastic, pitch = problem.stochastic and problem.dtype.itemsize < 4, cdiv(layout.widths[-1], 8) * 8
     compiled = _Compiled(first == ROW, second == ROW, stochastic, layout.vector, pitch, config.reach)
     fixed: dict[str, Any] = {"window": window, "RULE": compiled, "OPTIMIZER": BY_RULE[name]}
-    edges, fd, waves = (1, 4, 1) if configs.is_small(problem) else FINISH
-    openers, closers, new = [], [], make_vector_allocator(problem.device)
+    edges = 1 if configs.is_small(problem) else 4  # that a program looks at: most cut no run
+    openers, closers, new = [], [], make_strided_allocator(problem.device)
     for group in config.groups:
         registers = config.registers if group.threads < configs.WIDE_THREADS else None
         sizes: dict[str, Any] = {"TILES": group.tiles, "WINDOW": block_of(window + config.reach)}
         openers.append(launcher(update_windows, problem, group.threads, registers=registers, **fixed, **sizes))
-        deeper = tuple(replace(tile, depth=fd, rows=tile.rows * waves) for tile in group.tiles)
-        closers.append(launcher(finish_rows, problem, group.threads * waves, **fixed, TILES=deeper, EDGES=edges))
+        deeper = tuple(replace(tile, depth=4) for tile in group.tiles)
+        closers.append(launcher(finish_rows, problem, group.threads, **fixed, TILES=deeper, EDGES=edges))
 
     def update(state: State, directory: Tensor, gradient: Gradient, rule: Rule) -> None:
         values, keys, order, sources, scales, rate, halt = gradient
-        each, lookups = order.shape, order.numel()
+        lookups = order.numel()
+        each = (lookups,)
         windows = max(1, cdiv(lookups, window))
         # All scratch comes before the first launch: running out of memory leaves the tables whole.
-        partials = new((2 * windows * pitch,), torch.float32)
-        scratch = new(each, sources.dtype), None if scales is None else new(each, torch.float32), new(each, torch.int32)
-        this_step = None if state.steps is None else new((), torch.int64)
+        partials = new((2 * windows * pitch,), (1,), torch.float32)
+        scratch = (
+            new(each, (1,), sources.dtype),
+            None if scales is None else new(each, (1,), torch.float32),
+            new(each, (1,), torch.int32),
+        )
+        this_step = None if state.steps is None else new((), (), torch.int64)
         shared = partials, directory, rate, state.steps, this_step, state.seed, halt, _settings(rule)
         for launch in openers:
             launch(
