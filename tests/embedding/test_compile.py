@@ -140,6 +140,17 @@ def test_changing_batches_and_learning_rates_compile_nothing_new(target):
     assert len(plans.cache) <= 8
 
 
+def test_a_second_backward_pass_needs_a_retained_graph(device):
+    bags, _ = twins(device)
+    with runs_on(default_route(device)):
+        loss = bags(*batch(device)).sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+    assert int(bags.steps) == 2
+
+
 def test_a_saved_trace_leaves_out_calls_with_nothing_to_tune(tmp_path):
     with hw.trace() as calls:
         pooled = twins("cpu", out_dtype=torch.bfloat16)[0](*batch("cpu"))

@@ -25,7 +25,9 @@ def fault_with(monkeypatch, case, plant):
 
 
 def loses_a_lookup(update, state, gradient, rule):
-    update(state, gradient._replace(sorted_keys=gradient.sorted_keys[1:], order=gradient.order[1:]), rule)
+    lookups = gradient.lookups
+    fewer = lookups._replace(sorted_keys=lookups.sorted_keys[1:], order=lookups.order[1:])
+    update(state, gradient._replace(lookups=fewer), rule)
 
 
 def narrows_the_gradient(update, state, gradient, rule):
@@ -43,7 +45,7 @@ def moves_an_unread_row(update, state, gradient, rule):
 
 def writes_nan(update, state, gradient, rule):
     update(state, gradient, rule)
-    state.first_moment[gradient.sorted_keys[0]] = torch.nan
+    state.first_moment[gradient.lookups.sorted_keys[0]] = torch.nan
 
 
 def scales_the_caller_s_gradient(update, state, gradient, rule):
@@ -104,8 +106,8 @@ def test_a_wrong_output_sample_gradient_and_fault_count_are_found(monkeypatch):
     forward, sample_grad = reference.forward, reference.sample_grad
 
     def scaled(*args):
-        output, lookups = forward(*args)
-        return output * (1 + 2**-16), lookups
+        result = forward(*args)
+        return result._replace(out=result.out * (1 + 2**-16))
 
     for name, plant, finding in [
         ("forward", scaled, "the output of bag"),

@@ -26,7 +26,7 @@ def check_bag_case(case, device, route, seed=0):
 
 def planned_as_large():
     """A context in which any batch gets the plan of two million lookups: another sort, and the longest windows."""
-    return mock.patch("halfwide.embedding.ops._ceiling", return_value=2**21)
+    return mock.patch("halfwide.embedding.calls._ceiling", return_value=2**21)
 
 
 def _weights_after_a_step(case, device, route):

@@ -178,7 +178,8 @@ def run(device: torch.device, small: bool, limits: dict[str, float], skipped: li
         with output.unless_out_of_memory(name, skipped):
             rows.append(_measure(name, workload, device, limits))
             growth += _growth(name, workload, device) if name in bag_workloads.GROWN else []
-    speedups = [row["step"]["speedup"] for row in rows if row["step"]["speedup"]]
+    steps = [row["step"] for row in rows if not chosen[row["workload"]].ragged]  # the targets are set on these
+    speedups = [step["speedup"] for step in steps if step["speedup"]]
     summary = {"geomean": statistics.geometric_mean(speedups), "worst": min(speedups)} if speedups else {}
     return {"fbgemm": _fbgemm(device)[1], **summary, "rows": rows, "eager": eager, "growth": growth}
 

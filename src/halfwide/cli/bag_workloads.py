@@ -17,6 +17,7 @@ class Workload:
     skew: float  # the Zipf exponent of a row's popularity; 0 is uniform
     dtype: torch.dtype
     out_dtype: torch.dtype
+    ragged: bool = False  # bags are cut at random, and `bag` is their mean length
 
     @property
     def lookups(self) -> int:
@@ -35,6 +36,7 @@ WORKLOADS = {
     "zipf mixed dims": Workload((32, 64, 96, 160, 256, 320) * 5, 1_000_000, 4096, 20, 1.05, _FP16, _FP32),
     "one-hot dlrm": Workload((128,) * 26, 2_000_000, 65536, 1, 1.05, _FP32, _FP32),
     "small batch": Workload((64,) * 8, 100_000, 512, 10, 1.05, _FP16, _FP32),
+    "ragged bags": Workload((128,) * 32, 1_000_000, 4096, 20, 1.05, _FP16, _FP32, ragged=True),
 }
 EAGER = "small batch"  # the host, and not the device, sets its pace
 GROWN = "uniform fp16/bf16", "zipf fp16/bf16", "small batch"  # also run with ten times the batch, bag and rows
@@ -51,5 +53,9 @@ def make_batches(workload: Workload, device: torch.device) -> list[tuple[Tensor,
     thresholds = (chances.cumsum(0) / chances.sum())[:-1]
     scattered = torch.randperm(workload.rows, generator=generator, device=device)
     offsets = torch.arange(0, workload.lookups + 1, workload.bag, device=device)
+    if workload.ragged:
+        by_table = offsets[:-1].view(len(workload.widths), workload.batch)
+        cuts = torch.randint(workload.batch * workload.bag, by_table[:, 1:].shape, generator=generator, device=device)
+        by_table[:, 1:] = by_table[:, :1] + cuts.sort().values
     draws = torch.rand(BATCHES, workload.lookups, dtype=torch.float64, generator=generator, device=device)
     return [(scattered[torch.searchsorted(thresholds, draw)], offsets) for draw in draws]

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from halfwide.embedding import gradients, ops
+from halfwide.dispatch import library
+from halfwide.embedding import calls, gradients, ops
 from halfwide.embedding.problem import Gradient, Inputs, Lookups, State
+from halfwide.embedding.tuned.configs import MOST_SMALL
 
 
 class Context(NamedTuple):
@@ -19,7 +21,7 @@ class Context(NamedTuple):
     offsets: Tensor
     learning_rate: Tensor | None
     faults: Tensor
-    request: ops.Request
+    request: calls.Request
     mean: bool
     pending: list[Gradient] | None  # where the gradient waits, if it accumulates
     compact_directory: Tensor | None  # given if the gradient is sparse
@@ -28,16 +30,16 @@ class Context(NamedTuple):
 
 def _backward(ctx: Any, values: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
     call: Context = ctx.call
-    trained, *saved = ctx.saved_tensors
+    trained, keys, offsets, *saved = ctx.saved_tensors
     lookups, request = Lookups(*saved), call.request
     weights = trained if call.state is None else call.state.weights
     sample_grad = None
     if ctx.needs_input_grad[1]:  # from the rows as they are before the update
-        sample_grad = ops.sample_grad(weights, call.directory, values, lookups, request)
+        sample_grad = ops.sample_grad(weights, call.directory, values, keys, offsets, request)
     if not ctx.needs_input_grad[0]:
         return None, sample_grad, None
 
-    gradient = Gradient(values, *lookups[:6])
+    gradient = Gradient(values, lookups)
     if call.compact_directory is not None:
         return gradients.sparse(weights, call.compact_directory, gradient, request, call.unique_rows), sample_grad, None
     if call.state is None:
@@ -62,13 +64,23 @@ class LookUp(torch.autograd.Function):
     def forward(ctx: Any, trained: Tensor, sample_weights: Tensor | None, call: Context) -> Tensor:
         weights = trained if call.state is None else call.state.weights
         inputs = Inputs(weights, call.directory, call.indices, call.offsets, sample_weights, call.learning_rate)
-        out, lookups = ops.look_up_for_training(inputs, call.faults, call.request, call.mean)
+        result: Any = ops.look_up_for_training(inputs, call.faults, call.request, call.mean)
         weighted = sample_weights is not None and sample_weights.requires_grad
-        by_position = lookups[6:] if weighted else (None, None)
-        ctx.save_for_backward(trained if call.state is None else None, *lookups[:6], *by_position)
-        ctx.call = call
+        by_position = (result.keys, result.offsets) if weighted else (None, None)
+        ctx.save_for_backward(trained if call.state is None else None, *by_position, *result.lookups)
+        ctx.call, ctx.update = call, None
+        # Autograd's thread wakes on a cold core, where Python runs several times slower. The host paces a small batch,
+        # so its update is made ready here.
+        only_updates = call.pending is None and not weighted and library.unobserved(weights, call.indices)
+        if call.state is not None and only_updates and call.indices.numel() <= MOST_SMALL:
+            ctx.update = calls.prepare_update(call.state, call.directory, result.lookups, call.request)
+        out: Tensor = result.out
         return out
 
     @staticmethod
     def backward(ctx: Any, values: Tensor) -> Any:
+        if ctx.update is not None and not torch.is_grad_enabled() and library.unobserved(values, values):
+            update, ctx.update = ctx.update, None
+            update(values)
+            return None, None, None
         return (_backward_once if torch.is_grad_enabled() else _backward)(ctx, values)

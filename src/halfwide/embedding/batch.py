@@ -25,9 +25,9 @@ class Batch(NamedTuple):
     out_shape: tuple[int, ...]
 
     @property
-    def short(self) -> bool:
-        """About one lookup in each bag."""
-        return self.lookups <= 2 * self.bags
+    def length(self) -> str:
+        """The mean length of a bag, as coarsely as tiles depend on it."""
+        return "short" if self.lookups <= 2 * self.bags else "medium" if self.lookups < 128 * self.bags else "long"
 
     @property
     def source_dtype(self) -> torch.dtype:

@@ -8,22 +8,23 @@ from torch import Tensor
 
 from halfwide.embedding import layout, ops
 from halfwide.embedding.batch import MAX_LOOKUPS
+from halfwide.embedding.calls import Request
 from halfwide.embedding.layout import Layout
-from halfwide.embedding.problem import Gradient, State
+from halfwide.embedding.problem import Gradient, Lookups, State
 
 
-def _live_keys(gradient: Gradient, no_key: int) -> Tensor:
-    keys = gradient.sorted_keys
-    return keys if gradient.halt is None else torch.where(gradient.halt == 0, keys, no_key)
+def _live_keys(lookups: Lookups, no_key: int) -> Tensor:
+    return lookups.sorted_keys if lookups.halt is None else torch.where(lookups.halt == 0, lookups.sorted_keys, no_key)
 
 
-def merge(parts: Sequence[Gradient], no_key: int, learning_rate: Tensor) -> Gradient:
+def merge(gradients: Sequence[Gradient], no_key: int, learning_rate: Tensor) -> Gradient:
     """Several batches as one, so that a row which they share gets a single update."""
-    if (lookups := sum(len(part.order) for part in parts)) > MAX_LOOKUPS:
-        raise ValueError(f"one update takes at most {MAX_LOOKUPS} lookups, and {lookups} have accumulated")
-    values = torch.cat([part.values.view(-1) for part in parts])
+    parts = [gradient.lookups for gradient in gradients]
+    if (count := sum(len(part.order) for part in parts)) > MAX_LOOKUPS:
+        raise ValueError(f"one update takes at most {MAX_LOOKUPS} lookups, and {count} have accumulated")
+    values = torch.cat([gradient.values.view(-1) for gradient in gradients])
     source_dtype = torch.int32 if len(values) < 2**31 else torch.int64
-    shifts = itertools.accumulate((part.values.numel() for part in parts), initial=0)
+    shifts = itertools.accumulate((gradient.values.numel() for gradient in gradients), initial=0)
     sources = [part.sources[part.order].to(source_dtype) + shift for part, shift in zip(parts, shifts, strict=False)]
     scales = None
     if any(part.scales is not None for part in parts):
@@ -32,10 +33,10 @@ def merge(parts: Sequence[Gradient], no_key: int, learning_rate: Tensor) -> Grad
     halts = [part.halt for part in parts if part.halt is not None]
     halt = torch.stack(halts).min() if len(halts) == len(parts) else None
     keys, order = torch.cat([_live_keys(part, no_key) for part in parts]).sort(stable=True)
-    return Gradient(values, keys, order, torch.cat(sources), scales, learning_rate, halt)
+    return Gradient(values, Lookups(keys, order, torch.cat(sources), scales, learning_rate, halt))
 
 
-def dense(weights: Tensor, directory: Tensor, gradient: Gradient, request: ops.Request) -> Tensor:
+def dense(weights: Tensor, directory: Tensor, gradient: Gradient, request: Request) -> Tensor:
     summed = torch.zeros_like(weights)
     ops.update(State(summed), directory, gradient, request)
     return summed
@@ -47,15 +48,16 @@ def compact_layout(shape: Layout) -> Layout:
 
 
 def sparse(
-    weights: Tensor, compact_directory: Tensor, gradient: Gradient, request: ops.Request, unique_rows: int | None
+    weights: Tensor, compact_directory: Tensor, gradient: Gradient, request: Request, unique_rows: int | None
 ) -> Tensor:
     """Only the device knows how many rows are distinct, so spare entries repeat a looked-up row with zeros."""
     shape = layout.decode(request.layout)
-    keys = _live_keys(gradient, shape.no_key).long()
+    keys = _live_keys(gradient.lookups, shape.no_key).long()
     live = keys < shape.no_key
     places = (keys.diff(prepend=keys[:1] - 1) != 0).cumsum(0) - 1
     summed = weights.new_zeros(len(keys), weights.shape[1])
-    compact = gradient._replace(sorted_keys=torch.where(live, places, MAX_LOOKUPS).int())
+    renumbered = gradient.lookups._replace(sorted_keys=torch.where(live, places, MAX_LOOKUPS).int())
+    compact = Gradient(gradient.values, renumbered)
     ops.update(State(summed), compact_directory, compact, request._replace(layout=layout.encode(compact_layout(shape))))
 
     spare = torch.where(live[:1], keys[:1], 0)

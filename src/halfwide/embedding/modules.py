@@ -11,6 +11,7 @@ from halfwide.dispatch.options import active
 from halfwide.embedding import batch, checkpoint, gradients, layout, ops, optimizers
 from halfwide.embedding import bounds as bounds_checks
 from halfwide.embedding.autograd import Context, LookUp
+from halfwide.embedding.calls import Request
 from halfwide.embedding.optimizers import ELEMENT, MOMENTS, SGD, Optimizer
 from halfwide.embedding.problem import Gradient, Inputs, State
 
@@ -194,8 +195,8 @@ class EmbeddingBags(nn.Module):
         moments = [self._by_table(flat, kind) for flat, kind in kinds if flat is not None]
         return [[moment[table] for moment in moments] for table in range(len(self.tables))]
 
-    def _request(self, batch_sizes: list[int] | None = None) -> ops.Request:
-        return ops.Request(batch_sizes, self._layout, self._rule, self._bounds, self._watch, active.token)
+    def _request(self, batch_sizes: list[int] | None = None) -> Request:
+        return Request(batch_sizes, self._layout, self._rule, self._bounds, self._watch, active.token)
 
     def _state(self, weights: Tensor) -> State:
         return State(weights, *self._moments, self._buffers["steps"], self._buffers["seed"])

@@ -20,7 +20,7 @@ class Problem:
     most_lookups: int
     hardware: Hardware
     device: torch.device
-    short_bags: bool = False  # about one lookup in each
+    bags: str = "medium"  # their mean length: see `Batch.length`
     training: bool = False
     rule: str | None = None
     clips: bool = False
@@ -42,16 +42,23 @@ class Inputs(NamedTuple):
 
 
 class Lookups(NamedTuple):
-    """What the forward pass leaves for the backward. Either route reads what the other wrote."""
+    """What the forward pass leaves for the update. Either route reads what the other wrote."""
 
     sorted_keys: Tensor
     order: Tensor  # the position of each sorted key; equal keys keep their order
     sources: Tensor  # by position: where the lookup's row of the output, and so of its gradient, starts
     scales: Tensor | None  # by position: the per-sample weight, over the bag's length under mean pooling
     learning_rate: Tensor | None  # as it was during the forward pass
-    halt: Tensor | None  # if not zero, the batch had a fatal fault and must change nothing
-    keys: Tensor  # by position
-    offsets: Tensor  # repaired
+    halt: Tensor | None = None  # if not zero, the batch had a fatal fault and must change nothing
+
+
+class Result(NamedTuple):
+    """Of a forward pass. The gradient of per-sample weights needs the last two."""
+
+    out: Tensor
+    lookups: Lookups | None = None
+    keys: Tensor | None = None  # by position
+    offsets: Tensor | None = None  # repaired
 
 
 class State(NamedTuple):
@@ -68,12 +75,7 @@ class Gradient(NamedTuple):
     """The output's gradient, with the lookups that carry it to rows."""
 
     values: Tensor
-    sorted_keys: Tensor
-    order: Tensor
-    sources: Tensor
-    scales: Tensor | None
-    learning_rate: Tensor | None
-    halt: Tensor | None
+    lookups: Lookups
 
 
 def check_tables(layout: Layout, weights: Tensor, directory: Tensor) -> None:

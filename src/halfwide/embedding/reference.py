@@ -14,7 +14,7 @@ from halfwide.embedding import formulas
 from halfwide.embedding.batch import Batch, blocks
 from halfwide.embedding.layout import Entry, Layout
 from halfwide.embedding.optimizers import MOMENTS, ROW, Rule
-from halfwide.embedding.problem import Gradient, Inputs, Lookups, State
+from halfwide.embedding.problem import Gradient, Inputs, Lookups, Result, State
 
 _FIELD = {name: row for row, name in enumerate(Entry._fields)}
 
@@ -96,9 +96,7 @@ def _spare(by_bag: Tensor) -> Tensor:
     return torch.cat([by_bag, by_bag.new_zeros(1)])
 
 
-def forward(
-    layout: Layout, training: bool, inputs: Inputs, batch: Batch, faults: Tensor | None
-) -> tuple[Tensor, Lookups | None]:
+def forward(layout: Layout, training: bool, inputs: Inputs, batch: Batch, faults: Tensor | None) -> Result:
     weights, directory, indices = inputs.weights, inputs.directory, inputs.indices.long()
     offsets = inputs.offsets.clamp(0, batch.lookups).cummax(0).values.int()
     offsets[-1:].fill_(batch.lookups)
@@ -128,7 +126,7 @@ def forward(
         own = _pick(directory[_FIELD["width"]][entries] == width)
         _write(out, own.of(starts), pooled[own.at].to(out.dtype), own.real.any())
     if not training:
-        return out, None
+        return Result(out)
 
     if layout.pooling == "none":
         sources = torch.arange(batch.lookups, device=weights.device) * layout.widths[0]
@@ -140,7 +138,7 @@ def forward(
     rate = None if inputs.learning_rate is None else inputs.learning_rate.clone()
     keys, sources = keys.to(layout.key_dtype), sources.to(batch.source_dtype)
     sorted_keys, order = keys.sort(stable=True)
-    return out, Lookups(sorted_keys, order, sources, scales, rate, None, keys, offsets)
+    return Result(out, Lookups(sorted_keys, order, sources, scales, rate), keys, offsets)
 
 
 def _clipped(rows: Tensor, rule: Rule) -> Tensor:
@@ -169,19 +167,20 @@ def sample_grad(
 
 
 def update(layout: Layout, state: State, directory: Tensor, gradient: Gradient, rule: Rule) -> None:
-    keys, weights = gradient.sorted_keys, state.weights
-    going = torch.ones((), dtype=torch.bool, device=keys.device) if gradient.halt is None else gradient.halt == 0
+    values, lookups = gradient
+    keys, weights = lookups.sorted_keys, state.weights
+    going = torch.ones((), dtype=torch.bool, device=keys.device) if lookups.halt is None else lookups.halt == 0
     if state.steps is not None:
         state.steps.add_(going)
-    step = formulas.Step(rule, gradient.learning_rate, state.steps)  # type: ignore[arg-type]  # unused if None
+    step = formulas.Step(rule, lookups.learning_rate, state.steps)  # type: ignore[arg-type]  # unused if None
     row_starts, widths = _find_rows(layout, directory, keys)
     starts_run = keys.diff(prepend=keys[:1] - 1) != 0
-    for width in _widths(layout, gradient.values, len(keys)):
+    for width in _widths(layout, values, len(keys)):
         own, heads = _pick(widths == width), _pick(starts_run & (widths == width))
-        positions, run = gradient.order[own.at], (starts_run & (widths == width)).cumsum(0) - 1
-        rows = _clipped(_read(gradient.values, own.of(gradient.sources[gradient.order]), width), rule)
-        if gradient.scales is not None:
-            rows *= gradient.scales[positions, None]
+        positions, run = lookups.order[own.at], (starts_run & (widths == width)).cumsum(0) - 1
+        rows = _clipped(_read(values, own.of(lookups.sources[lookups.order]), width), rule)
+        if lookups.scales is not None:
+            rows *= lookups.scales[positions, None]
         summed = _sums(len(heads.at), own.of(run), rows, own.real)[heads.of(run)]
 
         stores = weights, state.first_moment, state.second_moment

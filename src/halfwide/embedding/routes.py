@@ -4,11 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from halfwide.dispatch import toolchain
 from halfwide.dispatch.routes import Op, Preference, Route
 from halfwide.embedding import reference
-from halfwide.embedding.layout import KERNEL_TYPES
-from halfwide.embedding.problem import Problem
+from halfwide.embedding.layout import KERNEL_TYPES, Layout
+from halfwide.embedding.optimizers import Rule
+from halfwide.embedding.problem import Gradient, Lookups, Problem, State
 from halfwide.embedding.tuned import configs, forward, update
 
 
@@ -41,6 +44,13 @@ def _op(
     return Op(name, routes, _prefer, str, keeps_route=lambda problem: True)
 
 
+def _prepare_reference(
+    layout: Layout, state: State, directory: Tensor, lookups: Lookups, rule: Rule
+) -> Callable[[Tensor], None]:
+    """An update is made ready first, and gets its gradient later."""
+    return lambda values: reference.update(layout, state, directory, Gradient(values, lookups), rule)
+
+
 FORWARD = _op(
     "embedding_forward",
     configs.for_forward,
@@ -51,7 +61,7 @@ UPDATE = _op(
     "embedding_update",
     configs.for_update,
     update.build_update,
-    lambda problem: functools.partial(reference.update, problem.layout),
+    lambda problem: functools.partial(_prepare_reference, problem.layout),
 )
 SAMPLE_GRAD = _op(
     "embedding_sample_grad",
@@ -59,4 +69,3 @@ SAMPLE_GRAD = _op(
     forward.build_sample_grad,
     lambda problem: functools.partial(reference.sample_grad, problem.layout),
 )
-OPS = FORWARD, UPDATE, SAMPLE_GRAD

@@ -65,16 +65,6 @@ def unsigned(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def columns(BLOCK: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
-    """A padded row as [1, chunks, CHUNK].
-
-    Triton lays lanes along the last axis and then the first, and keeps the middle one in registers. So with a chunk
-    of one cache line, a load covers whole lines of several rows, and a lane pays for the address of few rows.
-    """
-    return tl.arange(0, BLOCK // CHUNK)[None, :, None] * CHUNK + tl.arange(0, CHUNK)[None, None, :]
-
-
-@triton.jit
 def table_at(directory: Directory, entry: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
     field = directory.fields + entry
     first_key = tl.load(field + 2 * directory.entries)
@@ -111,14 +101,6 @@ def find_bags(
         source = tl.load(facts + 2)
     source = aligned(source + sample.to(tl.int64) * pitch, VECTOR)
     return table, Bags(first + sample, count - sample, source, aligned(pitch, VECTOR))
-
-
-@triton.jit
-def extents(offsets: tl.tensor, bags: Bags, BAGS: tl.constexpr) -> tl.tensor:
-    """The first position and the length of each bag of a tile."""
-    bag = tl.arange(0, BAGS)
-    start = tl.load(offsets + bags.first + bag, bag < bags.count, 0)
-    return start, tl.load(offsets + bags.first + bag + 1, bag < bags.count, 0) - start
 
 
 @triton.jit

@@ -16,9 +16,7 @@ from halfwide.embedding.kernels.common import (
     Table,
     checked,
     clipped,
-    columns,
     count_faults,
-    extents,
     find_bags,
     follow,
     unsigned,
@@ -45,6 +43,24 @@ class Dotting(NamedTuple):
 
 
 @triton.jit
+def _columns(BLOCK: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    """A padded row as [1, chunks, CHUNK].
+
+    Triton lays lanes along the last axis and then the first, and keeps the middle one in registers. So with a chunk
+    of one cache line, a load covers whole lines of several rows, and a lane pays for the address of few rows.
+    """
+    return tl.arange(0, BLOCK // CHUNK)[None, :, None] * CHUNK + tl.arange(0, CHUNK)[None, None, :]
+
+
+@triton.jit
+def _extents(offsets: tl.tensor, bags: Bags, BAGS: tl.constexpr) -> tl.tuple:
+    """The first position and the length of each bag of a tile."""
+    bag = tl.arange(0, BAGS)
+    start = tl.load(offsets + bags.first + bag, bag < bags.count, 0)
+    return start, tl.load(offsets + bags.first + bag + 1, bag < bags.count, 0) - start
+
+
+@triton.jit
 def _rows(weights: tl.tensor, table: Table, row: tl.tensor, live: tl.tensor, column: tl.tensor) -> tl.tensor:
     starts = weights + table.base + unsigned(row) * unsigned(table.width)
     inside = live[:, :, None, None] & (column[None, :, :, :] < table.width)
@@ -67,7 +83,7 @@ def _pool(
     DEPTH: tl.constexpr,
     MEAN: tl.constexpr,
 ) -> None:
-    start, length = extents(job.offsets, bags, BAGS)
+    start, length = _extents(job.offsets, bags, BAGS)
     step = tl.arange(0, DEPTH)[None, :]
     at, left = start[:, None] + step, length[:, None] - step
     total, bad = tl.zeros((BAGS, column.shape[1], column.shape[2]), tl.float32), tl.zeros((BAGS,), tl.int32)
@@ -98,7 +114,7 @@ def _dots(
     DEPTH: tl.constexpr,
     MEAN: tl.constexpr,
 ) -> None:
-    start, length = extents(job.offsets, bags, BAGS)
+    start, length = _extents(job.offsets, bags, BAGS)
     places, inside = _outputs(job.gradient, table, bags, column, BAGS)
     upstream = clipped(tl.load(places, inside, 0.0), job.limit)
     step = tl.arange(0, DEPTH)[None, :]
@@ -136,7 +152,7 @@ def _walk(
                 job,
                 table,
                 bags,
-                columns(TILES[number].block, TILES[number].chunk),
+                _columns(TILES[number].block, TILES[number].chunk),
                 TILES[number].bags,
                 TILES[number].depth,
                 MEAN,

@@ -13,6 +13,7 @@ from halfwide.embedding.optimizers import ELEMENT, MOMENTS
 from halfwide.embedding.problem import Problem
 
 LOAD_BYTES = 16  # the most that a lane loads at once
+MOST_LOADS = 16  # that a lane has the registers to keep in flight
 LINE_BYTES = 128
 WIDEST_NARROW = 512  # a wider row would not fit in one wave's registers beside its gradient and its moments
 WIDE_THREADS = 256
@@ -111,9 +112,11 @@ def _sort(problem: Problem) -> str:
 
 def _loads(problem: Problem) -> tuple[int, int]:
     """A lane's loads in flight: for one lookup of each of its bags, and how many lookups deep."""
-    if problem.short_bags or problem.layout.pooling == "none":
+    if problem.bags == "short" or problem.layout.pooling == "none":
         return 4, 1
-    if problem.dtype.itemsize == 4 or is_small(problem):  # few bags to a tile, which takes as long as its longest
+    if problem.bags == "long":  # there are few, so each must keep many loads in flight
+        return 1, 16
+    if problem.dtype.itemsize == 4 or problem.most_lookups <= 4 * MOST_SMALL:
         return 1, 4
     return 2 if len(problem.layout.widths) == 1 else 4, 2  # 16-bit rows need twice the arithmetic for each address
 
@@ -124,7 +127,8 @@ def for_forward(problem: Problem) -> ForwardConfig:
     def make_tile(block: int, features: int, threads: int) -> BagTile:
         one_load = threads * min(LOAD_BYTES // size, problem.layout.vector)
         bags = max(1, min(threads, loads * one_load // block))
-        return BagTile(block, min(block, max(LINE_BYTES // size, one_load // bags)), bags, depth, features)
+        fitting = min(depth, max(2, MOST_LOADS * one_load // block))
+        return BagTile(block, min(block, max(LINE_BYTES // size, one_load // bags)), bags, fitting, features)
 
     return ForwardConfig(_groups(problem, make_tile), _sort(problem) if problem.training else None)
 

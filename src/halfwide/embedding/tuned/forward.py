@@ -10,7 +10,7 @@ from torch import Tensor
 from halfwide.dispatch.launcher import make_strided_allocator
 from halfwide.embedding.batch import Batch, blocks
 from halfwide.embedding.optimizers import Rule
-from halfwide.embedding.problem import Inputs, Lookups, Problem
+from halfwide.embedding.problem import Inputs, Lookups, Problem, Result
 from halfwide.embedding.tuned import configs
 from halfwide.embedding.tuned.configs import ForwardConfig
 from halfwide.embedding.tuned.launching import Launch, cdiv, launcher
@@ -76,7 +76,7 @@ def _lister(problem: Problem) -> Launch:
     return list_all
 
 
-def build_forward(problem: Problem, config: ForwardConfig) -> Callable[..., tuple[Tensor, Lookups | None]]:
+def build_forward(problem: Problem, config: ForwardConfig) -> Callable[..., Result]:
     from halfwide.embedding.kernels.forward import copy_rows, pool_bags
 
     layout, training, pooled = problem.layout, problem.training, problem.layout.pooling != "none"
@@ -85,7 +85,7 @@ def build_forward(problem: Problem, config: ForwardConfig) -> Callable[..., tupl
     threads, tile = config.groups[0].threads, config.groups[0].tiles[0]
     copy = launcher(copy_rows, problem, threads, WIDTH=layout.widths[0], BLOCK=tile.block, ROWS=tile.bags)
 
-    def forward(inputs: Inputs, batch: Batch, faults: Tensor | None) -> tuple[Tensor, Lookups | None]:
+    def forward(inputs: Inputs, batch: Batch, faults: Tensor | None) -> Result:
         weights, directory, each = inputs.weights, inputs.directory, (batch.lookups,)
         indices, variable = inputs.indices.contiguous(), blocks(layout, batch, problem.device)
         sample_weights = None if inputs.sample_weights is None else inputs.sample_weights.contiguous()
@@ -98,12 +98,12 @@ def build_forward(problem: Problem, config: ForwardConfig) -> Callable[..., tupl
             list_all(batch, indices, offsets, sample_weights, keys, sources, scales, faults, directory, variable)
             faults = None  # they have been counted
             if sources is not None:  # now, while the keys are in L2
-                lookups = Lookups(*sort(keys), sources, scales, rate, None, keys, offsets)
+                lookups = Lookups(*sort(keys), sources, scales, rate)
         if pooled:
             pool(batch, weights, indices, offsets, sample_weights, out, faults, directory, variable)
         else:
             copy(cdiv(batch.lookups, tile.bags), weights, keys, out, batch.lookups)
-        return out, lookups
+        return Result(out, lookups, keys, offsets) if training else Result(out)
 
     return forward
 

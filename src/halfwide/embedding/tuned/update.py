@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,10 +12,10 @@ from torch import Tensor
 from halfwide.dispatch.launcher import make_strided_allocator
 from halfwide.embedding.layout import block_of
 from halfwide.embedding.optimizers import MOMENTS, ROW, Rule
-from halfwide.embedding.problem import Gradient, Problem, State
+from halfwide.embedding.problem import Lookups, Problem, State
 from halfwide.embedding.tuned import configs
 from halfwide.embedding.tuned.configs import UpdateConfig
-from halfwide.embedding.tuned.launching import Launch, cdiv, launcher
+from halfwide.embedding.tuned.launching import cdiv, launcher
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def _settings(rule: Rule) -> tuple[float, ...]:
     return Settings(rule.eps, *first, *second, decay, l2, max_norm, rule.eta)
 
 
-def build_update(problem: Problem, config: UpdateConfig) -> Launch:
+def build_update(problem: Problem, config: UpdateConfig) -> Callable[..., Callable[[Tensor], None]]:
     from halfwide.embedding.kernels.finish import finish_rows
     from halfwide.embedding.kernels.optimizers import BY_RULE
     from halfwide.embedding.kernels.update import update_windows
@@ -60,25 +61,25 @@ def build_update(problem: Problem, config: UpdateConfig) -> Launch:
         deeper = tuple(replace(tile, depth=4) for tile in group.tiles)
         closers.append(launcher(finish_rows, problem, group.threads, **fixed, TILES=deeper, EDGES=edges))
 
-    def update(state: State, directory: Tensor, gradient: Gradient, rule: Rule) -> None:
-        values, keys, order, sources, scales, rate, halt = gradient
-        lookups = order.numel()
-        each = (lookups,)
-        windows = max(1, cdiv(lookups, window))
-        # All scratch comes before the first launch: running out of memory leaves the tables whole.
-        partials = new((2 * windows * pitch,), (1,), torch.float32)
-        scratch = (
-            new(each, (1,), sources.dtype),
-            None if scales is None else new(each, (1,), torch.float32),
-            new(each, (1,), torch.int32),
-        )
+    def prepare(state: State, directory: Tensor, lookups: Lookups, rule: Rule) -> Callable[[Tensor], None]:
+        """All scratch comes before the first launch, so running out of memory leaves the tables whole."""
+        keys, order, sources, scales, rate, halt = lookups
+        count, tables = order.numel(), state[:3]
+        windows = max(1, cdiv(count, window))
+        partials, runs = new((2 * windows * pitch,), (1,), torch.float32), new((count,), (1,), torch.int32)
+        sorted_sources = new((count,), (1,), sources.dtype)
+        sorted_scales = None if scales is None else new((count,), (1,), torch.float32)
         this_step = None if state.steps is None else new((), (), torch.int64)
         shared = partials, directory, rate, state.steps, this_step, state.seed, halt, _settings(rule)
-        for launch in openers:
-            launch(
-                windows, *state[:3], values, keys, order, sources, scales, *scratch, *shared, rule.max_gradient, lookups
-            )
-        for launch in closers:
-            launch(cdiv(windows, edges), *state[:3], keys, *shared, lookups)
+        opening = keys, order, sources, scales, sorted_sources, sorted_scales, runs, *shared, rule.max_gradient, count
+        closing = cdiv(windows, edges), *tables, keys, *shared, count
 
-    return update
+        def update(gradient: Tensor) -> None:
+            for launch in openers:
+                launch(windows, *tables, gradient, *opening)
+            for launch in closers:
+                launch(*closing)
+
+        return update
+
+    return prepare

@@ -1,0 +1,139 @@
+"""Running each embedding op through its cached plan."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from halfwide import hardware
+from halfwide.dispatch import plans, toolchain
+from halfwide.dispatch.launcher import tensor_key
+from halfwide.dispatch.options import decode as decode_options
+from halfwide.dispatch.routes import Op, choose
+from halfwide.dispatch.trace import Call, open_traces, record
+from halfwide.embedding import bounds, layout, optimizers
+from halfwide.embedding.batch import Batch, check_inputs, measure
+from halfwide.embedding.problem import Inputs, Lookups, Problem, Result, State, check_moments, check_tables
+from halfwide.embedding.routes import FORWARD, SAMPLE_GRAD, UPDATE
+
+
+class Request(NamedTuple):
+    """All that a call is given besides tensors. Records travel as strings."""
+
+    batch_sizes: list[int] | None
+    layout: str
+    rule: str
+    bounds: str
+    watch: int
+    options: str
+
+
+def _problem(weights: Tensor, request: Request, lookups: int, **traits: Any) -> Problem:
+    card = hardware.to_plan_for(weights.device, decode_options(request.options).target)
+    return Problem(layout.decode(request.layout), weights.dtype, _ceiling(lookups), card, weights.device, **traits)
+
+
+def _ceiling(lookups: int) -> int:
+    return 1 << max(lookups - 1, 1023).bit_length()
+
+
+def _plan(
+    op: Op[Problem], key: Hashable, describe: Callable[[], Problem], request: Request, weights: Tensor
+) -> plans.Plan:
+    """`key` holds all else that would change the problem or a compiled kernel. On a miss, `describe` validates."""
+    stand_in = weights.is_cpu and (toolchain.interpreting(), toolchain.driver_arch())
+    key = op.name, request.layout, request.options, tensor_key(weights), key, stand_in
+    return plans.cache.get(key) or plans.remember(key, plans.make(op, describe(), request.options))
+
+
+def _run(weights: Tensor, call: Call | None, launch: Callable[..., Any], *args: Any) -> Any:
+    """Launch with the tables' device current, and record the call."""
+    if weights.is_cuda and weights.get_device() != torch._C._cuda_getDevice():
+        with torch.cuda.device(weights.device):
+            return _run(weights, call, launch, *args)
+    result = launch(*args)
+    if open_traces and call:
+        record(call)
+    return result
+
+
+def measure_inputs(inputs: Inputs, request: Request) -> Batch:
+    shape = layout.decode(request.layout)
+    check_inputs(shape, inputs.weights.device, inputs.indices, inputs.offsets, inputs.sample_weights)
+    return measure(shape, inputs.indices.numel(), inputs.offsets.numel(), request.batch_sizes)
+
+
+def _forward_problem(inputs: Inputs, batch: Batch, request: Request, training: bool) -> Problem:
+    check_tables(layout.decode(request.layout), inputs.weights, inputs.directory)
+    return _problem(inputs.weights, request, batch.lookups, bags=batch.length, training=training)
+
+
+def explain_forward(inputs: Inputs, request: Request, training: bool) -> Call:
+    problem, weights = _forward_problem(inputs, measure_inputs(inputs, request), request, training), inputs.weights
+    if weights.is_meta or problem.hardware.arch != hardware.from_device(weights.device).arch:
+        problem = replace(problem, device=torch.device("meta"))
+    return choose(FORWARD, problem, decode_options(request.options))[0]
+
+
+def forward(inputs: Inputs, faults: Tensor, request: Request, training: bool) -> Result:
+    weights, directory, indices, offsets, sample_weights, learning_rate = inputs
+    batch, mode = measure_inputs(inputs, request), request.bounds
+    counted: Tensor | None = None
+    if mode != "ignore":
+        bounds.before_call(request.watch, mode)
+        counted = torch.zeros_like(faults) if mode == "fatal" else faults
+    absent = sample_weights is None, learning_rate is None, batch.sizes is None, counted is None
+    types = indices.dtype, offsets.dtype, batch.source_dtype
+    key = _ceiling(batch.lookups), batch.length, training, directory.get_device(), types, absent
+    plan = _plan(FORWARD, key, lambda: _forward_problem(inputs, batch, request, training), request, weights)
+    result: Result = _run(weights, *plan, inputs, batch, counted)
+    if counted is not None:
+        if counted is not faults:
+            faults.add_(counted)
+            result = result._replace(lookups=result.lookups and result.lookups._replace(halt=counted))
+        bounds.after_call(request.watch, mode, faults)
+    return result
+
+
+def _aligned(values: Tensor) -> Tensor:
+    """Autograd hands out views: expanded ones from a sum, and slices from a concatenation."""
+    values = values.contiguous()
+    return values.clone() if values.data_ptr() % 16 else values
+
+
+def prepare_update(state: State, directory: Tensor, lookups: Lookups, request: Request) -> Callable[[Tensor], None]:
+    """Do all that needs no gradient. The result takes the gradient, and updates."""
+    weights, first, second = state[:3]
+    rule, count = optimizers.decode(request.rule), lookups.order.numel()
+
+    def describe() -> Problem:
+        check_moments(layout.decode(request.layout), rule.name, state)
+        clips = rule.max_gradient is not None
+        return _problem(weights, request, count, rule=rule.name, clips=clips, stochastic=rule.stochastic)
+
+    moments = first is not None and tensor_key(first), second is not None and tensor_key(second)
+    absent = lookups.scales is None, lookups.halt is None, rule.max_gradient is None
+    zeros = not rule.decay, not rule.l2, not rule.max_norm
+    key = _ceiling(count), rule.name, rule.stochastic, lookups.sources.dtype, moments, absent, zeros
+    call, prepare = _plan(UPDATE, key, describe, request, weights)
+    update = _run(weights, None, prepare, state, directory, lookups, rule)
+    return lambda values: _run(weights, call, update, _aligned(values))
+
+
+def sample_grad(
+    weights: Tensor, directory: Tensor, values: Tensor, keys: Tensor, offsets: Tensor, request: Request
+) -> Tensor:
+    rule = optimizers.decode(request.rule)
+    batch = measure(layout.decode(request.layout), keys.numel(), offsets.numel(), request.batch_sizes)
+    clips = rule.max_gradient is not None
+
+    def describe() -> Problem:
+        return _problem(weights, request, batch.lookups, bags=batch.length, clips=clips)
+
+    plan = _plan(
+        SAMPLE_GRAD, (_ceiling(batch.lookups), batch.length, clips, batch.sizes is None), describe, request, weights
+    )
+    dots: Tensor = _run(weights, *plan, weights, directory, _aligned(values), keys, offsets, batch, rule)
+    return dots
