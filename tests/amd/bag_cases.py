@@ -13,7 +13,7 @@ from triton.runtime import driver
 
 from halfwide.cli.bag_cases import AROUND_A_WAVE, BagCase
 from tests.amd.targets import tensor_accesses
-from tests.support.bags import check_routes_agree, planned_as_large
+from tests.support.bags import check_ragged_bags, check_routes_agree, planned_as_large
 from tests.support.huge_bags import check_huge_tables, huge_case
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -65,4 +65,5 @@ def _check_huge(case: BagCase) -> None:
 
 def checks_for(target: str) -> dict[str, Callable[[], None]]:
     small = {f"bags {case}": functools.partial(check_routes_agree, case, "cpu") for case in SMALL[target]}
+    small["bags ragged, for inference"] = functools.partial(check_ragged_bags, "cpu", "triton", training=False)
     return {f"bags over 2 GiB {HUGE[target]}": functools.partial(_check_huge, HUGE[target])} | small

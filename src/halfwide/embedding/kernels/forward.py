@@ -74,6 +74,58 @@ def _outputs(out: tl.tensor, table: Table, bags: Bags, column: tl.tensor, BAGS: 
 
 
 @triton.jit
+def _sum_rows(
+    job: Pooling,
+    table: Table,
+    at: tl.tensor,
+    left: tl.tensor,
+    longest: tl.tensor,
+    column: tl.tensor,
+    STRIDE: tl.constexpr,
+) -> tl.tensor:
+    """Each slot of [bags, depth] reads position `at`, then every STRIDE-th after it, among the `left` that remain."""
+    total, bad = (
+        tl.zeros((at.shape[0], column.shape[1], column.shape[2]), tl.float32),
+        tl.zeros((at.shape[0],), tl.int32),
+    )
+    index = tl.load(job.indices + at, left > 0, -1)
+    for done in range(0, longest, STRIDE):
+        row, live, fault = checked(index, table, job.key_type)
+        rows = _rows(job.weights, table, row, live, column)
+        # Asked for before the rows are used, so that the two latencies overlap.
+        index = tl.load(job.indices + at + done + STRIDE, left > done + STRIDE, -1)
+        if job.sample_weights is not None:
+            rows *= tl.load(job.sample_weights + at + done, live, 0.0)[:, :, None, None]
+        total += tl.sum(rows, 1)
+        bad += tl.sum(fault.to(tl.int32), 1)
+    count_faults(job.faults, bad)
+    return total
+
+
+@triton.jit
+def _pool_in_turn(
+    job: Pooling,
+    table: Table,
+    bags: Bags,
+    column: tl.tensor,
+    BAGS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    MEAN: tl.constexpr,
+) -> None:
+    """Each bag gets the whole tile."""
+    slot = tl.arange(0, BAGS)[:, None] * DEPTH + tl.arange(0, DEPTH)[None, :]
+    for bag in range(0, tl.minimum(bags.count, BAGS)):
+        start = tl.load(job.offsets + bags.first + bag)
+        length = tl.load(job.offsets + bags.first + bag + 1) - start
+        total = tl.sum(
+            _sum_rows(job, table, start + slot, length - slot, length, column, BAGS * DEPTH), 0, keep_dims=True
+        )
+        if MEAN:
+            total = tl.div_rn(total, tl.maximum(length, 1).to(tl.float32))
+        tl.store(job.out + bags.source + tl.cast(bag, tl.int64) * bags.pitch + column, total, column < table.width)
+
+
+@triton.jit
 def _pool(
     job: Pooling,
     table: Table,
@@ -83,25 +135,18 @@ def _pool(
     DEPTH: tl.constexpr,
     MEAN: tl.constexpr,
 ) -> None:
+    """Side by side, bags take as long as the longest. In turn, each costs about a round more to sum across lanes."""
     start, length = _extents(job.offsets, bags, BAGS)
-    step = tl.arange(0, DEPTH)[None, :]
-    at, left = start[:, None] + step, length[:, None] - step
-    total, bad = tl.zeros((BAGS, column.shape[1], column.shape[2]), tl.float32), tl.zeros((BAGS,), tl.int32)
-    index = tl.load(job.indices + at, left > 0, -1)
-    for done in range(0, tl.max(length), DEPTH):
-        row, live, fault = checked(index, table, job.key_type)
-        rows = _rows(job.weights, table, row, live, column)
-        # Asked for before the rows are used, so that the two latencies overlap.
-        index = tl.load(job.indices + at + done + DEPTH, left > done + DEPTH, -1)
-        if job.sample_weights is not None:
-            rows *= tl.load(job.sample_weights + at + done, live, 0.0)[:, :, None, None]
-        total += tl.sum(rows, 1)
-        bad += tl.sum(fault.to(tl.int32), 1)
-    if MEAN:
-        total = tl.div_rn(total, tl.maximum(length, 1).to(tl.float32)[:, None, None])
-    places, inside = _outputs(job.out, table, bags, column, BAGS)
-    tl.store(places, total, inside)
-    count_faults(job.faults, bad)
+    longest = tl.max(length)
+    if BAGS > 1 and BAGS <= 8 and DEPTH > 1 and tl.sum(tl.cdiv(length, BAGS * DEPTH)) + BAGS < tl.cdiv(longest, DEPTH):
+        _pool_in_turn(job, table, bags, column, BAGS, DEPTH, MEAN)
+    else:
+        step = tl.arange(0, DEPTH)[None, :]
+        total = _sum_rows(job, table, start[:, None] + step, length[:, None] - step, longest, column, DEPTH)
+        if MEAN:
+            total = tl.div_rn(total, tl.maximum(length, 1).to(tl.float32)[:, None, None])
+        places, inside = _outputs(job.out, table, bags, column, BAGS)
+        tl.store(places, total, inside)
 
 
 @triton.jit

@@ -63,6 +63,7 @@ class Group(Generic[Tile]):
 class ForwardConfig:
     groups: tuple[Group[BagTile], ...]
     sort: str | None  # "merge", "radix" or "torch", if a backward pass is to come
+    registers: int | None  # a cap for each thread of a one-wave program
 
     def __str__(self) -> str:
         return "; ".join(map(str, self.groups)) + (f"; {self.sort} sort" if self.sort else "")
@@ -73,7 +74,7 @@ class UpdateConfig:
     groups: tuple[Group[RowTile], ...]
     window: int  # sorted lookups in one program
     reach: int  # how many more it takes, to finish a run
-    registers: int | None  # a cap for each thread
+    registers: int | None
 
     def __str__(self) -> str:
         return f"{'; '.join(map(str, self.groups))}; windows of {self.window}"
@@ -130,7 +131,9 @@ def for_forward(problem: Problem) -> ForwardConfig:
         fitting = min(depth, max(2, MOST_LOADS * one_load // block))
         return BagTile(block, min(block, max(LINE_BYTES // size, one_load // bags)), bags, fitting, features)
 
-    return ForwardConfig(_groups(problem, make_tile), _sort(problem) if problem.training else None)
+    # Unless it is told of more registers, NVIDIA's compiler saves a few by making these loads wait for each other.
+    registers = 80 if runs_ptx(problem) and (loads, depth, problem.layout.vector) == (2, 2, 8) else None
+    return ForwardConfig(_groups(problem, make_tile), _sort(problem) if problem.training else None, registers)
 
 
 def for_update(problem: Problem) -> UpdateConfig:

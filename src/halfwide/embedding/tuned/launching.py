@@ -34,7 +34,7 @@ def launcher(
     can_chain = configs.runs_ptx(problem) and int(problem.hardware.arch.removeprefix("sm_")) >= 90
     if chained := can_chain and (brief or configs.is_small(problem)):
         options["launch_pdl"] = True
-    if registers:
+    if registers and options["num_warps"] == 1:
         options["maxnreg"] = registers
     arguments = _layout_arguments(problem.layout) | fixed | {"CHAINED": chained}
     return make_open_launcher(kernel, problem.device, arguments, options)

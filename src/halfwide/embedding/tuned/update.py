@@ -55,9 +55,8 @@ def build_update(problem: Problem, config: UpdateConfig) -> Callable[..., Callab
     edges = 1 if configs.is_small(problem) else 4  # that a program looks at: most cut no run
     openers, closers, new = [], [], make_strided_allocator(problem.device)
     for group in config.groups:
-        registers = config.registers if group.threads < configs.WIDE_THREADS else None
         sizes: dict[str, Any] = {"TILES": group.tiles, "WINDOW": block_of(window + config.reach)}
-        openers.append(launcher(update_windows, problem, group.threads, registers=registers, **fixed, **sizes))
+        openers.append(launcher(update_windows, problem, group.threads, registers=config.registers, **fixed, **sizes))
         deeper = tuple(replace(tile, depth=4) for tile in group.tiles)
         closers.append(launcher(finish_rows, problem, group.threads, **fixed, TILES=deeper, EDGES=edges))
 
