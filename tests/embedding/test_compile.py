@@ -13,7 +13,7 @@ from halfwide.dispatch import plans
 from halfwide.embedding import ops
 from halfwide.integrations import fbgemm
 from tests.support.bags import changed, state_bits
-from tests.support.checks import runs_on
+from tests.support.checks import no_waiting, runs_on
 
 pytestmark = pytest.mark.usefixtures("stock_torch")
 
@@ -157,15 +157,6 @@ def test_a_saved_trace_leaves_out_calls_with_nothing_to_tune(tmp_path):
         hw.mm(pooled, pooled.t())
     hw.save_trace(calls, tmp_path / "trace.json")
     assert [call["op"] for call in json.loads((tmp_path / "trace.json").read_text())["calls"]] == ["mm"]
-
-
-@contextlib.contextmanager
-def no_waiting():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.gpu

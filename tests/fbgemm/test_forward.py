@@ -24,7 +24,7 @@ from tests.fbgemm.support import (
     state_of,
     train,
 )
-from tests.support.checks import runs_on
+from tests.support.checks import no_waiting, runs_on
 
 WIDTHS = [TABLES[table][1] for table in SHARED]
 WANTED = [1, 0, 0, 1, 0, 1]
@@ -220,15 +220,6 @@ def test_one_full_graph_trains_as_eager_does(make, batch_sizes, device):
             results[-1].append(dict(getattr(run, "_orig_mod", run).state_dict()))
         assert_equal(*results)
     assert counter.frame_count == 1
-
-
-@contextlib.contextmanager
-def no_waiting():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.gpu

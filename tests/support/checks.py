@@ -18,6 +18,15 @@ def runs_on(route):
     assert {call.route for call in calls} == {route}
 
 
+@contextlib.contextmanager
+def no_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def check_case(case, device, route):
     """Run a case against float64, and see that it writes nothing but its output."""
     with runs_on(route):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 ROW, ELEMENT = "row", "element"
 
 # What each rule keeps as its first and its second moment: nothing, a value for each row, or one for each element.
+# State dicts name a rule by its place here, so a new one goes last.
 MOMENTS: dict[str, tuple[str | None, str | None]] = {
     "gradient": (None, None),  # stores the summed gradient in place of the row
     "sgd": (None, None),
