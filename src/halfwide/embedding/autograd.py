@@ -69,7 +69,7 @@ class LookUp(torch.autograd.Function):
         by_position = (result.keys, result.offsets) if weighted else (None, None)
         ctx.save_for_backward(trained if call.state is None else None, *by_position, *result.lookups)
         ctx.call, ctx.update = call, None
-        # Autograd's thread wakes on a cold core, where Python runs several times slower. The host paces a small batch,
+        # Python runs several times slower on autograd's thread, which has just woken. The host paces a small batch,
         # so its update is made ready here.
         only_updates = call.pending is None and not weighted and library.unobserved(weights, call.indices)
         if call.state is not None and only_updates and call.indices.numel() <= MOST_SMALL:

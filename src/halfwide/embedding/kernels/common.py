@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_hip
 
 
 class Directory(NamedTuple):
@@ -65,7 +66,7 @@ def unsigned(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def table_at(directory: Directory, entry: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+def table_at(directory: Directory, entry: tl.tensor, VECTOR: tl.constexpr) -> Table:
     field = directory.fields + entry
     first_key = tl.load(field + 2 * directory.entries)
     rows = tl.load(field + 3 * directory.entries)
@@ -82,7 +83,7 @@ def find_bags(
     program: tl.tensor,
     per_program: tl.tensor,
     VECTOR: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tuple:
     """Programs go by feature, then by rank, so that those which run together read one table."""
     tiles = tl.cdiv(shape.size, per_program)
     block, sample = program // tiles, program % tiles * per_program
@@ -104,7 +105,7 @@ def find_bags(
 
 
 @triton.jit
-def checked(index: tl.tensor, table: Table, KEY: tl.constexpr) -> tl.tensor:
+def checked(index: tl.tensor, table: Table, KEY: tl.constexpr) -> tl.tuple:
     """The row to read, whether to read it, and whether the index is a fault. -1 asks for no row."""
     inside = index.to(tl.int64).to(tl.uint64) < table.rows.to(tl.uint64)  # a negative index becomes a huge one
     wanted = index != -1
@@ -119,10 +120,27 @@ def count_faults(faults: tl.tensor, found: tl.tensor) -> None:
         tl.atomic_add(faults, count.to(tl.int64), count > 0, sem="relaxed")
 
 
+@triton.constexpr_function
+def _compiles_for_amd() -> bool:
+    return not triton.knobs.runtime.interpret and bool(is_hip())
+
+
+@triton.jit
+def widened(rows: tl.tensor) -> tl.tensor:
+    """Loaded rows as FP32, ready to be summed.
+
+    For AMD, the vectoriser of Triton 3.8 and 3.9 can crash on a sum of values that come straight from loads. Empty
+    assembly hides where they come from, and adds no instruction.
+    """
+    if _compiles_for_amd() and rows.dtype == tl.float32:
+        rows = tl.inline_asm_elementwise("", "=v,0", [rows], tl.float32, True, 1)
+    return rows.to(tl.float32)
+
+
 @triton.jit
 def clipped(rows: tl.tensor, limit: tl.tensor) -> tl.tensor:
     """Widen rows of the output's gradient, and clamp them. A NaN stays one."""
-    rows = rows.to(tl.float32)
+    rows = widened(rows)
     if limit is not None:
         rows = tl.where(rows > limit, limit, tl.where(rows < -limit, -limit, rows))
     return rows

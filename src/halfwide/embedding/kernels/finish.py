@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from halfwide.embedding.kernels.common import Directory, Table, follow
+from halfwide.embedding.kernels.common import Directory, Table, follow, widened
 from halfwide.embedding.kernels.optimizers import Settings, Step
 from halfwide.embedding.kernels.rows import (
     Axes,
@@ -38,7 +38,7 @@ def _finish(
     for done in range(0, windows + 1, ROWS * axes.depth.shape[2]):
         part = done + axes.depth * ROWS + axes.row
         places = partials + tl.maximum(2 * part - 1, 0).to(tl.int64) * RULE.pitch + axes.column
-        g += tl.sum(tl.load(places, (part <= windows) & (axes.column < table.width), 0.0), 2, keep_dims=True)
+        g += tl.sum(widened(tl.load(places, (part <= windows) & (axes.column < table.width), 0.0)), 2, keep_dims=True)
     apply(state, table, tile, axes, old, tl.broadcast_to(tl.sum(g, 1, keep_dims=True), g.shape), step, RULE, OPTIMIZER)
 
 

@@ -20,6 +20,7 @@ from halfwide.embedding.kernels.common import (
     find_bags,
     follow,
     unsigned,
+    widened,
 )
 
 
@@ -64,7 +65,7 @@ def _extents(offsets: tl.tensor, bags: Bags, BAGS: tl.constexpr) -> tl.tuple:
 def _rows(weights: tl.tensor, table: Table, row: tl.tensor, live: tl.tensor, column: tl.tensor) -> tl.tensor:
     starts = weights + table.base + unsigned(row) * unsigned(table.width)
     inside = live[:, :, None, None] & (column[None, :, :, :] < table.width)
-    return tl.load(starts[:, :, None, None] + column[None, :, :, :], inside, 0.0).to(tl.float32)
+    return widened(tl.load(starts[:, :, None, None] + column[None, :, :, :], inside, 0.0))
 
 
 @triton.jit

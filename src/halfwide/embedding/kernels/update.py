@@ -65,7 +65,7 @@ def _list_runs(
     size: tl.tensor,
     lookups: tl.tensor,
     WINDOW: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tuple:
     """Write a table's runs in this window to `runs`: single lookups, then short runs, then long or cut ones.
 
     A run is its start, its length, and two flags: cut at its start, cut at its end. Returns how many are not
