@@ -16,6 +16,10 @@ from halfwide.dispatch.toolchain import interpreting, triton_version
 _ROCM = torch.version.hip is not None
 
 
+def ceil_div(count: int, block: int) -> int:
+    return -(-count // block)
+
+
 def _is_large(tensor: torch.Tensor) -> bool:
     """AMD binaries use 32-bit buffer loads unless the storage passes 2 GiB. CPU tensors may be standing in for one."""
     return tensor.untyped_storage().nbytes() >= 2**31

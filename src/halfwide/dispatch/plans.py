@@ -3,10 +3,12 @@
 import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
+from halfwide import hardware
 from halfwide.dispatch.options import decode
 from halfwide.dispatch.routes import Op, P, RouteError, choose, warn_once
 from halfwide.dispatch.trace import Call
@@ -35,6 +37,13 @@ def make(op: Op[P], problem: P, token: str, failed: Mapping[str, str] | None = N
     if options.log:
         print(f"halfwide {call}", file=sys.stderr)
     return Plan(call, op.routes[call.route].build(problem, call.config))
+
+
+def explain(op: Op[Any], problem: Any, token: str) -> Call:
+    """Choose without building. A problem that its tensors' device can't run is judged as if they were meta tensors."""
+    if problem.device.type == "meta" or problem.hardware.arch != hardware.from_device(problem.device).arch:
+        problem = replace(problem, device=torch.device("meta"))
+    return choose(op, problem, decode(token))[0]
 
 
 def after_out_of_scratch(op: Op[Any], call: Call, token: str, error: OutOfScratch) -> Plan:

@@ -1,7 +1,6 @@
 """Running each embedding op through its cached plan."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from halfwide import hardware
 from halfwide.dispatch import plans, toolchain
 from halfwide.dispatch.launcher import tensor_key
 from halfwide.dispatch.options import decode as decode_options
-from halfwide.dispatch.routes import Op, choose
+from halfwide.dispatch.routes import Op
 from halfwide.dispatch.trace import Call, open_traces, record
 from halfwide.embedding import bounds, layout, optimizers
 from halfwide.embedding.batch import Batch, check_inputs, measure
@@ -71,10 +70,8 @@ def _forward_problem(inputs: Inputs, batch: Batch, request: Request, training: b
 
 
 def explain_forward(inputs: Inputs, request: Request, training: bool) -> Call:
-    problem, weights = _forward_problem(inputs, measure_inputs(inputs, request), request, training), inputs.weights
-    if weights.is_meta or problem.hardware.arch != hardware.from_device(weights.device).arch:
-        problem = replace(problem, device=torch.device("meta"))
-    return choose(FORWARD, problem, decode_options(request.options))[0]
+    problem = _forward_problem(inputs, measure_inputs(inputs, request), request, training)
+    return plans.explain(FORWARD, problem, request.options)
 
 
 def forward(inputs: Inputs, faults: Tensor, request: Request, training: bool) -> Result:

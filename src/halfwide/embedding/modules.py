@@ -13,7 +13,7 @@ from halfwide.embedding import bounds as bounds_checks
 from halfwide.embedding.autograd import Context, LookUp
 from halfwide.embedding.calls import Request
 from halfwide.embedding.optimizers import ELEMENT, MOMENTS, SGD, Optimizer
-from halfwide.embedding.problem import Gradient, Inputs, State
+from halfwide.embedding.problem import Gradient, Inputs, State, moment_size
 
 _DEFAULT_OPTIMIZER = SGD()
 _INIT_ELEMENTS = 2**24
@@ -105,12 +105,13 @@ class EmbeddingBags(nn.Module):
             self.register_buffer(self.storage_names.weights, weights)
             self.register_parameter(self.storage_names.anchor, nn.Parameter(weights.new_empty(0, dtype=torch.float32)))
         for name, kind in zip(self.storage_names[2:], MOMENTS[rule.name], strict=True):
-            size = shape.bases[-1] if kind == ELEMENT else shape.no_key
-            self.register_buffer(name, None if kind is None else weights.new_empty(size, dtype=torch.float32))
+            self.register_buffer(
+                name, None if kind is None else weights.new_empty(moment_size(shape, kind), dtype=torch.float32)
+            )
         self.register_buffer("learning_rate", weights.new_empty((), dtype=torch.float32))
         for name in ("steps", "seed", "faults"):
             self.register_buffer(name, weights.new_empty((), dtype=torch.int64))
-        self.register_buffer("format", checkpoint.describe(shape, rule.name).to(weights.device))
+        self.register_buffer("format", None)
         self._place_directories()
         self._reset_scalars()
         self.reset_parameters()

@@ -89,10 +89,13 @@ def check_tables(layout: Layout, weights: Tensor, directory: Tensor) -> None:
         raise ValueError(f"the weights are on {weights.device}, but the module is on {directory.device}")
 
 
+def moment_size(layout: Layout, kind: str) -> int:
+    return layout.bases[-1] if kind == ELEMENT else layout.no_key
+
+
 def check_moments(layout: Layout, rule: str, state: State) -> None:
     for name, moment, kind in zip(State._fields[1:3], state[1:3], MOMENTS[rule], strict=True):
-        size = layout.bases[-1] if kind == ELEMENT else layout.no_key
-        wanted = kind and ((size,), torch.float32, state.weights.device, True)
+        wanted = kind and ((moment_size(layout, kind),), torch.float32, state.weights.device, True)
         found = None if moment is None else (tuple(moment.shape), moment.dtype, moment.device, moment.is_contiguous())
         if found != wanted:
             raise ValueError(

@@ -5,6 +5,7 @@ Only `chunk_length` affects the result's bits, and it never looks at the number 
 
 from dataclasses import replace
 
+from halfwide.dispatch.launcher import ceil_div
 from halfwide.dispatch.toolchain import has_gluon
 from halfwide.gemm.problem import DECODE_ROWS, HEAD_COLUMNS, Problem
 from halfwide.gemm.tiles import HOPPER_TILES, SAFE_TILE, Config, portable, tiles_for, tiles_to_try
@@ -18,10 +19,6 @@ MAX_CHUNKED_TILE = 128 * 192  # two accumulators of this size take 192 of a thre
 _BYTES_PER_NS = 2900
 _STORE_NS = 0.15  # per element of a tile
 _SPLIT_NS, _PARTIAL_NS = 5000, 0.004  # the second launch, and each element that it reads
-
-
-def ceil_div(count: int, block: int) -> int:
-    return -(-count // block)
 
 
 def _is_deep(problem: Problem) -> bool:

@@ -1,16 +1,13 @@
 """Running a product through its cached plan, directly or as a `torch.library` operator."""
 
-from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from halfwide import hardware
 from halfwide.dispatch import library, plans, toolchain
 from halfwide.dispatch.launcher import tensor_key
 from halfwide.dispatch.options import decode
-from halfwide.dispatch.routes import choose
 from halfwide.dispatch.trace import Call, open_traces, record
 from halfwide.gemm.problem import Problem, Request, check_no_alias, describe, validate
 from halfwide.gemm.routes import MM
@@ -57,10 +54,7 @@ def run(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: 
 
 def _explain(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, *fields: Any) -> Call:
     request = Request(*fields)
-    problem, options = _problem(a, b, bias, out, request), decode(request.options)
-    if a.is_meta or problem.hardware.arch != hardware.from_device(a.device).arch:
-        problem = replace(problem, device=torch.device("meta"))
-    return choose(MM, problem, options)[0]
+    return plans.explain(MM, _problem(a, b, bias, out, request), request.options)
 
 
 def _fake(a: Tensor, b: Tensor, bias: Tensor | None, *fields: Any) -> Tensor:

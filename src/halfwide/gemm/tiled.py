@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from halfwide.dispatch.descriptors import Describer
-from halfwide.dispatch.launcher import make_allocator, make_launcher
+from halfwide.dispatch.launcher import ceil_div, make_allocator, make_launcher
 from halfwide.dispatch.toolchain import interpreting, probe_triton, refuse_triton
-from halfwide.gemm.configs import ceil_div, split_count, tile_count
+from halfwide.gemm.configs import split_count, tile_count
 from halfwide.gemm.problem import Launch, Matrix, Problem, Request
 from halfwide.gemm.tiles import Config
 

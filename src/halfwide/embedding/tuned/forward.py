@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwide.dispatch.launcher import make_strided_allocator
+from halfwide.dispatch.launcher import ceil_div, make_strided_allocator
 from halfwide.embedding.batch import Batch, blocks
 from halfwide.embedding.optimizers import Rule
 from halfwide.embedding.problem import Inputs, Lookups, Problem, Result
 from halfwide.embedding.tuned import configs
 from halfwide.embedding.tuned.configs import ForwardConfig
-from halfwide.embedding.tuned.launching import Launch, cdiv, launcher
+from halfwide.embedding.tuned.launching import Launch, launcher
 from halfwide.embedding.tuned.sorting import make_sort
 
 SPAN = 2048  # offsets that one program repairs
@@ -38,7 +38,7 @@ def _bag_walker(kernel: Any, problem: Problem, config: ForwardConfig) -> Launch:
 
     def walk(batch: Batch, *arguments: Any) -> None:
         for launch, tiles in launches:
-            programs = batch.ranks * sum(tile.features * cdiv(batch.size, tile.bags) for tile in tiles)
+            programs = batch.ranks * sum(tile.features * ceil_div(batch.size, tile.bags) for tile in tiles)
             launch(programs, *arguments, batch.size, batch.ranks)
 
     return walk
@@ -72,7 +72,9 @@ def _lister(problem: Problem) -> Launch:
     def list_all(batch: Batch, *arguments: Any) -> None:
         # A program takes 2^levels bags, which hold about its share of lookups.
         levels = min(8, (share * batch.bags // (batch.lookups + 1) | 1).bit_length() - 1)
-        launch(features * batch.ranks * cdiv(batch.size, 2**levels) + 1, *arguments, levels, batch.size, batch.ranks)
+        launch(
+            features * batch.ranks * ceil_div(batch.size, 2**levels) + 1, *arguments, levels, batch.size, batch.ranks
+        )
 
     return list_all
 
@@ -103,7 +105,7 @@ def build_forward(problem: Problem, config: ForwardConfig) -> Callable[..., Resu
         if pooled:
             pool(batch, weights, indices, offsets, sample_weights, out, faults, directory, variable)
         else:
-            copy(cdiv(batch.lookups, tile.bags), weights, keys, out, batch.lookups)
+            copy(ceil_div(batch.lookups, tile.bags), weights, keys, out, batch.lookups)
         return Result(out, lookups, keys, offsets) if training else Result(out)
 
     return forward

@@ -11,10 +11,6 @@ from halfwide.embedding.tuned import configs
 Launch = Callable[..., None]
 
 
-def cdiv(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def _layout_arguments(layout: Layout) -> dict[str, int]:
     """A kernel gets those of them that it names."""
     tables = len(layout.tables)

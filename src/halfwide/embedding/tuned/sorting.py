@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwide.dispatch.launcher import make_strided_allocator
+from halfwide.dispatch.launcher import ceil_div, make_strided_allocator
 from halfwide.embedding.problem import Problem
 from halfwide.embedding.tuned.configs import MOST_SMALL
-from halfwide.embedding.tuned.launching import cdiv, launcher
+from halfwide.embedding.tuned.launching import launcher
 
 TILE_LEVELS = 9  # the merge sort's tiles hold 2^9 keys
 MERGED_PAIRS = 64
@@ -29,7 +29,7 @@ def _merge_sort(problem: Problem) -> Sort:
     merge = launcher(merge_tiles, problem, 256, **sizes)
 
     def sort(keys: Tensor) -> tuple[Tensor, Tensor]:
-        count, padded = keys.numel(), cdiv(keys.numel(), tile) * tile
+        count, padded = keys.numel(), ceil_div(keys.numel(), tile) * tile
         tiles, sorted_keys, order = (
             new((padded,), (1,), torch.int64),
             new((count,), (1,), keys.dtype),
@@ -55,7 +55,7 @@ def _radix_sort(problem: Problem) -> Sort:
     new = make_strided_allocator(problem.device)
 
     def sort(keys: Tensor) -> tuple[Tensor, Tensor]:
-        count, tiles = keys.numel(), cdiv(keys.numel(), RADIX_ITEMS * threads)
+        count, tiles = keys.numel(), ceil_div(keys.numel(), RADIX_ITEMS * threads)
         counts, sorted_keys = new(((tiles + 1) * digits,), (1,), torch.int32), new((count,), (1,), keys.dtype)
         pairs, out, spare = keys, new((count,), (1,), torch.int64), new((count,), (1,), torch.int64)
         for number, (count_digits, scatter) in enumerate(passes, 1):

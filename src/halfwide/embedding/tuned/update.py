@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwide.dispatch.launcher import make_strided_allocator
+from halfwide.dispatch.launcher import ceil_div, make_strided_allocator
 from halfwide.embedding.layout import block_of
 from halfwide.embedding.optimizers import MOMENTS, ROW, Rule
 from halfwide.embedding.problem import Lookups, Problem, State
 from halfwide.embedding.tuned import configs
 from halfwide.embedding.tuned.configs import UpdateConfig
-from halfwide.embedding.tuned.launching import cdiv, launcher
+from halfwide.embedding.tuned.launching import launcher
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def build_update(problem: Problem, config: UpdateConfig) -> Callable[..., Callab
 
     layout, name, window = problem.layout, problem.rule or "gradient", config.window
     first, second = MOMENTS[name]
-    stochastic, pitch = problem.stochastic and problem.dtype.itemsize < 4, cdiv(layout.widths[-1], 8) * 8
+    stochastic, pitch = problem.stochastic and problem.dtype.itemsize < 4, ceil_div(layout.widths[-1], 8) * 8
     compiled = _Compiled(first == ROW, second == ROW, stochastic, layout.vector, pitch, config.reach)
     fixed: dict[str, Any] = {"window": window, "RULE": compiled, "OPTIMIZER": BY_RULE[name]}
     edges = 1 if configs.is_small(problem) else 4  # that a program looks at: most cut no run
@@ -64,14 +64,14 @@ def build_update(problem: Problem, config: UpdateConfig) -> Callable[..., Callab
         """All scratch comes before the first launch, so running out of memory leaves the tables whole."""
         keys, order, sources, scales, rate, halt = lookups
         count, tables = order.numel(), state[:3]
-        windows = max(1, cdiv(count, window))
+        windows = max(1, ceil_div(count, window))
         partials, runs = new((2 * windows * pitch,), (1,), torch.float32), new((count,), (1,), torch.int32)
         sorted_sources = new((count,), (1,), sources.dtype)
         sorted_scales = None if scales is None else new((count,), (1,), torch.float32)
         this_step = None if state.steps is None else new((), (), torch.int64)
         shared = partials, directory, rate, state.steps, this_step, state.seed, halt, _settings(rule)
         opening = keys, order, sources, scales, sorted_sources, sorted_scales, runs, *shared, rule.max_gradient, count
-        closing = cdiv(windows, edges), *tables, keys, *shared, count
+        closing = ceil_div(windows, edges), *tables, keys, *shared, count
 
         def update(gradient: Tensor) -> None:
             for launch in openers:
