@@ -10,13 +10,13 @@ JOBS ?= 2
 NEWEST_TRITON := 3.9.0
 FBGEMM := 1.8.0
 
-.PHONY: demo test lint test-interpreter test-newest-triton test-fbgemm
+.PHONY: demo test lint test-interpreter test-simulator test-newest-triton test-fbgemm
 
 demo: .venv/plot.ready
 	$(RUN) halfwide demo
 
 test: lint test-interpreter
-	$(RUN) pytest -q -n $(JOBS) -m "not interpreter and not fbgemm"
+	$(RUN) pytest -q -n $(JOBS) -m "not interpreter and not simulator and not fbgemm"
 
 lint: .venv/test.ready
 	$(RUN) ruff check .
@@ -27,6 +27,10 @@ lint: .venv/test.ready
 test-interpreter: export TRITON_INTERPRET = 1
 test-interpreter: .venv/test.ready
 	$(RUN) pytest -q -n $(JOBS) -m interpreter
+
+# Each AMD target's own assembly, run on the CPU.
+test-simulator: .venv/test.ready
+	$(RUN) pytest -q -n $(JOBS) -m simulator
 
 # The tests that depend on the compiler, again with another Triton first on the path.
 test-newest-triton: .venv/triton-$(NEWEST_TRITON)/triton
