@@ -95,9 +95,9 @@ def test_a_launch_goes_to_its_tensors_device(monkeypatch):
     with stand_in_gpu("sm_80") as gpu:
         gpu.launches = type("Spy", (), {"append": lambda self, launch: launched_on.append(current[-1])})()
         constants = {"BLOCK": 128, "EARLY": False}
-        launch = make_launcher(portable.sum_chunks, (1, 1), torch.device("cuda", 1), fixed | constants, {})
+        launch = make_launcher(portable.sum_chunks, torch.device("cuda", 1), fixed | constants, {})
         for _ in range(2):
-            launch(torch.ones(8), torch.ones(4), None, 1.0, None, 1.0, None)
+            launch(1, torch.ones(8), torch.ones(4), None, 1.0, None, 1.0, None)
     assert (launched_on, current) == ([1, 1], [0])
 
 

@@ -60,7 +60,7 @@ def _hopper_time(problem: Problem, config: Config, step_ns: float) -> float:
     return max(multiplying, streaming) + adding
 
 
-def _has_registers(tile: Config, chunk: int) -> bool:
+def has_registers(tile: Config, chunk: int) -> bool:
     return not chunk or tile.block_m * tile.block_n <= MAX_CHUNKED_TILE
 
 
@@ -73,7 +73,7 @@ def _hopper_kernel_times(problem: Problem, chunk: int) -> dict[Config, float]:
     return {
         (config := replace(tile, chunk=chunk, split=split)): _hopper_time(problem, config, step_ns)
         for tile, step_ns in HOPPER_TILES.items()
-        if (edges or tile.block_n in (64, 128, 256)) and _has_registers(tile, chunk)
+        if (edges or tile.block_n in (64, 128, 256)) and has_registers(tile, chunk)
         for split in {False, _may_split(problem)}
     }
 
@@ -107,7 +107,7 @@ def configure(problem: Problem) -> Config:
     chunk = chunk_length(problem)
     if _is_aligned_on_hopper(problem) and (config := _hopper_config(problem, chunk)):
         return replace(config, chunk=chunk)
-    ladder = [(most_rows, tile) for most_rows, tile in tiles_for(problem.hardware) if _has_registers(tile, chunk)]
+    ladder = [(most_rows, tile) for most_rows, tile in tiles_for(problem.hardware) if has_registers(tile, chunk)]
     tile = next((tile for most_rows, tile in ladder if problem.m <= most_rows), ladder[-1][1])
     idle = 2 * tile_count(problem, tile) <= problem.hardware.compute_units
     return replace(tile, chunk=chunk, split=idle and _may_split(problem))
@@ -116,7 +116,7 @@ def configure(problem: Problem) -> Config:
 def alternatives(problem: Problem) -> list[Config]:
     """Every config that tuning may choose. They all sum K in the same order."""
     chunk = chunk_length(problem)
-    tiles = [tile for tile in tiles_to_try(problem.hardware) if _has_registers(tile, chunk)]
+    tiles = [tile for tile in tiles_to_try(problem.hardware) if has_registers(tile, chunk)]
     found = [replace(tile, chunk=chunk, split=split) for tile in tiles for split in {False, _may_split(problem)}]
     if _is_aligned_on_hopper(problem):
         found += _hopper_kernel_times(problem, chunk)

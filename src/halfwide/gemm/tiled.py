@@ -1,19 +1,21 @@
 """The `triton` route: launching our kernels. Triton is imported when the first plan for it is built."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from halfwide.dispatch.buffers import make_allocator
 from halfwide.dispatch.descriptors import Describer
-from halfwide.dispatch.launcher import ceil_div, make_allocator, make_launcher
+from halfwide.dispatch.launcher import ceil_div, make_launcher
 from halfwide.dispatch.toolchain import interpreting, probe_triton, refuse_triton
 from halfwide.gemm.configs import split_count, tile_count
 from halfwide.gemm.problem import Launch, Matrix, Problem, Request
 from halfwide.gemm.tiles import Config
+from halfwide.hardware import Hardware
 
 MAX_DIMENSION = 2**31 - 2**12  # sizes and loop counters are 32-bit, with room to round up to a tile
 SUM_BLOCK = 256  # small, so that a small result still spreads over the card
@@ -65,25 +67,29 @@ def probe(problem: Problem) -> str | None:
     return probe_triton(problem.hardware, problem.device.type)
 
 
-def _launch_options(problem: Problem, config: Config) -> dict[str, Any]:
+def launch_options(hardware: Hardware, config: Config) -> dict[str, Any]:
     # Left to fuse multiplies and adds, the compiler could round the epilogue differently in each tile's binary.
     options = {"num_warps": config.warps, "num_stages": config.stages, "enable_fp_fusion": False}
-    if problem.hardware.family == "cdna":
+    if hardware.family == "cdna":
         options["matrix_instr_nonkdim"] = 16  # one instruction for every tile, or a row's bits would depend on it
         options["waves_per_eu"] = 2  # caps a wave at 256 registers, so that a second can hide its loads
     return options
 
 
-def _portable(problem: Problem, config: Config) -> Callable[..., None]:
+def index_type(matrices: Iterable[Matrix], config: Config) -> Any:
+    """32-bit offsets save registers, and on AMD they are what allows buffer loads. Masked lanes reach past the end."""
     import triton.language as tl
 
+    padding = max(config.block_m, config.block_n, config.block_k)
+    reach = max(matrix.span + padding * (matrix.row_stride + matrix.column_stride) for matrix in matrices)
+    return tl.int32 if reach < 2**31 else tl.int64
+
+
+def _portable(problem: Problem, config: Config) -> Callable[..., None]:
     from halfwide.gemm.kernels import portable
 
     a, b, out = problem.a, problem.b, problem.out
-    # 32-bit offsets save registers, and on AMD they are what allows buffer loads. Masked lanes reach past the end.
-    padding = max(config.block_m, config.block_n, config.block_k)
-    reach = max(matrix.span + padding * (matrix.row_stride + matrix.column_stride) for matrix in (a, b, out))
-    reach = max(reach, (problem.n + padding) * problem.bias_stride)
+    bias = Matrix(1, problem.n, 0, problem.bias_stride, out.dtype, True)
     fixed = {
         "M": problem.m,
         "N": problem.n,
@@ -103,11 +109,12 @@ def _portable(problem: Problem, config: Config) -> Callable[..., None]:
         "SWAP": config.swap,
         "EVEN_K": problem.k % config.block_k == 0,
         "MULTIPLE_OF": _divisors(problem),
-        "INDEX": tl.int32 if reach < 2**31 else tl.int64,
+        "INDEX": index_type((a, b, out, bias), config),
         "DIES": problem.hardware.dies,
     }
-    grid = tile_count(problem, config), split_count(problem, config)
-    return make_launcher(portable.matmul, grid, problem.device, fixed, _launch_options(problem, config))
+    options, chunks = launch_options(problem.hardware, config), split_count(problem, config)
+    kernel = make_launcher(portable.matmul, problem.device, fixed, options, grid_rows=chunks)
+    return functools.partial(kernel, tile_count(problem, config))
 
 
 def _describer(matrix: Matrix, block_rows: int, block_columns: int) -> Describer:
@@ -154,12 +161,12 @@ def _hopper(problem: Problem, config: Config) -> Callable[..., None]:
         "bias_stride": problem.bias_stride,
         "TILE": tile,
     }
-    grid = min(items, problem.hardware.compute_units), 1
+    programs = min(items, problem.hardware.compute_units)
     describers = [_describer(problem.a, tile.rows, tile.depth), _describer(problem.b, tile.depth, tile.columns)]
     if tile.edge:
         describers.append(_describer(problem.b, tile.depth, tile.edge))
-    kernel = make_launcher(hopper.matmul, grid, problem.device, fixed, _launch_options(problem, config), describers)
-    return lambda a, b, *rest: kernel(a, b, b if tile.edge else None, *rest)
+    kernel = make_launcher(hopper.matmul, problem.device, fixed, launch_options(problem.hardware, config), describers)
+    return lambda a, b, *rest: kernel(programs, a, b, b if tile.edge else None, *rest)
 
 
 _KERNELS = {"portable": _portable, "hopper": _hopper}
@@ -171,7 +178,7 @@ def _split(problem: Problem, config: Config) -> Callable[..., None]:
 
     m, n, chunks, block = problem.m, problem.n, split_count(problem, config), SUM_BLOCK
     partial_problem = replace(problem, out=Matrix(chunks * m, n, n, 1, torch.float32, True), bias_stride=1)
-    new_partial = make_allocator(chunks * m, n, torch.float32, problem.device)
+    new_partial = functools.partial(make_allocator(problem.device), (chunks * m, n), (n, 1), torch.float32)
     early = problem.hardware.family == "hopper" and not interpreting()  # programmatic dependent launch
     multiply_chunks = _KERNELS[config.kernel](partial_problem, config)
     fixed = {
@@ -185,12 +192,12 @@ def _split(problem: Problem, config: Config) -> Callable[..., None]:
         "EARLY": early,
     }
     options = {"num_warps": 4, "enable_fp_fusion": False} | ({"launch_pdl": True} if early else {})
-    add_chunks = make_launcher(portable.sum_chunks, (ceil_div(m * n, block), 1), problem.device, fixed, options)
+    add_chunks = make_launcher(portable.sum_chunks, problem.device, fixed, options)
 
     def multiply(a: Tensor, b: Tensor, *rest: Any) -> None:
         partial = new_partial()
         multiply_chunks(a, b, partial, None, 1.0, None, 1.0, None)
-        add_chunks(partial, *rest)
+        add_chunks(ceil_div(m * n, block), partial, *rest)
 
     return multiply
 
@@ -198,7 +205,7 @@ def _split(problem: Problem, config: Config) -> Callable[..., None]:
 def build(problem: Problem, config: Config) -> Launch:
     multiply = (_split if config.split else _KERNELS[config.kernel])(problem, config)
     m, n = problem.m, problem.n
-    new_out = make_allocator(m, n, problem.out.dtype, problem.device)
+    new_out = functools.partial(make_allocator(problem.device), (m, n), (max(n, 1), 1), problem.out.dtype)
 
     def launch(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: Request) -> Tensor:
         if out is None:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwide.dispatch.launcher import ceil_div, make_strided_allocator
+from halfwide.dispatch.buffers import make_allocator
+from halfwide.dispatch.launcher import ceil_div
 from halfwide.embedding.batch import Batch, blocks
 from halfwide.embedding.optimizers import Rule
 from halfwide.embedding.problem import Inputs, Lookups, Problem, Result
@@ -48,7 +49,7 @@ def _offset_repairer(problem: Problem) -> Callable[[Inputs, Batch, Tensor | None
     from halfwide.embedding.kernels.offsets import repair_offsets, span_maxima
 
     find_maxima, repair = (launcher(kernel, problem, 512, SPAN=SPAN) for kernel in (span_maxima, repair_offsets))
-    new = make_strided_allocator(problem.device)
+    new = make_allocator(problem.device)
 
     def repaired(inputs: Inputs, batch: Batch, faults: Tensor | None) -> tuple[Tensor, Tensor | None]:
         given, spans = inputs.offsets.contiguous(), batch.bags // SPAN + 1
@@ -84,7 +85,7 @@ def build_forward(problem: Problem, config: ForwardConfig) -> Callable[..., Resu
 
     layout, training, pooled = problem.layout, problem.training, problem.layout.pooling != "none"
     repaired, list_all, sort = _offset_repairer(problem), _lister(problem), make_sort(problem, config.sort)
-    pool, new = _bag_walker(pool_bags, problem, config), make_strided_allocator(problem.device)
+    pool, new = _bag_walker(pool_bags, problem, config), make_allocator(problem.device)
     threads, tile = config.groups[0].threads, config.groups[0].tiles[0]
     copy = launcher(copy_rows, problem, threads, WIDTH=layout.widths[0], BLOCK=tile.block, ROWS=tile.bags)
 

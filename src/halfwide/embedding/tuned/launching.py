@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from halfwide.dispatch.launcher import make_open_launcher
+from halfwide.dispatch.launcher import make_launcher
 from halfwide.embedding.layout import Layout
 from halfwide.embedding.problem import Problem
 from halfwide.embedding.tuned import configs
@@ -33,4 +33,4 @@ def launcher(
     if registers and options["num_warps"] == 1:
         options["maxnreg"] = registers
     arguments = _layout_arguments(problem.layout) | fixed | {"CHAINED": chained}
-    return make_open_launcher(kernel, problem.device, arguments, options)
+    return make_launcher(kernel, problem.device, arguments, options)

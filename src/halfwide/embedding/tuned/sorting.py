@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwide.dispatch.launcher import ceil_div, make_strided_allocator
+from halfwide.dispatch.buffers import make_allocator
+from halfwide.dispatch.launcher import ceil_div
 from halfwide.embedding.problem import Problem
 from halfwide.embedding.tuned.configs import MOST_SMALL
 from halfwide.embedding.tuned.launching import launcher
@@ -23,7 +24,7 @@ Sort = Callable[[Tensor], tuple[Tensor, Tensor]]
 def _merge_sort(problem: Problem) -> Sort:
     from halfwide.embedding.kernels.merge import merge_tiles, sort_tiles
 
-    tile, new = 2**TILE_LEVELS, make_strided_allocator(problem.device)
+    tile, new = 2**TILE_LEVELS, make_allocator(problem.device)
     order_tiles = launcher(sort_tiles, problem, 256, TILE=tile)
     sizes: dict[str, Any] = {"LEVELS": TILE_LEVELS, "MOST_TILES": MOST_SMALL // tile, "PAIRS": MERGED_PAIRS, "FAN": 16}
     merge = launcher(merge_tiles, problem, 256, **sizes)
@@ -52,7 +53,7 @@ def _radix_sort(problem: Problem) -> Sort:
         (by_tile(radix.count_digits, shift=shift), by_tile(radix.scatter_digits, shift=shift))
         for shift in range(0, max(1, problem.layout.no_key.bit_length()), bits)
     ]
-    new = make_strided_allocator(problem.device)
+    new = make_allocator(problem.device)
 
     def sort(keys: Tensor) -> tuple[Tensor, Tensor]:
         count, tiles = keys.numel(), ceil_div(keys.numel(), RADIX_ITEMS * threads)

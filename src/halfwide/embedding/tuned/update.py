@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwide.dispatch.launcher import ceil_div, make_strided_allocator
+from halfwide.dispatch.buffers import make_allocator
+from halfwide.dispatch.launcher import ceil_div
 from halfwide.embedding.layout import block_of
 from halfwide.embedding.optimizers import MOMENTS, ROW, Rule
 from halfwide.embedding.problem import Lookups, Problem, State
@@ -53,7 +54,7 @@ def build_update(problem: Problem, config: UpdateConfig) -> Callable[..., Callab
     compiled = _Compiled(first == ROW, second == ROW, stochastic, layout.vector, pitch, config.reach)
     fixed: dict[str, Any] = {"window": window, "RULE": compiled, "OPTIMIZER": BY_RULE[name]}
     edges = 1 if configs.is_small(problem) else 4  # that a program looks at: most cut no run
-    openers, closers, new = [], [], make_strided_allocator(problem.device)
+    openers, closers, new = [], [], make_allocator(problem.device)
     for group in config.groups:
         sizes: dict[str, Any] = {"TILES": group.tiles, "WINDOW": block_of(window + config.reach)}
         openers.append(launcher(update_windows, problem, group.threads, registers=config.registers, **fixed, **sizes))
