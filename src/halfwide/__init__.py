@@ -8,6 +8,7 @@ from halfwide.dispatch.tables import TuningWarning
 from halfwide.dispatch.trace import Call, trace
 from halfwide.embedding.bounds import BoundsWarning
 from halfwide.gemm.api import linear, mm
+from halfwide.grouped.api import grouped_mm, grouped_wgrad
 from halfwide.head.api import logits
 from halfwide.saved_trace import save_trace
 
@@ -19,6 +20,8 @@ __all__ = [
     "RouteError",
     "TuningWarning",
     "explain",
+    "grouped_mm",
+    "grouped_wgrad",
     "linear",
     "logits",
     "mm",

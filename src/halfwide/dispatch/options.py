@@ -12,6 +12,8 @@ from halfwide import hardware
 ROUTE_NAMES = ("triton", "blas", "widen", "torch")
 ROUTES_OF_OP = {
     "mm": ("triton", "blas", "widen"),
+    "grouped_mm": ("triton", "blas", "torch"),
+    "grouped_wgrad": ("triton", "blas", "torch"),
     "embedding_forward": ("triton", "torch"),
     "embedding_update": ("triton", "torch"),
     "embedding_sample_grad": ("triton", "torch"),

@@ -20,10 +20,15 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None, request: Request) -> Tens
     return ops.multiply(a, b, bias, None, request)
 
 
+def lift_for_fp16(grad: Tensor, dim: int) -> Tensor:
+    """FP16 flushes 1e-8 to zero. These powers of two bring the largest value along `dim` to about 2^14."""
+    exponent = torch.frexp(grad.detach().abs().amax(dim, keepdim=True).float()).exponent
+    return torch.exp2((14 - exponent).clamp(max=126).float())
+
+
 def _rescaled_product(grad: Tensor, b: Tensor, request: Request) -> Tensor:
-    """Multiply a wide gradient by FP16 `b`. FP16 flushes 1e-8 to zero, so each row is first lifted to about 2^14."""
-    exponent = torch.frexp(grad.detach().abs().amax(1, keepdim=True).float()).exponent
-    lift = torch.exp2((14 - exponent).clamp(max=126).float())
+    """Multiply a wide gradient by FP16 `b`."""
+    lift = lift_for_fp16(grad, 1)
     wide = product((grad * lift).to(b.dtype), b, None, request._replace(out_dtype=torch.float32))
     return (wide / lift).to(request.out_dtype)
 

@@ -82,7 +82,8 @@ def build(problem: Problem, config: None) -> Launch:
             return torch.mm(a, b, out_dtype=torch.float32)
         if out is None:
             out = torch.empty(m, n, dtype=dtype, device=device)
-        wide = out.float() if problem.accumulate or dtype == torch.float32 else out.new_empty(m, n, dtype=torch.float32)
+        keeps = problem.accumulate or dtype == torch.float32
+        wide = out.float() if keeps else out.new_empty(out.shape, dtype=torch.float32)
         alpha, beta = request.alpha * gain(request), request.beta * gain(request)
         if m and n and problem.k:
             torch.addmm(wide, a, b, beta=beta, alpha=alpha, out_dtype=torch.float32, out=wide)

@@ -1,6 +1,6 @@
 """The description of one matrix product, and the checks that its arguments must pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -51,6 +51,10 @@ class Matrix:
         if not (self.rows and self.columns):
             return 0
         return (self.rows - 1) * self.row_stride + (self.columns - 1) * self.column_stride + 1
+
+    @property
+    def transposed(self) -> "Matrix":
+        return Matrix(self.columns, self.rows, self.column_stride, self.row_stride, self.dtype, self.aligned)
 
     @property
     def vectorized(self) -> bool:
@@ -138,7 +142,7 @@ def validate(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, requ
     return m, n
 
 
-def _matrix(tensor: Tensor, transpose: bool = False) -> Matrix:
+def matrix_of(tensor: Tensor, transpose: bool = False) -> Matrix:
     (rows, columns), (row_stride, column_stride) = tensor.shape, tensor.stride()
     # The stride of a lone row means nothing. Give it a dense one, so that it compiles like a longer batch.
     if rows == 1:
@@ -149,25 +153,26 @@ def _matrix(tensor: Tensor, transpose: bool = False) -> Matrix:
     return Matrix(rows, columns, row_stride, column_stride, tensor.dtype, start % 16 == 0)
 
 
-def _overlaps_itself(matrix: Matrix) -> bool:
-    if matrix.span == 0:
-        return False
-    if 1 in (matrix.rows, matrix.columns):
-        return matrix.span < matrix.rows * matrix.columns
-    (inner, length), (outer, _) = sorted([(matrix.row_stride, matrix.rows), (matrix.column_stride, matrix.columns)])
-    return inner == 0 or outer <= inner * (length - 1)
+def overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Unless each dimension steps over all that the finer ones cover, two elements may share an address."""
+    covered = 0
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride <= covered:
+            return 0 not in shape
+        covered += (size - 1) * stride
+    return False
 
 
 def describe(
     a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: Request, hardware: Hardware
 ) -> Problem:
     m, n = validate(a, b, bias, out, request)
-    result = Matrix(m, n, n, 1, request.out_dtype, True) if out is None else _matrix(out)
-    if out is not None and _overlaps_itself(result):
+    result = Matrix(m, n, n, 1, request.out_dtype, True) if out is None else matrix_of(out)
+    if out is not None and overlaps_itself(out.shape, out.stride()):
         raise ValueError(f"out's rows overlap each other: it has shape {tuple(out.shape)} and strides {out.stride()}")
     return Problem(
-        a=_matrix(a),
-        b=_matrix(b, request.transpose_b),
+        a=matrix_of(a),
+        b=matrix_of(b, request.transpose_b),
         out=result,
         transpose_b=request.transpose_b,
         bias_dtype=None if bias is None else bias.dtype,

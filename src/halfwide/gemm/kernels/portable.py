@@ -13,7 +13,7 @@ from halfwide.gemm.kernels.common import die_order, store_result, tile_position
 
 
 @triton.jit
-def _product(
+def tile_product(
     a: tl.tensor,
     b: tl.tensor,
     rows_inside: tl.tensor,
@@ -115,10 +115,10 @@ def matmul(
     if SPLIT:
         first = tl.program_id(1) * CHUNK
         depth = tl.minimum(K - first, CHUNK)
-        total = _product(a, b, rows_inside, columns_inside, a_stride, b_stride, first, depth, 0, EVEN_K, SWAP)
+        total = tile_product(a, b, rows_inside, columns_inside, a_stride, b_stride, first, depth, 0, EVEN_K, SWAP)
         rows += tl.program_id(1) * M
     else:
-        total = _product(a, b, rows_inside, columns_inside, a_stride, b_stride, 0, K, CHUNK, EVEN_K, SWAP)
+        total = tile_product(a, b, rows_inside, columns_inside, a_stride, b_stride, 0, K, CHUNK, EVEN_K, SWAP)
 
     out += rows * out_row_stride + columns * out_column_stride
     store_result(total, out, bias, rows_inside, columns_inside, columns * bias_stride, alpha, beta, scale, softcap)

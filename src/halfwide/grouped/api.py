@@ -1,0 +1,112 @@
+"""`grouped_mm` and `grouped_wgrad`."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from halfwide.dispatch.options import active
+from halfwide.gemm.api import autocasting, check_tensor
+from halfwide.gemm.problem import HALF_TYPES, OUTPUT_TYPES
+from halfwide.grouped import ops
+from halfwide.grouped.autograd import product
+from halfwide.grouped.problem import Matrices, Operands, Request, any_member, stacked_shape
+from halfwide.grouped.sizes import Sizes, as_sizes
+
+Out = TypeVar("Out", bound=Matrices)
+
+
+def _check_rows(name: str, rows: Tensor) -> None:
+    check_tensor(name, rows)
+    if rows.dim() != 2:
+        raise ValueError(f"{name} must have 2 dimensions, [tokens, features], got shape {tuple(rows.shape)}")
+
+
+def _members(name: str, tensors: Matrices) -> Iterable[Tensor]:
+    """Check that there is a tensor for all experts, or a list with one for each, and return them."""
+    if not isinstance(tensors, list | tuple):
+        if not isinstance(tensors, Tensor):
+            raise TypeError(f"{name} must be a tensor or a list of tensors, got {type(tensors).__name__}")
+        check_tensor(name, tensors)
+        return (tensors,)
+    if not tensors:
+        raise ValueError(f"{name} must hold at least one expert, got an empty list")
+    for index, member in enumerate(tensors):
+        if not isinstance(member, Tensor) or member.layout is not torch.strided:
+            check_tensor(f"{name}[{index}]", member)
+    return tensors
+
+
+def _check_no_gradient(what: str, tensors: Iterable[Tensor | None]) -> None:
+    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
+        raise ValueError(f"{what} records no gradient, but an argument requires one; use torch.no_grad()")
+
+
+def autocast(x: Tensor, weight: Matrices) -> tuple[Tensor, Matrices]:
+    """A 16-bit weight sets the type, so that it is never copied or rounded again. Otherwise autocast does."""
+    given = any_member(weight).dtype
+    if not (autocasting(x) and x.dtype in OUTPUT_TYPES and given in OUTPUT_TYPES):
+        return x, weight
+    if given in HALF_TYPES:
+        return x.to(given), weight
+    dtype = torch.get_autocast_dtype(x.device.type)
+    return x.to(dtype), weight.to(dtype) if isinstance(weight, Tensor) else [member.to(dtype) for member in weight]
+
+
+def grouped_mm(
+    x: Tensor,
+    weight: Matrices,
+    sizes: Sizes,
+    bias: Matrices | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    transposed: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Return `x[rows] @ weight[e].T + bias[e]` for the rows of each expert e, accumulated in FP32 and rounded once.
+
+    x: [tokens, in], float16 or bfloat16, sorted by expert. Rows past the last group give zeros.
+    weight: [experts, out, in] with any strides, or a list of [out, in]. With `transposed` each is [in, out].
+    sizes: each expert's count of rows. A list is checked. A tensor on x's device is never read by the host: there a
+        negative count is 0, and the groups end at the last row.
+    bias: [experts, out] or a list of [out], in FP32 or a 16-bit type.
+    out_dtype: float32, or that of x, which is the default.
+    out: [tokens, out], written in place; its dtype is the result's. It takes no gradient.
+    """
+    _check_rows("x", x)
+    members, sizes = _members("weight", weight), as_sizes(sizes)
+    if bias is not None:
+        _members("bias", bias)
+        if not isinstance(bias, Tensor):
+            stacked_shape("bias", bias, dimensions=1)
+            bias = torch.stack(list(bias))
+    if not isinstance(out_dtype, torch.dtype | None):
+        raise TypeError(f"out_dtype must be a torch.dtype or None, got {out_dtype!r}")
+    x, weight = autocast(x, weight)
+    if out is None:
+        return product(x, weight, sizes, bias, Request(active.token, out_dtype, bool(transposed)))
+
+    _check_rows("out", out)
+    if out_dtype not in (None, out.dtype):
+        raise TypeError(f"out_dtype is {out_dtype}, but out is {out.dtype}")
+    _check_no_gradient("out=", (x, bias, out, *members))
+    return ops.multiply(Operands(x, out, weight, sizes, bias), Request(active.token, None, bool(transposed)))
+
+
+def grouped_wgrad(
+    grad_output: Tensor, x: Tensor, sizes: Sizes, *, out: Out, accumulate: bool = True, precise: bool = False
+) -> Out:
+    """Add `grad_output[rows].T @ x[rows]` to `out[e]` for the rows of each expert e, and return `out`.
+
+    grad_output, x: [tokens, out] and [tokens, in], both float16 or both bfloat16. `sizes` is as for `grouped_mm`.
+    out: [experts, out, in] or a list of [out, in], in FP32 or the type of x.
+    accumulate: when False, `out` is overwritten and never read, and an expert with no rows gets zeros.
+    precise: hold FP32 accuracy however many rows an expert has.
+    """
+    _check_rows("grad_output", grad_output)
+    _check_rows("x", x)
+    _check_no_gradient("grouped_wgrad", (grad_output, x, *_members("out", out)))
+    request = Request(active.token, accumulate=bool(accumulate), precise=bool(precise))
+    ops.write_wgrad(Operands(x, grad_output, out, as_sizes(sizes)), request)
+    return out

@@ -1,0 +1,129 @@
+"""The `blas` route: the vendor's grouped call where that is one kernel, or else a GEMM for each expert."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from halfwide.dispatch.buffers import upload
+from halfwide.gemm import blas
+from halfwide.gemm import problem as gemm
+from halfwide.grouped.problem import Launch, Matrices, Problem
+from halfwide.grouped.sizes import Sizes, row_ranges
+
+STREAMS = 4  # one expert's last wave of tiles overlaps the next one's first
+_MAX_GROUPS = 1023  # the vendor's kernel is prepared by one block, with a thread for each
+
+
+@dataclass(frozen=True)
+class Config:
+    grouped: bool
+
+    def __str__(self) -> str:
+        return "one grouped call" if self.grouped else f"a call for each expert, on {STREAMS} streams"
+
+
+def configure(problem: Problem) -> Config:
+    """On other GPUs and dtypes, torch's grouped call reads the sizes on the host and loops."""
+    x, y, experts = problem.x, problem.y, problem.experts
+    one_kernel = problem.hardware.arch in ("sm_90", "sm_100") and problem.device.type != "cpu"
+    plain = not problem.wgrad and problem.bias is None and x.dtype == y.dtype == torch.bfloat16
+    dense = x.column_stride == 1 and x.span and y.span and x.columns % 8 == y.columns % 8 == 0
+    aligned = x.vectorized and experts.matrix.vectorized and not (x.far_apart or experts.matrix.far_apart)
+    stacked = experts.stride is not None and experts.count <= _MAX_GROUPS
+    return Config(bool(one_kernel and plain and dense and aligned and stacked))
+
+
+def _one_product(problem: Problem, matrix: gemm.Matrix) -> gemm.Problem:
+    """An expert's product, as `mm` would see it. Its count of rows is left open: the vendor's launch never asks."""
+    x, y = (replace(rows, rows=max(rows.rows, 1)) for rows in (problem.x, problem.y))
+    a, b, out = (y.transposed, x, matrix) if problem.wgrad else (x, matrix.transposed, y)
+    return gemm.Problem(
+        a=a,
+        b=b,
+        out=out,
+        transpose_b=not (problem.wgrad or problem.transposed),
+        bias_dtype=problem.bias and problem.bias.dtype,
+        bias_stride=1,
+        accumulate=problem.accumulate,
+        capped=False,
+        precise=problem.precise,
+        batch_invariant=False,
+        hardware=problem.hardware,
+        device=problem.device,
+    )
+
+
+def refuse(problem: Problem) -> str | None:
+    if configure(problem).grouped:
+        return None
+    if problem.sizes_on_device and problem.hardware.is_gpu and problem.device.type != "cpu":
+        return "the vendor has no grouped kernel for this, and a call for each expert needs the sizes as a list"
+    return next(filter(None, (blas.refuse(_one_product(problem, one)) for one in problem.experts.layouts)), None)
+
+
+def probe(problem: Problem) -> str | None:
+    return blas.probe(_one_product(problem, problem.experts.matrix))
+
+
+@functools.cache
+def _side_streams(device: torch.device) -> list[torch.cuda.Stream]:
+    return [torch.cuda.Stream(device) for _ in range(STREAMS)]
+
+
+def _side_by_side(calls: Sequence[Callable[[], object]], device: torch.device) -> None:
+    """The caller's stream waits for all the others, so the allocator need not know of them."""
+    if device.type != "cuda" or len(calls) < 2:
+        for call in calls:
+            call()
+        return
+    main, streams = torch.cuda.current_stream(device), _side_streams(device)[: len(calls)]
+    for stream in streams:
+        stream.wait_stream(main)
+    try:
+        for turn, stream in enumerate(streams):
+            with torch.cuda.stream(stream):
+                for call in calls[turn::STREAMS]:
+                    call()
+    finally:
+        for stream in streams:
+            main.wait_stream(stream)
+
+
+def _each_expert(problem: Problem) -> Launch:
+    multiply = blas.build(_one_product(problem, problem.experts.matrix), None)
+    request = gemm.Request(problem.out_dtype, False, False, False, "", beta=float(problem.accumulate))
+
+    def launch(x: Tensor, y: Tensor, matrices: Matrices, sizes: Sizes, bias: Tensor | None) -> None:
+        ranges, calls = row_ranges(sizes, len(x)), []
+        if not problem.wgrad and ranges[-1].stop < len(y):
+            y[ranges[-1].stop :].zero_()
+        for expert, rows in enumerate(ranges):
+            if rows.start < rows.stop and problem.wgrad:
+                calls.append(functools.partial(multiply, y[rows].t(), x[rows], None, matrices[expert], request))
+            elif rows.start < rows.stop:
+                own_bias = None if bias is None else bias[expert]
+                calls.append(functools.partial(multiply, x[rows], matrices[expert], own_bias, y[rows], request))
+            elif problem.wgrad and not problem.accumulate:
+                matrices[expert].zero_()
+        _side_by_side(calls, problem.device)
+
+    return launch
+
+
+def _grouped(problem: Problem) -> Launch:
+    def launch(x: Tensor, y: Tensor, matrices: Matrices, sizes: Sizes, bias: Tensor | None) -> None:
+        assert isinstance(matrices, Tensor)
+        # The vendor trusts its offsets, and leaves the rows past the last one unwritten.
+        counts = sizes.clamp(0, len(x)) if isinstance(sizes, Tensor) else upload(sizes, x.device)
+        ends = counts.cumsum(0).clamp_(max=len(x)).int()
+        result = torch._grouped_mm(x, matrices if problem.transposed else matrices.transpose(1, 2), ends)
+        torch.where(torch.arange(len(x), device=x.device)[:, None] < ends[-1], result, result.new_zeros(()), out=y)
+
+    return launch
+
+
+def build(problem: Problem, config: Config) -> Launch:
+    return _grouped(problem) if config.grouped else _each_expert(problem)

@@ -1,0 +1,24 @@
+"""Finding an expert's rows from the sizes. Every program does so for itself, which saves a launch."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def row_bounds(
+    sizes: tl.tensor, lanes: tl.tensor, tokens: tl.tensor, EXPERTS: tl.constexpr, STRIDE: tl.constexpr
+) -> tl.tuple:
+    """Each lane's first row and count of rows. Whatever `sizes` holds, all of them lie within `tokens`.
+
+    Lane EXPERTS gets the rows past the last group, and later lanes get none.
+    """
+    counts = tl.load(sizes + lanes.to(tl.int64) * STRIDE, lanes < EXPERTS, other=0).to(tl.int64)
+    counts = tl.where(lanes < EXPERTS, tl.minimum(tl.maximum(counts, 0), tokens), tokens)
+    ends = tl.cumsum(counts, 0)
+    starts = tl.minimum(ends - counts, tokens).to(tl.int32)
+    return starts, tl.minimum(ends, tokens).to(tl.int32) - starts
+
+
+@triton.jit
+def pick(values: tl.tensor, lanes: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(lanes == lane, values, 0), 0)

@@ -1,0 +1,52 @@
+"""How many rows each expert has. Counts on the host are checked; counts on the device are clamped."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+Sizes = Sequence[int] | Tensor
+_INTEGERS = (int, torch.SymInt)
+
+
+def _count(size: object) -> int:
+    if isinstance(size, _INTEGERS) and not isinstance(size, bool):
+        return size  # type: ignore[return-value]
+    if isinstance(size, bool | Tensor) or not hasattr(size, "__index__"):  # reading a tensor would wait for its GPU
+        raise TypeError(f"sizes must hold integers, got {size!r}")
+    return operator.index(size)
+
+
+def as_sizes(sizes: Sizes) -> Sizes:
+    """A tensor as it is, or a tuple of Python integers that the caller can no longer change."""
+    if isinstance(sizes, Tensor):
+        if sizes.dtype not in (torch.int32, torch.int64) or sizes.layout is not torch.strided:
+            raise TypeError(f"sizes must be a dense int32 or int64 tensor, got {sizes.dtype}")
+        if sizes.dim() != 1:
+            raise ValueError(f"sizes must have 1 dimension, got shape {tuple(sizes.shape)}")
+        return sizes
+    if not isinstance(sizes, list | tuple):
+        raise TypeError(f"sizes must be a list of counts or a tensor, got {type(sizes).__name__}")
+    return tuple([size if type(size) is int else _count(size) for size in sizes])
+
+
+def checked(sizes: Sizes, x: Tensor) -> Sizes:
+    """The sizes that a route is given: a sound list, or a tensor on the device of `x`."""
+    if isinstance(sizes, Tensor):
+        if x.is_cpu or not sizes.is_cpu:
+            return sizes
+        sizes = sizes.tolist()
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"sizes must not be negative, got {min(sizes)} for expert {sizes.index(min(sizes))}")
+    if sum(sizes) > x.shape[0]:
+        raise ValueError(f"sizes add up to {sum(sizes)}, but x has {x.shape[0]} rows; they are counts, not offsets")
+    return sizes
+
+
+def row_ranges(sizes: Sizes, tokens: int) -> list[slice]:
+    """Each expert's rows. Reading a tensor waits for its device."""
+    counts = sizes.tolist() if isinstance(sizes, Tensor) else sizes
+    ends = [min(end, tokens) for end in itertools.accumulate((max(count, 0) for count in counts), initial=0)]
+    return [slice(*pair) for pair in itertools.pairwise(ends)]
