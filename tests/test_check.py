@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from halfwide.cli import bag_cases, cases
+import halfwide as hw
+from halfwide.cli import bag_cases, cases, expert_cases
 from halfwide.embedding import reference
 from halfwide.gemm import widen
 from tests.support.commands import run, run_json
@@ -13,11 +14,14 @@ from tests.support.commands import run, run_json
 def _small_cases_only(monkeypatch):
     monkeypatch.setattr(cases, "GPU_CASES", ())
     monkeypatch.setattr(bag_cases, "GPU_CASES", ())
+    monkeypatch.setattr(expert_cases, "GPU_CASES", ())
+    monkeypatch.setattr(expert_cases, "CASES", expert_cases.CASES[:13])  # tests/grouped runs them all
 
 
 @pytest.fixture
 def _products_only(monkeypatch):
     monkeypatch.setattr(bag_cases, "CASES", ())
+    monkeypatch.setattr(expert_cases, "CASES", ())
 
 
 def test_a_sound_library_passes(tmp_path):
@@ -26,6 +30,9 @@ def test_a_sound_library_passes(tmp_path):
     assert [row["status"] for row in report["outcomes"] if row["route"] == "widen"] == ["right"] * len(cases.CASES)
     bags = [row for row in report["outcomes"] if (row["op"], row["route"]) == ("embedding", "torch")]
     assert [(row["status"], row["error"] <= 1) for row in bags] == [("right", True)] * len(bag_cases.CASES)
+    experts = [row for row in report["outcomes"] if row["op"] in expert_cases.OPS and row["route"] == "torch"]
+    assert [row["status"] for row in experts] == ["right"] * len(expert_cases.CASES)
+    assert {row["op"] for row in experts} == set(expert_cases.OPS)
     assert all(row["detail"] for row in report["outcomes"] if row["status"] == "refused")
     text = (tmp_path / "report.md").read_text()
     assert text.startswith("# halfwide check: passed")
@@ -82,8 +89,19 @@ def test_bits_that_follow_the_batch_fail_it(tmp_path, monkeypatch):
 def test_a_fault_in_an_embedding_update_fails_it(update, status, finding, tmp_path, monkeypatch):
     monkeypatch.setattr(cases, "CASES", ())
     monkeypatch.setattr(bag_cases, "CASES", bag_cases.CASES[:1])
+    monkeypatch.setattr(expert_cases, "CASES", ())
     monkeypatch.setattr(reference, "update", update)
     run("check", "--report", tmp_path / "report.md", status=1)
     text = (tmp_path / "report.md").read_text()
     assert f"## {status}: embedding on torch, {bag_cases.CASES[0]}" in text
     assert finding in text
+
+
+def test_a_weight_gradient_that_is_not_added_fails_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(cases, "CASES", ())
+    monkeypatch.setattr(bag_cases, "CASES", ())
+    monkeypatch.setattr(hw, "grouped_wgrad", lambda *args, out, **kwargs: out)
+    run("check", "--report", tmp_path / "report.md", status=1)
+    text = (tmp_path / "report.md").read_text()
+    assert "## wrong: grouped_wgrad on torch, wgrad" in text
+    assert "## wrong: grouped_mm" not in text

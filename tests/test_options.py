@@ -10,8 +10,9 @@ from halfwide.dispatch.options import Options, active, decode, from_environment
 WIDEN = (("mm", "widen"),)
 
 
-def for_embeddings(route):
-    return tuple((f"embedding_{name}", route) for name in ("forward", "sample_grad", "update"))
+def for_the_others(route):
+    embeddings = (f"embedding_{name}" for name in ("forward", "sample_grad", "update"))
+    return tuple((op, route) for op in (*embeddings, "grouped_mm", "grouped_wgrad"))
 
 
 def current():
@@ -24,9 +25,9 @@ def current():
         ({}, Options()),
         ({"HALFWIDE_ROUTE": "", "HALFWIDE_STRICT": "0"}, Options()),
         ({"HALFWIDE_ROUTE": "widen"}, Options(route=WIDEN)),
-        ({"HALFWIDE_ROUTE": " mm = widen , triton,"}, Options(route=(*for_embeddings("triton"), *WIDEN))),
-        ({"HALFWIDE_ROUTE": "torch"}, Options(route=for_embeddings("torch"))),
-        ({"HALFWIDE_AVOID": "triton,mm=widen"}, Options(avoid=(*for_embeddings("triton"), ("mm", "triton"), *WIDEN))),
+        ({"HALFWIDE_ROUTE": " mm = widen , triton,"}, Options(route=(*for_the_others("triton"), *WIDEN))),
+        ({"HALFWIDE_ROUTE": "torch"}, Options(route=for_the_others("torch"))),
+        ({"HALFWIDE_AVOID": "triton,mm=widen"}, Options(avoid=(*for_the_others("triton"), ("mm", "triton"), *WIDEN))),
         ({"HALFWIDE_STRICT": "True", "HALFWIDE_LOG": "1"}, Options(strict=True, log=True)),
     ],
 )

@@ -13,9 +13,10 @@ import typer
 
 import halfwide as hw
 from halfwide import hardware
-from halfwide.cli import bag_cases, cases, output
+from halfwide.cli import bag_cases, cases, expert_cases, output
 from halfwide.cli.bag_verdicts import Verdict
 from halfwide.cli.cases import Case
+from halfwide.dispatch.options import ROUTES_OF_OP
 from halfwide.embedding.routes import FORWARD
 from halfwide.gemm.routes import MM
 
@@ -32,6 +33,10 @@ def _work(device: torch.device) -> Iterator[tuple[str, str, str, Callable[[], Ve
         yield MM.name, route, str(case), functools.partial(_judge_product, case, route, device)
     for route, bags in itertools.product(FORWARD.routes, (*bag_cases.CASES, *(bag_cases.GPU_CASES if on_gpu else ()))):
         yield bag_cases.FAMILY, route, str(bags), functools.partial(bag_cases.verify, bags, device)
+    experts = (*expert_cases.CASES, *(expert_cases.GPU_CASES if on_gpu else ()))
+    for op in expert_cases.OPS:
+        for route, group in itertools.product(ROUTES_OF_OP[op], (case for case in experts if case.op_name == op)):
+            yield op, route, str(group), functools.partial(expert_cases.verify_on, route, group, device)
 
 
 def _outcome(op: str, route: str, case: str, judge: Callable[[], Verdict]) -> dict[str, Any]:

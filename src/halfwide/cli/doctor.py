@@ -2,14 +2,16 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 import halfwide as hw
 from halfwide import hardware
-from halfwide.cli import bag_cases, cases, output
+from halfwide.cli import bag_cases, cases, expert_cases, expert_operands, output
 from halfwide.dispatch import tables
+from halfwide.dispatch.options import ROUTES_OF_OP
 from halfwide.dispatch.routes import Route
 from halfwide.embedding import layout
 from halfwide.embedding.problem import Problem
@@ -23,11 +25,31 @@ _TYPICAL = {
     "batch_invariant": ((2048, 2048, 64), True),
 }
 _TABLES = ((1000, 128),) * 4
+_EXPERTS = {
+    "experts, forward": expert_cases.forward((512,) * 8, 256, 256, y=None),
+    "experts, FP32 wgrad": expert_cases.add_wgrad((512,) * 8, 256, 256),
+}
+
+
+def _row(op: str, route: str, dtype: torch.dtype, refusal: str | None) -> dict[str, Any]:
+    return {"op": op, "route": route, "dtype": str(dtype).removeprefix("torch."), "refusal": refusal}
 
 
 def _state(op: str, route: Route[Any], problem: Any, dtype: torch.dtype) -> dict[str, Any]:
-    refusal = route.refuse(problem) or route.probe(problem)
-    return {"op": op, "route": route.name, "dtype": str(dtype).removeprefix("torch."), "refusal": refusal}
+    return _row(op, route.name, dtype, route.refuse(problem) or route.probe(problem))
+
+
+def _expert_states(device: torch.device) -> Iterator[dict[str, Any]]:
+    """With listed sizes, which every route can take."""
+    for typical in _EXPERTS.values():
+        for route, dtype in itertools.product(ROUTES_OF_OP[typical.op_name], HALF_TYPES):
+            case, refusal = replace(typical, dtype=dtype, fp32=True, given="list"), None
+            try:
+                with hw.options(route=route):
+                    hw.explain(expert_operands.run, case, expert_operands.make(case, device))
+            except hw.RouteError as error:
+                refusal = error.reason
+            yield _row(case.op_name, route, dtype, refusal)
 
 
 def _route_states(device: torch.device) -> Iterator[dict[str, Any]]:
@@ -38,6 +60,7 @@ def _route_states(device: torch.device) -> Iterator[dict[str, Any]]:
     # The embedding ops all refuse for the same reasons, so the forward pass speaks for them.
     for lookup, dtype in itertools.product(FORWARD.routes.values(), (*layout.KERNEL_TYPES, torch.float8_e4m3fn)):
         yield _state(bag_cases.FAMILY, lookup, Problem(shape, dtype, 1024, card, device), dtype)
+    yield from _expert_states(device)
 
 
 def _explained(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -54,6 +77,8 @@ def _typical_calls(device: torch.device) -> Iterator[dict[str, Any]]:
         yield _explained(name, hw.linear, x, weight, batch_invariant=batch_invariant)
     case = bag_cases.BagCase(_TABLES, "rowwise_adagrad", bags=512, length=20, dtype=torch.float16)
     yield _explained("embedding bags", bag_cases.make_bags(case, device), *bag_cases.make_batch(case, device)[:2])
+    for name, experts in _EXPERTS.items():
+        yield _explained(name, expert_operands.run, experts, expert_operands.make(experts, device))
 
 
 def _advice() -> list[str]:
