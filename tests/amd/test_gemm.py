@@ -16,7 +16,7 @@ from halfwide.cli.cases import Case
 from halfwide.gemm.reference import relative_error
 from tests.amd.gemm_cases import cases_for, ladder, planned
 from tests.amd.targets import TARGETS, simulate, tensor_accesses
-from tests.support.checks import check_case, runs_on
+from tests.support.checks import check_case, moved, runs_on
 
 pytestmark = pytest.mark.simulator
 
@@ -38,13 +38,6 @@ def test_no_tile_is_left_out_in_any_form(target):
         if case.m % (config := planned(case, target)).block_m and case.n % config.block_n and case.k > config.block_k
     }
     assert not shipped - simulated
-
-
-def moved(matrix, strides, offset=0):
-    """A copy with these strides, in a storage whose other pages are never touched and so cost no memory."""
-    last = offset + sum((size - 1) * stride for size, stride in zip(matrix.shape, strides, strict=True))
-    storage = torch.empty((last + 1) * matrix.element_size(), dtype=torch.uint8).view(matrix.dtype)
-    return storage.as_strided(matrix.shape, strides, offset).copy_(matrix)
 
 
 def check_operands(case, operands):

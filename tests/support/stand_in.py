@@ -86,13 +86,13 @@ def _keep_assembly(module, function, name, files, kernel_hash):
 
 
 @contextlib.contextmanager
-def stand_in_gpu(target, execute=None):
-    """Plan and compile as `target` would, on the triton route. `execute` is called with each Launch."""
+def stand_in_gpu(target, execute=None, forced=True):
+    """Plan and compile as `target` would, on the triton route if `forced`. `execute` is called with each Launch."""
     previous, stand_in = driver._active, Driver(hardware.from_target(target), execute)
     driver.set_active(stand_in)
     knobs.runtime.kernel_load_start_hook.add(_keep_assembly)
     try:
-        with hw.options(target=target, route="triton"):
+        with hw.options(target=target, route="triton") if forced else hw.options(target=target, strict=True):
             yield stand_in
     finally:
         knobs.runtime.kernel_load_start_hook.remove(_keep_assembly)

@@ -1,0 +1,40 @@
+"""The shared cases on every route, against float64."""
+
+import pytest
+import torch
+
+from halfwide import hardware
+from halfwide.cli import expert_cases
+from halfwide.cli.expert_cases import ALIGNED, ODD, UNEVEN, add_wgrad, dgrad, forward, wgrad
+from halfwide.dispatch.routes import RouteError
+from tests.support.experts import check_expert_case
+
+
+def check(case, device, route):
+    if route == "blas" and case.precise:
+        with pytest.raises(RouteError, match="precise"):
+            expert_cases.verify_on(route, case, device)
+    else:
+        check_expert_case(case, device, route)
+
+
+@pytest.mark.parametrize("case", expert_cases.CASES, ids=str)
+def test_case(case, expert_backend):
+    check(case, expert_backend.device, expert_backend.route)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("route", ["triton", "blas", "torch"])
+@pytest.mark.parametrize("case", expert_cases.GPU_CASES, ids=str)
+def test_large_case(case, route):
+    check(case, "cuda", route)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("storage", ["stacked", "reversed"])
+@pytest.mark.parametrize("op", [forward, dgrad, wgrad, add_wgrad], ids=["forward", "dgrad", "wgrad", "add_wgrad"])
+def test_aligned_cases_reach_hoppers_kernels_and_odd_ones_do_not(op, storage):
+    if hardware.from_device(torch.device("cuda", 0)).family != "hopper":
+        pytest.skip("needs a Hopper GPU")
+    calls = [check_expert_case(op(UNEVEN, *widths, storage=storage), "cuda", "triton") for widths in (ALIGNED, ODD)]
+    assert [call.config.kernel for call in calls] == ["hopper", "portable"]

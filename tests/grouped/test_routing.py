@@ -1,0 +1,122 @@
+"""Which route each grouped op takes. A call that leaves the kernels on any GPU fails here."""
+
+import pytest
+import torch
+
+import halfwide as hw
+from halfwide import hardware
+from halfwide.cli.expert_cases import ALIGNED, FEW, ODD, OPS, add_wgrad, dgrad, forward, verify, wgrad
+from halfwide.cli.expert_operands import make, run
+from halfwide.dispatch.toolchain import refuse_triton
+from tests.support.checks import rand, runs_on
+from tests.support.experts import check_operands
+
+TARGETS = "gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"
+BOTH = pytest.mark.parametrize("case", [forward(FEW, *ALIGNED), add_wgrad(FEW, *ALIGNED)], ids=OPS)
+
+
+def on_meta(*shape, dtype):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+@BOTH
+def test_the_cpu_takes_torch_without_a_warning(case):
+    call = check_operands(case, make(case, "cpu"), "torch")
+    assert "GPU" in call.refused["triton"]
+    assert set(call.refused) == {"triton", "blas"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_gpu_plans_the_kernels_for_every_kind_of_call(target, dtype):
+    if reason := refuse_triton(hardware.from_target(target), torch.device("meta")):
+        pytest.skip(reason)
+    calls = []
+    with hw.options(target=target, strict=True):
+        for tokens, n, k in [(8, 1536, 2048), (32768, 1536, 2048), (1000, 35, 67)]:
+            x, grad = on_meta(tokens, k, dtype=dtype), on_meta(tokens, n, dtype=dtype)
+            for sizes, form in [(on_meta(8, dtype=torch.int32), lambda t: t), ([tokens // 8] * 8, list)]:
+                weight = form(on_meta(8, n, k, dtype=dtype))
+                for wide in (dtype, torch.float32):
+                    calls.append(hw.explain(hw.grouped_mm, x, weight, sizes, out_dtype=wide))
+                    calls.append(hw.explain(hw.grouped_mm, grad, weight, sizes, out_dtype=wide, transposed=True))
+                    out = form(on_meta(8, n, k, dtype=wide))
+                    calls += [
+                        hw.explain(hw.grouped_wgrad, grad, x, sizes, out=out, accumulate=a) for a in (True, False)
+                    ]
+    assert {(call.op, call.route) for call in calls} == {(op, "triton") for op in OPS}
+    assert target == "sm_90" or {call.config.kernel for call in calls} == {"portable"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_an_unforced_weight_gradient_runs_on_the_kernels(accumulate, dtype, kernel_backend):
+    case = wgrad(FEW, *ALIGNED, dtype=dtype, fp32=True, storage="reversed", accumulate=accumulate)
+    with hw.options(strict=True):
+        call = check_operands(case, make(case, kernel_backend.device), "triton")
+    assert call.refused["torch"].startswith("not chosen")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("op", [forward, dgrad], ids=["forward", "dgrad"])
+def test_an_unforced_product_runs_on_the_kernels(op, dtype, kernel_backend):
+    case = op(FEW, *ALIGNED, dtype=dtype, y=None)
+    with hw.options(strict=True):
+        check_operands(case, make(case, kernel_backend.device), "triton")
+
+
+@BOTH
+def test_a_gpu_without_the_kernels_warns_and_raises_under_strict(case):
+    with hw.options(target="sm_75"):
+        with pytest.warns(hw.FallbackWarning, match=f"{case.op_name} runs on .* because triton refused"):
+            assert verify(case, "cpu").fault is None
+        with hw.options(strict=True), pytest.raises(hw.RouteError, match="strict"):
+            verify(case, "cpu")
+
+
+@BOTH
+def test_a_forced_route_that_refuses_raises(case):
+    with hw.options(route="triton"), pytest.raises(hw.RouteError, match="GPU"):
+        verify(case, "cpu")
+
+
+@BOTH
+def test_explain_gives_the_traces_record_and_writes_nothing(case, expert_backend):
+    operands = make(case, expert_backend.device)._replace(sizes=list(case.sizes))
+    before = [buffer.clone() for buffer in operands.buffers]
+    explained = hw.explain(run, case, operands)
+    torch.testing.assert_close(operands.buffers, before, rtol=0, atol=0, equal_nan=True)
+    call = check_operands(case, operands, expert_backend.route)
+    assert (explained.op, explained.route) == (call.op, call.route)
+    assert str(explained).startswith(f"{case.op_name}: ")
+
+
+def test_meta_tensors_give_a_shape():
+    x, weight = on_meta(7, 16, dtype=torch.float16), on_meta(2, 16, 24, dtype=torch.float16)
+    result = hw.grouped_mm(x, weight, [3, 4], transposed=True, out_dtype=torch.float32)
+    assert (result.shape, result.dtype, result.is_meta) == ((7, 24), torch.float32, True)
+
+
+def test_hoppers_kernels_are_planned_for_aligned_operands_only():
+    pytest.importorskip("triton")
+    with hw.options(target="sm_90"):
+        for op in (forward, add_wgrad):
+            cases = op((300, 300), *ALIGNED), op((300, 300), *ODD), op((300, 300), *ALIGNED, x="shifted")
+            kernels = [hw.explain(run, case, make(case, "cpu")).config.kernel for case in cases]
+            assert kernels == ["hopper", "portable", "portable"]
+
+
+def test_backward_follows_the_options_of_its_forward(kernel_backend):
+    x, weight, bias = (rand(*s, device=kernel_backend.device).requires_grad_() for s in ((8, 16), (2, 8, 16), (2, 8)))
+    with hw.options(route="torch"):
+        result = hw.grouped_mm(x, weight, [3, 5], bias)
+    with runs_on("torch") as calls:
+        result.sum().backward()
+    assert len(calls) == 3
+
+
+def test_each_op_has_its_own_option(kernel_backend):
+    x, weight = (rand(*shape, device=kernel_backend.device).requires_grad_() for shape in ((8, 16), (2, 8, 16)))
+    with hw.options(route={"grouped_wgrad": "torch"}), hw.trace() as calls:
+        hw.grouped_mm(x, weight, [3, 5]).sum().backward()
+    assert {call.op: call.route for call in calls} == {"grouped_mm": "triton", "grouped_wgrad": "torch"}

@@ -1,0 +1,75 @@
+"""The grouped kernels compile for every target, once, and run by default."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from halfwide import hardware
+from halfwide.cli.expert_cases import ALIGNED, ODD, OPS, UNEVEN, add_wgrad, dgrad, forward, wgrad
+from halfwide.cli.expert_operands import make, run
+from halfwide.dispatch.toolchain import refuse_triton
+from halfwide.gemm.tiles import tiles_for
+from tests.amd.targets import TARGETS
+from tests.support.checks import runs_on
+from tests.support.stand_in import stand_in_gpu
+from tests.test_targets import INSTRUCTIONS
+
+pytestmark = pytest.mark.compiler
+
+NVIDIA = "sm_80", "sm_90", "sm_100", "sm_120"
+WIDE_LOAD = r"(buffer|global)_load_(dwordx4|b128)|cp\.async\.cg|cp\.async\.bulk"
+NARROW_LOAD = r"(buffer|global)_load_(ushort|u16|d16)|ld\.global\.b16"
+
+
+def launches(target, *cases):
+    """On the route that the target takes by default. Triton raises if a kernel needs too much shared memory."""
+    if reason := refuse_triton(hardware.from_target(target), torch.device("meta")):
+        pytest.skip(reason)
+    with stand_in_gpu(target, forced=False) as gpu, runs_on("triton"):
+        for case in cases:
+            run(case, make(case, "cpu"))
+    assert len(gpu.launches) == len(cases)  # each call is one launch
+    return gpu.launches
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        forward((600, 600), 264, 264),
+        dgrad((600, 600), 264, 264, dtype=torch.float16, storage="reversed"),
+        add_wgrad((9, 9), 520, 520, storage="reversed"),
+        wgrad((9, 9), 520, 520, dtype=torch.float16, fp32=True),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("target", [*TARGETS, *NVIDIA])
+def test_the_largest_tiles_use_matrix_instructions_and_wide_loads_and_spill_nothing(target, case):
+    (launch,) = launches(target, case)
+    assert re.search(INSTRUCTIONS[target], launch.assembly)
+    assert re.search(WIDE_LOAD, launch.assembly)
+    assert not re.search(NARROW_LOAD, launch.assembly)
+    assert target in NVIDIA or re.search(r"\.vgpr_spill_count:\s+0\b", launch.assembly)
+
+
+@pytest.mark.parametrize("target", NVIDIA)
+def test_small_ragged_and_precise_forms(target):
+    """The simulator's tests do this for AMD."""
+    mixed = forward((3, 2), *ODD, storage="separate", layouts=("rows", "columns"), bias=torch.bfloat16)
+    for launch in launches(target, mixed, add_wgrad((3, 2), *ALIGNED, precise=True)):
+        assert re.search(INSTRUCTIONS[target], launch.assembly)
+
+
+@pytest.mark.parametrize("op", [forward, add_wgrad], ids=OPS)
+@pytest.mark.parametrize("target", ["gfx942", "sm_90"])
+def test_other_tokens_and_sizes_compile_nothing_but_another_tile(target, op):
+    """Triton specialises on an integer that is 1 or a multiple of 16, unless it is told not to."""
+    case = op(UNEVEN, *ALIGNED, storage="reversed", given="list")
+    batches = 1, 2, 16, 17, 48, 255, 256, 1000, 4096, 4097, 20000
+    cases = [replace(case, sizes=(1, 0, tokens // 2, 0, (tokens - 1) // 2)) for tokens in batches]
+    with runs_on("triton") as calls:
+        binaries = {launch.binary for launch in launches(target, *cases)}
+    assert len(binaries) == len({call.config for call in calls}) <= len(tiles_for(hardware.from_target(target))) + 1
