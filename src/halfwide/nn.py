@@ -2,6 +2,7 @@
 
 from halfwide.embedding.modules import EmbeddingBags, StorageNames
 from halfwide.gemm.modules import Linear, convert
+from halfwide.grouped.modules import GroupedLinear
 from halfwide.head.modules import LMHead
 
-__all__ = ["EmbeddingBags", "LMHead", "Linear", "StorageNames", "convert"]
+__all__ = ["EmbeddingBags", "GroupedLinear", "LMHead", "Linear", "StorageNames", "convert"]

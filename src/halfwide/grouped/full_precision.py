@@ -1,0 +1,38 @@
+"""The products of a `GroupedLinear` that stays in FP32 or FP64. It has nothing to widen, and is left to torch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from halfwide.grouped.problem import Operands, Request
+from halfwide.grouped.sizes import Sizes, checked, row_ranges
+
+
+def _ranges(sizes: Sizes, x: Tensor, experts: int) -> list[slice]:
+    if len(sizes) != experts:
+        raise ValueError(f"sizes has {len(sizes)} counts, but there are {experts} experts")
+    return row_ranges(checked(sizes, x), len(x))
+
+
+def multiply(operands: Operands, request: Request) -> Tensor:
+    """As `ops.multiply`, but autograd can follow it."""
+    x, y, matrices, sizes, bias = operands
+    weights = [weight.t() if request.transposed else weight for weight in matrices]
+    lengths = [rows.stop - rows.start for rows in _ranges(sizes, x, len(weights))]
+    *groups, rest = x.split([*lengths, len(x) - sum(lengths)])
+    parts = list(map(F.linear, groups, weights, [None] * len(weights) if bias is None else bias))
+    return torch.cat([*parts, rest.new_zeros(len(rest), len(weights[0]))], out=y)
+
+
+def write_wgrad(operands: Operands, request: Request) -> None:
+    x, y, matrices, sizes, _ = operands
+    assert y is not None
+    shape = y.shape[1], x.shape[1]
+    if wrong := [out for out in matrices if out.shape != shape]:
+        raise ValueError(f"each expert's out must have shape {shape}, got {tuple(wrong[0].shape)}")
+    for out, rows in zip(matrices, _ranges(sizes, x, len(matrices)), strict=True):
+        (out.add_ if request.accumulate else out.copy_)(y[rows].t() @ x[rows])
+
+
+def bias_gradient(grad: Tensor, sizes: Sizes) -> Tensor:
+    return torch.stack([grad[rows].sum(0) for rows in row_ranges(sizes, len(grad))])

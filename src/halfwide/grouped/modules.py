@@ -1,0 +1,342 @@
+"""`GroupedLinear`: TransformerEngine's layer of that name, without FP8."""
+
+import contextlib
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from halfwide.dispatch.options import active
+from halfwide.gemm.api import autocasting, check_tensor
+from halfwide.gemm.problem import HALF_TYPES
+from halfwide.grouped import checkpoint, full_precision, main_grad
+from halfwide.grouped.api import grouped_mm
+from halfwide.grouped.problem import MAX_EXPERTS, Operands, Request
+from halfwide.grouped.sizes import Sizes, as_sizes
+
+_INIT_STD = 0.023
+
+
+def _default_device() -> torch.device:
+    """TransformerEngine's is the GPU. `with torch.device("meta")` is followed, and a machine may have no GPU."""
+    device = torch.get_default_device()
+    return torch.device("cuda") if device.type == "cpu" and torch.cuda.is_available() else device
+
+
+def _check_count(name: str, value: int, least: int) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+
+
+def _share(name: str, features: int, ranks: int) -> int:
+    if features % ranks:
+        raise ValueError(f"{name} must be a multiple of tp_size, got {features} and {ranks}")
+    return features // ranks
+
+
+def _check_buffer(name: str, buffer: Tensor | None, x: Tensor, columns: int, dtype: torch.dtype) -> None:
+    if buffer is None:
+        return
+    check_tensor(name, buffer)
+    given, wanted = (tuple(buffer.shape), buffer.dtype, buffer.device), ((x.shape[0], columns), dtype, x.device)
+    if given != wanted:
+        raise ValueError("{} must be {} of {} on {}, got {} of {} on {}".format(name, *wanted, *given))
+    if buffer.requires_grad:
+        raise ValueError(f"{name} must not require a gradient; pass {name}.detach()")
+
+
+def _stack(biases: list[Tensor]) -> Tensor:
+    if not autocasting(biases[0]):
+        return torch.stack(biases)
+    with torch.autocast(biases[0].device.type, enabled=False):  # the CPU's refuses the other 16-bit type
+        return torch.stack(biases)
+
+
+def _outside_graph(*arguments: Any) -> Any:
+    """A compiled graph can't fetch `main_grad` during its backward pass, set flags or queue work."""
+    if torch.compiler.is_compiling():  # as a decorator, `disable` would import the compiler along with halfwide
+        return torch.compiler.disable(_apply)(*arguments)
+    return _apply(*arguments)
+
+
+def _apply(*arguments: Any) -> Any:
+    return main_grad.Product.apply(*arguments)
+
+
+class GroupedLinear(torch.nn.Module):
+    """`num_gemms` linear layers, each applied to its own run of rows. The arguments are TransformerEngine's.
+
+    fuse_wgrad_accumulation: add each weight's gradient straight to its `main_grad`, and not to `.grad`.
+    delay_wgrad_compute: leave the weights' gradients for `backward_dw`.
+    return_bias: return `(output, biases)`, with the biases not added.
+    parallel_mode: "column" divides `out_features` among the `tp_size` ranks, and "row" `in_features`. The layer never
+        communicates.
+    single_grouped_weight, single_grouped_bias: one stacked parameter, `weight` or `bias`, in place of `weight0`...
+    ub_name, save_original_input, use_grouped_tensor: kept as attributes, and change nothing.
+    """
+
+    _version = checkpoint.VERSION
+
+    def __init__(
+        self,
+        num_gemms: int,
+        in_features: int,
+        out_features: int,
+        sequence_parallel: bool = False,
+        fuse_wgrad_accumulation: bool = False,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        rng_tracker_name: str | None = None,
+        init_method: Callable[[Tensor], object] | None = None,
+        bias: bool = True,
+        return_bias: bool = False,
+        params_dtype: torch.dtype | None = None,
+        parallel_mode: str | None = None,
+        device: torch.device | str | int | None = None,
+        ub_overlap_rs: bool = False,
+        ub_overlap_ag: bool = False,
+        ub_name: str | None = None,
+        delay_wgrad_compute: bool = False,
+        save_original_input: bool = False,
+        single_grouped_weight: bool = False,
+        single_grouped_bias: bool = False,
+        name: str | None = None,
+        use_grouped_tensor: bool | None = None,
+    ) -> None:
+        super().__init__()
+        if tp_group is not None:
+            tp_size = torch.distributed.get_world_size(tp_group)
+        params_dtype = torch.get_default_dtype() if params_dtype is None else params_dtype
+        _check_count("num_gemms", num_gemms, 1)
+        _check_count("in_features", in_features, 0)
+        _check_count("out_features", out_features, 0)
+        _check_count("tp_size", tp_size, 1)
+        if num_gemms > MAX_EXPERTS:
+            raise ValueError(f"num_gemms must be at most {MAX_EXPERTS}, got {num_gemms}")
+        if params_dtype not in (*HALF_TYPES, torch.float32, torch.float64):
+            raise TypeError(f"params_dtype must be float16, bfloat16, float32 or float64, got {params_dtype!r}")
+        if parallel_mode not in (None, "column", "row"):
+            raise ValueError(f'parallel_mode must be None, "column" or "row", got {parallel_mode!r}')
+        if ub_overlap_rs or ub_overlap_ag:
+            raise ValueError("ub_overlap_rs and ub_overlap_ag must be False: the layer has no communication to overlap")
+        if bias and tp_size > 1:
+            raise ValueError(f"bias must be False with tp_size={tp_size}: summing the ranks would add it once for each")
+
+        self.num_gemms, self.params_dtype, self.name = num_gemms, params_dtype, name
+        self.in_features = _share("in_features", in_features, tp_size if parallel_mode == "row" else 1)
+        self.out_features = _share("out_features", out_features, tp_size if parallel_mode == "column" else 1)
+        self.tp_group, self.tp_size, self.parallel_mode = tp_group, tp_size, parallel_mode
+        self.sequence_parallel = sequence_parallel and tp_size > 1
+        self.use_bias, self.return_bias, self.apply_bias = bias, return_bias, bias and not return_bias
+        self.fuse_wgrad_accumulation, self.delay_wgrad_compute = fuse_wgrad_accumulation, delay_wgrad_compute
+        self.single_grouped_weight, self.single_grouped_bias = single_grouped_weight, single_grouped_bias and bias
+        self.init_method = init_method
+        self.get_rng_state_tracker, self.rng_tracker_name = get_rng_state_tracker, rng_tracker_name
+        self.ub_name, self.save_original_input = ub_name, save_original_input
+        self.use_grouped_tensor = use_grouped_tensor
+        self.wgrad_accumulation_and_reduce_hooks: list[Callable[[], object]] = []
+        self._delayed: deque[main_grad.Delayed] = deque()
+
+        device = _default_device() if device is None else torch.device(device)
+        self._make_parameters(device)
+        self.reset_parameters(defer_init=device.type == "meta")
+
+    def _layouts(self) -> Iterator[tuple[str, tuple[int, ...], bool]]:
+        """Each kind of parameter, with one expert's shape and whether the experts are stacked."""
+        yield "weight", (self.out_features, self.in_features), self.single_grouped_weight
+        if self.use_bias:
+            yield "bias", (self.out_features,), self.single_grouped_bias
+
+    def _make_parameters(self, device: torch.device) -> None:
+        def empty(*shape: int) -> Tensor:
+            return torch.empty(shape, dtype=self.params_dtype, device=device)
+
+        self._names = {kind: [f"{kind}{expert}" for expert in range(self.num_gemms)] for kind in ("weight", "bias")}
+        # Expert by expert, then the stacks: an optimizer's state dict knows parameters only by their order.
+        for expert in range(self.num_gemms):
+            for kind, shape, stacked in self._layouts():
+                self.register_parameter(f"{kind}{expert}", None if stacked else torch.nn.Parameter(empty(*shape)))
+            if not self.use_bias:
+                setattr(self, f"bias{expert}", empty(0))
+        for kind, shape, stacked in self._layouts():
+            if stacked:
+                self.register_parameter(kind, torch.nn.Parameter(empty(self.num_gemms, *shape)))
+                self._names[kind] = [kind]
+
+    def _tensors(self, kind: str) -> list[Any]:
+        own = self._parameters  # `getattr` on a module takes a microsecond; parametrizations and wrappers need it
+        return [own[name] if name in own else getattr(self, name) for name in self._names[kind]]
+
+    def parameter_attributes(self, kind: str) -> dict[str, object]:
+        """What Megatron reads from each "weight" or "bias"."""
+        attributes: dict[str, object] = {"skip_backward_post_hook": True} if self.delay_wgrad_compute else {}
+        by_row = self.parallel_mode == "row"
+        if kind == "weight" or self.parallel_mode == "column":
+            dim = int(by_row) + (self._names[kind] == [kind])
+            attributes |= {"tensor_model_parallel": True, "partition_dim": dim, "partition_stride": 1}
+        elif by_row:
+            attributes["sequence_parallel"] = self.sequence_parallel
+        return attributes
+
+    def _mark_parameters(self) -> None:
+        """Torch drops a parameter's attributes whenever it makes it anew: in `to_empty`, a deep copy or `assign`."""
+        for kind, _, _ in self._layouts():
+            attributes = self.parameter_attributes(kind)
+            for name in self._names[kind]:
+                if (parameter := self._parameters.get(name)) is not None:
+                    vars(parameter).update(attributes | vars(parameter))
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._mark_parameters()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._mark_parameters()
+
+    def _own_random_state(self) -> Any:
+        if self.get_rng_state_tracker is None:
+            return contextlib.nullcontext()
+        return self.get_rng_state_tracker().fork(*([self.rng_tracker_name] if self.rng_tracker_name else []))
+
+    @torch.no_grad()
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        """Initialise the parameters, first giving memory to any that are on the meta device."""
+        if not defer_init:
+            for name, old in list(self.named_parameters(recurse=False)):
+                if old.is_meta:
+                    new = torch.nn.Parameter(torch.empty_like(old, device=_default_device()), old.requires_grad)
+                    vars(new).update(vars(old))
+                    self.register_parameter(name, new)
+            weights = self._tensors("weight")
+            for weight in weights[0] if self.single_grouped_weight else weights:
+                with self._own_random_state():
+                    weight.normal_(0, _INIT_STD) if self.init_method is None else self.init_method(weight)
+            for bias in self._tensors("bias"):
+                bias.zero_()
+        self._mark_parameters()
+
+    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        self.tp_group = tp_group
+
+    def _activation_dtype(self, inp: Tensor, weight: Tensor) -> torch.dtype:
+        """As for `halfwide.linear`, under autocast a 16-bit weight sets the type."""
+        if autocasting(inp) and inp.is_floating_point() and torch.float64 not in (inp.dtype, weight.dtype):
+            return weight.dtype if weight.dtype in HALF_TYPES else torch.get_autocast_dtype(inp.device.type)
+        if inp.dtype != weight.dtype:
+            raise TypeError(f"inp is {inp.dtype}, but the weights are {weight.dtype}; cast it, or use torch.autocast")
+        return inp.dtype
+
+    def forward(
+        self,
+        inp: Tensor,
+        m_splits: Sizes,
+        is_first_microbatch: bool | None = None,
+        out: Tensor | None = None,
+        dgrad_out: Tensor | None = None,
+    ) -> Any:
+        """Apply expert e to the next `m_splits[e]` rows of `inp`, of shape [..., in]. Rows left over give zeros.
+
+        is_first_microbatch: when True, a fused backward pass overwrites `main_grad` and does not add to it.
+        out, dgrad_out: [rows, out] and [rows, in], to hold the output and the input's gradient.
+        """
+        check_tensor("inp", inp)
+        if inp.shape[-1:] != (self.in_features,):
+            raise ValueError(f"inp must have shape [..., {self.in_features}], got {tuple(inp.shape)}")
+        batch, sizes, weights = inp.shape[:-1], as_sizes(m_splits), self._tensors("weight")
+        if len(sizes) != self.num_gemms:
+            raise ValueError(f"m_splits has {len(sizes)} counts, but the layer has {self.num_gemms} experts")
+        x = inp if inp.dim() == 2 else inp.reshape(math.prod(batch), self.in_features)
+        dtype = self._activation_dtype(x, weights[0])
+        _check_buffer("out", out, x, self.out_features, dtype)
+        _check_buffer("dgrad_out", dgrad_out, x, self.in_features, dtype)
+        bias = None
+        if self.apply_bias:
+            biases = self._tensors("bias")
+            bias = biases[0] if self.single_grouped_bias else _stack(biases)
+
+        stacked, fused, delayed = self.single_grouped_weight, self.fuse_wgrad_accumulation, self.delay_wgrad_compute
+        weight = weights[0] if stacked else weights
+        if torch.is_grad_enabled() and (fused or delayed or out is not None or dgrad_out is not None):
+            queue = self._delayed if delayed else None
+            job = main_grad.Job(weights, stacked, fused, bool(is_first_microbatch), active.token, queue, out, dgrad_out)
+            result = _outside_graph(x, bias, sizes, job, *weights)
+        elif dtype in HALF_TYPES:
+            result = grouped_mm(x, weight, sizes, bias, out=out)
+        else:
+            result = full_precision.multiply(Operands(x, out, weight, sizes, bias), Request(active.token))
+        if inp.dim() != 2:
+            result = result.view(*batch, self.out_features)
+        return (result, self._returned_bias(dtype)) if self.return_bias else result
+
+    def _returned_bias(self, dtype: torch.dtype) -> Tensor | Sequence[Tensor]:
+        biases: list[Tensor] = [bias if bias.dtype == dtype else bias.to(dtype) for bias in self._tensors("bias")]
+        return biases[0] if self.single_grouped_bias else biases
+
+    def need_backward_dw(self) -> bool:
+        return self.delay_wgrad_compute
+
+    def register_wgrad_accumulation_and_reduce_hooks(self, hook: Callable[[], object]) -> None:
+        """Call `hook()` each time `backward_dw` has computed a gradient."""
+        self.wgrad_accumulation_and_reduce_hooks.append(hook)
+
+    def backward_dw(self) -> None:
+        """Compute the oldest delayed weight gradient, then call the hooks. With none waiting, do nothing."""
+        if not self._delayed:
+            return
+        with torch.no_grad():
+            main_grad.finish(self._delayed.popleft())
+        for hook in self.wgrad_accumulation_and_reduce_hooks:
+            hook()
+
+    def get_extra_state(self) -> Tensor:
+        """TransformerEngine keeps its FP8 scales here, and nothing when it has none."""
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def set_extra_state(self, state: object) -> None:
+        """FP8 scales are a pickle, and are of no use here, so they are never opened."""
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        saved = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        try:
+            if (version := local_metadata.get("version") or 1) > checkpoint.VERSION:
+                raise ValueError(f"it has format version {version}, and this halfwide reads {checkpoint.VERSION}")
+            for kind, shape, stacked in self._layouts():
+                saved = checkpoint.relaid(saved, kind, shape, self.num_gemms, stacked)
+        except ValueError as error:
+            error_msgs.append(f"nothing was loaded into {prefix[:-1] or type(self).__name__}: {error}")
+            return
+        saved.setdefault("_extra_state", None)
+        for expert in range(1, self.num_gemms):  # a sharded checkpoint has one for each
+            saved.pop(f"_extra_state{expert}", None)
+        super()._load_from_state_dict(
+            {prefix + name: value for name, value in saved.items()},
+            prefix,
+            local_metadata,
+            strict,
+            missing_keys,
+            unexpected_keys,
+            error_msgs,
+        )
+        self._mark_parameters()
+
+    def extra_repr(self) -> str:
+        flags = ("return_bias", "fuse_wgrad_accumulation", "delay_wgrad_compute", "single_grouped_weight")
+        shape = f"num_gemms={self.num_gemms}, in_features={self.in_features}, out_features={self.out_features}"
+        return f"{shape}, bias={self.use_bias}" + "".join(f", {flag}=True" for flag in flags if getattr(self, flag))
