@@ -13,8 +13,6 @@ import halfwide as hw
 from halfwide.gemm.modules import KEEPS_FP32, Model, adopt, has_plain_weight
 from halfwide.gemm.problem import HALF_TYPES
 
-__all__ = ["check_fp32_head", "use_fp32_head"]
-
 _HEAD_NAME = "_halfwide_head_name"  # kept on the head's parent
 _PROMISES = ("precise", "batch_invariant")
 
