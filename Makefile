@@ -9,14 +9,15 @@ JOBS ?= 2
 
 NEWEST_TRITON := 3.9.0
 FBGEMM := 1.8.0
+MEGATRON := 0.19.2
 
-.PHONY: demo test lint test-interpreter test-simulator test-newest-triton test-fbgemm
+.PHONY: demo test lint test-interpreter test-simulator test-newest-triton test-fbgemm test-megatron
 
 demo: .venv/plot.ready
 	$(RUN) halfwide demo
 
 test: lint test-interpreter
-	$(RUN) pytest -q -n $(JOBS) -m "not interpreter and not simulator and not fbgemm"
+	$(RUN) pytest -q -n $(JOBS) -m "not interpreter and not simulator and not fbgemm and not megatron"
 
 lint: .venv/test.ready
 	$(RUN) ruff check .
@@ -45,6 +46,13 @@ test-fbgemm: .venv/fbgemm-$(FBGEMM)/fbgemm_gpu
 
 .venv/fbgemm-%/fbgemm_gpu: | .venv/test.ready
 	$(RUN) pip install --quiet --no-deps --target $(@D) fbgemm-gpu-cpu==$*
+
+# The expert layers under the real megatron-core. It asks for Python 3.12, and what these tests use runs on 3.11 too.
+test-megatron: .venv/megatron-$(MEGATRON)/megatron
+	PYTHONPATH=$(<D) $(RUN) pytest -q -m megatron tests/megatron
+
+.venv/megatron-%/megatron: | .venv/test.ready
+	$(RUN) pip install --quiet --no-deps --ignore-requires-python --target $(@D) megatron-core==$*
 
 .venv/%.ready: pyproject.toml scripts/make_venv.py
 	$(PYTHON) scripts/make_venv.py $*

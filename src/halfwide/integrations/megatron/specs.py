@@ -1,0 +1,62 @@
+"""Putting the expert layers into Megatron's specs."""
+
+import copy
+import dataclasses
+import functools
+from typing import Any, TypeVar
+
+from halfwide.integrations.megatron import host
+from halfwide.integrations.megatron.layers import ColumnParallelGroupedLinear, RowParallelGroupedLinear
+
+Spec = TypeVar("Spec")
+
+
+def experts_spec(activation_func: Any = None) -> Any:
+    """What `MoESubmodules(experts=...)` takes: Megatron's grouped MLP around halfwide's layers."""
+    mlp = host.find("transformer.moe.experts", "TEGroupedMLP", "submodules")  # needs no TransformerEngine
+    layers = {
+        "linear_fc1": ColumnParallelGroupedLinear,
+        "linear_fc2": RowParallelGroupedLinear,
+        "activation_func": activation_func,
+    }
+    submodules = host.find("transformer.moe.experts", "GroupedMLPSubmodules", *layers)
+    return functools.partial(mlp, submodules=submodules(**layers))
+
+
+def _activation_of(experts: Any) -> Any:
+    arguments = experts.keywords if isinstance(experts, functools.partial) else vars(experts)
+    return getattr(arguments.get("submodules"), "activation_func", None)
+
+
+def _replaced(node: Any, moe_submodules: Any) -> Any:
+    """A copy of `node` with other experts, or `node` itself if it holds none. Megatron shares specs between models."""
+    if isinstance(node, moe_submodules):
+        return dataclasses.replace(node, experts=experts_spec(_activation_of(node.experts)))
+    parts: dict[Any, Any]
+    if isinstance(node, functools.partial):
+        parts = node.keywords
+    elif isinstance(node, list | tuple):
+        parts = dict(enumerate(node))
+    elif dataclasses.is_dataclass(node) and not isinstance(node, type):
+        parts = vars(node)
+    else:
+        return node
+
+    changes = {name: new for name, old in parts.items() if (new := _replaced(old, moe_submodules)) is not old}
+    if not changes:
+        return node
+    if isinstance(node, functools.partial):
+        return functools.partial(node, **changes)
+    if isinstance(node, list | tuple):
+        return type(node)((parts | changes).values())
+    result = copy.copy(node)
+    vars(result).update(changes)
+    return result
+
+
+def with_experts(spec: Spec) -> Spec:
+    """A copy of the spec of a MoE layer, a transformer layer or a block, with all its routed experts on halfwide."""
+    result: Spec = _replaced(spec, host.find("transformer.moe.moe_layer", "MoESubmodules", "experts"))
+    if result is spec:
+        raise ValueError(f"this {type(spec).__name__} holds no MoESubmodules; build the spec with num_experts set")
+    return result

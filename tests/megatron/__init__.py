@@ -1,0 +1,1 @@
+"""The expert layers under the real megatron-core: `make test-megatron`."""
