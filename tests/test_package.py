@@ -17,15 +17,17 @@ MAY_IMPORT = {
     "dispatch": {"hardware"},
     "gemm": {"hardware", "dispatch"},
     "head": {"hardware", "dispatch", "gemm"},
+    "grouped": {"hardware", "dispatch", "gemm"},
     "embedding": {"hardware", "dispatch"},
-    "nn": {"gemm", "head", "embedding"},
+    "nn": {"gemm", "head", "grouped", "embedding"},
     "optim": {"embedding"},
     "integrations": {"", "gemm"},
     "saved_trace": {"hardware", "dispatch", "gemm"},
-    "cli": {"", "integrations", "saved_trace", "hardware", "dispatch", "gemm", "embedding"},
-    "__init__": {"dispatch", "gemm", "head", "embedding", "nn", "optim", "saved_trace"},
+    "cli": {"", "integrations", "saved_trace", "hardware", "dispatch", "gemm", "grouped", "embedding"},
+    "__init__": {"dispatch", "gemm", "head", "grouped", "embedding", "nn", "optim", "saved_trace"},
     "__main__": {"cli"},
 }
+PAGES = "api", "embeddings", "experts", "fbgemm", "megatron", "routes", "transformers", "tuning"
 UNIX_ONLY = {"fcntl", "grp", "posix", "pty", "pwd", "resource", "termios", "tty"}
 
 
@@ -52,9 +54,10 @@ def python(program):
 
 def test_importing_and_running_on_the_cpu_load_no_triton_no_host_and_no_gpu():
     python(
-        "import sys, torch, halfwide as hw, halfwide.integrations.transformers\n"
+        "import sys, torch, halfwide as hw, halfwide.integrations.transformers, halfwide.integrations.megatron\n"
         "hw.mm(torch.ones(2, 2).half(), torch.ones(2, 2).half())\n"
-        "assert not {'triton', 'transformers', 'typer'} & set(sys.modules)\n"
+        "hw.nn.GroupedLinear(2, 2, 2, device='cpu').half()(torch.ones(2, 2).half(), [1, 1])\n"
+        "assert not {'triton', 'transformers', 'megatron', 'typer'} & set(sys.modules)\n"
         "assert not torch.cuda.is_initialized()"
     )
 
@@ -81,10 +84,7 @@ def test_the_wheel_is_pure_and_typed(tmp_path):
 
 
 @pytest.mark.usefixtures("stock_torch")
-@pytest.mark.parametrize(
-    "page",
-    ["README.md", *(f"docs/{name}.md" for name in ("api", "embeddings", "fbgemm", "routes", "transformers", "tuning"))],
-)
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
 def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
