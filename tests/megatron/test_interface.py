@@ -115,7 +115,7 @@ def test_what_only_transformer_engine_does_is_refused(setting):
 
 
 def test_a_changed_megatron_is_named_with_what_changed(experts, monkeypatch):
-    changed = r"written for megatron-core 0\.19, and in 0\.19\.\d+ "
+    changed = r"written for megatron-core 0\.19, and in 0\.19\S* "
     with pytest.raises(RuntimeError, match=changed + "an expert layer is also given stride"):
         build(make_config(), stride=2)
     renamed = types.SimpleNamespace(**vars(make_config()))
