@@ -1,20 +1,14 @@
 """FP32 logits and grouped experts for transformers models."""
 
+from halfwide.integrations.transformers import head
 from halfwide.integrations.transformers.experts import register_experts, use_experts
-
-# The private names stay here too: a pickled model refers to its head's forward by this module's name.
-from halfwide.integrations.transformers.head import (  # noqa: F401
-    _HEAD_NAME,
-    _PROMISES,
-    _base_layer,
-    _head_of,
-    _make_fp32,
-    _on_new_child,
-    _promises_of,
-    _wide_forward,
-    _WideLinear,
-    check_fp32_head,
-    use_fp32_head,
-)
+from halfwide.integrations.transformers.head import check_fp32_head, use_fp32_head
 
 __all__ = ["check_fp32_head", "register_experts", "use_experts", "use_fp32_head"]
+
+
+def __getattr__(name: str) -> object:
+    """All of `head` is found here too: a pickled model may refer to its head's forward by this module's name."""
+    if name not in vars(head):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return vars(head)[name]
