@@ -65,7 +65,7 @@ def test_nothing_waits_for_the_gpu(listed, storage, widths):
     first, second = (list(s) if listed else torch.tensor(s, device="cuda") for s in (UNEVEN, UNEVEN[::-1]))
     warm(first)
     with runs_on("triton"), no_waiting():
-        torch.cuda._sleep(1_000_000_000)
+        torch.cuda._sleep(400_000_000)
         fresh(second)
         assert not torch.cuda.current_stream().query()
 
@@ -241,13 +241,13 @@ def _return_memory():
 @pytest.mark.usefixtures("_return_memory")
 @EACH_OP
 @EACH_KERNEL
-@pytest.mark.parametrize("listed", [False, True])
-def test_experts_past_2_to_the_31_elements_and_over_4_gib_apart(op, widths, listed):
+def test_experts_past_2_to_the_31_elements_and_over_4_gib_apart(op, widths):
     needs_gibibytes(9)
     case = op((70, 133), *widths)
     operands = make(case, "cuda")
     apart = moved(operands.matrices, (2**31 + 64, *operands.matrices.stride()[1:]))
-    check_operands(case, operands._replace(matrices=[apart[1], apart[0]] if listed else apart), "triton")
+    for matrices in (apart, [apart[1], apart[0]]):
+        check_operands(case, operands._replace(matrices=matrices), "triton")
 
 
 @pytest.mark.usefixtures("_return_memory")

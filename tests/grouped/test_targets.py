@@ -41,8 +41,8 @@ def launches(target, *cases):
     [
         forward((600, 600), 264, 264),
         dgrad((600, 600), 264, 264, dtype=torch.float16, storage="reversed"),
-        add_wgrad((9, 9), 520, 520, storage="reversed"),
-        wgrad((9, 9), 520, 520, dtype=torch.float16, fp32=True),
+        add_wgrad((9,) * 10, 520, 520, storage="reversed"),
+        wgrad((9,) * 10, 520, 520, dtype=torch.float16, fp32=True),
     ],
     ids=str,
 )

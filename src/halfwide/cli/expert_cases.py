@@ -147,11 +147,14 @@ GPU_CASES = (
     wgrad(_SKEWED, 776, 1032, dtype=_FP16, fp32=True, storage="reversed", given="list"),
     wgrad(_SKEWED, 776, 1032, 11000, _FP16, accumulate=True, storage="separate"),
     wgrad(_MIDDLING, 776, 1032, fp32=True, infected=(1, 62)),
+    add_wgrad(_SKEWED, 776, 1032, 11000, _FP16, storage="separate", layouts=("columns",), infected=(8,)),
+    dgrad(_DECODING, 1416, 520, 300, _FP16, bias=_FP16, infected=(1, 3)),
     add_wgrad(_SKEWED, 1001, 515, 11000),
     add_wgrad(_SKEWED, 776, 1032, precise=True),
     add_wgrad((131072, 5, 30000), 264, 520, precise=True),
     *(op((900, -5, 3000, 2**62, 2**62, 2**63 - 1, 7), 1416, 1032, 6000) for op in (forward, add_wgrad)),
-    *(op(_CROWD, 40, 72) for op in (forward, add_wgrad)),
+    forward(_CROWD, 40, 72),
+    add_wgrad(_CROWD, 40, 72, storage="reversed"),
 )
 
 

@@ -13,7 +13,7 @@ from halfwide.cli import cases
 from halfwide.cli.bag_verdicts import bits
 from halfwide.cli.cases import Layout, randomise
 
-GUARD = 64  # elements on each side of a tensor; a multiple of 8 keeps its alignment
+GUARD = 2048  # elements on each side of a tensor: room for a stray row, and a multiple of 8 to keep its alignment
 
 # The first two are one tensor, whose experts or whose rows are outermost. The others are lists: views of one buffer in
 # falling order, as Megatron's gradients are, or tensors with a storage each.
