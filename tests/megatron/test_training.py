@@ -77,7 +77,7 @@ def train(folder, overlap=True, distributed_optimizer=False, **settings):
         assert sum(call.op == "grouped_mm" for call in calls) == 2 * passes * len(LENGTHS)
         wgrads = [call.problem for call in calls if call.op == "grouped_wgrad"]
         assert len(wgrads) == (2 + config.add_bias_linear) * len(LENGTHS)
-        fused = sum(problem.accumulate and problem.out_dtype == torch.float32 for problem in wgrads)
+        fused = sum(problem.accumulate and problem.experts.matrix.dtype == torch.float32 for problem in wgrads)
         assert fused == 2 * len(LENGTHS) * config.gradient_accumulation_fusion
 
 

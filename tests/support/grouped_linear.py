@@ -105,4 +105,4 @@ def check_step(layer, route, sizes=None):
     assert sorted(call.op for call in calls) == ["grouped_mm"] * 2 + ["grouped_wgrad"] * (1 + layer.apply_bias)
     (wgrad,) = (call.problem for call in calls if call.op == "grouped_wgrad" and call.problem.x.columns == IN)
     fused = layer.fuse_wgrad_accumulation
-    assert (wgrad.accumulate, wgrad.out_dtype) == (fused, torch.float32 if fused else out.dtype)
+    assert (wgrad.accumulate, wgrad.experts.matrix.dtype) == (fused, torch.float32 if fused else out.dtype)
