@@ -10,15 +10,15 @@ from typing import Annotated, Any
 import typer
 
 from halfwide import hardware
-from halfwide.cli import bag_measure, measure, output, peers, plot, workloads
+from halfwide.cli import bag_measure, expert_measure, measure, output, peers, plot, workloads
 
 REPORT_VERSION = 1
 
 
 def _run(names: list[str] | None, small: bool) -> dict[str, Any]:
     device = hardware.default_device()
-    products = [name for name in names or workloads.SUITES if name != workloads.BAGS]
-    chosen = workloads.select(products, small, device, also=workloads.BAGS) if products else {}
+    products = [name for name in names or workloads.SUITES if name not in workloads.UNTUNED]
+    chosen = workloads.select(products, small, device, also=workloads.UNTUNED) if products else {}
     limits = measure.ceilings(device, small or device.type != "cuda")
     suites: dict[str, Any] = {}
     skipped: list[str] = []
@@ -31,10 +31,12 @@ def _run(names: list[str] | None, small: bool) -> dict[str, Any]:
             summary = {"geomean": statistics.geometric_mean(speedups), "worst": min(speedups)}
             suites[name] = {"title": suite.title, **summary, "rows": rows}
     host = measure.host_times(device) if suites else []
-    bags = bag_measure.run(device, small, limits, skipped) if not names or workloads.BAGS in names else None
-    if not suites and not (bags and bags["rows"]):
+    wanted = names or workloads.UNTUNED
+    experts = expert_measure.run(device, small, limits, skipped) if workloads.EXPERTS in wanted else None
+    bags = bag_measure.run(device, small, limits, skipped) if workloads.BAGS in wanted else None
+    if not (suites or (experts and experts["parts"]) or (bags and bags["rows"])):
         raise ValueError("no shape fits in this device's free memory; try --small")
-    results = {"ceilings": limits, "suites": suites, "skipped": skipped, "host": host, "bags": bags}
+    results = {"ceilings": limits, "suites": suites, "skipped": skipped, "host": host, "experts": experts, "bags": bags}
     return {"version": REPORT_VERSION} | output.environment() | results
 
 
@@ -60,6 +62,8 @@ def _print(report: dict[str, Any]) -> None:
                 for row in suite["rows"]
             ],
         )
+    if report["experts"]:
+        expert_measure.print_report(report["experts"])
     if report["bags"]:
         bag_measure.print_report(report["bags"])
     if report["host"]:
@@ -100,5 +104,6 @@ def bench(
     else:
         output.messages.print(f"Saved {save}. The plot needs matplotlib: pip install matplotlib")
     sections = [*report["suites"].values(), *filter(None, [report["bags"]])]
+    sections += report["experts"]["parts"].values() if report["experts"] else []
     if not all(row["right"] for section in sections for row in section["rows"]):
         raise typer.Exit(1)

@@ -30,6 +30,21 @@ def _draw(axes: Any, suite: dict[str, Any]) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
+def _draw_times(axes: Any, title: str, rows: list[dict[str, Any]], series: dict[str, list[Any]]) -> None:
+    """Bars for each workload. The last two series are ours and the floor."""
+    width, colors = 0.81 / len(series), [*["C7", "C1"][: len(series) - 2], "C0", "C2"]
+    for number, (label, times) in enumerate(series.items()):
+        if None not in times:
+            places = [index + (number - (len(series) - 1) / 2) * width for index in range(len(rows))]
+            bars = axes.bar(places, [spent / 1000 for spent in times], width, label=label, color=colors[number])
+            axes.bar_label(bars, fmt="%.2f", fontsize=7)
+    axes.set_xticks(range(len(rows)), [row["workload"].replace(" ", "\n", 1) for row in rows], fontsize=8)
+    axes.set_title(title)
+    axes.set_ylabel("ms")
+    axes.legend(fontsize=8, frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
 def _draw_bags(axes: Any, bags: dict[str, Any]) -> None:
     races = [row["step"] for row in bags["rows"]]
     series = {
@@ -37,25 +52,24 @@ def _draw_bags(axes: Any, bags: dict[str, Any]) -> None:
         "halfwide": [race["microseconds"]["halfwide"] for race in races],
         "memory floor": [race["floor_microseconds"] for race in races],
     }
-    for number, (label, times) in enumerate(series.items()):
-        if None not in times:
-            places = [index + (number - 1) * 0.27 for index in range(len(races))]
-            bars = axes.bar(places, [spent / 1000 for spent in times], 0.27, label=label, color=f"C{(7, 0, 2)[number]}")
-            axes.bar_label(bars, fmt="%.2f", fontsize=7)
-    axes.set_xticks(range(len(races)), [row["workload"].replace(" ", "\n", 1) for row in bags["rows"]], fontsize=8)
-    axes.set_title("Embedding bags, a training step")
-    axes.set_ylabel("ms")
-    axes.legend(fontsize=8, frameon=False)
-    axes.spines[["top", "right"]].set_visible(False)
+    _draw_times(axes, "Embedding bags, a training step", bags["rows"], series)
+
+
+def _draw_experts(axes: Any, part: dict[str, Any]) -> None:
+    rows = part["rows"]
+    series = {name: [row["microseconds"].get(name) for row in rows] for name in [*part["against"], "halfwide"]}
+    _draw_times(axes, part["title"], rows, series | {"floor": [row["floor_microseconds"] for row in rows]})
 
 
 def save(report: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     panels: list[tuple[Callable[[Any, Any], None], Any]] = [(_draw, suite) for suite in report["suites"].values()]
+    if report.get("experts") and "accumulate" in report["experts"]["parts"]:
+        panels.append((_draw_experts, report["experts"]["parts"]["accumulate"]))
     panels += [(_draw_bags, report["bags"])] if report.get("bags") else []
-    columns = min(len(panels), 3)
-    rows = -(-len(panels) // columns)
+    columns = min(len(panels), 3) or 1
+    rows = -(-len(panels) // columns) or 1
     figure = Figure(figsize=(max(8, 4.6 * columns), 3.8 * rows), layout="constrained")
     for index, (draw, section) in enumerate(panels, 1):
         draw(figure.add_subplot(rows, columns, index), section)

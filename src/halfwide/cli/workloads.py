@@ -1,5 +1,6 @@
 """The shapes that speed is measured on, from models that people run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated
 
@@ -47,8 +48,8 @@ SUITES = {
 }
 
 SuiteNames = Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(SUITES)}. Default: all.")]
-BAGS = "bags"  # a suite of `bench` alone: the embedding kernels have no choices to tune
-BenchNames = Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join([*SUITES, BAGS])}. Default: all.")]
+EXPERTS, BAGS = UNTUNED = "experts", "bags"  # suites of `bench` alone: `tune` has no choices for their kernels
+BenchNames = Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join([*SUITES, *UNTUNED])}. Default: all.")]
 Small = Annotated[bool, typer.Option("--small", help="Shrink the shapes, as is done on a CPU.")]
 
 
@@ -57,9 +58,9 @@ def _shrunk(suite: Suite) -> Suite:
     return replace(suite, cases=tuple(dict.fromkeys(cases)))
 
 
-def select(names: list[str] | None, small: bool, device: torch.device, also: str | None = None) -> dict[str, Suite]:
-    """`also` is a further name that the caller takes."""
+def select(names: list[str] | None, small: bool, device: torch.device, also: Sequence[str] = ()) -> dict[str, Suite]:
+    """`also` holds further names that the caller takes."""
     if unknown := [name for name in names or () if name not in SUITES]:
-        known = ", ".join(filter(None, [*SUITES, also]))
+        known = ", ".join([*SUITES, *also])
         raise ValueError(f"no suite is named {unknown[0]!r}; the suites are {known}")
     return {name: _shrunk(SUITES[name]) if small or device.type != "cuda" else SUITES[name] for name in names or SUITES}

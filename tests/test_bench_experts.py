@@ -1,0 +1,36 @@
+import json
+
+import pytest
+
+import halfwide as hw
+from halfwide.cli import expert_workloads, timing
+from tests.support.commands import run
+
+
+@pytest.fixture(autouse=True)
+def one_workload(monkeypatch):
+    for table in ("TRAINING", "DECODING"):
+        monkeypatch.setattr(expert_workloads, table, dict([next(iter(getattr(expert_workloads, table).items()))]))
+    monkeypatch.setattr(timing, "device_microseconds", lambda rivals, *args, **kwargs: dict.fromkeys(rivals, 1.0))
+
+
+def test_every_product_is_checked_and_reported(tmp_path):
+    printed = run("bench", "experts", "--small", "--save", tmp_path / "run.json").stdout
+    parts = json.loads((tmp_path / "run.json").read_text())["experts"]["parts"]
+    assert list(parts) == ["accumulate", "forward", "dgrad", "wgrad", "decode"]
+    assert all(row["right"] for part in parts.values() for row in part["rows"])
+    assert "added into FP32" in printed
+    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_gradient_that_is_not_added_fails_the_run(tmp_path, monkeypatch):
+    wgrad = hw.grouped_wgrad
+    monkeypatch.setattr(hw, "grouped_wgrad", lambda *args, **kwargs: wgrad(*args, **kwargs | {"accumulate": False}))
+    assert "WRONG" in run("bench", "experts", "--small", "--save", tmp_path / "run.json", status=1).stdout
+
+
+def test_the_loads_are_uneven():
+    sizes = expert_workloads.uneven_sizes(expert_workloads.Workload(32, 32768, 64, 64))
+    assert [expert for expert, size in enumerate(sizes) if not size] == [15, 31]
+    assert max(sizes) > 5 * min(filter(None, sizes))
+    assert sum(sizes) == pytest.approx(32768, rel=0.01)
