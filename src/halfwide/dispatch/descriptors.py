@@ -35,9 +35,10 @@ def describe(describers: Sequence[Describer], arguments: Sequence[Any]) -> list[
 def _encoded_launcher(binary: Any) -> Any:
     from triton.runtime import driver
 
-    count = len(binary.metadata.tensordesc_meta)
-    # At the machine's level a matrix descriptor is its 128-byte map, two sizes and two strides.
-    types = ["nvTmaDesc", "i32", "i32", "i64", "i64"] * count + [*binary.src.signature.values()][count:]
+    ranks = [len(layout["block_size"]) for layout in binary.metadata.tensordesc_meta]
+    # At the machine's level a descriptor is its 128-byte map, its sizes and its strides.
+    types = [name for rank in ranks for name in ("nvTmaDesc", *["i32"] * rank, *["i64"] * rank)]
+    types += [*binary.src.signature.values()][len(ranks) :]
     source = SimpleNamespace(signature=dict(enumerate(types)))
     return driver.active.launcher_cls(source, binary.metadata._replace(tensordesc_meta=None))
 

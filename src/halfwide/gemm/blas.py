@@ -13,7 +13,7 @@ from halfwide.gemm.problem import Launch, Problem, Request
 
 
 def stays_narrow(problem: Problem) -> bool:
-    """The stock 16-bit GEMM does it all, with one rounding."""
+    """The stock 16-bit GEMM does it all. Some of its kernels round the product before they add to it."""
     bias_fits = problem.bias_dtype is None or (problem.bias_dtype == problem.a.dtype and not problem.accumulate)
     return problem.out.dtype == problem.a.dtype and bias_fits and not problem.capped
 
@@ -63,10 +63,11 @@ def probe(problem: Problem) -> str | None:
     return probe_out_dtype(problem.device, problem.a.dtype)
 
 
-def build(problem: Problem, config: None) -> Launch:
+def build(problem: Problem, config: None, widened: bool = False) -> Launch:
+    """With `widened`, a 16-bit result goes through FP32 even where the vendor could write it."""
     m, n, dtype, device = problem.m, problem.n, problem.out.dtype, problem.device
-    transpose_b, narrow = problem.transpose_b, stays_narrow(problem)
-    bare = is_one_pass(problem) and not narrow and problem.k > 0
+    transpose_b, narrow = problem.transpose_b, stays_narrow(problem) and not widened
+    bare = is_one_pass(problem) and dtype == torch.float32 and problem.k > 0
 
     def launch_narrow(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: Request) -> Tensor:
         if out is None:

@@ -1,6 +1,6 @@
 """`grouped_mm` and `grouped_wgrad`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 import torch
@@ -54,6 +54,14 @@ def autocast(x: Tensor, weight: Matrices) -> tuple[Tensor, Matrices]:
     return x.to(dtype), weight.to(dtype) if isinstance(weight, Tensor) else [member.to(dtype) for member in weight]
 
 
+def stack(biases: Sequence[Tensor]) -> Tensor:
+    """Under autocast, `torch.stack` refuses the other 16-bit type."""
+    if not autocasting(biases[0]):
+        return torch.stack(list(biases))
+    with torch.autocast(biases[0].device.type, enabled=False):
+        return torch.stack(list(biases))
+
+
 def grouped_mm(
     x: Tensor,
     weight: Matrices,
@@ -80,7 +88,7 @@ def grouped_mm(
         _members("bias", bias)
         if not isinstance(bias, Tensor):
             stacked_shape("bias", bias, dimensions=1)
-            bias = torch.stack(list(bias))
+            bias = stack(bias)
     if not isinstance(out_dtype, torch.dtype | None):
         raise TypeError(f"out_dtype must be a torch.dtype or None, got {out_dtype!r}")
     x, weight = autocast(x, weight)

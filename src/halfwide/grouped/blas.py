@@ -45,7 +45,7 @@ def _one_product(problem: Problem, matrix: gemm.Matrix) -> gemm.Problem:
         b=b,
         out=out,
         transpose_b=not (problem.wgrad or problem.transposed),
-        bias_dtype=problem.bias and problem.bias.dtype,
+        bias_dtype=problem.bias.dtype if problem.bias else None,
         bias_stride=1,
         accumulate=problem.accumulate,
         capped=False,
@@ -54,6 +54,11 @@ def _one_product(problem: Problem, matrix: gemm.Matrix) -> gemm.Problem:
         hardware=problem.hardware,
         device=problem.device,
     )
+
+
+def _adds(problem: Problem) -> bool:
+    """The vendor may round a 16-bit product before it adds to it, so such a sum is made in FP32."""
+    return problem.hardware.is_gpu and (problem.accumulate or problem.bias is not None)
 
 
 def refuse(problem: Problem) -> str | None:
@@ -65,7 +70,8 @@ def refuse(problem: Problem) -> str | None:
 
 
 def probe(problem: Problem) -> str | None:
-    return blas.probe(_one_product(problem, problem.experts.matrix))
+    product = _one_product(problem, problem.experts.matrix)
+    return blas.probe(replace(product, out=replace(product.out, dtype=torch.float32)) if _adds(problem) else product)
 
 
 @functools.cache
@@ -93,8 +99,8 @@ def _side_by_side(calls: Sequence[Callable[[], object]], device: torch.device) -
 
 
 def _each_expert(problem: Problem) -> Launch:
-    multiply = blas.build(_one_product(problem, problem.experts.matrix), None)
-    request = gemm.Request(problem.out_dtype, False, False, False, "", beta=float(problem.accumulate))
+    multiply = blas.build(_one_product(problem, problem.experts.matrix), None, widened=_adds(problem))
+    request = gemm.Request(problem.written.dtype, False, False, False, "", beta=float(problem.accumulate))
 
     def launch(x: Tensor, y: Tensor, matrices: Matrices, sizes: Sizes, bias: Tensor | None) -> None:
         ranges, calls = row_ranges(sizes, len(x)), []

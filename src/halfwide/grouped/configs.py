@@ -2,8 +2,13 @@
 
 from dataclasses import replace
 
+import torch
+
+from halfwide.dispatch.launcher import ceil_div
+from halfwide.dispatch.toolchain import has_gluon
 from halfwide.gemm.configs import PRECISE_CHUNK, has_registers
-from halfwide.gemm.tiles import Config, tiles_for
+from halfwide.gemm.problem import DECODE_ROWS, Matrix
+from halfwide.gemm.tiles import Config, portable, tiles_for
 from halfwide.grouped.problem import Problem
 
 
@@ -14,6 +19,8 @@ def tokens_per_expert(problem: Problem) -> int:
 
 def _portable(problem: Problem) -> Config:
     """The tiles of `mm`. A weight gradient's rows are features, so its tile goes by the weight's shape."""
+    if problem.wgrad and problem.hardware.family == "hopper" and not problem.precise:
+        return portable(128, 128, 32, 4, 4)  # two programs fit on a multiprocessor, and hide each other's stores
     chunk = PRECISE_CHUNK if problem.precise else 0
     ladder = [(most, tile) for most, tile in tiles_for(problem.hardware) if has_registers(tile, chunk)]
     rows = max(min(problem.x.columns, problem.y.columns), 64) if problem.wgrad else tokens_per_expert(problem)
@@ -21,5 +28,40 @@ def _portable(problem: Problem) -> Config:
     return replace(tile, chunk=chunk)
 
 
+def oriented(problem: Problem) -> Problem:
+    """The gradient of a transposed matrix is `x.T @ y`. With the roles swapped, its rows are dense for the stores."""
+    if not problem.wgrad or problem.experts.matrix.column_stride == 1:
+        return problem
+    experts = replace(problem.experts, layouts=tuple(layout.transposed for layout in problem.experts.layouts))
+    return replace(problem, x=problem.y, y=problem.x, experts=experts, transposed=True)
+
+
+def _suits_copy_engine(matrix: Matrix) -> bool:
+    return matrix.vectorized and matrix.column_stride == 1 and matrix.span > 0 and matrix.columns % 8 == 0
+
+
+def _suits_hopper(problem: Problem) -> bool:
+    matrix = problem.experts.matrix
+    if not (problem.hardware.family == "hopper" and has_gluon()) or problem.experts.mixed:
+        return False
+    return all(
+        map(_suits_copy_engine, (problem.x, problem.y, matrix if matrix.column_stride == 1 else matrix.transposed))
+    )
+
+
+def _hopper(problem: Problem) -> Config:
+    if not problem.wgrad:
+        # With few rows the time is that of reading the weights, and runs of 256 bytes stream best.
+        few_rows = tokens_per_expert(problem) <= DECODE_ROWS
+        return Config("hopper", 64, 128, 128, 4, 4) if few_rows else Config("hopper", 128, 256, 64, 8, 4)
+    wide_tiles = problem.experts.count * ceil_div(problem.y.columns, 128) * ceil_div(problem.x.columns, 256)
+    if problem.precise or wide_tiles < problem.hardware.compute_units:
+        return Config("hopper", 128, 128, 64, 8, 5, chunk=PRECISE_CHUNK if problem.precise else 0)
+    if problem.accumulate and problem.written.dtype == torch.float32:
+        return Config("hopper", 128, 256, 32, 8, 6)  # leaves room to stage half a tile
+    return Config("hopper", 128, 256, 32, 8, 8)
+
+
 def configure(problem: Problem) -> Config:
-    return _portable(problem)
+    problem = oriented(problem)
+    return _hopper(problem) if _suits_hopper(problem) else _portable(problem)

@@ -76,7 +76,8 @@ def _run(operands: Operands, request: Request, wgrad: bool) -> Tensor:
         y = torch.empty(x.shape[0], problem.y.columns, dtype=problem.y.dtype, device=problem.device)
     else:
         out = matrices if wgrad else y
-        inputs = {"x": x, "sizes": sizes if isinstance(sizes, Tensor) else (), "bias": () if bias is None else bias}
+        inputs: dict[str, Matrices] = {"x": x, "bias": () if bias is None else bias}
+        inputs["sizes"] = sizes if isinstance(sizes, Tensor) else ()
         inputs |= {"grad_output": y} if wgrad else {"weight": matrices}
         check_no_alias(out, not problem.experts.mixed, inputs)
         torch.autograd.graph.increment_version(out)  # autograd can't see a kernel's writes

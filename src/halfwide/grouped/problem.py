@@ -40,6 +40,8 @@ class Operands(NamedTuple):
 
 # What a route builds: (x, y, matrices, sizes, bias). It writes y or the matrices.
 Launch = Callable[[Tensor, Tensor, Matrices, Sizes, Tensor | None], None]
+# A bound Triton kernel: (x, y, the lowest of the matrices, their table or None, sizes, a bias or a ticket counter).
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor, Tensor | None], None]
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,8 @@ class Problem:
     device: torch.device  # meta when the plan is only being explained
 
     @property
-    def out_dtype(self) -> torch.dtype:
-        return self.experts.matrix.dtype if self.wgrad else self.y.dtype
+    def written(self) -> Matrix:
+        return self.experts.matrix if self.wgrad else self.y
 
     def __str__(self) -> str:
         flags = {
@@ -87,7 +89,7 @@ class Problem:
             "precise": self.precise,
         }
         shape = f"{self.experts.count} experts of {self.y.columns} x {self.x.columns}, up to {self.x.rows} tokens"
-        types = f"{self.x.dtype} -> {self.out_dtype}".replace("torch.", "")
+        types = f"{self.x.dtype} -> {self.written.dtype}".replace("torch.", "")
         return f"{', '.join([shape, types, *(name for name, on in flags.items() if on)])} on {self.hardware.arch}"
 
 

@@ -1,7 +1,6 @@
 """The `triton` route: launching our kernels. Triton is imported when the first plan for it is built."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -11,13 +10,11 @@ from halfwide.dispatch.launcher import ceil_div, make_launcher
 from halfwide.dispatch.toolchain import probe_triton, refuse_triton
 from halfwide.gemm.tiled import index_type, launch_options
 from halfwide.gemm.tiles import Config
-from halfwide.grouped.problem import Launch, Matrices, Problem, any_member
+from halfwide.grouped import configs, persistent
+from halfwide.grouped.problem import Kernel, Launch, Matrices, Problem
 from halfwide.grouped.sizes import Sizes
 
 MAX_DIMENSION = 2**30  # sizes and loop counters are 32-bit, with room to round up to a tile
-
-# (x, y, any of the matrices, their table or None, sizes, bias)
-Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor, Tensor | None], None]
 
 
 @dataclass(frozen=True)
@@ -99,32 +96,31 @@ def _portable(problem: Problem, config: Config) -> Kernel:
     return multiply
 
 
-def _with_roles_swapped(problem: Problem) -> Problem:
-    """The gradient of a transposed matrix is `x.T @ y`, and its rows are then the dense runs that stores want."""
-    experts = replace(problem.experts, layouts=tuple(layout.transposed for layout in problem.experts.layouts))
-    return replace(problem, x=problem.y, y=problem.x, experts=experts, transposed=True)
-
-
 def build(problem: Problem, config: Config) -> Launch:
-    experts, device = problem.experts, problem.device
-    swapped = problem.wgrad and experts.matrix.column_stride != 1
-    kernel = _portable(_with_roles_swapped(problem) if swapped else problem, config)
-    order = -1 if swapped or problem.transposed else 1
-
-    def table_of(matrices: Matrices) -> list[int]:
-        addresses = list(map(Tensor.data_ptr, matrices))
-        strides = [stride for member in matrices for stride in member.stride()[::order]] if experts.mixed else []
-        return addresses + strides
+    experts, device, oriented = problem.experts, problem.device, configs.oriented(problem)
+    kernel = (persistent.bind if config.kernel == "hopper" else _portable)(oriented, config)
+    swapped, draws_tickets = oriented is not problem, problem.wgrad and config.kernel == "hopper"
+    order = -1 if oriented.transposed else 1
 
     def launch(x: Tensor, y: Tensor, matrices: Matrices, sizes: Sizes, bias: Tensor | None) -> None:
-        table = None
-        if experts.stride is None and isinstance(sizes, Tensor):
-            table = upload(table_of(matrices), device)
-        elif experts.stride is None:
-            table = upload([*table_of(matrices), *sizes], device)
-            sizes = table[-experts.count :]
-        elif not isinstance(sizes, Tensor):
-            sizes = upload(sizes, device)
-        kernel(*((y, x) if swapped else (x, y)), any_member(matrices), table, sizes, bias)
+        # What the host knows goes over in one copy: the table, then the sizes, then the first ticket.
+        values: list[int] = []
+        if isinstance(matrices, Tensor):
+            lowest = matrices
+        else:
+            values += map(Tensor.data_ptr, matrices)
+            lowest = matrices[values.index(min(values))]
+            if experts.mixed:
+                values += [stride for member in matrices for stride in member.stride()[::order]]
+        table_length = len(values)
+        values += () if isinstance(sizes, Tensor) else sizes
+        values += [0] * draws_tickets
+        table = tickets = None
+        if values:
+            uploaded = upload(values, device)
+            table, tickets = uploaded if table_length else None, uploaded[-1:] if draws_tickets else None
+            sizes = sizes if isinstance(sizes, Tensor) else uploaded[table_length:]
+        assert isinstance(sizes, Tensor)
+        kernel(*((y, x) if swapped else (x, y)), lowest, table, sizes, tickets if problem.wgrad else bias)
 
     return launch

@@ -14,7 +14,7 @@ def die_order(program: tl.tensor, tiles: tl.tensor, DIES: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def tile_position(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor) -> tl.tuple:
+def tile_position(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, BAND: tl.constexpr = BAND) -> tl.tuple:
     """Walk the output in bands of BAND tile rows, so that tiles in flight share their operands in L2."""
     first = tile // (BAND * tiles_n) * BAND
     within = tile % (BAND * tiles_n)

@@ -9,12 +9,10 @@ powers of two, and widths such as 128 + 32 are what fills 132 multiprocessors ev
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from halfwide.gemm.kernels.common import store_result, tile_position
-
-copy_in = getattr(tma, "async_load", tma.async_copy_global_to_shared)  # renamed in Triton 3.8
+from halfwide.gemm.kernels.ring import advance, copy_in, new_barriers, product, zeros
 
 STRIP = gl.constexpr(32)  # columns stored at a time: 128 rows of them fit in the shared memory that the ring leaves
 
@@ -34,12 +32,6 @@ def _work_item(item: gl.tensor, sizes: gl.tuple, TILE: gl.constexpr) -> gl.tuple
 
 
 @gluon.jit
-def _advance(slot: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
-    wraps = slot == STAGES - 1
-    return gl.where(wraps, 0, slot + 1), gl.where(wraps, phase ^ 1, phase)
-
-
-@gluon.jit
 def _fetch(operands: gl.tuple, rings: gl.tuple, barriers: gl.tuple, sizes: gl.tuple, TILE: gl.constexpr) -> None:
     filled, drained = barriers
     # Waiting on the phase before a fresh barrier's returns at once: every slot starts out free.
@@ -56,42 +48,7 @@ def _fetch(operands: gl.tuple, rings: gl.tuple, barriers: gl.tuple, sizes: gl.tu
             copy_in(operands[1], at, arrived, rings[1].index(slot))
             if TILE.edge:
                 copy_in(operands[2], [column + TILE.columns, k], arrived, rings[2].index(slot))
-            slot, phase = _advance(slot, phase, TILE.stages)
-
-
-@gluon.jit
-def _zeros(ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
-    """An accumulator in the matrix instruction's layout: each warp owns whole rows, 16 at a time."""
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, COLUMNS, 16])
-    return gl.zeros((ROWS, COLUMNS), gl.float32, layout)
-
-
-@gluon.jit
-def _product(
-    rings: gl.tuple, barriers: gl.tuple, slot: gl.tensor, phase: gl.tensor, depth: gl.tensor, TILE: gl.constexpr
-) -> gl.tuple:
-    """Multiply the next `depth` steps of K. Without an edge, its accumulator is never used and costs nothing."""
-    filled, drained = barriers
-    main, edge = _zeros(TILE.rows, TILE.columns), _zeros(TILE.rows, TILE.edge or 16)
-    for done in range(0, depth, TILE.depth):
-        mbarrier.wait(filled.index(slot), phase)
-        left = rings[0].index(slot) if TILE.a_along_k else rings[0].index(slot).permute((1, 0))
-        right = rings[1].index(slot).permute((1, 0)) if TILE.b_along_k else rings[1].index(slot)
-        # This step's instructions stay in flight while the step before finishes and hands its slot back.
-        running = hopper.warpgroup_mma(left, right, main, is_async=True)
-        if TILE.edge:
-            beside = hopper.warpgroup_mma(left, rings[2].index(slot).permute((1, 0)), edge, is_async=True)
-            main, edge = hopper.warpgroup_mma_wait(2, deps=(running, beside))
-        else:
-            main = hopper.warpgroup_mma_wait(1, deps=(running,))
-        mbarrier.arrive(drained.index(gl.where(slot == 0, TILE.stages, slot) - 1), pred=done > 0)
-        slot, phase = _advance(slot, phase, TILE.stages)
-    if TILE.edge:
-        main, edge = hopper.warpgroup_mma_wait(0, deps=(main, edge))
-    else:
-        main = hopper.warpgroup_mma_wait(0, deps=(main,))
-    mbarrier.arrive(drained.index(gl.where(slot == 0, TILE.stages, slot) - 1))
-    return main, edge, slot, phase
+            slot, phase = advance(slot, phase, TILE.stages)
 
 
 @gluon.jit
@@ -123,14 +80,14 @@ def _compute(rings: gl.tuple, barriers: gl.tuple, sizes: gl.tuple, result: gl.tu
     for item in range(gl.program_id(0), items, gl.num_programs(0)):
         row, column, first, last = _work_item(item, sizes, TILE)
         if TILE.chunk and not TILE.split:
-            main, edge = _zeros(TILE.rows, TILE.columns), _zeros(TILE.rows, TILE.edge or 16)
+            main, edge = zeros(TILE.rows, TILE.columns), zeros(TILE.rows, TILE.edge or 16)
             for start in range(0, K, TILE.chunk):
                 depth = gl.minimum(K - start, TILE.chunk)
-                main_part, edge_part, slot, phase = _product(rings, barriers, slot, phase, depth, TILE)
+                main_part, edge_part, slot, phase = product(rings, barriers, slot, phase, depth, TILE)
                 main += main_part
                 edge += edge_part
         else:
-            main, edge, slot, phase = _product(rings, barriers, slot, phase, last - first, TILE)
+            main, edge, slot, phase = product(rings, barriers, slot, phase, last - first, TILE)
         above = first // TILE.chunk * M if TILE.split else 0  # each chunk has M rows of the output to itself
         _store(main, above + row, column, (above + M, N), result, TILE)
         if TILE.edge:
@@ -165,12 +122,7 @@ def matmul(
     """`a`, `b` and `b_edge` are copy-engine descriptors, which read zeros past the ends. K must not be 0."""
     operands = (a, b, b_edge) if TILE.edge else (a, b)
     rings = [_ring(operand, TILE.stages) for operand in operands]
-    filled = gl.allocate_shared_memory(gl.int64, [TILE.stages, 1], mbarrier.MBarrierLayout())
-    drained = gl.allocate_shared_memory(gl.int64, [TILE.stages, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(gl.constexpr(TILE.stages)):
-        mbarrier.init(filled.index(slot), count=1)
-        mbarrier.init(drained.index(slot), count=1)
-    barriers = (filled, drained)
+    barriers = new_barriers(gl.constexpr(TILE.stages))
     sizes = (M, gl.to_tensor(N), gl.to_tensor(K), items)
     result = (out, out_row_stride, bias, bias_stride, alpha, beta, scale, softcap)
     # One warp fetches, with the fewest registers allowed. That leaves 240 for each thread that multiplies.

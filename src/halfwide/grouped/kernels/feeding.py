@@ -1,0 +1,195 @@
+"""The warp that feeds a Hopper kernel. It walks the sizes, picks tiles, and runs ahead of the warps that multiply.
+
+With the first slot of each tile goes a note: how deep the tile is, where its result goes, and whose it is.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from halfwide.gemm.kernels.common import tile_position
+from halfwide.gemm.kernels.ring import advance, copy_in
+from halfwide.grouped.kernels.windows import matrix_at, rows_at
+
+NOTE_FIELDS = gl.constexpr(6)
+_ONE_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
+
+
+@gluon.jit
+def _write_note(pipe: gl.tuple, slot: gl.tensor, phase: gl.tensor, fields: gl.tuple) -> None:
+    mbarrier.wait(pipe[1][1].index(slot), phase)
+    for field in gl.static_range(len(fields)):
+        pipe[2].index(slot * NOTE_FIELDS + field).store(gl.full([1], fields[field], gl.int32, _ONE_WARP))
+
+
+@gluon.jit
+def _field(notes: gl.shared_memory_descriptor, at: gl.tensor) -> gl.tensor:
+    return gl.sum(notes.index(at).load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
+
+
+@gluon.jit
+def read_note(pipe: gl.tuple, slot: gl.tensor, phase: gl.tensor) -> gl.tuple:
+    """The next tile's depth, which is 0 after the last; its result's first cell; and its expert, or -1."""
+    mbarrier.wait(pipe[1][0].index(slot), phase)
+    notes, at = pipe[2], slot * NOTE_FIELDS
+    cell = _field(notes, at + 1), _field(notes, at + 2), _field(notes, at + 3), _field(notes, at + 4)
+    return _field(notes, at), cell, _field(notes, at + 5)
+
+
+@gluon.jit
+def _finish(pipe: gl.tuple, slot: gl.tensor, phase: gl.tensor) -> None:
+    _write_note(pipe, slot, phase, (0,))
+    mbarrier.arrive(pipe[1][0].index(slot))
+
+
+@gluon.jit
+def _fetch(
+    operands: gl.tuple, cells: gl.tuple, pipe: gl.tuple, slot: gl.tensor, phase: gl.tensor, TILE: gl.constexpr
+) -> gl.tuple:
+    filled, drained = pipe[1]
+    mbarrier.wait(drained.index(slot), phase)
+    mbarrier.expect(filled.index(slot), (TILE.rows + TILE.columns) * TILE.depth * 2)
+    for side in gl.static_range(2):
+        target = pipe[0][side].index(slot).reshape(operands[side].block_type.shape)
+        copy_in(operands[side], cells[side], filled.index(slot), target)
+    return advance(slot, phase, TILE.stages)
+
+
+@gluon.jit
+def _count(sizes: gl.tensor, expert: gl.tensor, rows_left: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
+    """An expert's rows, whatever `sizes` holds. The group after the last expert takes all that are left."""
+    asked = gl.load(sizes + expert.to(gl.int64) * TILE.sizes_stride, expert < TILE.experts, other=rows_left)
+    return gl.minimum(gl.maximum(asked, 0), rows_left).to(gl.int32)
+
+
+@gluon.jit
+def _offset(matrices: gl.tuple, expert: gl.tensor) -> gl.tensor:
+    """Bytes from the lowest matrix to an expert's."""
+    if matrices[1] is None:
+        offset = (matrices[0] + expert.to(gl.int64) * matrices[2]).to(gl.int64)
+    else:
+        offset = gl.load(matrices[1] + expert)
+    return offset - matrices[0].to(gl.int64)
+
+
+@gluon.jit
+def feed_products(
+    operands: gl.tuple,
+    pipe: gl.tuple,
+    matrices: gl.tuple,
+    sizes: gl.tensor,
+    tokens: gl.tensor,
+    N: gl.tensor,
+    K: gl.tensor,
+    TILE: gl.constexpr,
+) -> None:
+    """All tiles cost the same, so the programs simply take turns."""
+    # Waiting on the phase before a fresh barrier's returns at once: every slot starts out free.
+    slot, phase = gl.to_tensor(0), gl.to_tensor(1)
+    tile, start, tiles_n = gl.program_id(0), gl.to_tensor(0), gl.cdiv(N, TILE.columns)
+    for group in range(TILE.experts + 1):
+        count = _count(sizes, group, tokens - start, TILE)
+        tiles_m = gl.cdiv(count, TILE.rows)
+        while tile < tiles_m * tiles_n:
+            tile_m, tile_n = tile_position(tile, tiles_m, tiles_n, TILE.band)
+            row, column = tile_m * TILE.rows, tile_n * TILE.columns
+            # The rows past the last group take one step, in which both windows show nothing but zeros.
+            is_expert = group < TILE.experts
+            offset = gl.where(is_expert, _offset(matrices, gl.minimum(group, TILE.experts - 1)), -1)
+            depth, shown = gl.where(is_expert, K, 1), gl.where(is_expert, count, 0)
+            _write_note(
+                pipe, slot, phase, (depth,) + rows_at(start, count, row, column) + (gl.where(is_expert, group, -1),)
+            )
+            for k in range(0, depth, TILE.depth):
+                weight = matrix_at(offset, column, k) if TILE.b_along_k else matrix_at(offset, k, column)
+                slot, phase = _fetch(operands, (rows_at(start, shown, row, k), weight), pipe, slot, phase, TILE)
+            tile += gl.num_programs(0)
+        tile -= tiles_m * tiles_n
+        start += count
+    _finish(pipe, slot, phase)
+
+
+@gluon.jit
+def _census(sizes: gl.tensor, tokens: gl.tensor, mean: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
+    """How many experts have work, and how many of them have more rows than `mean`."""
+    busy, heavy, used = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0).to(gl.int64)
+    for first in range(0, TILE.experts, 128):
+        experts = first + gl.arange(0, 128, gl.BlockedLayout([4], [32], [1], [0]))
+        asked = gl.load(sizes + experts.to(gl.int64) * TILE.sizes_stride, experts < TILE.experts, other=0)
+        asked = gl.minimum(gl.maximum(asked, 0), tokens).to(gl.int64)
+        ends = used + gl.associative_scan(asked, 0, _add)
+        counts = gl.minimum(ends, tokens) - gl.minimum(ends - asked, tokens)
+        busy += gl.sum(((counts >= TILE.fewest_rows) & (experts < TILE.experts)).to(gl.int32), 0)
+        heavy += gl.sum((counts > mean).to(gl.int32), 0)
+        used += gl.sum(asked, 0)
+    return busy, heavy
+
+
+@gluon.jit
+def _add(first: gl.tensor, second: gl.tensor) -> gl.tensor:
+    return first + second
+
+
+@gluon.jit
+def _seek(
+    cursor: gl.tuple,
+    rank: gl.tensor,
+    least: gl.tensor,
+    most: gl.tensor,
+    sizes: gl.tensor,
+    tokens: gl.tensor,
+    TILE: gl.constexpr,
+) -> gl.tuple:
+    """Move on to the expert that has `rank` among those of `least` to `most` rows."""
+    expert, start, count, reached = cursor
+    while (reached < rank) & (expert < TILE.experts - 1):
+        expert += 1
+        start += count
+        count = _count(sizes, expert, tokens - start, TILE)
+        reached += ((least <= count) & (count <= most)).to(gl.int32)
+    return expert, start, count, reached
+
+
+@gluon.jit
+def feed_weight_gradients(
+    operands: gl.tuple,
+    pipe: gl.tuple,
+    matrices: gl.tuple,
+    sizes: gl.tensor,
+    tickets: gl.tensor,
+    tokens: gl.tensor,
+    N: gl.tensor,
+    K: gl.tensor,
+    TILE: gl.constexpr,
+) -> None:
+    """Tiles cost as unevenly as the sizes are, so programs draw tickets for them.
+
+    An expert with few rows waits for memory, and one with many for the tensor cores. Tickets deal out the tiles of
+    the light and of the heavy experts side by side, so that both are busy at once.
+    """
+    slot, phase = gl.to_tensor(0), gl.to_tensor(1)
+    tiles_m, tiles_n = gl.cdiv(N, TILE.rows), gl.cdiv(K, TILE.columns)
+    tiles, mean = tiles_m * tiles_n, tokens // TILE.experts
+    busy, heavy = _census(sizes, tokens, mean, TILE)
+    heavy_cursor = gl.to_tensor(-1), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(-1)
+    light_cursor = gl.to_tensor(-1), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(-1)
+    ticket = gl.program_id(0)
+    while ticket < busy * tiles:
+        # Of every `busy` tickets, `heavy` go to heavy experts, evenly spread.
+        turn = ticket % busy
+        heavy_before = ticket // busy * heavy + turn * heavy // busy
+        if (turn + 1) * heavy // busy > turn * heavy // busy:
+            heavy_cursor = _seek(heavy_cursor, heavy_before // tiles, mean + 1, tokens, sizes, tokens, TILE)
+            expert, start, count, tile = heavy_cursor[0], heavy_cursor[1], heavy_cursor[2], heavy_before % tiles
+        else:
+            tile = ticket - heavy_before
+            light_cursor = _seek(light_cursor, tile // tiles, gl.to_tensor(TILE.fewest_rows), mean, sizes, tokens, TILE)
+            expert, start, count, tile = light_cursor[0], light_cursor[1], light_cursor[2], tile % tiles
+        tile_m, tile_n = tile_position(tile, tiles_m, tiles_n, TILE.band)
+        row, column, depth = tile_m * TILE.rows, tile_n * TILE.columns, gl.maximum(count, 1)
+        _write_note(pipe, slot, phase, (depth,) + matrix_at(_offset(matrices, expert), row, column) + (expert,))
+        for done in range(0, depth, TILE.depth):
+            cells = rows_at(start, count, done, row), rows_at(start, count, done, column)
+            slot, phase = _fetch(operands, cells, pipe, slot, phase, TILE)
+        ticket = gl.num_programs(0) + gl.atomic_add(tickets, 1, sem="relaxed").to(gl.int32)
+    _finish(pipe, slot, phase)
