@@ -6,6 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import halfwide as hw
+from halfwide.grouped.ops import COMPILES_LISTS
 from tests.support.checks import rand, runs_on
 
 pytestmark = pytest.mark.usefixtures("stock_torch")
@@ -52,6 +53,7 @@ def test_a_product_matches_eager_both_ways(listed, dtype, out_dtype, backend, de
 
 
 @pytest.mark.parametrize("form", ["stacked", "separate", "views made inside", "views passed in"])
+@torch.compiler.config.patch(force_disable_caches=True)  # the cache's key ignores which inputs share a storage
 def test_accumulating_survives_compilation(form, device):
     """Inductor deletes a call whose mutation is not declared."""
     x, _, _, grad = operands(device)
@@ -59,7 +61,7 @@ def test_accumulating_survives_compilation(form, device):
     views = [buffer[3], buffer[2], buffer[1]]
     out = {"stacked": buffer[1:], "separate": [view.clone() for view in views]}.get(form, views)
 
-    @torch.compile(fullgraph=True)
+    @torch.compile(fullgraph=COMPILES_LISTS or form == "stacked")
     def accumulate(grad, x, sizes, out):
         hw.grouped_wgrad(grad, x, sizes, out=[out[3], out[2], out[1]] if form == "views made inside" else out)
 

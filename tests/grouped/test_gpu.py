@@ -10,6 +10,7 @@ from halfwide.cli.bag_verdicts import bits
 from halfwide.cli.expert_cases import ALIGNED, ODD, OPS, UNEVEN, add_wgrad, forward
 from halfwide.cli.expert_operands import make, run
 from halfwide.gemm.reference import relative_error
+from halfwide.grouped.ops import COMPILES_LISTS
 from tests.support.checks import moved, no_waiting, rand, runs_on
 from tests.support.experts import check_operands
 
@@ -136,7 +137,9 @@ def test_reduce_overhead(storage):
     step = Step(ALIGNED, storage)
     for tensor in [step.main_grad] if storage == "stacked" else step.main_grad:
         torch._dynamo.mark_static_address(tensor)
-    compiled = torch.compile(lambda sizes: step(sizes), mode="reduce-overhead", fullgraph=True)
+    compiled = torch.compile(
+        lambda sizes: step(sizes), mode="reduce-overhead", fullgraph=COMPILES_LISTS or storage == "stacked"
+    )
     with runs_on("triton"):
         for turn in range(5):
             sizes = torch.tensor(UNEVEN, device="cuda").roll(turn)

@@ -13,7 +13,7 @@ from halfwide.dispatch.options import active
 from halfwide.gemm.api import autocasting, check_tensor
 from halfwide.gemm.problem import HALF_TYPES
 from halfwide.grouped import checkpoint, full_precision, main_grad
-from halfwide.grouped.api import grouped_mm
+from halfwide.grouped.api import grouped_mm, stack
 from halfwide.grouped.problem import MAX_EXPERTS, Operands, Request
 from halfwide.grouped.sizes import Sizes, as_sizes
 
@@ -48,13 +48,6 @@ def _check_buffer(name: str, buffer: Tensor | None, x: Tensor, columns: int, dty
         raise ValueError("{} must be {} of {} on {}, got {} of {} on {}".format(name, *wanted, *given))
     if buffer.requires_grad:
         raise ValueError(f"{name} must not require a gradient; pass {name}.detach()")
-
-
-def _stack(biases: list[Tensor]) -> Tensor:
-    if not autocasting(biases[0]):
-        return torch.stack(biases)
-    with torch.autocast(biases[0].device.type, enabled=False):  # the CPU's refuses the other 16-bit type
-        return torch.stack(biases)
 
 
 def _outside_graph(*arguments: Any) -> Any:
@@ -260,7 +253,7 @@ class GroupedLinear(torch.nn.Module):
         bias = None
         if self.apply_bias:
             biases = self._tensors("bias")
-            bias = biases[0] if self.single_grouped_bias else _stack(biases)
+            bias = biases[0] if self.single_grouped_bias else stack(biases)
 
         stacked, fused, delayed = self.single_grouped_weight, self.fuse_wgrad_accumulation, self.delay_wgrad_compute
         weight = weights[0] if stacked else weights

@@ -28,6 +28,7 @@ from halfwide.grouped.routes import GROUPED_MM, GROUPED_WGRAD
 from halfwide.grouped.sizes import checked
 
 _OPS = {False: GROUPED_MM, True: GROUPED_WGRAD}
+COMPILES_LISTS = torch.__version__ >= "2.13"  # of outputs
 _kind = operator.attrgetter("shape", "dtype", "device")
 
 
@@ -140,9 +141,16 @@ def multiply(operands: Operands, request: Request) -> Tensor:
     return operands.y
 
 
+def _outside_graph(operands: Operands, request: Request) -> None:
+    reason = "before torch 2.13, Inductor writes views of one buffer back to the wrong place; pass out stacked"
+    torch.compiler.disable(write_wgrad, reason=reason)(operands, request)
+
+
 def write_wgrad(operands: Operands, request: Request) -> None:
     """Write or add `y.T @ x`, over each expert's rows, to its matrix."""
     if library.unobserved(operands.x, any_member(operands.matrices)):
         _run(operands, request, True)
+    elif not (COMPILES_LISTS or isinstance(operands.matrices, Tensor)) and torch.compiler.is_dynamo_compiling():
+        _outside_graph(operands, request)
     else:
         _grouped_wgrad(*_flattened(operands), *request)
