@@ -10,14 +10,15 @@ JOBS ?= 2
 NEWEST_TRITON := 3.9.0
 FBGEMM := 1.8.0
 MEGATRON := 0.19.2
+VLLM := 0.33.0
 
-.PHONY: demo test lint test-interpreter test-simulator test-newest-triton test-fbgemm test-megatron
+.PHONY: demo test lint test-interpreter test-simulator test-newest-triton test-fbgemm test-megatron test-vllm
 
 demo: .venv/plot.ready
 	$(RUN) halfwide demo
 
 test: lint test-interpreter
-	$(RUN) pytest -q -n $(JOBS) -m "not interpreter and not simulator and not fbgemm and not megatron"
+	$(RUN) pytest -q -n $(JOBS) -m "not interpreter and not simulator and not fbgemm and not megatron and not vllm"
 
 lint: .venv/test.ready
 	$(RUN) ruff check .
@@ -53,6 +54,13 @@ test-megatron: .venv/megatron-$(MEGATRON)/megatron
 
 .venv/megatron-%/megatron: | .venv/test.ready
 	$(RUN) pip install --quiet --no-deps --ignore-requires-python --target $(@D) megatron-core==$*
+
+# The plugin under the real vLLM's Python files, on the CPU. vLLM finds it by the entry point in the environment.
+test-vllm: .venv/vllm-$(VLLM)/vllm
+	PYTHONPATH=$(<D) $(RUN) pytest -q -m vllm tests/vllm
+
+.venv/vllm-%/vllm: tests/vllm/requirements.txt | .venv/test.ready
+	$(RUN) tests.vllm.install $* $(@D)
 
 .venv/%.ready: pyproject.toml scripts/make_venv.py
 	$(PYTHON) scripts/make_venv.py $*

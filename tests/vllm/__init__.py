@@ -1,0 +1,1 @@
+"""The vLLM plugin. Tests marked `vllm` run under the real wheel, on the CPU."""
