@@ -10,6 +10,9 @@ from halfwide.embedding.bounds import BoundsWarning
 from halfwide.gemm.api import linear, mm
 from halfwide.grouped.api import grouped_mm, grouped_wgrad
 from halfwide.head.api import logits
+from halfwide.head.lora import LoRA
+from halfwide.head.losses import cross_entropy, logprobs, token_statistics
+from halfwide.head.statistics import TokenStatistics
 from halfwide.saved_trace import save_trace
 
 __version__ = "0.1.0"
@@ -17,17 +20,22 @@ __all__ = [
     "BoundsWarning",
     "Call",
     "FallbackWarning",
+    "LoRA",
     "RouteError",
+    "TokenStatistics",
     "TuningWarning",
+    "cross_entropy",
     "explain",
     "grouped_mm",
     "grouped_wgrad",
     "linear",
     "logits",
+    "logprobs",
     "mm",
     "nn",
     "optim",
     "options",
     "save_trace",
+    "token_statistics",
     "trace",
 ]

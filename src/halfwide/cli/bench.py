@@ -10,9 +10,16 @@ from typing import Annotated, Any
 import typer
 
 from halfwide import hardware
-from halfwide.cli import bag_measure, expert_measure, measure, output, peers, plot, workloads
+from halfwide.cli import bag_measure, expert_measure, logprob_measure, measure, output, peers, plot, workloads
 
 REPORT_VERSION = 1
+_SECTIONS: dict[str, Any] = {"logprobs": logprob_measure, "experts": expert_measure, "bags": bag_measure}
+
+
+def _rows(report: dict[str, Any]) -> list[dict[str, Any]]:
+    tables = [*report["suites"].values(), report["logprobs"], report["bags"]]
+    tables += report["experts"]["parts"].values() if report["experts"] else []
+    return [row for table in tables if table for row in table["rows"]]
 
 
 def _run(names: list[str] | None, small: bool) -> dict[str, Any]:
@@ -31,12 +38,13 @@ def _run(names: list[str] | None, small: bool) -> dict[str, Any]:
             summary = {"geomean": statistics.geometric_mean(speedups), "worst": min(speedups)}
             suites[name] = {"title": suite.title, **summary, "rows": rows}
     host = measure.host_times(device) if suites else []
-    wanted = names or workloads.UNTUNED
-    experts = expert_measure.run(device, small, limits, skipped) if workloads.EXPERTS in wanted else None
-    bags = bag_measure.run(device, small, limits, skipped) if workloads.BAGS in wanted else None
-    if not (suites or (experts and experts["parts"]) or (bags and bags["rows"])):
+    sections = {
+        name: _SECTIONS[name].run(device, small, limits, skipped) if not names or name in names else None
+        for name in workloads.UNTUNED
+    }
+    results = {"ceilings": limits, "suites": suites, "skipped": skipped, "host": host, **sections}
+    if not _rows(results):
         raise ValueError("no shape fits in this device's free memory; try --small")
-    results = {"ceilings": limits, "suites": suites, "skipped": skipped, "host": host, "experts": experts, "bags": bags}
     return {"version": REPORT_VERSION} | output.environment() | results
 
 
@@ -62,10 +70,9 @@ def _print(report: dict[str, Any]) -> None:
                 for row in suite["rows"]
             ],
         )
-    if report["experts"]:
-        expert_measure.print_report(report["experts"])
-    if report["bags"]:
-        bag_measure.print_report(report["bags"])
+    for name, section in _SECTIONS.items():
+        if report[name]:
+            section.print_report(report[name])
     if report["host"]:
         output.print_table(
             "Host time a call",
@@ -103,7 +110,5 @@ def bench(
         output.messages.print(f"Saved {save} and {save.with_suffix('.png')}")
     else:
         output.messages.print(f"Saved {save}. The plot needs matplotlib: pip install matplotlib")
-    sections = [*report["suites"].values(), *filter(None, [report["bags"]])]
-    sections += report["experts"]["parts"].values() if report["experts"] else []
-    if not all(row["right"] for section in sections for row in section["rows"]):
+    if not all(row["right"] for row in _rows(report)):
         raise typer.Exit(1)

@@ -91,6 +91,17 @@ def compare(hidden: Tensor, weight: Tensor) -> list[dict[str, Any]]:
     return [row | {"microseconds": times[str(row["way"])]} for row in rows]
 
 
+def compare_sampled(hidden: Tensor, weight: Tensor) -> dict[str, float]:
+    """The largest error in the log-probs of sampled tokens, as a trainer would score them."""
+    exact = reference.product(hidden, weight.t()).log_softmax(1)
+    targets = torch.multinomial(exact.exp().cpu(), 1, generator=torch.Generator().manual_seed(0)).to(hidden.device)
+    found = {
+        "16-bit logits": (hidden @ weight.t()).double().log_softmax(1).gather(1, targets),
+        "halfwide.logprobs": hw.logprobs(hidden, weight, targets[:, 0])[:, None],
+    }
+    return {name: float((values - exact.gather(1, targets)).abs().max()) for name, values in found.items()}
+
+
 def demo(
     model: Annotated[str | None, typer.Option(help="A transformers checkpoint, by hub name or folder.")] = None,
     save: Annotated[Path | None, typer.Option(help="Also write the head and its inputs to this new file.")] = None,
@@ -107,12 +118,14 @@ def demo(
         hidden, weight = _model_head(model, device) if model else _saved_head(load) if load else _random_head()
         if save:
             torch.save({"version": SAVED_HEAD_VERSION, "hidden": hidden.cpu(), "weight": weight.cpu()}, save)
-        rows = compare(hidden.to(device), weight.to(device))
+        hidden, weight = hidden.to(device), weight.to(device)
+        rows, sampled = compare(hidden, weight), compare_sampled(hidden, weight)
     report = output.environment() | {
         "head": str(model or load or "random weights"),
         "tokens": len(hidden),
         "shape": list(weight.shape),
         "ways": rows,
+        "max_sampled_logprob_error": sampled,
     }
     if as_json:
         output.print_json(report)
@@ -131,4 +144,6 @@ def demo(
             for row in rows
         ],
     )
+    errors = "; ".join(f"{name}, {error:.1e}" for name, error in sampled.items())
+    output.console.print(f"Largest error in the log-probs of sampled tokens: {errors}.")
     output.console.print(f"halfwide took the {rows[-1]['route']} route: {rows[-1]['why']}.")

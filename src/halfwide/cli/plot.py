@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from halfwide.cli.output import describe_environment
+from halfwide.cli.output import describe_environment, mebibytes, microseconds
 
 
 def _draw(axes: Any, suite: dict[str, Any]) -> None:
@@ -61,10 +61,24 @@ def _draw_experts(axes: Any, part: dict[str, Any]) -> None:
     _draw_times(axes, part["title"], rows, series | {"floor": [row["floor_microseconds"] for row in rows]})
 
 
+def _draw_loss(axes: Any, row: dict[str, Any]) -> None:
+    ways = {name: way for name, way in row["ways"].items() if "ten times" not in name}
+    colors = ["C0" if name.startswith("halfwide") else "C7" for name in ways]
+    bars = axes.barh(list(ways), [way["step"] / 1000 for way in ways.values()], color=colors)
+    labels = [f" {microseconds(way['step'])}  {mebibytes(way['peak_bytes'])}" for way in ways.values()]
+    axes.bar_label(bars, labels, fontsize=8)
+    axes.invert_yaxis()
+    axes.margins(x=0.5)
+    axes.set_title(f"Loss of {row['workload']}, forward and backward")
+    axes.set_xlabel("ms")
+    axes.spines[["top", "right"]].set_visible(False)
+
+
 def save(report: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     panels: list[tuple[Callable[[Any, Any], None], Any]] = [(_draw, suite) for suite in report["suites"].values()]
+    panels += [(_draw_loss, row) for row in report["logprobs"]["rows"][:1]] if report.get("logprobs") else []
     if report.get("experts") and "accumulate" in report["experts"]["parts"]:
         panels.append((_draw_experts, report["experts"]["parts"]["accumulate"]))
     panels += [(_draw_bags, report["bags"])] if report.get("bags") else []

@@ -64,6 +64,11 @@ def device_microseconds(rivals: Rivals[Name], device: torch.device, seconds: flo
     return _medians(turns, measure(turns))
 
 
+def once_microseconds(call: Callable[[], object], device: torch.device) -> float:
+    """For a call that is warm already, and so long that one run will do."""
+    return _on_gpu([call], device)[0] if device.type == "cuda" else _on_host(call)
+
+
 def _queued(call: Callable[[], object], device: torch.device) -> float:
     """Hold the device until the host has queued every call, however slow the host is."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -7,6 +7,7 @@ only on the address and on what the plan fixes, and both weights and the allocat
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,7 +17,23 @@ Describer = Callable[[torch.Tensor], Any]  # wraps a tensor in one of Triton's d
 
 MAX_ENCODINGS = 16384  # about 600 bytes each
 
-_encodings: dict[tuple[Describer, int], list[Any]] = {}
+_encodings: dict[tuple[Any, ...], list[Any]] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    """Describes a matrix with dense rows, whatever its shape, to be moved in blocks of `rows` x `columns`."""
+
+    rows: int
+    columns: int
+
+    def __call__(self, matrix: torch.Tensor) -> Any:
+        from triton.experimental.gluon import language as gl
+        from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+        pitch = matrix.stride(0) if len(matrix) > 1 else matrix.shape[1]  # that of a lone row may be anything
+        layout = gl.NVMMASharedLayout(128, 8 * matrix.itemsize)
+        return TensorDescriptor(matrix, list(matrix.shape), [pitch, 1], [self.rows, self.columns], layout)
 
 
 def bind_context(device: torch.device) -> None:
@@ -53,7 +70,7 @@ def pre_encoded(binary: Any, describers: Sequence[Describer]) -> tuple[Any, Call
     def encode(arguments: Sequence[Any]) -> list[Any]:
         encoded: list[Any] = []
         for describer, layout, tensor in zip(describers, layouts, arguments, strict=False):
-            key = describer, tensor.data_ptr()
+            key = describer, tensor.data_ptr(), type(describer) is Fitted and (tensor.shape, tensor.stride())
             fields = _encodings.get(key)
             if fields is None:
                 if len(_encodings) >= MAX_ENCODINGS:

@@ -12,6 +12,7 @@ from halfwide import hardware
 ROUTE_NAMES = ("triton", "blas", "widen", "torch")
 ROUTES_OF_OP = {
     "mm": ("triton", "blas", "widen"),
+    "logprobs": ("triton", "torch"),
     "grouped_mm": ("triton", "blas", "torch"),
     "grouped_wgrad": ("triton", "blas", "torch"),
     "embedding_forward": ("triton", "torch"),

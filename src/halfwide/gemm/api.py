@@ -41,7 +41,7 @@ def autocasting(tensor: Tensor) -> bool:
     return _any_autocast() and not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
 
 
-def _autocast(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def autocast(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """A 16-bit `b` sets the type, so that a weight is never copied or rounded again. Otherwise autocast does."""
     if not (autocasting(a) and a.dtype in OUTPUT_TYPES and b.dtype in OUTPUT_TYPES):
         return a, b
@@ -73,7 +73,7 @@ def mm(
     if type(alpha) is not float or type(beta) is not float:
         alpha, beta = as_float("alpha", alpha), as_float("beta", beta)
     if _any_autocast():
-        a, b = _autocast(a, b)
+        a, b = autocast(a, b)
     if out is None:
         return product(a, b, bias, Request(out_dtype, False, precise, batch_invariant, active.token, alpha, beta))
 
@@ -88,7 +88,7 @@ def mm(
 def project(x: Tensor, weight: Tensor, bias: Tensor | None, request: Request) -> Tensor:
     """Apply a weight to the last dimension of `x`."""
     if _any_autocast():
-        x, weight = _autocast(x, weight)
+        x, weight = autocast(x, weight)
     if x.dim() == 2:
         return product(x, weight, bias, request)
     if x.dim() == 0:

@@ -22,7 +22,7 @@ def _problem(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, requ
     return describe(a, b, bias, out, request, hardware.to_plan_for(a.device, decode(request.options).target))
 
 
-def run(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: Request) -> Tensor:
+def run(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: Request, traced: bool = True) -> Tensor:
     """The body of both operators. On a plan's second use, this is all the Python that a call costs."""
     key = (
         "mm",
@@ -47,7 +47,7 @@ def run(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: 
         result = None
     if result is None:  # outside the handler, whose traceback holds the buffers that were allocated
         result = launch(a, b, bias, out, request)
-    if open_traces:
+    if open_traces and traced:
         record(call)
     return result
 

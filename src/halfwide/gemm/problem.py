@@ -63,6 +63,11 @@ class Matrix:
         return self.aligned and inner == 1 and outer * self.dtype.itemsize % 16 == 0
 
     @property
+    def suits_copy_engine(self) -> bool:
+        """Hopper's copy engine can read and write it by rows."""
+        return self.vectorized and self.column_stride == 1 and self.span > 0 and self.columns % 8 == 0
+
+    @property
     def far_apart(self) -> bool:
         """Its rows lie so far apart that an offset within one of the vendor's tiles can pass 32 bits."""
         return max(self.row_stride, self.column_stride) >= 2**22 and self.span >= 2**29
@@ -151,6 +156,10 @@ def matrix_of(tensor: Tensor, transpose: bool = False) -> Matrix:
         rows, columns, row_stride, column_stride = columns, rows, column_stride, row_stride
     start = tensor.storage_offset() * tensor.itemsize if tensor.is_meta else tensor.data_ptr()
     return Matrix(rows, columns, row_stride, column_stride, tensor.dtype, start % 16 == 0)
+
+
+def rounded_rows(rows: int) -> int:
+    return rows and 1 << (rows - 1).bit_length()
 
 
 def overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:

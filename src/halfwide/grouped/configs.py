@@ -7,7 +7,7 @@ import torch
 from halfwide.dispatch.launcher import ceil_div
 from halfwide.dispatch.toolchain import has_gluon
 from halfwide.gemm.configs import PRECISE_CHUNK, has_registers
-from halfwide.gemm.problem import DECODE_ROWS, Matrix
+from halfwide.gemm.problem import DECODE_ROWS
 from halfwide.gemm.tiles import Config, portable, tiles_for
 from halfwide.grouped.problem import Problem
 
@@ -36,17 +36,12 @@ def oriented(problem: Problem) -> Problem:
     return replace(problem, x=problem.y, y=problem.x, experts=experts, transposed=True)
 
 
-def _suits_copy_engine(matrix: Matrix) -> bool:
-    return matrix.vectorized and matrix.column_stride == 1 and matrix.span > 0 and matrix.columns % 8 == 0
-
-
 def _suits_hopper(problem: Problem) -> bool:
     matrix = problem.experts.matrix
     if not (problem.hardware.family == "hopper" and has_gluon()) or problem.experts.mixed:
         return False
-    return all(
-        map(_suits_copy_engine, (problem.x, problem.y, matrix if matrix.column_stride == 1 else matrix.transposed))
-    )
+    dense = matrix if matrix.column_stride == 1 else matrix.transposed
+    return all(operand.suits_copy_engine for operand in (problem.x, problem.y, dense))
 
 
 def _hopper(problem: Problem) -> Config:

@@ -1,6 +1,5 @@
 """Weight gradients that go around autograd: into each weight's `main_grad`, at once or when they are asked for."""
 
-import functools
 import itertools
 from collections import deque
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from halfwide.gemm.main_grad import buffer_of, dummy_gradient, missing_buffer
 from halfwide.gemm.problem import HALF_TYPES
 from halfwide.grouped import full_precision, ops
 from halfwide.grouped.api import autocast
@@ -72,16 +72,10 @@ def _without_frozen_experts(work: Work) -> tuple[Tensor, Tensor, Sizes]:
 
 
 def _main_grad(weight: Any, job: Job) -> Tensor:
-    """Fetched when it is written: wrappers move their buffers between passes, and Megatron's FSDP makes them late."""
-    if hasattr(weight, "__fsdp_param__"):
-        weight.main_grad = weight.get_main_grad()
-    buffer = getattr(weight, "main_grad", None)
-    if not isinstance(buffer, Tensor):
+    buffer = buffer_of(weight)
+    if buffer is None:
         name = "weight" if job.stacked else f"weight{[other is weight for other in job.weights].index(True)}"
-        raise RuntimeError(
-            f"fuse_wgrad_accumulation adds to each weight's main_grad, and {name} has none; "
-            f"set {name}.main_grad = torch.zeros_like({name}, dtype=torch.float32) before the backward pass"
-        )
+        raise missing_buffer("fuse_wgrad_accumulation", name)
     return buffer
 
 
@@ -111,24 +105,6 @@ def _fresh_gradients(work: Work) -> Sequence[Tensor | None]:
     return [out] if job.stacked else [one if wanted else None for one, wanted in zip(out, trained, strict=True)]
 
 
-@functools.lru_cache(maxsize=32)
-def _shared_dummy(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.zeros(shape, dtype=dtype, device=device)
-
-
-def _dummy_gradient(weight: Any, stacked: bool) -> Tensor | None:
-    """Megatron's DDP wants a gradient on each weight, and is told by a flag not to add it."""
-    if not hasattr(weight, "grad_added_to_main_grad"):
-        return None
-    weight.grad_added_to_main_grad = True
-    if getattr(weight, "zero_out_wgrad", False):  # another use's gradient is added to this one, so it can't be shared
-        zero: Tensor = weight.new_zeros(()).expand_as(weight)
-        return zero
-    if stacked:  # a dense one would be as large as all the experts together
-        return torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device, layout=torch.sparse_coo)
-    return _shared_dummy(weight.shape, weight.dtype, weight.device).detach()  # autograd copies any but a new alias
-
-
 def _weight_gradients(work: Work) -> Sequence[Tensor | None]:
     """Do or queue the work, and return what autograd is to see of it."""
     job = work.job
@@ -142,7 +118,7 @@ def _weight_gradients(work: Work) -> Sequence[Tensor | None]:
         _add_to_main_grad(work)
     else:
         return _fresh_gradients(work)
-    dummies = [_dummy_gradient(w, job.stacked) if on else None for w, on in zip(job.weights, wanted, strict=True)]
+    dummies = [dummy_gradient(w, job.stacked) if on else None for w, on in zip(job.weights, wanted, strict=True)]
     if job.queue is None:
         return dummies
     # An earlier microbatch's dummy may still be waiting for its hook, and autograd would add this one to it.
@@ -159,7 +135,7 @@ def finish(delayed: Delayed) -> None:
     if work.job.fused:
         _add_to_main_grad(work)
         for weight in _trained_weights(work):  # an earlier microbatch's hook may have taken the flag and the dummy
-            dummy = _dummy_gradient(weight, work.job.stacked)
+            dummy = dummy_gradient(weight, work.job.stacked)
             if dummy is not None and weight.grad is None:
                 weight.grad = dummy.contiguous() if dummy.layout is torch.strided else dummy
         return

@@ -13,6 +13,7 @@ from halfwide.dispatch import library, plans, toolchain
 from halfwide.dispatch.launcher import tensor_key
 from halfwide.dispatch.options import decode
 from halfwide.dispatch.trace import Call, open_traces, record
+from halfwide.gemm.problem import rounded_rows
 from halfwide.grouped.aliasing import check_no_alias
 from halfwide.grouped.problem import (
     Matrices,
@@ -21,7 +22,6 @@ from halfwide.grouped.problem import (
     Request,
     any_member,
     describe,
-    rounded_tokens,
     validate,
 )
 from halfwide.grouped.routes import GROUPED_MM, GROUPED_WGRAD
@@ -54,7 +54,7 @@ def _plan(operands: Operands, request: Request, wgrad: bool) -> plans.Plan:
     key = (
         "grouped",
         wgrad,
-        rounded_tokens(tokens),
+        rounded_rows(tokens),
         _rows_key(x),
         None if y is None else (y.shape[0] == tokens, _rows_key(y)),
         _matrices_key(matrices),

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from halfwide.gemm.problem import HALF_TYPES, OUTPUT_TYPES, Matrix, matrix_of
+from halfwide.gemm.problem import HALF_TYPES, OUTPUT_TYPES, Matrix, matrix_of, rounded_rows
 from halfwide.grouped.sizes import Sizes
 from halfwide.hardware import Hardware
 
@@ -93,10 +93,6 @@ class Problem:
         return f"{', '.join([shape, types, *(name for name, on in flags.items() if on)])} on {self.hardware.arch}"
 
 
-def rounded_tokens(tokens: int) -> int:
-    return tokens and 1 << (tokens - 1).bit_length()
-
-
 def stacked_shape(name: str, matrices: Matrices, dimensions: int = 2) -> tuple[int, ...]:
     """The shape that the experts' tensors have, or would have if they were stacked."""
     if isinstance(matrices, Tensor):
@@ -176,7 +172,7 @@ def _experts(matrices: Matrices, transposed: bool) -> Experts:
 def describe(operands: Operands, request: Request, wgrad: bool, hardware: Hardware) -> Problem:
     x, y, matrices, sizes, bias = operands
     _, width = validate(operands, request, wgrad)
-    rows = rounded_tokens(len(x))
+    rows = rounded_rows(len(x))
     y_matrix = Matrix(rows, width, width, 1, request.out_dtype or x.dtype, True) if y is None else matrix_of(y)
     on_device = sizes if isinstance(sizes, Tensor) and sizes.device == x.device else None
     return Problem(

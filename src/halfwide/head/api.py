@@ -13,6 +13,13 @@ from halfwide.gemm.problem import Request
 from halfwide.head import sharding
 
 
+def as_positive(name: str, value: float) -> float:
+    value = as_float(name, value)
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} must be positive and finite, got {value}")
+    return value
+
+
 def logits(
     hidden: Tensor,
     weight: Tensor,
@@ -34,11 +41,7 @@ def logits(
     precise, batch_invariant: as in `mm`.
     """
     check_tensors(("hidden", "weight"), hidden, weight, bias)
-    if softcap is not None:
-        softcap = as_float("softcap", softcap)
-        if not 0 < softcap < math.inf:
-            raise ValueError(f"softcap must be positive and finite, or None, got {softcap}")
-    scale = as_float("scale", scale)
+    scale, softcap = as_float("scale", scale), None if softcap is None else as_positive("softcap", softcap)
     request = Request(torch.float32, True, precise, batch_invariant, active.token, 1.0, 0.0, scale, softcap)
     if group is None:
         if shard_sizes is not None:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfwide.gemm.modules import RoutedLinear
-from halfwide.head import sharding
+from halfwide.head import losses, sharding
 from halfwide.head.api import logits
 
 
@@ -57,6 +57,17 @@ class LMHead(RoutedLinear):
             batch_invariant=self.batch_invariant,
             shard_sizes=self.shard_sizes,
         )
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("scale", "softcap", "group", "shard_sizes", "batch_invariant")}
+
+    def logprobs(self, hidden: Tensor, targets: Tensor, **keywords: Any) -> Any:
+        """`halfwide.logprobs` with this head. Under FSDP2, a head that is its own unit must register the method."""
+        return losses.logprobs(hidden, self.weight, targets, self.bias, **self._settings() | keywords)
+
+    def cross_entropy(self, hidden: Tensor, targets: Tensor, **keywords: Any) -> Any:
+        """`halfwide.cross_entropy` with this head."""
+        return losses.cross_entropy(hidden, self.weight, targets, self.bias, **self._settings() | keywords)
 
     def _full_precision_logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         hidden = hidden if self.group is None else sharding.share(hidden, self.group)

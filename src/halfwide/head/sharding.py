@@ -44,14 +44,28 @@ def share(hidden: Tensor, group: Any) -> Tensor:
     return shared
 
 
-def gather(local: Tensor, group: Any, sizes: Sequence[int] | None) -> Tensor:
-    """Join each rank's logits along the vocabulary. Without `sizes`, ask the ranks, which waits for the device."""
-    ranks, mine = dist.get_world_size(group), local.shape[-1]
+def from_all(local: Tensor, group: Any) -> Tensor:
+    """Each rank's tensor, stacked in rank order."""
+    shards = [torch.empty_like(local) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(shards, local, group=group)
+    return torch.stack(shards)
+
+
+def sizes_of(mine: int, device: torch.device, group: Any, sizes: Sequence[int] | None) -> tuple[int, ...]:
+    """Each rank's count of rows. Without `sizes`, ask the ranks, which waits for the device."""
+    if group is None:
+        if sizes is not None:
+            raise ValueError(f"shard_sizes={list(sizes)} needs a group")
+        return (mine,)
+    ranks = dist.get_world_size(group)
     if sizes is None:
-        answers = [local.new_empty(1, dtype=torch.int64) for _ in range(ranks)]
-        dist.all_gather(answers, local.new_full((1,), mine, dtype=torch.int64), group=group)
-        sizes = torch.cat(answers).tolist()
-    elif len(sizes) != ranks or sizes[dist.get_rank(group)] != mine:
+        return tuple(from_all(torch.full((1,), mine, dtype=torch.int64, device=device), group)[:, 0].tolist())
+    if len(sizes) != ranks or sizes[dist.get_rank(group)] != mine:
         raise ValueError(f"shard_sizes must list {ranks} ranks' sizes, with {mine} for this one, got {list(sizes)}")
-    gathered: Tensor = _Gather.apply(local, group, tuple(sizes))
+    return tuple(sizes)
+
+
+def gather(local: Tensor, group: Any, sizes: Sequence[int] | None) -> Tensor:
+    """Join each rank's logits along the vocabulary."""
+    gathered: Tensor = _Gather.apply(local, group, sizes_of(local.shape[-1], local.device, group, sizes))
     return gathered

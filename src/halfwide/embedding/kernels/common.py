@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from triton.language.target_info import is_hip
+
+from halfwide.dispatch.workarounds import widened
 
 
 class Directory(NamedTuple):
@@ -118,23 +119,6 @@ def count_faults(faults: tl.tensor, found: tl.tensor) -> None:
     if faults is not None:
         count = tl.sum(found)
         tl.atomic_add(faults, count.to(tl.int64), count > 0, sem="relaxed")
-
-
-@triton.constexpr_function
-def _compiles_for_amd() -> bool:
-    return not triton.knobs.runtime.interpret and bool(is_hip())
-
-
-@triton.jit
-def widened(rows: tl.tensor) -> tl.tensor:
-    """Loaded rows as FP32, ready to be summed.
-
-    For AMD, the vectoriser of Triton 3.8 and 3.9 can crash on a sum of values that come straight from loads. Empty
-    assembly hides where they come from, and adds no instruction.
-    """
-    if _compiles_for_amd() and rows.dtype == tl.float32:
-        rows = tl.inline_asm_elementwise("", "=v,0", [rows], tl.float32, True, 1)
-    return rows.to(tl.float32)
 
 
 @triton.jit

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from halfwide.embedding.kernels.common import Directory, Table, follow, widened
+from halfwide.dispatch.workarounds import widened
+from halfwide.embedding.kernels.common import Directory, Table, follow
 from halfwide.embedding.kernels.optimizers import Settings, Step
 from halfwide.embedding.kernels.rows import (
     Axes,

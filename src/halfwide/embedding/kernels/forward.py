@@ -9,6 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from halfwide.dispatch.workarounds import widened
 from halfwide.embedding.kernels.common import (
     Bags,
     Directory,
@@ -20,7 +21,6 @@ from halfwide.embedding.kernels.common import (
     find_bags,
     follow,
     unsigned,
-    widened,
 )
 
 

@@ -7,6 +7,12 @@ BAND = tl.constexpr(8)  # 132 tiles of 128 x 256 in flight then cover 1024 rows 
 
 
 @triton.jit
+def rounded(value: tl.tensor, DIVISOR: tl.constexpr) -> tl.tensor:
+    """A 16-byte load needs multiples of 8, and Triton notices only those of 16. This changes nothing, and tells it."""
+    return value // DIVISOR * DIVISOR
+
+
+@triton.jit
 def die_order(program: tl.tensor, tiles: tl.tensor, DIES: tl.constexpr) -> tl.tensor:
     """Programs are dealt to the dies in turn, and each die has its own L2. Give each a contiguous run of tiles."""
     die = program % DIES

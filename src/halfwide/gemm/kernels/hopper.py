@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from halfwide.gemm.kernels.common import store_result, tile_position
-from halfwide.gemm.kernels.ring import advance, copy_in, new_barriers, product, zeros
+from halfwide.gemm.kernels.ring import advance, buffers_for, copy_in, new_barriers, product, zeros
 
 STRIP = gl.constexpr(32)  # columns stored at a time: 128 rows of them fit in the shared memory that the ring leaves
 
@@ -94,12 +94,6 @@ def _compute(rings: gl.tuple, barriers: gl.tuple, sizes: gl.tuple, result: gl.tu
             _store(edge, above + row, column + TILE.columns, (above + M, N), result, TILE)
 
 
-@gluon.jit
-def _ring(operand: gl.tensor, STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
-    shape: gl.constexpr = operand.block_type.shape
-    return gl.allocate_shared_memory(operand.dtype, [STAGES, shape[0], shape[1]], operand.layout)
-
-
 @gluon.jit(do_not_specialize=["M", "items"])
 def matmul(
     a: gl.tensor,
@@ -121,7 +115,7 @@ def matmul(
 ) -> None:
     """`a`, `b` and `b_edge` are copy-engine descriptors, which read zeros past the ends. K must not be 0."""
     operands = (a, b, b_edge) if TILE.edge else (a, b)
-    rings = [_ring(operand, TILE.stages) for operand in operands]
+    rings = [buffers_for(operand, gl.constexpr(TILE.stages)) for operand in operands]
     barriers = new_barriers(gl.constexpr(TILE.stages))
     sizes = (M, gl.to_tensor(N), gl.to_tensor(K), items)
     result = (out, out_row_stride, bias, bias_stride, alpha, beta, scale, softcap)

@@ -9,6 +9,11 @@ copy_in = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  #
 
 
 @gluon.jit
+def buffers_for(descriptor: gl.tensor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(descriptor.dtype, [COUNT] + descriptor.block_type.shape, descriptor.layout)
+
+
+@gluon.jit
 def new_barriers(STAGES: gl.constexpr) -> gl.tuple:
     """For each slot, one barrier that says it is filled and one that says it is drained."""
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())

@@ -6,61 +6,12 @@ engine, which writes it or has L2 add it while they start on the next tile.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from halfwide.gemm.kernels.ring import new_barriers, product, zeros
+from halfwide.gemm.kernels.ring import buffers_for, new_barriers, product, zeros
+from halfwide.gemm.kernels.staging import prefetch, write
 from halfwide.grouped.kernels.feeding import NOTE_FIELDS, feed_products, feed_weight_gradients, read_note
-from halfwide.grouped.kernels.windows import add_out, copy_out, matrix_start
-
-
-@gluon.jit
-def _write(
-    block: gl.tensor, olds: gl.tuple, outlet: gl.tuple, turn: gl.tensor, cell: gl.tuple, TILE: gl.constexpr
-) -> gl.tensor:
-    """Send a block out strip by strip, through the staging buffers in turn. `olds` are strips to add, if any."""
-    ROWS: gl.constexpr = block.shape[0]
-    COLUMNS: gl.constexpr = block.shape[1]
-    if TILE.strip < COLUMNS:
-        left, right = block.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split()  # moves no data
-        turn = _write(left, olds[: len(olds) // 2], outlet, turn, cell, TILE)
-        beside = cell[0], cell[1], cell[2], cell[3] + COLUMNS // 2
-        turn = _write(right, olds[len(olds) // 2 :], outlet, turn, beside, TILE)
-    else:
-        out, buffer = outlet[0], outlet[1].index(turn)
-        tma.store_wait(TILE.buffers - 1)
-        if TILE.add_in_registers:  # the buffer also turns rows of memory into the matrix instruction's layout
-            buffer.reshape([ROWS, COLUMNS]).store(olds[0])
-            block += buffer.reshape([ROWS, COLUMNS]).load(block.type.layout).to(gl.float32)
-        if TILE.line:
-            LINES: gl.constexpr = ROWS * COLUMNS // TILE.line
-            buffer.reshape([LINES, TILE.line]).store(block.reshape(LINES, TILE.line))
-            at = [cell[0], cell[1], cell[2], cell[3] // TILE.line, 0]
-        else:
-            buffer.reshape([ROWS, COLUMNS]).store(block.to(out.dtype))
-            at = cell
-        hopper.fence_async_shared()
-        if TILE.add_in_l2:
-            add_out(out, at, buffer)
-        else:
-            copy_out(out, at, buffer)
-        turn = gl.where(turn == TILE.buffers - 1, 0, turn + 1)
-    return turn
-
-
-@gluon.jit
-def _prefetch(cell: gl.tuple, addend: gl.tuple, TILE: gl.constexpr) -> None:
-    """Ask L2 for all of a tile's old values at once. Left to the adding copies, they trickle in strip by strip.
-
-    Asking any earlier only pushes operands out of L2.
-    """
-    lowest, rows, columns, row_stride, _ = addend
-    LINES: gl.constexpr = TILE.columns // 32
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [32 // LINES, LINES], [gl.num_warps(), 1], [1, 0])
-    row = gl.minimum(cell[2] + gl.arange(0, TILE.rows, gl.SliceLayout(1, LAYOUT)), rows - 1)
-    column = gl.minimum(cell[3] + gl.arange(0, LINES, gl.SliceLayout(0, LAYOUT)) * 32, columns - 1)
-    lines = matrix_start(lowest, cell) + row.to(gl.int64)[:, None] * row_stride + column[None, :]
-    gl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], gl.int32, False, 1)
+from halfwide.grouped.kernels.windows import matrix_start
 
 
 @gluon.jit
@@ -98,8 +49,8 @@ def _tile(
     if TILE.biased:
         total += bias.to(gl.float32)[None, :]
     if TILE.add_in_l2:
-        _prefetch(cell, addend, TILE)
-    return slot, phase, _write(total, olds, outlet, turn, cell, TILE)
+        prefetch(matrix_start(addend[0], cell), cell[2], cell[3], addend[1], addend[2], addend[3], TILE)
+    return slot, phase, write(total, olds, outlet, turn, cell, TILE)
 
 
 @gluon.jit
@@ -116,11 +67,6 @@ def _compute(pipe: gl.tuple, outlet: gl.tuple, addend: gl.tuple, TILE: gl.conste
             state = _tile(note, state, pipe, outlet, addend, TILE)
         note = read_note(pipe, state[0], state[1])
     tma.store_wait(0)  # shared memory must outlive the copies that read it
-
-
-@gluon.jit
-def _buffers(descriptor: gl.tensor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(descriptor.dtype, [COUNT] + descriptor.block_type.shape, descriptor.layout)
 
 
 @gluon.jit
@@ -151,7 +97,7 @@ def grouped_matmul(
     LAST: gl.constexpr,
 ) -> None:
     """y = x @ weight.T + bias. The first three arguments are descriptors from `windows`. K must not be 0."""
-    pipe, staging = _new_pipe(x, weights, gl.constexpr(TILE.stages)), _buffers(y, gl.constexpr(TILE.buffers))
+    pipe, staging = _new_pipe(x, weights, gl.constexpr(TILE.stages)), buffers_for(y, gl.constexpr(TILE.buffers))
     gl.warp_specialize(
         [
             (_compute, (pipe, (y, staging), (bias, 1, N, bias_row_stride, bias_column_stride), TILE, LAST)),
@@ -180,7 +126,7 @@ def grouped_wgrad(
     LAST: gl.constexpr,
 ) -> None:
     """out (+)= y.T @ x. The first three arguments are descriptors from `windows`, and `tickets` points at a zero."""
-    pipe, staging = _new_pipe(y, x, gl.constexpr(TILE.stages)), _buffers(out, gl.constexpr(TILE.buffers))
+    pipe, staging = _new_pipe(y, x, gl.constexpr(TILE.stages)), buffers_for(out, gl.constexpr(TILE.buffers))
     gl.warp_specialize(
         [
             (_compute, (pipe, (out, staging), (lowest, N, K, row_stride, 1), TILE, LAST)),

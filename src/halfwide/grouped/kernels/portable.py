@@ -6,15 +6,9 @@ Loads are masked at both ends of an expert's rows, so another expert's NaN is ne
 import triton
 import triton.language as tl
 
-from halfwide.gemm.kernels.common import die_order, store_result, tile_position
+from halfwide.gemm.kernels.common import die_order, rounded, store_result, tile_position
 from halfwide.gemm.kernels.portable import tile_product
 from halfwide.grouped.kernels.common import pick, row_bounds
-
-
-@triton.jit
-def _rounded(value: tl.tensor, DIVISOR: tl.constexpr) -> tl.tensor:
-    """A 16-byte load needs multiples of 8, and Triton notices only those of 16. This changes nothing, and tells it."""
-    return value // DIVISOR * DIVISOR
 
 
 @triton.jit
@@ -29,7 +23,7 @@ def _matrix(
 ) -> tl.tuple:
     """An expert's matrix and its strides. `table` holds each one's address, then its strides if they differ."""
     if table is None:
-        start = first + expert.to(tl.int64) * _rounded(stride, FORM.stride)
+        start = first + expert.to(tl.int64) * rounded(stride, FORM.stride)
     else:
         start = tl.load(table + expert).to(first.dtype)
         if FORM.aligned:
@@ -37,7 +31,7 @@ def _matrix(
     if FORM.mixed:
         row_stride = tl.load(table + FORM.experts + 2 * expert)
         column_stride = tl.load(table + FORM.experts + 2 * expert + 1)
-    return start, _rounded(row_stride, FORM.row), _rounded(column_stride, FORM.column)
+    return start, rounded(row_stride, FORM.row), rounded(column_stride, FORM.column)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -70,7 +64,7 @@ def grouped_matmul(
     DIES: tl.constexpr,
 ) -> None:
     """y = x @ matrix.T + bias. The grid allows for the worst sizes; the programs that are left over do nothing."""
-    N, K = _rounded(N, FORM.n), _rounded(K, FORM.k)
+    N, K = rounded(N, FORM.n), rounded(K, FORM.k)
     lanes = tl.arange(0, FORM.lanes)
     starts, counts = row_bounds(sizes, lanes, tokens, FORM.experts, FORM.sizes_stride)
     tiles_n = tl.cdiv(N, BLOCK_N)
@@ -88,16 +82,16 @@ def grouped_matmul(
         # The rows past the last group take no step of K, and no bias.
         is_expert, expert = group < FORM.experts, tl.minimum(group, FORM.experts - 1)
         weight, weight_row, weight_step = _matrix(first, table, expert, stride, row_stride, column_stride, FORM)
-        x_row, x_step = _rounded(x_row_stride, FORM.x_row), tl.cast(_rounded(x_column_stride, FORM.x_column), INDEX)
+        x_row, x_step = rounded(x_row_stride, FORM.x_row), tl.cast(rounded(x_column_stride, FORM.x_column), INDEX)
         weight_step = tl.cast(weight_step, INDEX)
         a = x + start * x_row + (rows * x_row + tl.arange(0, BLOCK_K)[None, :] * x_step)
         b = weight + (tl.arange(0, BLOCK_K)[:, None] * weight_step + columns * weight_row)
-        depth = _rounded(tl.where(is_expert, K, 0), FORM.k)
+        depth = rounded(tl.where(is_expert, K, 0), FORM.k)
         result = tile_product(a, b, rows_inside, columns_inside, x_step, weight_step, 0, depth, 0, EVEN_K, SWAP)
         if bias is not None:
             own = bias + expert.to(tl.int64) * bias_row_stride
             result += tl.load(own + columns * bias_column_stride, columns_inside & is_expert, other=0.0).to(tl.float32)
-        y_row = _rounded(y_row_stride, FORM.y_row)
+        y_row = rounded(y_row_stride, FORM.y_row)
         cells = y + start * y_row + (rows * y_row + columns * y_column_stride)
         tl.store(cells, result.to(y.dtype.element_ty), rows_inside & columns_inside)
 
@@ -129,7 +123,7 @@ def grouped_wgrad(
     DIES: tl.constexpr,
 ) -> None:
     """matrix (+)= y.T @ x, where a matrix is [N, K]."""
-    N, K = _rounded(N, FORM.n), _rounded(K, FORM.k)
+    N, K = rounded(N, FORM.n), rounded(K, FORM.k)
     tiles_m, tiles_n = tl.cdiv(N, BLOCK_M), tl.cdiv(K, BLOCK_N)
     expert = tl.program_id(0) // (tiles_m * tiles_n)
     lanes = tl.arange(0, FORM.lanes)
@@ -143,8 +137,8 @@ def grouped_wgrad(
         columns = tile_n.to(INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
         rows_inside, columns_inside = rows < N, columns < K
 
-        y_step = tl.cast(_rounded(y_row_stride, FORM.y_row), INDEX)
-        x_step = tl.cast(_rounded(x_row_stride, FORM.x_row), INDEX)
+        y_step = tl.cast(rounded(y_row_stride, FORM.y_row), INDEX)
+        x_step = tl.cast(rounded(x_row_stride, FORM.x_row), INDEX)
         a = y + start * y_step + (rows * y_column_stride + tl.arange(0, BLOCK_K)[None, :] * y_step)
         b = x + start * x_step + (tl.arange(0, BLOCK_K)[:, None] * x_step + columns * x_column_stride)
         result = tile_product(a, b, rows_inside, columns_inside, y_step, x_step, 0, count, CHUNK, False, False)

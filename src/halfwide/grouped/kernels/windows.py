@@ -4,14 +4,8 @@ A descriptor has one base and one shape, but its outer dimensions can be spent o
 serves all experts, whatever their sizes and addresses, and none is ever made on the device.
 """
 
-from collections.abc import Sequence
-from typing import Any
-
-from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language._core import builtin
-from triton.experimental.gluon.language.nvidia.hopper import tma
 
 ROWS = gl.constexpr(2**30)
 FAR_BITS, NEAR_BITS = gl.constexpr(30), gl.constexpr(4)
@@ -46,16 +40,3 @@ def matrix_start(base: gl.tensor, cell: gl.tuple) -> gl.tensor:
     """A pointer to the matrix that a cell from `matrix_at` is in."""
     offset = (cell[0].to(gl.int64) << FAR_BITS) + (cell[1].to(gl.int64) << NEAR_BITS)
     return gl.multiple_of((base.to(gl.int64) + offset).to(base.dtype), 16)
-
-
-@builtin
-def _add_out(descriptor: Any, cell: Sequence[Any], source: Any, _semantic: Any = None) -> None:
-    coordinates = _semantic._convert_to_ir_values(cell, require_i64=False)
-    _semantic.builder.create_async_tma_reduce(
-        ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, coordinates, source.handle
-    )
-
-
-# Before Triton 3.8 the compiler has the adding copy, but Gluon has no name for it.
-add_out = getattr(tma, "async_atomic_add", _add_out)
-copy_out = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global

@@ -29,6 +29,20 @@ def test_a_gradient_that_is_not_added_fails_the_run(tmp_path, monkeypatch):
     assert "WRONG" in run("bench", "experts", "--small", "--save", tmp_path / "run.json", status=1).stdout
 
 
+def test_the_loss_is_checked_and_reported(tmp_path, monkeypatch):
+    printed = run("bench", "logprobs", "--small", "--save", tmp_path / "run.json").stdout
+    first, second = json.loads((tmp_path / "run.json").read_text())["logprobs"]["rows"]
+    assert first["right"]
+    assert second["right"]
+    assert "halfwide, ten times the tokens" in first["ways"]
+    assert "half the tokens ignored" in printed
+    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+    logprobs = hw.logprobs
+    monkeypatch.setattr(hw, "logprobs", lambda *args, **kwargs: logprobs(*args, **kwargs).bfloat16().float())
+    assert "WRONG" in run("bench", "logprobs", "--small", "--save", tmp_path / "run.json", status=1).stdout
+
+
 def test_the_loads_are_uneven():
     sizes = expert_workloads.uneven_sizes(expert_workloads.Workload(32, 32768, 64, 64))
     assert [expert for expert, size in enumerate(sizes) if not size] == [15, 31]

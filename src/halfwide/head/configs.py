@@ -1,0 +1,50 @@
+"""Which kernels and tiles the `triton` route uses for a head.
+
+A token's bits follow the kernel and the tile's width, and neither follows the batch.
+"""
+
+from halfwide.dispatch.launcher import ceil_div
+from halfwide.dispatch.toolchain import has_gluon
+from halfwide.gemm.problem import DECODE_ROWS, Matrix
+from halfwide.gemm.tiles import Config, portable, tiles_for
+from halfwide.hardware import Hardware
+from halfwide.head.problem import Problem
+
+# The tile for up to DECODE_ROWS tokens, and that for more. Each is a LINE wide, and spills no registers on aligned
+# operands: the epilogue holds a tile of logits and one of exponentials.
+_TILES = {
+    "cdna": (portable(32, 128, 64, 4, 2), portable(128, 128, 64, 8, 2)),
+    "rdna2": (portable(16, 128, 16, 4, 1), portable(32, 128, 16, 8, 1)),
+    "rdna3": (portable(16, 128, 32, 4, 1), portable(64, 128, 32, 8, 1)),
+    "rdna4": (portable(16, 128, 64, 4, 1), portable(64, 128, 64, 8, 1)),
+    "ampere": (portable(32, 128, 64, 4, 4), portable(128, 128, 32, 8, 4)),
+    "hopper": (portable(64, 128, 64, 4, 4), portable(128, 128, 64, 8, 3)),
+    "blackwell": (portable(64, 128, 64, 4, 4), portable(128, 128, 64, 8, 3)),
+}
+_SAFE_TILE = portable(32, 128, 32, 4, 2)  # fits in 48 KiB
+
+
+def _runs_gluon(hardware: Hardware, *matrices: Matrix) -> bool:
+    return hardware.family == "hopper" and has_gluon() and all(matrix.suits_copy_engine for matrix in matrices)
+
+
+def configure(problem: Problem) -> Config:
+    """The tile in which logits are made."""
+    few = problem.tokens <= DECODE_ROWS
+    if _runs_gluon(problem.hardware, problem.weight):
+        # A row lies in the same four lanes in both, and so is summed in the same order.
+        return Config("hopper", 64, 256, 64, 4, 5) if few else Config("hopper", 128, 256, 64, 8, 4)
+    narrow, wide = _TILES.get(problem.hardware.family, (_SAFE_TILE, _SAFE_TILE))
+    return narrow if few and not problem.batch_invariant else wide  # here a tile's height changes how a row is summed
+
+
+def for_product(hardware: Hardware, rows: int, b: Matrix, out: Matrix) -> Config:
+    """The tile for a product with the logits' gradient, whose result has about `rows` rows."""
+    if _runs_gluon(hardware, b, out):
+        for tile in (Config("hopper", 128, 256, 64, 8, 4), Config("hopper", 128, 128, 64, 8, 6)):
+            tiles = ceil_div(rows, tile.block_m) * ceil_div(out.columns, tile.block_n)
+            if out.columns > tile.block_n // 2 and 4 * tiles >= 3 * hardware.compute_units:
+                return tile
+        return Config("hopper", 64, 64, 128, 4, 6)
+    ladder = tiles_for(hardware)
+    return next(tile for most, tile in ladder if (rows if out.columns > 64 else 64) <= most)

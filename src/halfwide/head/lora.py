@@ -1,0 +1,76 @@
+"""A low-rank adapter on the head. It rides in the same products as the weight, as a few more steps of K."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from halfwide.gemm import ops
+from halfwide.gemm.autograd import lift_for_fp16
+from halfwide.gemm.problem import Request
+
+STEP = 64  # of K, in the widest kernel
+_ROWS = 4096  # of the input, widened at a time
+
+
+class LoRA(NamedTuple):
+    """Adds `scaling * (input @ a.T) @ b.T` to a head's product. `input` is the hidden states unless it is given."""
+
+    a: Tensor  # [rank, features]
+    b: Tensor  # [vocabulary, rank]
+    scaling: float = 1.0
+    input: Tensor | None = None
+
+
+def _split(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    high = values.to(dtype)
+    return high, (values.float() - high.float()).to(dtype)
+
+
+def padded(values: Tensor) -> Tensor:
+    return F.pad(values, (0, -values.shape[1] % STEP)).contiguous()
+
+
+def terms(low: Tensor, up: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Two 16-bit matrices whose product is `low @ up.T` to twice their own precision."""
+    low_high, low_rest = _split(low, dtype)
+    if up.dtype == dtype:
+        return padded(torch.cat([low_high, low_rest], 1)), padded(torch.cat([up, up], 1))
+    up_high, up_rest = _split(up, dtype)
+    return padded(torch.cat([low_high, low_rest, low_high], 1)), padded(torch.cat([up_high, up_high, up_rest], 1))
+
+
+def narrowed(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | float]:
+    """A factor for the backward products, and the lift on its columns: `b` starts at zero, and stays small."""
+    if dtype == torch.bfloat16 or not values.numel():
+        return padded(values.to(dtype)), 1.0
+    lift = lift_for_fp16(values, 0)
+    return padded((values * lift).to(dtype)), lift
+
+
+class Down(torch.autograd.Function):
+    """`x @ a.T` in FP32, for 16-bit x. Its gradients are small products, made in FP32."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, a: Tensor, kept: Tensor, batch_invariant: bool, options: str) -> Tensor:
+        request = Request(torch.float32, True, False, batch_invariant, options)
+        both = ops.multiply(x, torch.cat(_split(a, x.dtype)), None, None, request)
+        ctx.save_for_backward(x, a, kept)
+        return torch.where(kept[:, None], both[:, : len(a)] + both[:, len(a) :], 0)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, a, kept = ctx.saved_tensors
+        rows = max(len(x), 1) if torch.compiler.is_compiling() else _ROWS  # a loop would fix the count of tokens
+        grad_x = grad_a = None
+        with torch.autocast(x.device.type, enabled=False):
+            if ctx.needs_input_grad[0]:
+                grad_x = torch.cat([(part @ a.float()).to(x.dtype) for part in grad.split(rows)])
+            if ctx.needs_input_grad[1]:
+                parts = zip(grad.split(rows), x.split(rows), kept[:, None].split(rows), strict=True)
+                products = [part.t() @ torch.where(mask, own, 0).float() for part, own, mask in parts]
+                grad_a = torch.stack(products).sum(0).to(a.dtype)
+        return grad_x, grad_a, None, None, None

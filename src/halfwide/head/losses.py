@@ -1,0 +1,209 @@
+"""`logprobs`, `cross_entropy` and `token_statistics`: what follows from FP32 logits, without storing them."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from halfwide.dispatch.options import active
+from halfwide.gemm.api import as_float, autocast, check_tensor, check_tensors
+from halfwide.head import arguments, sharding
+from halfwide.head.api import as_positive
+from halfwide.head.autograd import Destination, Job, Statistics, check_main_grad, evaluate
+from halfwide.head.lora import Down, LoRA
+from halfwide.head.problem import Operands, Request
+from halfwide.head.statistics import OPTIONAL, TokenStatistics
+
+
+def _destination(main_grad: Tensor | bool | None, weight: Tensor) -> Destination | None:
+    if main_grad is None or main_grad is False:
+        return None
+    if main_grad is not True:
+        check_tensor("main_grad", main_grad)
+        check_main_grad(main_grad, weight)
+    if torch.is_grad_enabled() and not weight.requires_grad:
+        raise ValueError("main_grad is given, but weight does not require a gradient")
+    return Destination(weight, None if main_grad is True else main_grad)
+
+
+def _low_rank(lora: LoRA, hidden: Tensor, counted: Tensor, batch_invariant: bool) -> Tensor:
+    source = hidden if lora.input is None else lora.input.reshape(hidden.shape).to(hidden.dtype)
+    low: Tensor = Down.apply(source, lora.a, counted, batch_invariant, active.token)
+    return low * lora.scaling
+
+
+def _apply(*arguments: Any) -> Any:
+    return Statistics.apply(*arguments)
+
+
+def _evaluate(operands: Operands, temperatures: Tensor, job: Job, destination: Destination | None) -> Any:
+    if not (torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in operands)):
+        return evaluate(operands, temperatures, job._replace(request=job.request._replace(keeps=False)))[0]
+    if destination is not None and torch.compiler.is_compiling():  # a graph can't fetch a buffer during backward
+        return torch.compiler.disable(_apply)(*operands, temperatures, job, destination)
+    return _apply(*operands, temperatures, job, destination)
+
+
+def token_statistics(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    bias: Tensor | None = None,
+    *,
+    outputs: Collection[str] = (),
+    scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float | Tensor = 1.0,
+    ignore_index: int = -100,
+    group: Any = None,
+    batch_invariant: bool = False,
+    recompute: bool = True,
+    lora: LoRA | None = None,
+    main_grad: Tensor | bool | None = None,
+    vocab_size: int | None = None,
+    shard_sizes: Sequence[int] | None = None,
+) -> TokenStatistics:
+    """Return statistics of each token's distribution. `outputs` names the optional ones. See `logprobs`."""
+    check_tensors(("hidden", "weight"), hidden, weight, bias)
+    parameter, (hidden, weight) = weight, autocast(hidden, weight)
+    arguments.check_head(hidden, weight, targets, bias)
+    asked, temperatures = arguments.as_outputs(outputs), arguments.as_temperatures(temperature, targets)
+    scale, softcap = as_float("scale", scale), None if softcap is None else as_positive("softcap", softcap)
+    lora = None if lora is None else arguments.as_lora(lora, hidden, weight)
+    ignore_index, destination = arguments.as_integer("ignore_index", ignore_index), _destination(main_grad, parameter)
+    sizes = sharding.sizes_of(weight.shape[0], hidden.device, group, shard_sizes)
+    counts, rank = arguments.real_rows(sizes, vocab_size), 0 if group is None else dist.get_rank(group)
+
+    shape, hidden, targets = targets.shape, hidden.reshape(targets.numel(), weight.shape[1]), targets.reshape(-1)
+    low = None if lora is None else _low_rank(lora, hidden, targets != ignore_index, bool(batch_invariant))
+    if group is not None:
+        hidden, low = sharding.share(hidden, group), None if low is None else sharding.share(low, group)
+    entropy, mean_logprob, log_collision = (name in asked for name in OPTIONAL)
+    # The mean's gradient needs the cap's slope at every logit, even one whose kept exponential is zero.
+    keeps = not recompute and not (mean_logprob and softcap is not None)
+    place = sum(sizes[:rank]), counts[rank], sum(counts)
+    flags = entropy, mean_logprob, log_collision, bool(batch_invariant), keeps
+    job = Job(Request(active.token, scale, softcap, ignore_index, *place, *flags), asked, group, counts)
+    operands = Operands(hidden, weight, bias, low, None if lora is None else lora.b, targets)
+    found = [values.view(shape) for values in _evaluate(operands, temperatures, job, destination)]
+    return TokenStatistics(*found[:3], **dict(zip(asked, found[3:], strict=True)))
+
+
+def logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    bias: Tensor | None = None,
+    *,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float | Tensor = 1.0,
+    ignore_index: int = -100,
+    return_entropy: bool = False,
+    group: Any = None,
+    batch_invariant: bool = False,
+    recompute: bool = True,
+    lora: LoRA | None = None,
+    main_grad: Tensor | bool | None = None,
+    vocab_size: int | None = None,
+    shard_sizes: Sequence[int] | None = None,
+) -> Any:
+    """Return `log_softmax(z)[target]` for each token in FP32, and with `return_entropy` the entropy too.
+
+    Here `z = softcap * tanh(scale * (hidden @ weight.T + bias) / softcap) / temperature`, which is never stored.
+
+    hidden, weight: [..., features] and [vocabulary, features], both float16 or both bfloat16.
+    targets: [...]. A token whose target is `ignore_index` gives 0, has no gradient, and costs the kernels no work.
+    temperature: a number, or one for each token.
+    group, shard_sizes: as for `logits`. Only a few numbers for each token are exchanged.
+    batch_invariant: give a token the same bits in any batch, with or without gradients.
+    recompute: when False, keep 2 bytes for each logit, and spare the backward pass one of its three products.
+    lora: a low-rank adapter on the head.
+    main_grad: an FP32 tensor that the weight's gradient is added to, or True for `weight.main_grad`.
+    vocab_size: rows from here on are padding.
+    """
+    found = token_statistics(
+        hidden,
+        weight,
+        targets,
+        bias,
+        outputs=("entropy",) if return_entropy else (),
+        scale=scale,
+        softcap=softcap,
+        temperature=temperature,
+        ignore_index=ignore_index,
+        group=group,
+        batch_invariant=batch_invariant,
+        recompute=recompute,
+        lora=lora,
+        main_grad=main_grad,
+        vocab_size=vocab_size,
+        shard_sizes=shard_sizes,
+    )
+    return (found.logprob, found.entropy) if return_entropy else found.logprob
+
+
+def cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    bias: Tensor | None = None,
+    *,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float | Tensor = 1.0,
+    ignore_index: int = -100,
+    return_entropy: bool = False,
+    group: Any = None,
+    batch_invariant: bool = False,
+    recompute: bool = True,
+    lora: LoRA | None = None,
+    main_grad: Tensor | bool | None = None,
+    vocab_size: int | None = None,
+    shard_sizes: Sequence[int] | None = None,
+) -> Any:
+    """Return the FP32 loss, and with `return_entropy` each token's entropy too. See `logprobs`.
+
+    reduction: "none", "sum", or "mean" over the tokens that are not ignored, which is 0 if all are.
+    label_smoothing: as in torch.
+    z_loss: adds `z_loss * logsumexp(z) ** 2` for each token.
+    """
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f'reduction must be "mean", "sum" or "none", got {reduction!r}')
+    label_smoothing, z_loss = as_float("label_smoothing", label_smoothing), as_float("z_loss", z_loss)
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be between 0 and 1, got {label_smoothing}")
+    if not 0 <= z_loss < math.inf:
+        raise ValueError(f"z_loss must be finite and not negative, got {z_loss}")
+    found = token_statistics(
+        hidden,
+        weight,
+        targets,
+        bias,
+        outputs=["entropy"] * bool(return_entropy) + ["mean_logprob"] * (label_smoothing > 0),
+        scale=scale,
+        softcap=softcap,
+        temperature=temperature,
+        ignore_index=ignore_index,
+        group=group,
+        batch_invariant=batch_invariant,
+        recompute=recompute,
+        lora=lora,
+        main_grad=main_grad,
+        vocab_size=vocab_size,
+        shard_sizes=shard_sizes,
+    )
+    loss = -found.logprob
+    if found.mean_logprob is not None:
+        loss = (1 - label_smoothing) * loss - label_smoothing * found.mean_logprob
+    if z_loss:
+        loss = loss + z_loss * found.logsumexp.square()
+    if reduction != "none":
+        loss = loss.sum() / (targets != ignore_index).sum().clamp(min=1) if reduction == "mean" else loss.sum()
+    return (loss, found.entropy) if return_entropy else loss

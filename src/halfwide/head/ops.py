@@ -1,0 +1,125 @@
+"""Running a pass over a head's logits through its cached plan, directly or as a `torch.library` operator."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfwide import hardware
+from halfwide.dispatch import library, plans, toolchain
+from halfwide.dispatch.launcher import tensor_key
+from halfwide.dispatch.options import decode
+from halfwide.dispatch.trace import Call, open_traces, record
+from halfwide.gemm.problem import rounded_rows
+from halfwide.head import statistics, sweeps
+from halfwide.head.problem import Kept, Operands, Problem, Request, Wanted, describe
+from halfwide.head.routes import LOGPROBS
+
+_OPERANDS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor? low, Tensor? up, Tensor targets"
+_REQUEST = (
+    "str options, float scale, float? softcap, int ignore_index, SymInt first, SymInt columns, SymInt vocabulary, "
+    "bool entropy, bool mean_logprob, bool log_collision, bool batch_invariant, bool keeps"
+)
+_COUNT = len(Operands._fields)
+
+
+def _problem(operands: Operands, request: Request, backward: bool) -> Problem:
+    planned = hardware.to_plan_for(operands.hidden.device, decode(request.options).target)
+    return describe(operands, request, backward, planned)
+
+
+def _run(operands: Operands, request: Request, backward: bool, *arguments: Any) -> Any:
+    hidden, weight, bias, _, up, _ = operands
+    key = (
+        "logprobs",
+        backward,
+        rounded_rows(hidden.shape[0]),
+        tensor_key(weight),
+        bias is None,
+        None if up is None else (up.shape[1], up.dtype),
+        request._replace(scale=request.scale == 1, softcap=request.softcap is None),
+        hidden.is_cpu and (toolchain.interpreting(), toolchain.driver_arch()),
+    )
+    call, launch = plans.cache.get(key) or plans.remember(
+        key, plans.make(LOGPROBS, _problem(operands, request, backward), request.options)
+    )
+    result = launch(operands, *arguments, request)
+    if open_traces:
+        record(call)
+    return result
+
+
+def _require(sound: Tensor, values: Tensor, rule: str) -> None:
+    """Reading a GPU's answer would wait for it. There a breach is a device-side assertion, as in torch's own loss."""
+    if not sound.is_cpu:
+        torch._assert_async(sound.all(), rule)
+    elif not sound.all():
+        token = int(sound.int().argmin())
+        raise ValueError(f"{rule}, got {values[token].item()} for token {token}")
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    operands, temperatures, request = (
+        Operands(*arguments[:_COUNT]),
+        arguments[_COUNT],
+        Request(*arguments[_COUNT + 1 :]),
+    )
+    targets, vocabulary = operands.targets, request.vocabulary
+    ignored = targets == request.ignore_index
+    rule = f"targets must be in [0, {vocabulary}) or be ignore_index={request.ignore_index}"
+    _require(ignored | (targets.clamp(0, vocabulary - 1) == targets), targets, rule)
+    _require(ignored | (temperatures.log().abs() < torch.inf), temperatures, "temperature must be positive and finite")
+    sums, kept = _run(operands, request, False, statistics.rates_of(temperatures))
+    return sums, kept.exponentials, kept.tops
+
+
+def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    hidden, request = arguments[0], Request(*arguments[_COUNT + 1 :])
+    sums = hidden.new_empty(hidden.shape[0], len(statistics.Sums._fields), dtype=torch.float32)
+    return sums, *sweeps.new_kept(hidden, request)
+
+
+def _explain(*arguments: Any) -> Call:
+    request = Request(*arguments[_COUNT + 1 :])
+    return plans.explain(LOGPROBS, _problem(Operands(*arguments[:_COUNT]), request, False), request.options)
+
+
+def _backward(*arguments: Any) -> list[Tensor]:
+    slopes, exponentials, tops, wanted, *fields = arguments[_COUNT:]
+    kept = Kept(exponentials, tops)
+    found: list[Tensor] = _run(
+        Operands(*arguments[:_COUNT]), Request(*fields), True, slopes, kept, None, Wanted(*wanted)
+    )
+    return found
+
+
+_logprobs = library.define(
+    f"logprobs({_OPERANDS}, Tensor temperatures, {_REQUEST}) -> (Tensor, Tensor, Tensor)",
+    _forward,
+    _fake_forward,
+    _explain,
+)
+_logprobs_backward = library.define(
+    f"logprobs_backward({_OPERANDS}, Tensor slopes, Tensor exponentials, Tensor tops, bool[] wanted, {_REQUEST})"
+    " -> Tensor[]",
+    _backward,
+    lambda *arguments: sweeps.new_gradients(Operands(*arguments[:_COUNT]), Wanted(*arguments[_COUNT + 3])),
+)
+
+
+def sums_of(operands: Operands, temperatures: Tensor, request: Request) -> tuple[Tensor, Kept]:
+    run = _forward if library.unobserved(operands.hidden, operands.weight) else _logprobs
+    sums, exponentials, tops = run(*operands, temperatures, *request)
+    return sums, Kept(exponentials, tops)
+
+
+def gradients_of(
+    operands: Operands, slopes: Tensor, kept: Kept, main_grad: Tensor | None, wanted: Wanted, request: Request
+) -> list[Tensor]:
+    """A call with `main_grad` is never traced into a graph, so no operator has to declare that it writes there."""
+    found: list[Tensor]
+    if main_grad is not None or library.unobserved(operands.hidden, operands.weight):
+        found = _run(operands, request, True, slopes, kept, main_grad, wanted)
+    else:
+        found = _logprobs_backward(*operands, slopes, *kept, list(wanted), *request)
+    return found

@@ -1,0 +1,74 @@
+"""Launching the Hopper kernels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from halfwide.dispatch.descriptors import Fitted
+from halfwide.dispatch.launcher import make_launcher
+from halfwide.gemm.problem import Matrix
+from halfwide.gemm.tiled import launch_options
+from halfwide.gemm.tiles import Config
+from halfwide.head.problem import Problem
+
+OVERRIDE: dict[str, Any] = {}
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The compile-time constants of the Hopper kernels."""
+
+    rows: int
+    columns: int
+    depth: int
+    stages: int
+    a_along_k: bool
+    b_along_k: bool
+    strip: int  # columns that are sent out at a time: 128 bytes
+    add_in_l2: bool = False
+    band: int = 16
+    buffers: int = 2
+    add_in_registers: bool = False
+    line: int = 0
+    edge: int = 0
+
+
+def bind_logits(problem: Problem, config: Config, form: Any, rank: int) -> Callable[..., None]:
+    from halfwide.head.kernels import hopper
+
+    tile = Tile(
+        config.block_m, config.block_n, config.block_k, config.stages, True, True, 64, band=OVERRIDE.get("band", 16)
+    )
+    factors = [Fitted(tile.rows, tile.depth), Fitted(tile.columns, tile.depth)]
+    fixed = {"K": problem.weight.columns, "RANK": rank, "FORM": form, "TILE": tile}
+    options, describers = launch_options(problem.hardware, config), [*factors, *factors, Fitted(tile.rows, tile.strip)]
+    launch = make_launcher(hopper.logit_tiles, problem.device, fixed, options, describers)
+
+    def make_logits(hidden: Tensor, weight: Tensor, low: Any, up: Any, out: Tensor | None, *rest: Any) -> None:
+        # A descriptor can't be None, so one that goes unused describes the hidden states or the weight.
+        unused = (low, up) if rank else (hidden, weight)
+        launch(problem.hardware.compute_units, hidden, weight, *unused, hidden if out is None else out, *rest)
+
+    return make_logits
+
+
+def bind_product(
+    problem: Problem, config: Config, b: Matrix, out: Matrix, to_classes: bool, accumulate: bool
+) -> Callable[..., None]:
+    from halfwide.head.kernels import hopper
+
+    shape = config.block_m, config.block_n, config.block_k, config.stages
+    tile = Tile(*shape, not to_classes, False, 128 // out.dtype.itemsize, accumulate, OVERRIDE.get("pband", 16))
+    left = Fitted(tile.depth, tile.rows) if to_classes else Fitted(tile.rows, tile.depth)
+    describers = [left, Fitted(tile.depth, tile.columns), Fitted(tile.rows, tile.strip)]
+    fixed = {"N": out.columns, "row_stride": out.row_stride, "TILE": tile}
+    launch = make_launcher(
+        hopper.gradient_product, problem.device, fixed, launch_options(problem.hardware, config), describers
+    )
+
+    def multiply(gradient: Tensor, b: Tensor, out: Tensor, live: Tensor, gain: Tensor | None) -> None:
+        launch(problem.hardware.compute_units, gradient, b, out, out, live, gain, len(out if to_classes else b))
+
+    return multiply

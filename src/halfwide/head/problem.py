@@ -1,0 +1,133 @@
+"""The description of one pass over a head's logits, and the records that its steps exchange."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from halfwide.gemm.problem import Matrix, matrix_of, rounded_rows
+from halfwide.hardware import Hardware
+
+LINE = 128  # blocks and chunks are multiples of this, and kept exponentials have a top for each run of it
+KEPT_LIFT = {torch.bfloat16: 1.0, torch.float16: 2.0**15}  # on kept exponentials, which are at most 1
+
+
+class Request(NamedTuple):
+    """A call's arguments besides its tensors."""
+
+    options: str
+    scale: float
+    softcap: float | None
+    ignore_index: int
+    first: int  # the vocabulary index of the weight's first row
+    columns: int  # the weight's rows that are no padding
+    vocabulary: int  # over all ranks, without padding
+    entropy: bool
+    mean_logprob: bool
+    log_collision: bool
+    batch_invariant: bool
+    keeps: bool  # the exponentials, so that backward need not make the logits again
+
+
+class Operands(NamedTuple):
+    hidden: Tensor  # [tokens, features]
+    weight: Tensor
+    bias: Tensor | None
+    low: Tensor | None  # [tokens, rank] in FP32: a LoRA's input through its first factor
+    up: Tensor | None  # [vocabulary, rank]
+    targets: Tensor
+
+
+class Wanted(NamedTuple):
+    """Which gradients a backward pass makes."""
+
+    hidden: bool
+    weight: bool
+    bias: bool
+    low: bool
+    up: bool
+
+
+class Kept(NamedTuple):
+    """2^t in 16 bits, for packed tokens, where t is relative to the top of its own run of the vocabulary."""
+
+    exponentials: Tensor  # [tokens, columns rounded up to LINE]
+    tops: Tensor  # [tokens, runs of LINE columns]
+
+
+class Chunk(NamedTuple):
+    """Some rows of the head."""
+
+    first: int  # in the whole vocabulary
+    weight: Tensor
+    bias: Tensor | None  # FP32 and dense
+    up: Tensor | None  # as `lora.terms` makes it
+
+
+class Block(NamedTuple):
+    """Some packed tokens. Rows past `live` repeat a live one."""
+
+    hidden: Tensor
+    low: Tensor | None
+    targets: Tensor
+    table: Tensor  # the rates in the forward pass, and the Slopes in the backward pass
+    live: Tensor  # one int32 on the device
+
+
+class Steps(NamedTuple):
+    """What a route builds. The sweeps over blocks and chunks are the same for all."""
+
+    # (block, chunk, request, kept) -> [tokens, Sums]
+    sums: Callable[[Block, Chunk, Request, Kept | None], Tensor]
+    # (block, chunk, request, kept, out): the logits' gradient, with zeros in padding and up to a LINE of dead rows
+    gradient: Callable[[Block, Chunk, Request, Kept | None, Tensor], None]
+    # (gradient, b, out, live): out += gradient @ b
+    add_to_tokens: Callable[[Tensor, Tensor, Tensor, Tensor], None]
+    # (gradient, b, out, live, gain, accumulate): out (+)= gain * gradient.T @ b
+    add_to_classes: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, bool], None]
+
+
+@dataclass(frozen=True)
+class Problem:
+    tokens: int  # rounded up to a power of two, so that a few plans serve every batch
+    weight: Matrix
+    backward: bool
+    biased: bool
+    rank: int
+    scaled: bool
+    capped: bool
+    entropy: bool
+    mean_logprob: bool
+    log_collision: bool
+    batch_invariant: bool
+    keeps: bool
+    hardware: Hardware
+    device: torch.device  # meta when the plan is only being explained
+
+    def __str__(self) -> str:
+        names = "backward", "biased", "capped", "entropy", "mean_logprob", "log_collision", "batch_invariant"
+        flags = [name for name in names if getattr(self, name)]
+        flags += ["recompute=False"] * self.keeps + [f"LoRA of rank {self.rank}"] * bool(self.rank)
+        shape = f"up to {self.tokens} x {self.weight.rows} x {self.weight.columns}"
+        return f"{', '.join([shape, str(self.weight.dtype).removeprefix('torch.'), *flags])} on {self.hardware.arch}"
+
+
+def describe(operands: Operands, request: Request, backward: bool, hardware: Hardware) -> Problem:
+    return Problem(
+        tokens=rounded_rows(len(operands.hidden)),
+        weight=matrix_of(operands.weight),
+        backward=backward,
+        biased=operands.bias is not None,
+        rank=0 if operands.up is None else operands.up.shape[1],
+        scaled=request.scale != 1,
+        capped=request.softcap is not None,
+        entropy=request.entropy,
+        mean_logprob=request.mean_logprob,
+        log_collision=request.log_collision,
+        batch_invariant=request.batch_invariant,
+        keeps=request.keeps,
+        hardware=hardware,
+        device=operands.hidden.device,
+    )

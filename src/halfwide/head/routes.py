@@ -1,0 +1,35 @@
+"""The routes of `logprobs`, in both directions. Our kernels are the fastest wherever they can run."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from halfwide.dispatch.routes import Op, Preference, Route
+from halfwide.head import blocking, configs, reference, sweeps, tiled
+from halfwide.head.problem import Problem, Steps
+
+
+def _prefer(problem: Problem) -> Preference:
+    if problem.hardware.is_gpu:
+        return Preference(("triton", "torch"), "our kernels reduce each tile of logits while it is in registers")
+    return Preference(("torch", "triton"), f"torch is the route for the {problem.hardware.name}")
+
+
+def _swept(build: Callable[[Problem, Any], Steps]) -> Callable[[Problem, Any], Callable[..., Any]]:
+    def build_pass(problem: Problem, config: Any) -> Callable[..., Any]:
+        sweep: Callable[..., Any] = sweeps.backward if problem.backward else sweeps.forward
+        return functools.partial(sweep, problem, build(problem, config), blocking.SCRATCH_BYTES)
+
+    return build_pass
+
+
+LOGPROBS: Op[Problem] = Op(
+    "logprobs",
+    {
+        "triton": Route("triton", tiled.refuse, configs.configure, _swept(tiled.build), tiled.probe),
+        "torch": Route("torch", lambda problem: None, lambda problem: None, _swept(reference.build)),
+    },
+    _prefer,
+    str,
+    keeps_route=lambda problem: True,
+)

@@ -1,0 +1,186 @@
+"""The `triton` route: launching our kernels. Triton is imported when the first plan for it is built."""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfwide.dispatch.launcher import ceil_div, make_launcher
+from halfwide.dispatch.toolchain import probe_triton, refuse_triton
+from halfwide.gemm.problem import Matrix, matrix_of, rounded_rows
+from halfwide.gemm.tiled import index_type, launch_options
+from halfwide.gemm.tiles import Config
+from halfwide.head import configs, persistent, statistics
+from halfwide.head.problem import KEPT_LIFT, LINE, Block, Chunk, Kept, Problem, Request, Steps
+
+_JOIN_BLOCK, _RECALL_ROWS = 256, 32
+
+
+@dataclass(frozen=True)
+class Form:
+    """What the kernels know at compile time of how logits are made, and of what is wanted of them."""
+
+    backward: bool
+    biased: bool
+    scaled: bool
+    capped: bool
+    entropy: int
+    mean_logprob: bool
+    log_collision: bool
+    keeps: bool
+    lift: int
+    fields: int  # sums for each token and tile
+
+
+def refuse(problem: Problem) -> str | None:
+    return refuse_triton(problem.hardware, problem.device)
+
+
+def probe(problem: Problem) -> str | None:
+    return probe_triton(problem.hardware, problem.device.type)
+
+
+def _form(problem: Problem) -> Form:
+    asked = problem.entropy, problem.mean_logprob, problem.log_collision
+    made = problem.backward, problem.biased, problem.scaled and not problem.capped, problem.capped
+    lift = int(KEPT_LIFT[problem.weight.dtype])
+    return Form(*made, int(asked[0]), *asked[1:], problem.keeps, lift, 2 + sum(asked))
+
+
+def _divisor(*values: int) -> int:
+    return 1 if any(value % 8 for value in values) else 8
+
+
+def _portable_logits(problem: Problem, config: Config, form: Form, rank: int, pitch: int) -> Callable[..., None]:
+    from halfwide.head.kernels import portable
+
+    weight = problem.weight
+    by_token = Matrix(problem.tokens, 1, max(weight.columns, rank, pitch), 1, weight.dtype, True)
+    adapter = Matrix(weight.rows, 1, rank, 1, weight.dtype, True)
+    fixed = {
+        "K": weight.columns,
+        "RANK": rank,
+        "row_stride": weight.row_stride,
+        "column_stride": weight.column_stride,
+        "BLOCK_M": config.block_m,
+        "BLOCK_K": config.block_k,
+        "EVEN_K": weight.columns % config.block_k == 0,
+        "DIVISOR": _divisor(weight.columns, weight.row_stride),
+        "FORM": form,
+        "INDEX": index_type((weight, by_token, adapter), config),
+        "DIES": problem.hardware.dies,
+    }
+    launch = make_launcher(portable.logit_tiles, problem.device, fixed, launch_options(problem.hardware, config))
+
+    def make_logits(hidden: Tensor, weight: Tensor, low: Any, up: Any, out: Tensor | None, *rest: Any) -> None:
+        programs = ceil_div(len(hidden), config.block_m) * ceil_div(len(weight), LINE)
+        launch(programs, hidden, weight, low, up, out, *rest, 0 if out is None else out.stride(0))
+
+    return make_logits
+
+
+def _portable_product(
+    problem: Problem, config: Config, b: Matrix, out: Matrix, to_classes: bool, accumulate: bool
+) -> Callable[..., None]:
+    from halfwide.head.kernels import portable
+
+    gradient = Matrix(problem.tokens, 1, problem.weight.rows + LINE, 1, b.dtype, True)
+    fixed = {
+        "N": out.columns,
+        "b_row_stride": b.row_stride,
+        "b_column_stride": b.column_stride,
+        "out_row_stride": out.row_stride,
+        "out_column_stride": out.column_stride,
+        "TO_CLASSES": to_classes,
+        "ACCUMULATE": accumulate,
+        "BLOCK_M": config.block_m,
+        "BLOCK_N": config.block_n,
+        "BLOCK_K": config.block_k,
+        "DIVISOR": _divisor(out.columns, b.row_stride, out.row_stride),
+        "INDEX": index_type((gradient, b, out), config),
+        "DIES": problem.hardware.dies,
+    }
+    launch = make_launcher(portable.gradient_product, problem.device, fixed, launch_options(problem.hardware, config))
+
+    def multiply(gradient: Tensor, b: Tensor, out: Tensor, live: Tensor, gain: Tensor | None) -> None:
+        programs = ceil_div(len(out), config.block_m) * ceil_div(out.shape[1], config.block_n)
+        launch(programs, gradient, b, out, live, gain, len(out if to_classes else b), gradient.stride(0))
+
+    return multiply
+
+
+def _layout(tensor: Tensor) -> Matrix:
+    """For all pieces that are cut from the same matrix, and are about as long."""
+    rows, columns = tensor.shape
+    return Matrix(rounded_rows(rows), columns, *tensor.stride(), tensor.dtype, matrix_of(tensor).aligned)
+
+
+def _products(problem: Problem) -> Callable[..., None]:
+    """Which products a pass needs, and into what, shows only as it runs. Each kind is bound when it first comes."""
+    bound: dict[Hashable, Callable[..., None]] = {}
+
+    def multiply(
+        to_classes: bool,
+        gradient: Tensor,
+        b: Tensor,
+        out: Tensor,
+        live: Tensor,
+        gain: Any = None,
+        accumulate: bool = True,
+    ) -> None:
+        kind = _layout(b), _layout(out), to_classes, accumulate
+        if (key := (kind, gain is None)) not in bound:
+            config = configs.for_product(problem.hardware, kind[1].rows, *kind[:2])
+            bound[key] = (persistent.bind_product if config.kernel == "hopper" else _portable_product)(
+                problem, config, *kind
+            )
+        bound[key](gradient, b, out, live, gain)
+
+    return multiply
+
+
+def build(problem: Problem, config: Config) -> Steps:
+    from halfwide.head.kernels import portable
+
+    form, device, multiply = _form(problem), problem.device, _products(problem)
+    options = {"num_warps": 256 // problem.hardware.wave_size // 2, "enable_fp_fusion": False}
+    join = make_launcher(
+        portable.join_tiles, device, {"WIDTH": config.block_n, "BLOCK": _JOIN_BLOCK, "FORM": form}, options
+    )
+    recall = make_launcher(portable.recall_gradient, device, {"BLOCK_M": _RECALL_ROWS, "FORM": form}, options)
+
+    @functools.cache
+    def bind_logits(rank: int) -> Callable[..., None]:
+        if config.kernel == "hopper":
+            return persistent.bind_logits(problem, config, form, rank)
+        return _portable_logits(
+            problem, config, form, rank, (problem.backward or problem.keeps) * (problem.weight.rows + LINE)
+        )
+
+    def make_logits(block: Block, chunk: Chunk, request: Request, out: Tensor | None, *results: Tensor | None) -> None:
+        operands = block.hidden, chunk.weight, block.low, chunk.up, out, chunk.bias, block.targets, block.table
+        numbers = request.scale, request.softcap, len(block.hidden), len(chunk.weight), chunk.first
+        bind_logits(0 if block.low is None else block.low.shape[1])(*operands, block.live, *results, *numbers)
+
+    def sums(block: Block, chunk: Chunk, request: Request, kept: Kept | None) -> Tensor:
+        tokens, classes = len(block.hidden), len(chunk.weight)
+        found = statistics.of_nothing(tokens, device)
+        partial = torch.empty(
+            tokens, ceil_div(classes, config.block_n), form.fields, dtype=torch.float32, device=device
+        )
+        make_logits(block, chunk, request, kept and kept.exponentials, partial, found, kept and kept.tops)
+        join(tokens, partial, block.table, block.live, found, classes)
+        return found
+
+    def gradient(block: Block, chunk: Chunk, request: Request, kept: Kept | None, out: Tensor) -> None:
+        if kept is None:
+            return make_logits(block, chunk, request, out, None, None, None)
+        tokens, classes = len(block.hidden), len(chunk.weight)
+        numbers = request.softcap, tokens, classes, chunk.first, out.stride(0), kept.exponentials.stride(0)
+        programs = ceil_div(tokens, _RECALL_ROWS) * ceil_div(classes, LINE)
+        return recall(programs, *kept, out, block.targets, block.table, block.live, *numbers)
+
+    return Steps(sums, gradient, functools.partial(multiply, False), functools.partial(multiply, True))
