@@ -103,7 +103,7 @@ def _variants(batch: Batch) -> dict[str, tuple[Loss, Batch]]:
     loss = hw.cross_entropy
     return {
         "plain": (loss, batch),
-        "with entropy": (lambda *args: sum(loss(*args, return_entropy=True)).sum(), batch),
+        "with entropy": (lambda *args: torch.add(*loss(*args, return_entropy=True)).sum(), batch),
         "soft cap": (functools.partial(loss, softcap=30.0), batch),
         "half the tokens ignored": (loss, batch._replace(targets=halved)),
         "into main_grad": (functools.partial(loss, main_grad=main_grad), batch),
@@ -114,8 +114,8 @@ def _variants(batch: Batch) -> dict[str, tuple[Loss, Batch]]:
 
 def _race(losses: dict[str, tuple[Loss, Batch]], device: torch.device) -> dict[str, dict[str, Any]]:
     steps = {name: _step(*both) for name, both in losses.items()}
-    forward = timing.device_microseconds({name: _scoring(*both) for name, both in losses.items()}, device)
-    whole = timing.device_microseconds(steps, device, seconds=2)
+    forward = timing.sustained_microseconds({name: _scoring(*both) for name, both in losses.items()}, device)
+    whole = timing.sustained_microseconds(steps, device)
     return {
         name: {"forward": forward[name], "step": whole[name], "peak_bytes": _peak_bytes(step, device)}
         for name, step in steps.items()
@@ -127,7 +127,8 @@ def _measure(shape: tuple[int, ...], device: torch.device, limits: dict[str, flo
     batch = _batch(tokens, vocabulary, features, device)
     with hw.trace() as calls:
         errors = {OURS: _errors(batch, True), KEEPING: _errors(batch, False)}
-    losses = {OURS: hw.cross_entropy, KEEPING: functools.partial(hw.cross_entropy, recompute=False), **_peers(device)}
+    losses: dict[str, Loss] = {OURS: hw.cross_entropy, KEEPING: functools.partial(hw.cross_entropy, recompute=False)}
+    losses |= _peers(device)
     ways = _race({name: (loss, batch) for name, loss in losses.items()}, device)
     bare = {OURS: _scoring(hw.logprobs, batch)}
     if vendor := peers.available(device, torch.bfloat16).get(peers.VENDOR):
@@ -146,7 +147,7 @@ def _measure(shape: tuple[int, ...], device: torch.device, limits: dict[str, flo
         "product_floor_microseconds": 2 * tokens * vocabulary * features / limits["tflops"] / 1e6,
         "gradient_bytes": batch.hidden.nbytes + batch.weight.nbytes,
         "gradient_bytes_at_ten_times": many.hidden.nbytes + batch.weight.nbytes,
-        "forward_microseconds": timing.device_microseconds(bare, device, seconds=1),
+        "forward_microseconds": timing.sustained_microseconds(bare, device),
         "ways": ways,
         "variants": _race(_variants(batch), device) if varied else {},
     }

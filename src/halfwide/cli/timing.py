@@ -69,6 +69,19 @@ def once_microseconds(call: Callable[[], object], device: torch.device) -> float
     return _on_gpu([call], device)[0] if device.type == "cuda" else _on_host(call)
 
 
+def sustained_microseconds(rivals: Rivals[Name], device: torch.device) -> dict[Name, float]:
+    """For calls so long that the card's power limit sets their pace. A lighter rival would leave the next a head
+    start, so each turn is three calls in a row, of which the first doesn't count.
+    """
+    if device.type != "cuda":
+        return device_microseconds(rivals, device)
+    for call in rivals.values():
+        call()
+    turns = _turns(rivals, 4)
+    times = _on_gpu([rivals[name] for name in turns for _ in range(3)], device)
+    return _medians(turns * 2, times[1::3] + times[2::3])
+
+
 def _queued(call: Callable[[], object], device: torch.device) -> float:
     """Hold the device until the host has queued every call, however slow the host is."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

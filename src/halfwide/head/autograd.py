@@ -93,6 +93,8 @@ class Statistics(torch.autograd.Function):
         main_grad = None if ctx.destination is None or not wanted.weight else _main_grad(ctx.destination)
         if main_grad is not None:
             wanted = wanted._replace(weight=False)
+        if request.keeps and not torch.compiler.is_compiling():  # a second pass finds them spent, and recomputes
+            ctx.job = ctx.job._replace(request=request._replace(keeps=False))
         found = ops.gradients_of(operands, slopes, Kept(exponentials, tops), main_grad, wanted, request)
         gradients = [gradient if wants else None for gradient, wants in zip(found, wanted, strict=True)]
         if main_grad is not None:

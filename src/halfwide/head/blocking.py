@@ -38,7 +38,7 @@ def backward_chunks(problem: Problem, block: int, columns: int, stages_weight: b
     """As wide as the rest of the scratch allows. With `stages_weight`, a chunk's gradient is summed in FP32 there."""
     features, units = problem.weight.columns, problem.hardware.compute_units
     left = scratch - 6 * features * block
-    left = min(left, scratch // 6) if problem.keeps else left  # the kept exponentials have spent enough
+    left = min(left, scratch // 3) if problem.keeps else left  # the kept exponentials have spent enough
     most = min(_WIDEST_CHUNK, left // (2 * block + 4 * features * stages_weight))
     if columns <= most or most < 4 * LINE:
         return pieces(columns, max(LINE, whole_lines(columns) if columns <= most else most // LINE * LINE))

@@ -12,7 +12,7 @@ from halfwide.dispatch.options import decode
 from halfwide.dispatch.trace import Call, open_traces, record
 from halfwide.gemm.problem import rounded_rows
 from halfwide.head import statistics, sweeps
-from halfwide.head.problem import Kept, Operands, Problem, Request, Wanted, describe
+from halfwide.head.problem import LOW_CAP, Kept, Operands, Problem, Request, Wanted, describe
 from halfwide.head.routes import LOGPROBS
 
 _OPERANDS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor? low, Tensor? up, Tensor targets"
@@ -37,7 +37,7 @@ def _run(operands: Operands, request: Request, backward: bool, *arguments: Any) 
         tensor_key(weight),
         bias is None,
         None if up is None else (up.shape[1], up.dtype),
-        request._replace(scale=request.scale == 1, softcap=request.softcap is None),
+        request._replace(scale=request.scale == 1, softcap=request.softcap and 1 + (request.softcap <= LOW_CAP)),
         hidden.is_cpu and (toolchain.interpreting(), toolchain.driver_arch()),
     )
     call, launch = plans.cache.get(key) or plans.remember(
@@ -88,7 +88,7 @@ def _backward(*arguments: Any) -> list[Tensor]:
     slopes, exponentials, tops, wanted, *fields = arguments[_COUNT:]
     kept = Kept(exponentials, tops)
     found: list[Tensor] = _run(
-        Operands(*arguments[:_COUNT]), Request(*fields), True, slopes, kept, None, Wanted(*wanted)
+        Operands(*arguments[:_COUNT]), Request(*fields), True, slopes, kept, False, None, Wanted(*wanted)
     )
     return found
 
@@ -116,10 +116,10 @@ def sums_of(operands: Operands, temperatures: Tensor, request: Request) -> tuple
 def gradients_of(
     operands: Operands, slopes: Tensor, kept: Kept, main_grad: Tensor | None, wanted: Wanted, request: Request
 ) -> list[Tensor]:
-    """A call with `main_grad` is never traced into a graph, so no operator has to declare that it writes there."""
+    """Outside a graph this may overwrite `kept`. A call with `main_grad` is never in one, so no operator mutates."""
     found: list[Tensor]
     if main_grad is not None or library.unobserved(operands.hidden, operands.weight):
-        found = _run(operands, request, True, slopes, kept, main_grad, wanted)
+        found = _run(operands, request, True, slopes, kept, True, main_grad, wanted)
     else:
         found = _logprobs_backward(*operands, slopes, *kept, list(wanted), *request)
     return found

@@ -13,8 +13,6 @@ from halfwide.gemm.tiled import launch_options
 from halfwide.gemm.tiles import Config
 from halfwide.head.problem import Problem
 
-OVERRIDE: dict[str, Any] = {}
-
 
 @dataclass(frozen=True)
 class Tile:
@@ -38,9 +36,7 @@ class Tile:
 def bind_logits(problem: Problem, config: Config, form: Any, rank: int) -> Callable[..., None]:
     from halfwide.head.kernels import hopper
 
-    tile = Tile(
-        config.block_m, config.block_n, config.block_k, config.stages, True, True, 64, band=OVERRIDE.get("band", 16)
-    )
+    tile = Tile(config.block_m, config.block_n, config.block_k, config.stages, True, True, 64)
     factors = [Fitted(tile.rows, tile.depth), Fitted(tile.columns, tile.depth)]
     fixed = {"K": problem.weight.columns, "RANK": rank, "FORM": form, "TILE": tile}
     options, describers = launch_options(problem.hardware, config), [*factors, *factors, Fitted(tile.rows, tile.strip)]
@@ -60,7 +56,7 @@ def bind_product(
     from halfwide.head.kernels import hopper
 
     shape = config.block_m, config.block_n, config.block_k, config.stages
-    tile = Tile(*shape, not to_classes, False, 128 // out.dtype.itemsize, accumulate, OVERRIDE.get("pband", 16))
+    tile = Tile(*shape, not to_classes, False, 128 // out.dtype.itemsize, accumulate)
     left = Fitted(tile.depth, tile.rows) if to_classes else Fitted(tile.rows, tile.depth)
     describers = [left, Fitted(tile.depth, tile.columns), Fitted(tile.rows, tile.strip)]
     fixed = {"N": out.columns, "row_stride": out.row_stride, "TILE": tile}

@@ -11,6 +11,7 @@ from halfwide.gemm.problem import Matrix, matrix_of, rounded_rows
 from halfwide.hardware import Hardware
 
 LINE = 128  # blocks and chunks are multiples of this, and kept exponentials have a top for each run of it
+LOW_CAP = 64  # up to here a soft cap takes a cheaper tanh
 KEPT_LIFT = {torch.bfloat16: 1.0, torch.float16: 2.0**15}  # on kept exponentials, which are at most 1
 
 
@@ -87,6 +88,7 @@ class Steps(NamedTuple):
     add_to_tokens: Callable[[Tensor, Tensor, Tensor, Tensor], None]
     # (gradient, b, out, live, gain, accumulate): out (+)= gain * gradient.T @ b
     add_to_classes: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, bool], None]
+    overwrites_kept: bool = False  # the gradient's `out` may be the kept exponentials themselves
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,7 @@ class Problem:
     rank: int
     scaled: bool
     capped: bool
+    low_cap: bool
     entropy: bool
     mean_logprob: bool
     log_collision: bool
@@ -123,6 +126,7 @@ def describe(operands: Operands, request: Request, backward: bool, hardware: Har
         rank=0 if operands.up is None else operands.up.shape[1],
         scaled=request.scale != 1,
         capped=request.softcap is not None,
+        low_cap=request.softcap is not None and request.softcap <= LOW_CAP,
         entropy=request.entropy,
         mean_logprob=request.mean_logprob,
         log_collision=request.log_collision,

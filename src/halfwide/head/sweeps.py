@@ -97,6 +97,7 @@ class _Backward(NamedTuple):
     packing: Packing
     kept: Kept
     chunks: list[slice]
+    in_place: bool  # the logits' gradient replaces the kept exponentials
 
 
 class _Sweep(NamedTuple):
@@ -136,10 +137,11 @@ def _sweep(work: _Backward, blocks: Sequence[slice], to_tokens: Sequence[Rider],
     height, width = blocks[0].stop - blocks[0].start, blocking.whole_lines(work.chunks[0].stop)
     totals = [Rider(factor, work.slopes.new_zeros(height, out.shape[1])) for factor, out in to_tokens]
     only_block = _block(work.operands, work.low, work.slopes, work.packing, blocks[0]) if len(blocks) == 1 else None
-    sweep = _Sweep(blocks, only_block, totals, to_classes, work.operands.hidden.new_empty(height, width))
+    buffer = work.kept.exponentials if work.in_place else work.operands.hidden.new_empty(height, width)
+    sweep = _Sweep(blocks, only_block, totals, to_classes, buffer)
     for columns in work.chunks:
         _add_chunk(work, sweep, columns)
-    del sweep, only_block  # their memory serves for the rounded sums
+    del sweep, only_block, buffer  # their memory serves for the rounded sums
     for (_, out), (_, total) in zip(to_tokens, totals, strict=True):
         total = total if work.gain is None else total.mul_(work.gain)
         out.index_copy_(0, work.packing.order[blocks[0]], total.to(out.dtype))
@@ -171,6 +173,7 @@ def backward(
     operands: Operands,
     slopes: Tensor,
     kept: Kept,
+    spends_kept: bool,
     main_grad: Tensor | None,
     wanted: Wanted,
     request: Request,
@@ -203,9 +206,11 @@ def backward(
 
     blocks = blocking.backward_blocks(problem, tokens, scratch)
     stages_weight = wanted.weight and len(blocks) > 1
+    in_place = request.keeps and spends_kept and steps.overwrites_kept and len(blocks) == 1
     chunks = blocking.backward_chunks(problem, blocks[0].stop, request.columns, stages_weight, scratch)
+    chunks = [slice(0, request.columns)] if in_place else chunks
     work = _Backward(
-        steps, operands, request, *_head(operands, request), *_lifted(slopes, dtype), packing, kept, chunks
+        steps, operands, request, *_head(operands, request), *_lifted(slopes, dtype), packing, kept, chunks, in_place
     )
     tokenwise, classwise = list(to_tokens.values()), list(to_classes.values())
     # Neither all tokens' nor all classes' FP32 sums fit. To round each gradient once, later blocks are made twice.

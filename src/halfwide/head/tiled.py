@@ -27,6 +27,7 @@ class Form:
     biased: bool
     scaled: bool
     capped: bool
+    low_cap: bool
     entropy: int
     mean_logprob: bool
     log_collision: bool
@@ -45,7 +46,7 @@ def probe(problem: Problem) -> str | None:
 
 def _form(problem: Problem) -> Form:
     asked = problem.entropy, problem.mean_logprob, problem.log_collision
-    made = problem.backward, problem.biased, problem.scaled and not problem.capped, problem.capped
+    made = problem.backward, problem.biased, problem.scaled and not problem.capped, problem.capped, problem.low_cap
     lift = int(KEPT_LIFT[problem.weight.dtype])
     return Form(*made, int(asked[0]), *asked[1:], problem.keeps, lift, 2 + sum(asked))
 
@@ -114,8 +115,8 @@ def _portable_product(
 
 def _layout(tensor: Tensor) -> Matrix:
     """For all pieces that are cut from the same matrix, and are about as long."""
-    rows, columns = tensor.shape
-    return Matrix(rounded_rows(rows), columns, *tensor.stride(), tensor.dtype, matrix_of(tensor).aligned)
+    (rows, columns), (row_stride, column_stride) = tensor.shape, tensor.stride()
+    return Matrix(rounded_rows(rows), columns, row_stride, column_stride, tensor.dtype, matrix_of(tensor).aligned)
 
 
 def _products(problem: Problem) -> Callable[..., None]:
@@ -183,4 +184,6 @@ def build(problem: Problem, config: Config) -> Steps:
         programs = ceil_div(tokens, _RECALL_ROWS) * ceil_div(classes, LINE)
         return recall(programs, *kept, out, block.targets, block.table, block.live, *numbers)
 
-    return Steps(sums, gradient, functools.partial(multiply, False), functools.partial(multiply, True))
+    return Steps(
+        sums, gradient, functools.partial(multiply, False), functools.partial(multiply, True), overwrites_kept=True
+    )

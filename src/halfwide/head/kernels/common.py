@@ -27,7 +27,10 @@ def logits_of(
 ) -> tl.tensor:
     if FORM.biased:
         product += bias[None, :]
-    if FORM.capped:
+    if FORM.low_cap:
+        # A softmax minds only a logit's absolute error, which here is 2e-7 of the cap, for a quarter of the work.
+        product = softcap - 2 * softcap / (tl.exp2(product * (2.8853900817779268 * scale / softcap)) + 1)
+    elif FORM.capped:
         product = softcap * tanh(product * (scale / softcap))
     elif FORM.scaled:
         product *= scale

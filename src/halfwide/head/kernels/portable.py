@@ -78,14 +78,13 @@ def logit_tiles(
     DIES: tl.constexpr,
 ) -> None:
     """A tile of logits becomes its sums, with its exponentials in `out` if they are kept; or its gradient in `out`."""
-    live = tl.load(live)
+    live, K, row_stride = tl.load(live), rounded(K, DIVISOR), rounded(row_stride, DIVISOR)
     covered = tl.minimum(whole_lines(live), tokens) if FORM.backward else live
     tiles_m, tiles_n = tl.cdiv(covered, BLOCK_M), tl.cdiv(classes, LINE)
     if tl.program_id(0) < tiles_m * tiles_n:
         tile_m, tile_n = tile_position(die_order(tl.program_id(0), tiles_m * tiles_n, DIES), tiles_m, tiles_n)
         rows, columns = tile_m * BLOCK_M + tl.arange(0, BLOCK_M), tile_n * LINE + tl.arange(0, LINE)
         far_rows, far_columns = rows.to(INDEX), columns.to(INDEX)
-        K, row_stride = rounded(K, DIVISOR), rounded(row_stride, DIVISOR)
         step = tl.cast(column_stride, INDEX)
         total = _product(hidden, weight, far_rows, far_columns, live, classes, K, row_stride, step, BLOCK_K, EVEN_K)
         if RANK:
@@ -223,17 +222,17 @@ def gradient_product(
         rows = tile_m.to(INDEX) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
         columns, steps = tile_n.to(INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :], tl.arange(0, BLOCK_K)
         b_step = tl.cast(rounded(b_row_stride, DIVISOR), INDEX)
-        gradient += rows + steps[None, :] * pitch if TO_CLASSES else rows * pitch + steps[None, :]
-        b += steps[:, None] * b_step + columns * b_column_stride
+        lefts = gradient + (rows + steps[None, :] * pitch if TO_CLASSES else rows * pitch + steps[None, :])
+        rights = b + (steps[:, None] * b_step + columns * b_column_stride)
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for done in range(0, K, BLOCK_K):
             if TO_CLASSES:
-                left = tl.load(gradient, (rows < whole_lines(M)) & (steps[None, :] < K - done), other=0.0)
+                left = tl.load(lefts, (rows < whole_lines(M)) & (steps[None, :] < K - done), other=0.0)
             else:
-                left = tl.load(gradient, rows < M, other=0.0)
-            total = tl.dot(left, tl.load(b, (steps[:, None] < K - done) & (columns < N), other=0.0), total)
-            gradient += BLOCK_K * pitch if TO_CLASSES else BLOCK_K
-            b += BLOCK_K * b_step
+                left = tl.load(lefts, rows < M, other=0.0)
+            total = tl.dot(left, tl.load(rights, (steps[:, None] < K - done) & (columns < N), other=0.0), total)
+            lefts += BLOCK_K * pitch if TO_CLASSES else BLOCK_K
+            rights += BLOCK_K * b_step
         if gain is not None:
             total *= tl.load(gain)
         cells, inside = (
