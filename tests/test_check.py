@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli import bag_cases, cases, expert_cases
+from halfwide.cli import bag_cases, cases, expert_cases, logprob_cases
 from halfwide.embedding import reference
 from halfwide.gemm import widen
 from tests.support.commands import run, run_json
@@ -16,12 +16,15 @@ def _small_cases_only(monkeypatch):
     monkeypatch.setattr(bag_cases, "GPU_CASES", ())
     monkeypatch.setattr(expert_cases, "GPU_CASES", ())
     monkeypatch.setattr(expert_cases, "CASES", expert_cases.CASES[:13])  # tests/grouped runs them all
+    monkeypatch.setattr(logprob_cases, "GPU_CASES", ())
+    monkeypatch.setattr(logprob_cases, "CASES", logprob_cases.CASES[:2])  # and tests/logprobs these
 
 
 @pytest.fixture
 def _products_only(monkeypatch):
     monkeypatch.setattr(bag_cases, "CASES", ())
     monkeypatch.setattr(expert_cases, "CASES", ())
+    monkeypatch.setattr(logprob_cases, "CASES", ())
 
 
 def test_a_sound_library_passes(tmp_path):
@@ -33,6 +36,8 @@ def test_a_sound_library_passes(tmp_path):
     experts = [row for row in report["outcomes"] if row["op"] in expert_cases.OPS and row["route"] == "torch"]
     assert [row["status"] for row in experts] == ["right"] * len(expert_cases.CASES)
     assert {row["op"] for row in experts} == set(expert_cases.OPS)
+    heads = [row["status"] for row in report["outcomes"] if (row["op"], row["route"]) == ("logprobs", "torch")]
+    assert heads == ["right"] * len(logprob_cases.CASES)
     assert all(row["detail"] for row in report["outcomes"] if row["status"] == "refused")
     text = (tmp_path / "report.md").read_text()
     assert text.startswith("# halfwide check: passed")
@@ -105,3 +110,13 @@ def test_a_weight_gradient_that_is_not_added_fails_it(tmp_path, monkeypatch):
     text = (tmp_path / "report.md").read_text()
     assert "## wrong: grouped_wgrad on torch, wgrad" in text
     assert "## wrong: grouped_mm" not in text
+
+
+def test_logprobs_rounded_to_16_bits_fail_it(tmp_path, monkeypatch):
+    for family in (cases, bag_cases, expert_cases):
+        monkeypatch.setattr(family, "CASES", ())
+    monkeypatch.setattr(logprob_cases, "CASES", logprob_cases.CASES[:1])
+    stock = hw.logprobs
+    monkeypatch.setattr(hw, "logprobs", lambda *args, **kwargs: stock(*args, **kwargs).bfloat16().float())
+    run("check", "--report", tmp_path / "report.md", status=1)
+    assert f"## wrong: logprobs on torch, {logprob_cases.CASES[0]}" in (tmp_path / "report.md").read_text()

@@ -42,7 +42,7 @@ def test_doctor():
     report = run_json("doctor")
     states = {(state["op"], state["route"], state["dtype"]): state["refusal"] for state in report["routes"]}
     assert report["versions"]["torch"] == torch.__version__
-    assert (len(states), states["mm", "widen", "bfloat16"]) == (26, None)
+    assert (len(states), states["mm", "widen", "bfloat16"]) == (30, None)
     assert torch.cuda.is_available() or "GPU" in states["mm", "triton", "float16"]
     assert "Typical calls" in run("doctor").stdout
 
@@ -65,6 +65,15 @@ def test_doctor_on_experts(op):
     assert states["triton", "bfloat16"] is None if on_gpu else "GPU" in states["triton", "bfloat16"]
     routes = [call["route"] for call in report["typical_calls"] if call["call"].startswith("experts")]
     assert routes == ["triton" if on_gpu else "torch"] * 2
+
+
+def test_doctor_on_logprobs():
+    report, on_gpu = run_json("doctor"), torch.cuda.is_available()
+    states = {(row["route"], row["dtype"]): row["refusal"] for row in report["routes"] if row["op"] == "logprobs"}
+    assert states["torch", "float16"] is None
+    assert states["triton", "bfloat16"] is None if on_gpu else "GPU" in states["triton", "bfloat16"]
+    routes = {call["call"]: call["route"] for call in report["typical_calls"]}
+    assert routes["log-probs"] == ("triton" if on_gpu else "torch")
 
 
 def test_explain():

@@ -12,7 +12,7 @@ WIDEN = (("mm", "widen"),)
 
 def for_the_others(route):
     embeddings = (f"embedding_{name}" for name in ("forward", "sample_grad", "update"))
-    return tuple((op, route) for op in (*embeddings, "grouped_mm", "grouped_wgrad"))
+    return tuple((op, route) for op in (*embeddings, "grouped_mm", "grouped_wgrad", "logprobs"))
 
 
 def current():

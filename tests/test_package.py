@@ -23,7 +23,7 @@ MAY_IMPORT = {
     "optim": {"embedding"},
     "integrations": {"", "gemm"},
     "saved_trace": {"hardware", "dispatch", "gemm"},
-    "cli": {"", "integrations", "saved_trace", "hardware", "dispatch", "gemm", "grouped", "embedding"},
+    "cli": {"", "integrations", "saved_trace", "hardware", "dispatch", "gemm", "head", "grouped", "embedding"},
     "__init__": {"dispatch", "gemm", "head", "grouped", "embedding", "nn", "optim", "saved_trace"},
     "__main__": {"cli"},
 }

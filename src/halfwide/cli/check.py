@@ -13,7 +13,7 @@ import typer
 
 import halfwide as hw
 from halfwide import hardware
-from halfwide.cli import bag_cases, cases, expert_cases, output
+from halfwide.cli import bag_cases, cases, expert_cases, logprob_cases, output
 from halfwide.cli.bag_verdicts import Verdict
 from halfwide.cli.cases import Case
 from halfwide.dispatch.options import ROUTES_OF_OP
@@ -37,6 +37,9 @@ def _work(device: torch.device) -> Iterator[tuple[str, str, str, Callable[[], Ve
     for op in expert_cases.OPS:
         for route, group in itertools.product(ROUTES_OF_OP[op], (case for case in experts if case.op_name == op)):
             yield op, route, str(group), functools.partial(expert_cases.verify_on, route, group, device)
+    heads = (*logprob_cases.CASES, *(logprob_cases.GPU_CASES if on_gpu else ()))
+    for route, head in itertools.product(ROUTES_OF_OP[logprob_cases.OP], heads):
+        yield logprob_cases.OP, route, str(head), functools.partial(logprob_cases.verify, head, device)
 
 
 def _outcome(op: str, route: str, case: str, judge: Callable[[], Verdict]) -> dict[str, Any]:

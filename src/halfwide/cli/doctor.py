@@ -9,7 +9,7 @@ import torch
 
 import halfwide as hw
 from halfwide import hardware
-from halfwide.cli import bag_cases, cases, expert_cases, expert_operands, output
+from halfwide.cli import bag_cases, cases, expert_cases, expert_operands, logprob_cases, logprob_operands, output
 from halfwide.dispatch import tables
 from halfwide.dispatch.options import ROUTES_OF_OP
 from halfwide.dispatch.routes import Route
@@ -29,6 +29,7 @@ _EXPERTS = {
     "experts, forward": expert_cases.forward((512,) * 8, 256, 256, y=None),
     "experts, FP32 wgrad": expert_cases.add_wgrad((512,) * 8, 256, 256),
 }
+_HEAD = logprob_cases.logprobs(512, 4096, 64)
 
 
 def _row(op: str, route: str, dtype: torch.dtype, refusal: str | None) -> dict[str, Any]:
@@ -39,16 +40,28 @@ def _state(op: str, route: Route[Any], problem: Any, dtype: torch.dtype) -> dict
     return _row(op, route.name, dtype, route.refuse(problem) or route.probe(problem))
 
 
+def _refusal(route: str, function: Callable[..., Any], *args: Any) -> str | None:
+    try:
+        with hw.options(route=route):
+            hw.explain(function, *args)
+    except hw.RouteError as error:
+        return error.reason
+    return None
+
+
+def _head_states(device: torch.device) -> Iterator[dict[str, Any]]:
+    for route, dtype in itertools.product(ROUTES_OF_OP[logprob_cases.OP], HALF_TYPES):
+        case = replace(_HEAD, dtype=dtype)
+        refusal = _refusal(route, logprob_operands.forward, case, logprob_operands.make(case, device))
+        yield _row(logprob_cases.OP, route, dtype, refusal)
+
+
 def _expert_states(device: torch.device) -> Iterator[dict[str, Any]]:
     """With listed sizes, which every route can take."""
     for typical in _EXPERTS.values():
         for route, dtype in itertools.product(ROUTES_OF_OP[typical.op_name], HALF_TYPES):
-            case, refusal = replace(typical, dtype=dtype, fp32=True, given="list"), None
-            try:
-                with hw.options(route=route):
-                    hw.explain(expert_operands.run, case, expert_operands.make(case, device))
-            except hw.RouteError as error:
-                refusal = error.reason
+            case = replace(typical, dtype=dtype, fp32=True, given="list")
+            refusal = _refusal(route, expert_operands.run, case, expert_operands.make(case, device))
             yield _row(case.op_name, route, dtype, refusal)
 
 
@@ -61,6 +74,7 @@ def _route_states(device: torch.device) -> Iterator[dict[str, Any]]:
     for lookup, dtype in itertools.product(FORWARD.routes.values(), (*layout.KERNEL_TYPES, torch.float8_e4m3fn)):
         yield _state(bag_cases.FAMILY, lookup, Problem(shape, dtype, 1024, card, device), dtype)
     yield from _expert_states(device)
+    yield from _head_states(device)
 
 
 def _explained(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -75,6 +89,7 @@ def _typical_calls(device: torch.device) -> Iterator[dict[str, Any]]:
     for name, ((m, n, k), batch_invariant) in _TYPICAL.items():
         x, weight = (torch.empty(rows, k, dtype=torch.bfloat16, device=device) for rows in (m, n))
         yield _explained(name, hw.linear, x, weight, batch_invariant=batch_invariant)
+    yield _explained("log-probs", logprob_operands.forward, _HEAD, logprob_operands.make(_HEAD, device))
     case = bag_cases.BagCase(_TABLES, "rowwise_adagrad", bags=512, length=20, dtype=torch.float16)
     yield _explained("embedding bags", bag_cases.make_bags(case, device), *bag_cases.make_batch(case, device)[:2])
     for name, experts in _EXPERTS.items():

@@ -86,7 +86,7 @@ def _pattern(rows: int, columns: int, layout: Layout) -> tuple[tuple[int, ...], 
     return model.stride(), int(model.storage_offset()), max(rows * model.stride(0), columns * model.stride(1))
 
 
-class _Allocator:
+class Allocator:
     """Hands out tensors of signalling NaN: a stray read shows in the result, and adding even zero changes the bits."""
 
     def __init__(self, device: torch.device | str) -> None:
@@ -136,7 +136,7 @@ def _infect(tensor: Tensor) -> None:
 
 def make(case: ExpertCase, device: torch.device | str, seed: int = 0) -> Operands:
     """Random operands. Rows past the last group stay NaN, and so does an output that is to be overwritten."""
-    new, is_wgrad = _Allocator(device), case.op == "wgrad"
+    new, is_wgrad = Allocator(device), case.op == "wgrad"
     generator = None if device == "meta" else torch.Generator(device).manual_seed(seed)
     x = new.matrix(case.rows, case.k, case.x, case.dtype)
     y = new.matrix(case.rows, case.n, case.y, case.dtype if is_wgrad else case.out_dtype) if case.y else None
