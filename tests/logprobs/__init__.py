@@ -1,0 +1,1 @@
+"""`logprobs`, `cross_entropy` and `token_statistics`."""

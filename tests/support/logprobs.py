@@ -1,0 +1,76 @@
+"""What the tests of the head's fused ops share."""
+
+import contextlib
+from dataclasses import replace
+
+import torch
+
+import halfwide as hw
+from halfwide.cli import logprob_cases
+from halfwide.cli.bag_verdicts import bits
+from halfwide.cli.logprob_operands import IGNORE, forward, make, scratch_limit
+
+
+def own(calls):
+    """Without the products of a LoRA's first factor."""
+    return [call for call in calls if call.op == logprob_cases.OP]
+
+
+@contextlib.contextmanager
+def fused_on(route):
+    """Fail unless the block calls the fused op, and only on `route`."""
+    with hw.trace() as calls:
+        yield calls
+    assert {call.route for call in own(calls)} == {route}
+
+
+def check_operands(case, operands, route):
+    """Run a case on these operands against float64, and return the fused op's calls."""
+    with fused_on(route) as calls:
+        verdict = logprob_cases.judge(case, operands)
+    assert verdict.fault is None, verdict.fault
+    trains = any(tensor.requires_grad for tensor in operands.inputs.values())
+    assert [call.problem.backward for call in own(calls)] == ([False, True] if trains else [False])
+    return own(calls)
+
+
+def check_logprob_case(case, device, route, seed=0):
+    return check_operands(case, make(case, device, seed), route)
+
+
+def assert_same_bits(got, want):
+    """For results by name."""
+    assert got.keys() == want.keys()
+    assert [name for name in want if not torch.equal(bits(got[name]), bits(want[name]))] == []
+
+
+def some_tokens(operands, tokens):
+    """The operands of a smaller batch."""
+    inputs = {name: t.detach()[tokens] if name in ("hidden", "input") else t for name, t in operands.inputs.items()}
+    temperature = operands.temperature
+    if torch.is_tensor(temperature) and temperature.dim():
+        temperature = temperature[tokens]
+    return operands._replace(inputs=inputs, targets=operands.targets[tokens], temperature=temperature)
+
+
+def check_invariance(case, device, batches):
+    """Each token keeps the bits that it has in the whole batch: in slices of it, and with others ignored."""
+    case = replace(case, batch_invariant=True)
+    operands = make(case, device)
+    with scratch_limit(case.scratch):
+        whole = forward(case, operands)
+        for tokens in batches:
+            wanted = {name: output[tokens] for name, output in whole.items()}
+            with torch.no_grad():
+                assert_same_bits(forward(case, some_tokens(operands, tokens)), wanted)
+        targets = torch.full_like(operands.targets, IGNORE)
+        targets[1::3] = operands.targets[1::3]
+        thinned = forward(case, operands._replace(targets=targets))
+    assert_same_bits(*({name: output[1::3] for name, output in outputs.items()} for outputs in (thinned, whole)))
+    return operands, whole
+
+
+def head_operands(device, tokens=9):
+    """hidden, weight and targets of a small call that trains."""
+    operands = make(logprob_cases.logprobs(tokens, 257, logprob_cases.ALIGNED), device)
+    return operands.inputs["hidden"], operands.inputs["weight"], operands.targets
