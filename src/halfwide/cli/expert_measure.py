@@ -14,7 +14,7 @@ from halfwide.cli.expert_workloads import Workload
 from halfwide.gemm import reference
 
 OURS, SEPARATE = "halfwide", "separate views"
-GRAPHED, GROUPED, GROUPED_THEN_ADD = "4 streams, graphed", "_grouped_mm", "_grouped_mm + add_"
+GRAPHED, GROUPED, GROUPED_THEN_ADD = "4 streams, graphed", "torch._grouped_mm", "torch._grouped_mm + add_"
 
 _PARTS = {
     "accumulate": "Experts, weight gradient added into FP32",

@@ -90,7 +90,7 @@ def as_integer(name: str, value: int) -> int:
 
 def real_rows(sizes: tuple[int, ...], vocab_size: int | None) -> tuple[int, ...]:
     """How many of each rank's rows lie within the vocabulary."""
-    rows = sum(sizes)
+    rows = sizes[0] if len(sizes) == 1 else sum(sizes)
     if not 0 < rows <= MAX_SIZE:
         raise ValueError(f"the vocabulary must have 1 to {MAX_SIZE} rows of weight, got {rows}")
     if vocab_size is None:

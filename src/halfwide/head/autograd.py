@@ -8,8 +8,8 @@ from torch.autograd.function import once_differentiable
 
 from halfwide.gemm.main_grad import buffer_of, dummy_gradient, missing_buffer
 from halfwide.gemm.problem import overlaps_itself
-from halfwide.head import ops, sharding, statistics
-from halfwide.head.problem import Kept, Operands, Request, Wanted
+from halfwide.head import ops, sharding
+from halfwide.head.problem import Operands, Request, Wanted
 
 
 class Job(NamedTuple):
@@ -49,16 +49,14 @@ def _main_grad(destination: Destination) -> Tensor:
     return buffer
 
 
-def evaluate(operands: Operands, temperatures: Tensor, job: Job) -> tuple[list[Tensor], Tensor, Kept]:
-    """The outputs, and what a backward pass needs: the sums over all ranks, and the kept exponentials."""
+def evaluate(operands: Operands, temperatures: Tensor, job: Job) -> tuple[list[Tensor], ops.Saved]:
     request = job.request
     sums, kept = ops.sums_of(operands, temperatures, request)
-    if job.group is not None:
-        sums = statistics.merged(
-            sharding.from_all(sums, job.group), list(job.counts), statistics.rates_of(temperatures)
-        )
-    counted = operands.targets != request.ignore_index
-    return statistics.outputs(sums, temperatures, counted, request.vocabulary, job.asked), sums, kept
+    parts = sums[None] if job.group is None else sharding.from_all(sums, job.group)
+    sums, *outputs = ops.outputs_of(
+        parts, job.counts, temperatures, operands.targets != request.ignore_index, job.asked
+    )
+    return outputs, ops.Saved(temperatures, sums, *kept)
 
 
 class Statistics(torch.autograd.Function):
@@ -76,26 +74,22 @@ class Statistics(torch.autograd.Function):
         destination: Destination | None,
     ) -> tuple[Tensor, ...]:
         operands = Operands(hidden, weight, bias, low, up, targets)
-        outputs, sums, kept = evaluate(operands, temperatures, job)
-        ctx.save_for_backward(*operands, temperatures, sums, *kept)
-        ctx.job, ctx.destination = job, destination
+        outputs, saved = evaluate(operands, temperatures, job)
+        ctx.save_for_backward(*operands, *saved)
+        ctx.request, ctx.destination = job.request, destination
         ctx.mark_non_differentiable(outputs[2])
         return tuple(outputs)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, logprob: Tensor, logsumexp: Tensor, _: Tensor, *optional: Tensor) -> tuple[Any, ...]:
-        *tensors, temperatures, sums, exponentials, tops = ctx.saved_tensors
-        operands, request, wanted = Operands(*tensors), ctx.job.request, Wanted(*ctx.needs_input_grad[:5])
-        upstream = dict(zip(("logprob", "logsumexp", *ctx.job.asked), (logprob, logsumexp, *optional), strict=True))
-        counted = operands.targets != request.ignore_index
-        slopes = statistics.slopes(sums, temperatures, counted, request.vocabulary, request.scale, upstream)
+        tensors, count = ctx.saved_tensors, len(Operands._fields)
+        operands, saved = Operands(*tensors[:count]), ops.Saved(*tensors[count:])
+        request, wanted = ctx.request, Wanted(*ctx.needs_input_grad[:5])
         main_grad = None if ctx.destination is None or not wanted.weight else _main_grad(ctx.destination)
         if main_grad is not None:
             wanted = wanted._replace(weight=False)
-        if request.keeps and not torch.compiler.is_compiling():  # a second pass finds them spent, and recomputes
-            ctx.job = ctx.job._replace(request=request._replace(keeps=False))
-        found = ops.gradients_of(operands, slopes, Kept(exponentials, tops), main_grad, wanted, request)
+        found = ops.gradients_of(operands, saved, [logprob, logsumexp, *optional], main_grad, wanted, request)
         gradients = [gradient if wants else None for gradient, wants in zip(found, wanted, strict=True)]
         if main_grad is not None:
             gradients[1] = dummy_gradient(ctx.destination.weight, large=True)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from halfwide.dispatch import library
 from halfwide.gemm import ops
 from halfwide.gemm.autograd import lift_for_fp16
 from halfwide.gemm.problem import Request
@@ -50,15 +51,29 @@ def narrowed(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | float
     return padded((values * lift).to(dtype)), lift
 
 
+def _down(x: Tensor, a: Tensor, batch_invariant: bool, options: str) -> Tensor:
+    both = ops.run(
+        x, torch.cat(_split(a, x.dtype)), None, None, Request(torch.float32, True, False, batch_invariant, options)
+    )
+    return both[:, : len(a)] + both[:, len(a) :]
+
+
+# An operator of its own: Inductor drops a cast that is undone at once, which would leave the second term zero.
+_lora_down = library.define(
+    "lora_down(Tensor x, Tensor a, bool batch_invariant, str options) -> Tensor",
+    _down,
+    lambda x, a, *rest: x.new_empty(x.shape[0], a.shape[0], dtype=torch.float32),
+)
+
+
 class Down(torch.autograd.Function):
     """`x @ a.T` in FP32, for 16-bit x. Its gradients are small products, made in FP32."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, a: Tensor, kept: Tensor, batch_invariant: bool, options: str) -> Tensor:
-        request = Request(torch.float32, True, False, batch_invariant, options)
-        both = ops.multiply(x, torch.cat(_split(a, x.dtype)), None, None, request)
         ctx.save_for_backward(x, a, kept)
-        return torch.where(kept[:, None], both[:, : len(a)] + both[:, len(a) :], 0)
+        low = (_down if library.unobserved(x, a) else _lora_down)(x, a, batch_invariant, options)
+        return torch.where(kept[:, None], low, 0)
 
     @staticmethod
     @once_differentiable

@@ -84,7 +84,7 @@ def token_statistics(
     entropy, mean_logprob, log_collision = (name in asked for name in OPTIONAL)
     # The mean's gradient needs the cap's slope at every logit, even one whose kept exponential is zero.
     keeps = not recompute and not (mean_logprob and softcap is not None)
-    place = sum(sizes[:rank]), counts[rank], sum(counts)
+    place = (0, counts[0], counts[0]) if group is None else (sum(sizes[:rank]), counts[rank], sum(counts))
     flags = entropy, mean_logprob, log_collision, bool(batch_invariant), keeps
     job = Job(Request(active.token, scale, softcap, ignore_index, *place, *flags), asked, group, counts)
     operands = Operands(hidden, weight, bias, low, None if lora is None else lora.b, targets)

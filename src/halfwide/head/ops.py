@@ -1,6 +1,7 @@
 """Running a pass over a head's logits through its cached plan, directly or as a `torch.library` operator."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,15 @@ _REQUEST = (
     "bool entropy, bool mean_logprob, bool log_collision, bool batch_invariant, bool keeps"
 )
 _COUNT = len(Operands._fields)
+
+
+class Saved(NamedTuple):
+    """What a backward pass needs besides the operands."""
+
+    temperatures: Tensor
+    sums: Tensor  # over all ranks
+    exponentials: Tensor
+    tops: Tensor
 
 
 def _problem(operands: Operands, request: Request, backward: bool) -> Problem:
@@ -84,13 +94,22 @@ def _explain(*arguments: Any) -> Call:
     return plans.explain(LOGPROBS, _problem(Operands(*arguments[:_COUNT]), request, False), request.options)
 
 
-def _backward(*arguments: Any) -> list[Tensor]:
-    slopes, exponentials, tops, wanted, *fields = arguments[_COUNT:]
-    kept = Kept(exponentials, tops)
-    found: list[Tensor] = _run(
-        Operands(*arguments[:_COUNT]), Request(*fields), True, slopes, kept, False, None, Wanted(*wanted)
-    )
+def _gradients(
+    operands: Operands, saved: Saved, upstream: Sequence[Tensor], wanted: Wanted, request: Request, *writes: Any
+) -> list[Tensor]:
+    """`writes` says whether the kept exponentials may be overwritten, and gives `main_grad`."""
+    temperatures, sums, exponentials, tops = saved
+    names = ["logprob", "logsumexp", *(name for name in statistics.OPTIONAL if getattr(request, name))]
+    counted, by_name = operands.targets != request.ignore_index, dict(zip(names, upstream, strict=True))
+    slopes = statistics.slopes(sums, temperatures, counted, request.vocabulary, request.scale, by_name)
+    found: list[Tensor] = _run(operands, request, True, slopes, Kept(exponentials, tops), *writes, wanted)
     return found
+
+
+def _backward(*arguments: Any) -> list[Tensor]:
+    saved, upstream, wanted, *fields = arguments[_COUNT:]
+    operands = Operands(*arguments[:_COUNT])
+    return _gradients(operands, Saved(*saved), upstream, Wanted(*wanted), Request(*fields), False, None)
 
 
 _logprobs = library.define(
@@ -100,11 +119,32 @@ _logprobs = library.define(
     _explain,
 )
 _logprobs_backward = library.define(
-    f"logprobs_backward({_OPERANDS}, Tensor slopes, Tensor exponentials, Tensor tops, bool[] wanted, {_REQUEST})"
-    " -> Tensor[]",
+    f"logprobs_backward({_OPERANDS}, Tensor[] saved, Tensor[] upstream, bool[] wanted, {_REQUEST}) -> Tensor[]",
     _backward,
-    lambda *arguments: sweeps.new_gradients(Operands(*arguments[:_COUNT]), Wanted(*arguments[_COUNT + 3])),
+    lambda *arguments: sweeps.new_gradients(Operands(*arguments[:_COUNT]), Wanted(*arguments[_COUNT + 2])),
 )
+
+
+def _outputs(parts: Tensor, counts: list[int], temperatures: Tensor, counted: Tensor, asked: str) -> list[Tensor]:
+    sums = parts[0].clone() if len(counts) == 1 else statistics.merged(parts, counts, statistics.rates_of(temperatures))
+    return [sums, *statistics.outputs(sums, temperatures, counted, sum(counts), tuple(asked.split()))]
+
+
+# An operator of its own: a compiler would round this arithmetic differently, and a trainer would lose a sampler's bits.
+_logprob_outputs = library.define(
+    "logprob_outputs(Tensor parts, SymInt[] counts, Tensor temperatures, Tensor counted, str asked) -> Tensor[]",
+    _outputs,
+    lambda parts, counts, *rest: _outputs(parts, [1], *rest),
+)
+
+
+def outputs_of(
+    parts: Tensor, counts: Sequence[int], temperatures: Tensor, counted: Tensor, asked: tuple[str, ...]
+) -> list[Tensor]:
+    """The sums of all ranks' `parts`, and then `statistics.outputs`."""
+    run = _outputs if library.unobserved(parts, counted) else _logprob_outputs
+    found: list[Tensor] = run(parts, list(counts), temperatures, counted, " ".join(asked))
+    return found
 
 
 def sums_of(operands: Operands, temperatures: Tensor, request: Request) -> tuple[Tensor, Kept]:
@@ -114,12 +154,11 @@ def sums_of(operands: Operands, temperatures: Tensor, request: Request) -> tuple
 
 
 def gradients_of(
-    operands: Operands, slopes: Tensor, kept: Kept, main_grad: Tensor | None, wanted: Wanted, request: Request
+    operands: Operands, saved: Saved, upstream: list[Tensor], main_grad: Tensor | None, wanted: Wanted, request: Request
 ) -> list[Tensor]:
-    """Outside a graph this may overwrite `kept`. A call with `main_grad` is never in one, so no operator mutates."""
-    found: list[Tensor]
+    """No operator mutates: only eager code spends what was kept, and a call with `main_grad` is never compiled."""
     if main_grad is not None or library.unobserved(operands.hidden, operands.weight):
-        found = _run(operands, request, True, slopes, kept, True, main_grad, wanted)
-    else:
-        found = _logprobs_backward(*operands, slopes, *kept, list(wanted), *request)
+        is_last = not torch._C._autograd._get_current_graph_task_keep_graph()
+        return _gradients(operands, saved, upstream, wanted, request, is_last, main_grad)
+    found: list[Tensor] = _logprobs_backward(*operands, list(saved), upstream, list(wanted), *request)
     return found
