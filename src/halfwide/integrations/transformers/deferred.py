@@ -1,0 +1,174 @@
+"""Logits that are never computed: a record of what a model does to them, up to its cross-entropy.
+
+The model's own code runs on this record, so its scale, soft cap, shift and reduction need no table of families.
+Whatever the record can't express raises, on every call.
+"""
+
+import math
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import halfwide as hw
+from halfwide.integrations.transformers.layers import Head, Outputs, run_head
+
+
+def unsupported(what: str) -> TypeError:
+    return TypeError(
+        f"halfwide can't reproduce this model's loss without its logits: {what}. "
+        "Between the head and the cross-entropy it serves a constant scale and one soft cap; "
+        "for this model use use_fp32_head, which keeps the logits"
+    )
+
+
+class Squash(NamedTuple):
+    """`y * times / over` of the head's product y, or with a cap, `cap * tanh(y * times / over)`."""
+
+    times: float = 1.0
+    over: float = 1.0  # kept apart, so that dividing by a cap and multiplying by it again gives a scale of exactly 1
+    cap: float | None = None
+
+    @staticmethod
+    def of(head: Head) -> "Squash":
+        """What an `LMHead` does itself."""
+        return Squash().then(getattr(head.base, "scale", 1.0), getattr(head.base, "softcap", None))
+
+    def scaled(self, times: float, over: float = 1.0) -> "Squash":
+        if self.cap is None:
+            return Squash(self.times * times, self.over * over)
+        return Squash(self.times, self.over, self.cap * times / over)
+
+    def tanh(self) -> "Squash":
+        if self.cap is not None:
+            raise unsupported("it caps them twice")
+        return Squash(self.times, self.over, 1.0)
+
+    def then(self, scale: float, softcap: float | None) -> "Squash":
+        return self.scaled(scale) if softcap is None else self.scaled(scale, softcap).tanh().scaled(softcap)
+
+    def keywords(self) -> dict[str, Any]:
+        if self.cap is None:
+            return {"scale": self.times / self.over}
+        return {"scale": self.times * self.cap / self.over, "softcap": abs(self.cap)}
+
+
+def _constant(value: Any) -> float:
+    if not isinstance(value, (int, float)):
+        raise unsupported(f"it scales them by a {type(value).__name__}")
+    return float(value)
+
+
+def _refusal(what: str) -> Any:
+    def refuse(*args: Any) -> NoReturn:
+        raise unsupported(what)
+
+    return refuse
+
+
+class DeferredLogits:
+    """Stands for FP32 logits of the shape [*hidden.shape[:-1], vocabulary]."""
+
+    dtype = torch.float32
+
+    def __init__(self, head: Head, hidden: Tensor, vocabulary: int, squash: Squash, options: dict[str, Any]) -> None:
+        self._head, self._hidden, self._vocabulary = head, hidden, vocabulary
+        self._squash, self._options = squash, options
+
+    def _rows(self, hidden: Tensor, vocabulary: int) -> "DeferredLogits":
+        return DeferredLogits(self._head, hidden, vocabulary, self._squash, self._options)
+
+    def _values(self, squash: Squash) -> "DeferredLogits":
+        return DeferredLogits(self._head, self._hidden, self._vocabulary, squash, self._options)
+
+    @property
+    def device(self) -> torch.device:
+        return self._hidden.device
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self._hidden.shape[:-1], self._vocabulary)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def to(self, *args: Any, **kwargs: Any) -> "DeferredLogits":
+        """A cast would only round them, and the loss is computed wherever the weight is."""
+        return self
+
+    float = contiguous = to
+
+    def __mul__(self, factor: Any) -> "DeferredLogits":
+        return self._values(self._squash.scaled(_constant(factor)))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> "DeferredLogits":
+        return self._values(self._squash.scaled(1.0, _constant(divisor)))
+
+    def tanh(self) -> "DeferredLogits":
+        return self._values(self._squash.tanh())
+
+    def reshape(self, *shape: Any) -> "DeferredLogits":
+        *rows, columns = shape[0] if isinstance(shape[0], (tuple, list)) else shape
+        if columns != self._vocabulary and (columns != -1 or math.prod(rows) != math.prod(self.shape[:-1])):
+            raise unsupported(f"it reshapes logits of {self.shape} to {(*rows, columns)}")
+        return self._rows(self._hidden.reshape(*rows, self._hidden.shape[-1]), self._vocabulary)
+
+    view = reshape
+
+    def __getitem__(self, index: Any) -> "DeferredLogits":
+        parts = index if isinstance(index, tuple) else (index,)
+        if not all(part is Ellipsis or isinstance(part, (int, slice)) for part in parts):
+            raise unsupported("it indexes them by something other than slices")
+        if parts[-1] is Ellipsis or (len(parts) < self._hidden.ndim and not any(part is Ellipsis for part in parts)):
+            return self._rows(self._hidden[parts], self._vocabulary)
+        columns = parts[-1]
+        if not isinstance(columns, slice) or columns.start not in (None, 0) or columns.step not in (None, 1):
+            raise unsupported(f"it takes the part {columns} of the vocabulary")
+        # What is cut from the end of the vocabulary is padding.
+        return self._rows(self._hidden[(*parts[:-1], slice(None))], len(range(self._vocabulary)[columns]))
+
+    def _cross_entropy(
+        self,
+        target: Tensor,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        ignore_index: int = -100,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        label_smoothing: Any = 0.0,
+    ) -> Any:
+        if weight is not None or size_average is not None or reduce is not None:
+            raise unsupported("its cross-entropy is given weight, size_average or reduce")
+        if self._hidden.ndim != 2 or target.is_floating_point():
+            raise unsupported(f"its cross-entropy takes logits of {self.shape} and targets of {target.dtype}")
+        options = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
+        options.update({**self._options, **self._squash.keywords()})
+        if self._vocabulary != self._head.base.weight.shape[0]:
+            options["vocab_size"] = self._vocabulary
+
+        def loss(*operands: Any, lora: Any) -> Outputs:
+            return (hw.cross_entropy(*operands, lora=lora, **options).to(target.device),)
+
+        return run_head(self._head, loss, self._hidden, target)[0]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and isinstance(args[0], DeferredLogits):
+            if func is F.cross_entropy:
+                return args[0]._cross_entropy(*args[1:], **(kwargs or {}))
+            if func is torch.tanh and not kwargs:
+                return args[0].tanh()
+        raise unsupported(f"it passes them to {getattr(func, '__name__', func)}")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):  # protocols are probed with hasattr
+            raise AttributeError(name)
+        raise unsupported(f"it uses logits.{name}")
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __neg__ = __pow__ = __rtruediv__ = _refusal("it does arithmetic on them")
+    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _refusal("it compares them")
+    __setitem__ = _refusal("it overwrites some of them")
+    __hash__ = object.__hash__

@@ -1,0 +1,177 @@
+"""Reading a model's head, with any PEFT wrappers around it, as the operands of halfwide's loss functions."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+
+import halfwide as hw
+from halfwide.gemm.api import autocasting
+from halfwide.gemm.problem import HALF_TYPES
+from halfwide.integrations.transformers.head import _wide_forward
+from halfwide.integrations.transformers.shadow import shadowed
+
+Outputs = tuple[Tensor | None, ...]
+
+
+class Head(NamedTuple):
+    """A head as it would run now. Adapters are switched on and off between calls, so it is read for each."""
+
+    base: Any  # the linear layer
+    wrappers: tuple[Any, ...] = ()  # outermost first
+    lora: Any = None  # PEFT's layers, where they have something to add
+    tokens: Any = None
+    adapters: tuple[str, ...] = ()
+
+    def layers(self) -> list[Any]:
+        if self.lora is None:
+            return [*self.wrappers, self.base]
+        factors = [factor[name] for name in self.adapters for factor in (self.lora.lora_A, self.lora.lora_B)]
+        return [*self.wrappers, self.base, *factors]
+
+
+def _refuse(what: str) -> TypeError:
+    return TypeError(f"halfwide can't compute this head without its logits: {what}")
+
+
+def _is_linear(layer: Any) -> bool:
+    # By its forward, since FSDP2 gives a layer a subclass, and quantised layers are subclasses too.
+    forward = type(layer).forward
+    return forward is torch.nn.Linear.forward or forward is hw.nn.LMHead.forward or forward is hw.nn.Linear.forward
+
+
+def _narrow(forward: Any) -> Any:
+    """A forward without the wrapper of `use_fp32_head`."""
+    return forward.args[0] if isinstance(forward, functools.partial) and forward.func is _wide_forward else forward
+
+
+def _forward_name(layer: Any) -> str:
+    """accelerate's hook takes the place of `forward`, and calls the layer's own under another name."""
+    return "_old_forward" if "_hf_hook" in layer.__dict__ else "forward"
+
+
+def _unmerged(layer: Any, known: Any) -> tuple[str, ...]:
+    if layer.disable_adapters and layer.merged:
+        layer.unmerge()  # as its forward would
+    if layer.disable_adapters or layer.merged:
+        return ()
+    return tuple([name for name in layer.active_adapters if name in known])
+
+
+def _unwrap(layer: Any) -> Head:
+    if _is_linear(layer):
+        return Head(layer)
+    kind = f"{type(layer).__module__}.{type(layer).__name__}"
+    if not hasattr(layer, "active_adapters"):
+        raise _refuse(f"it is a {kind}, whose forward is not torch.nn.Linear's; leave the head plain and unquantised")
+    from peft.tuners.lora import Linear as LoraLinear
+    from peft.tuners.trainable_tokens import TrainableTokensLayer
+    from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
+
+    wrapper: Any = layer
+    if isinstance(layer, ModulesToSaveWrapper):
+        names = [] if wrapper.disable_adapters else wrapper.active_adapters
+        saved = len(names) > 0 and all(name in wrapper.modules_to_save for name in names)
+        head = _unwrap(wrapper.modules_to_save[names[0]] if saved else wrapper.original_module)
+    elif isinstance(layer, TrainableTokensWrapper):
+        head = _unwrap(wrapper.token_adapter)
+    elif isinstance(layer, TrainableTokensLayer) and _is_linear(wrapper.base_layer):
+        names = _unmerged(wrapper, wrapper.trainable_tokens_delta)
+        head = Head(wrapper.base_layer, tokens=wrapper if names else None, adapters=names)
+    elif type(layer).forward is LoraLinear.forward and _is_linear(wrapper.base_layer):
+        names = _unmerged(wrapper, wrapper.lora_A)
+        _check_lora(wrapper, names)
+        head = Head(wrapper.base_layer, lora=wrapper if names else None, adapters=names)
+    else:
+        raise _refuse(f"it has a {kind} on it; use a plain LoRA or modules_to_save there, or merge the adapter")
+    return Head(head.base, (wrapper, *head.wrappers), head.lora, head.tokens, head.adapters)
+
+
+def _check_lora(lora: Any, names: Sequence[str]) -> None:
+    for name in names:
+        if name in lora.lora_variant:
+            variant = type(lora.lora_variant[name]).__name__
+            raise _refuse(f"its adapter {name!r} is a {variant}; use a plain LoRA there, or merge the adapter")
+        if len(names) > 1 and not isinstance(lora.lora_dropout[name], torch.nn.Identity):
+            raise _refuse(f"{len(names)} LoRAs are active on it, and {name!r} has dropout; activate one, or merge")
+
+
+def read_head(module: Any) -> Head:
+    """Raises a TypeError for a head that computes anything but what `run_head` would."""
+    head = _unwrap(module)
+    for layer in head.layers():
+        forward = _narrow(layer.__dict__.get(_forward_name(layer)))
+        if forward is not None and getattr(forward, "__func__", None) is not type(layer).forward:
+            raise _refuse(f"the forward of its {type(layer).__name__} has been replaced")
+    weight = head.base.weight
+    if hasattr(weight, "ds_id"):
+        raise _refuse("DeepSpeed ZeRO-3 has partitioned its weight; use ZeRO-2 or FSDP2")
+    plain = type(weight) in (torch.nn.Parameter, Tensor) or type(weight).__name__ == "DTensor"
+    if not plain or weight.dtype not in (torch.float32, *HALF_TYPES):
+        raise _refuse(f"its weight is a {type(weight).__name__} of {weight.dtype}, not float16, bfloat16 or float32")
+    if getattr(head.base, "group", None) is not None:
+        raise _refuse("its vocabulary is sharded over a group; call LMHead.logprobs or LMHead.cross_entropy instead")
+    return head
+
+
+def _low_rank(head: Head, hidden: Tensor, bias: Tensor | None) -> tuple[hw.LoRA, Tensor | None]:
+    """The active LoRAs as one, and the head's bias with theirs added."""
+    lora, first = head.lora, head.adapters[0]
+    for name in head.adapters:
+        if lora.lora_B[name].bias is not None:
+            extra = lora.lora_B[name].bias.float() * lora.scaling[name]
+            bias = extra if bias is None else bias + extra
+    if len(head.adapters) > 1:
+        a = torch.cat([lora.lora_A[name].weight.float() for name in head.adapters])
+        b = torch.cat([lora.lora_B[name].weight.float() * lora.scaling[name] for name in head.adapters], dim=1)
+        return hw.LoRA(a, b), bias
+    dropout = lora.lora_dropout[first]
+    dropped = dropout(hidden) if dropout.training and not isinstance(dropout, torch.nn.Identity) else None
+    return hw.LoRA(lora.lora_A[first].weight, lora.lora_B[first].weight, lora.scaling[first], dropped), bias
+
+
+def _compute(head: Head, function: Callable[..., Outputs], targets: Tensor, hidden: Tensor) -> Outputs:
+    weight, bias, lora = head.base.weight, head.base.bias, None
+    if type(weight).__name__ == "DTensor":
+        raise _refuse("its weight is still a DTensor when it is called; FSDP2 is served, tensor parallelism is not")
+    if head.tokens is not None:
+        weight = head.tokens.get_merged_weights(list(head.adapters))
+    if weight.dtype == torch.float32 and not autocasting(weight):
+        raise _refuse("its weight is float32 and autocast is off; load the model in 16 bits, or use mixed precision")
+    dtype = weight.dtype if weight.dtype in HALF_TYPES else torch.get_autocast_dtype(weight.device.type)
+    hidden = hidden.to(weight.device, dtype)
+    if head.lora is not None:
+        lora, bias = _low_rank(head, hidden, bias)
+    return function(hidden, weight, targets.to(weight.device), bias, lora=lora)
+
+
+@_disable_dynamo  # unlike torch.compiler.disable, it imports no compiler until it is called
+def _inside(layer: Any, compute: Callable[[Tensor], Outputs], hidden: Tensor) -> Outputs:
+    """Call a layer with `compute` as its forward, so that its hooks gather or load its parameters, and release them."""
+    computed: list[Outputs] = []
+
+    def forward(hidden: Tensor, *args: Any, **kwargs: Any) -> Outputs:
+        if args or any(value is not None for value in kwargs.values()):
+            raise _refuse(f"it was given more than hidden states: {[*args, *kwargs]}")
+        computed.append(compute(hidden))
+        return computed[0]
+
+    def call() -> Any:
+        return shadowed(layer, _forward_name(layer), forward, lambda: layer(hidden))
+
+    returned = shadowed(layer, "forward", _narrow(layer.forward), call)
+    if not isinstance(returned, tuple) or list(map(id, returned)) != list(map(id, computed[0])):
+        raise _refuse(f"a hook on its {type(layer).__name__}, or FSDP2's output_dtype, changes what it returns")
+    return computed[0]
+
+
+def run_head(head: Head, function: Callable[..., Outputs], hidden: Tensor, targets: Tensor) -> Outputs:
+    """Return `function(hidden, weight, targets, bias, lora=...)`, a tuple, as if the head had computed it."""
+    compute: Callable[[Tensor], Outputs] = functools.partial(_compute, head, function, targets)
+    for layer in reversed(head.layers()):
+        if layer._forward_pre_hooks or layer._forward_hooks or "_hf_hook" in layer.__dict__:
+            compute = functools.partial(_inside, layer, compute)
+    return compute(hidden)
