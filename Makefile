@@ -11,14 +11,15 @@ NEWEST_TRITON := 3.9.0
 FBGEMM := 1.8.0
 MEGATRON := 0.19.2
 VLLM := 0.33.0
+TRL := 1.16.0
 
-.PHONY: demo test lint test-interpreter test-simulator test-newest-triton test-fbgemm test-megatron test-vllm
+.PHONY: demo test lint test-interpreter test-simulator test-newest-triton test-fbgemm test-megatron test-vllm test-trl
 
 demo: .venv/plot.ready
 	$(RUN) halfwide demo
 
 test: lint test-interpreter
-	$(RUN) pytest -q -n $(JOBS) -m "not interpreter and not simulator and not fbgemm and not megatron and not vllm"
+	$(RUN) pytest -q -n $(JOBS) -m "not interpreter and not simulator and not fbgemm and not megatron and not vllm and not trl"
 
 lint: .venv/test.ready
 	$(RUN) ruff check .
@@ -61,6 +62,14 @@ test-vllm: .venv/vllm-$(VLLM)/vllm
 
 .venv/vllm-%/vllm: tests/vllm/requirements.txt | .venv/test.ready
 	$(RUN) tests.vllm.install $* $(@D)
+
+# The log-probs under the real TRL. Its other dependencies are in the environment, and none of these needs torch.
+test-trl: .venv/trl-$(TRL)/site-packages/trl
+	HF_HUB_OFFLINE=1 PYTHONPATH=$(<D) $(RUN) pytest -q -m trl tests/trl
+
+# Under any other folder name, dill takes pyarrow for the user's own code, and datasets can't hash a table.
+.venv/trl-%/site-packages/trl: tests/trl/requirements.txt | .venv/test.ready
+	$(RUN) pip install --quiet --no-deps --upgrade --target $(@D) trl==$* -r $<
 
 .venv/%.ready: pyproject.toml scripts/make_venv.py
 	$(PYTHON) scripts/make_venv.py $*

@@ -1,0 +1,1 @@
+"""The log-probs under the real TRL."""

@@ -1,0 +1,164 @@
+"""Each output of the fused head, the settings, and the refusals."""
+
+import sys
+
+import pytest
+import torch
+from peft import LoraConfig
+
+import halfwide as hw
+from halfwide.integrations.transformers import check_fp32_head, use_fused_loss
+from halfwide.integrations.trl import restore_trl, use_fp32_logprobs
+from tests.support.fp32_head import VOCABULARY, assert_close_as_vectors, gradients, small_model
+from tests.trl.trainers import add_reference_head, build
+
+pytestmark = pytest.mark.trl
+
+OUTPUTS = "log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"
+
+
+@pytest.fixture
+def utils(trl):
+    from trl.trainer import utils
+
+    return utils
+
+
+@pytest.fixture(params=[False, True], ids=["all-positions", "kept-positions"])
+def either_packing(request, utils, monkeypatch):
+    """On a GPU, TRL passes only the positions that have a label."""
+    monkeypatch.setattr(utils, "_use_triton", lambda device: request.param)
+
+
+def score(model, labels=None):
+    tokens = torch.randint(3, VOCABULARY, (3, 9), generator=torch.Generator().manual_seed(0))
+    if labels is None:
+        labels = tokens.clone()
+        labels[0, :4], labels[1, 1:] = -100, model(tokens).logits[1, :-1].argmax(-1)
+    return model(tokens, labels=labels, fused_lm_head=True)
+
+
+@pytest.mark.usefixtures("either_packing")
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("phi", {}), ("gemma2", {"final_logit_softcapping": 3.0}), ("cohere", {"logit_scale": 0.3})]
+)
+def test_every_output(kind, settings, utils):
+    stock, ours, reference = (small_model(kind, **settings) for _ in range(3))
+    utils.add_fused_lm_head(stock, temperature=0.7)
+    rounded = score(stock).log_probs
+    use_fp32_logprobs()
+    utils.add_fused_lm_head(ours, temperature=0.7, outputs=OUTPUTS)
+    add_reference_head(reference, temperature=0.7)
+    got, wanted = score(ours), score(reference)
+    for name in (*OUTPUTS, "loss", "label_mask"):
+        torch.testing.assert_close(got[name], wanted[name], rtol=1e-5, atol=1e-5)
+        assert got[name].requires_grad == wanted[name].requires_grad
+    assert got.is_top1[1].all()
+    assert (rounded - wanted.log_probs)[2].abs().max() > 100 * (got.log_probs - wanted.log_probs)[2].abs().max()
+    for output in (got, wanted):
+        (output.loss + output.entropy.mean()).backward()
+    assert_close_as_vectors(gradients(ours), gradients(reference), 2**-6)
+
+
+@pytest.mark.usefixtures("either_packing")
+def test_a_batch_without_labels_gives_a_zero_with_a_gradient(utils):
+    use_fp32_logprobs()
+    utils.add_fused_lm_head(model := small_model())
+    output = score(model, torch.full((3, 9), -100))
+    output.loss.backward()
+    assert (output.loss, output.entropy, output.is_top1) == (0, None, None)
+    assert not model.lm_head.weight.grad.any()
+
+
+def test_shifted_labels_and_the_loss_of_experts_are_still_trls(utils):
+    stock, ours = (small_model("mixtral", num_local_experts=4, output_router_logits=True) for _ in range(2))
+    tokens = torch.randint(VOCABULARY, (2, 8))
+    utils.add_fused_lm_head(stock)
+    wanted = stock(tokens, shift_labels=tokens, fused_lm_head=True)
+    use_fp32_logprobs()
+    utils.add_fused_lm_head(ours)
+    got = ours(tokens, shift_labels=tokens, fused_lm_head=True)
+    assert got.aux_loss == wanted.aux_loss
+    torch.testing.assert_close(got.log_probs, wanted.log_probs, rtol=0, atol=0.05)
+
+
+def test_the_last_calls_settings_reach_the_op_and_generation(tmp_path):
+    use_fp32_logprobs()
+    use_fp32_logprobs(batch_invariant=True, recompute=False)
+    model = build("GRPO", small_model(), tmp_path).model
+    with hw.trace() as calls:
+        score(model)
+    assert [(call.op, call.problem.batch_invariant) for call in calls] == [("mm", True), ("logprobs", True)]
+    assert calls[1].problem.keeps
+    check_fp32_head(model)
+
+
+def test_a_model_passes_from_one_trainer_to_the_next(tmp_path):
+    use_fp32_logprobs()
+    first = build("SFT", use_fused_loss(small_model()), tmp_path, max_steps=1)
+    first.train()
+    second = build("GRPO", use_fused_loss(first.model), tmp_path, max_steps=1, beta=0.0)
+    with hw.trace() as calls:
+        second.train()
+    assert [call.problem.backward for call in calls if call.op == "logprobs"] == [False, True]
+
+
+def test_a_trainer_keeps_the_head_it_was_built_with_or_says_so(tmp_path):
+    early = build("SFT", small_model(), tmp_path)
+    use_fp32_logprobs()
+    late = build("SFT", small_model(), tmp_path)
+    with pytest.raises(RuntimeError, match=r"call use_fp32_logprobs\(\) before"):
+        early.train()
+    restore_trl()
+    for trainer, ops in [(early, set()), (late, {"logprobs"})]:
+        with hw.trace() as calls:
+            trainer.train()
+        assert {call.op for call in calls} == ops
+    with pytest.raises(ValueError, match="adapter to `lm_head` is not supported"):
+        build("SFT", small_model(), tmp_path, LoraConfig(target_modules=["lm_head"]))
+
+
+def test_heads_that_cannot_be_served_are_refused(tmp_path):
+    use_fp32_logprobs()
+    with pytest.raises(TypeError, match="DoraLinearVariant"):
+        build("SFT", small_model(), tmp_path, LoraConfig(target_modules=["lm_head"], use_dora=True))
+    with pytest.raises(ValueError, match="cast_lm_head_to_fp32=False"):
+        build("GRPO", small_model(), tmp_path, cast_lm_head_to_fp32=True)
+    with pytest.raises(TypeError, match="float32 and autocast is off"):
+        score(build("SFT", small_model(dtype=torch.float32), tmp_path, bf16=False).model, torch.full((3, 9), 5))
+
+
+@pytest.mark.parametrize(
+    ("target", "value", "message"),
+    [
+        ("trl.trainer.utils.add_fused_lm_head", lambda model, top_k: None, "add_fused_lm_head takes"),
+        ("trl.kernels.ChunkedLogProbFunction.forward", lambda ctx, hidden: None, "forward takes"),
+        ("trl.kernels.chunked_logprob.OPTIONAL_OUTPUTS", ("is_top1", "entropy"), "optional outputs"),
+        ("trl.trainer.rloo_trainer.add_fused_lm_head", None, "no trl.trainer.rloo_trainer.add_fused_lm_head"),
+    ],
+)
+def test_a_changed_trl_is_refused_and_left_alone(target, value, message, monkeypatch):
+    from trl.trainer import sft_trainer
+
+    stock = sft_trainer.add_fused_lm_head
+    monkeypatch.delattr(target) if value is None else monkeypatch.setattr(target, value)
+    with pytest.raises(RuntimeError, match=rf"written for TRL 1\.16.*{message}"):
+        use_fp32_logprobs()
+    assert sft_trainer.add_fused_lm_head is stock
+
+
+def test_without_trl(monkeypatch):
+    monkeypatch.setitem(sys.modules, "trl", None)
+    with pytest.raises(ImportError, match="needs TRL"):
+        use_fp32_logprobs()
+
+
+def test_a_colocated_vllm_is_asked_for_an_fp32_head(monkeypatch):
+    from trl.generation import vllm_generation
+
+    monkeypatch.setattr(vllm_generation, "is_vllm_available", lambda: True)
+    monkeypatch.setattr(vllm_generation, "LLM", dict, raising=False)
+    use_fp32_logprobs()
+    arguments = vllm_generation.LLM(model="name")
+    restore_trl()
+    assert arguments == {"model": "name", "hf_overrides": {"head_dtype": "float32"}}
