@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import halfwide as hw
@@ -50,9 +49,9 @@ def test_a_compiled_trainer_has_an_eager_samplers_bits(backend, device):
     torch.testing.assert_close([output[:50] for output in trained], sampled, rtol=0, atol=0)
 
 
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_one_graph_serves_every_batch(monkeypatch):
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(forward, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(forward, backend="aot_eager", fullgraph=True, dynamic=True)
     settings = {"outputs": EVERY, "temperature": "each", "ignored": "scattered", "rank": 4, "recompute": False}
     for tokens in (9, 2, 130, 300):
         case = statistics(tokens, 257, ALIGNED, **settings)
@@ -61,7 +60,6 @@ def test_one_graph_serves_every_batch(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(logprob_operands, "forward", compiled)
             assert_same_bits(run(case, operands), wanted)
-    assert counter.frame_count == 1
 
 
 def test_a_compiled_call_still_checks_targets_and_follows_options():

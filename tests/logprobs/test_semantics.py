@@ -70,8 +70,8 @@ def test_a_broken_state_that_counts_shows_in_its_own_token_alone(poison, head_de
 def test_a_retained_graph_gives_the_same_gradients_again(recompute, head_device):
     hidden, weight, targets = head_operands(head_device)
     loss = hw.cross_entropy(hidden, weight, targets, recompute=recompute)
-    first, second = (torch.autograd.grad(loss, (hidden, weight), retain_graph=True) for _ in range(2))
-    torch.testing.assert_close(second, first, rtol=0, atol=0)
+    first, *later = (torch.autograd.grad(loss, (hidden, weight), retain_graph=again) for again in (True, True, False))
+    torch.testing.assert_close(later, [first, first], rtol=0, atol=0)
 
 
 def test_a_second_derivative_is_an_error():

@@ -27,6 +27,7 @@ statistics = functools.partial(LogprobCase, "token_statistics")
 ALIGNED, ODD = 72, 35
 ENTROPY = ("entropy",)
 EVERY = "entropy", "mean_logprob", "log_collision"
+BY_MASS = "entropy", "log_collision"  # unlike the mean, they can do without the logits whose probability is zero
 LITTLE = 2**17  # bytes of scratch
 
 
@@ -48,7 +49,7 @@ def features(tokens: int, vocabulary: int, width: int, scratch: int = LITTLE) ->
         cross_entropy(*several, reduction="sum", scale=0.5, softcap=30.0, main_grad=True, scratch=scratch),
         logprobs(*several, temperature="0-d", frozen=("weight",), confident=True, ignored="runs", scratch=least),
         statistics(
-            *several, _FP16, ("entropy", "log_collision"), temperature="each", bias=_FP32, banned=True,
+            *several, _FP16, BY_MASS, temperature="each", bias=_FP32, banned=True,
             recompute=False, ignored="scattered", scratch=least,
         ),
     ]  # fmt: skip
@@ -61,7 +62,8 @@ CASES = (
     logprobs(1, 257, ALIGNED, outputs=ENTROPY, frozen=("hidden", "weight"), batch_invariant=True),
     logprobs(37, 257, ALIGNED, recompute=False, confident=True, frozen=("hidden",), batch_invariant=True),
     statistics(9, 1, 8, outputs=EVERY, padding=3),
-    statistics(20, 257, ALIGNED, outputs=EVERY, softcap=8.0, offset=20.0, rank=16, frozen=("weight",), recompute=False),
+    statistics(20, 257, ALIGNED, outputs=BY_MASS, softcap=8.0, rank=16, frozen=("weight",), recompute=False),
+    cross_entropy(20, 257, ALIGNED, _FP16, label_smoothing=0.5, softcap=200.0, scale=20.0, recompute=False),
     # Nothing to do.
     cross_entropy(0, 257, ALIGNED, outputs=ENTROPY, bias=_FP32, rank=4),
     cross_entropy(150, 601, ALIGNED, label_smoothing=0.1, z_loss=0.01, recompute=False, ignored="all"),

@@ -74,17 +74,19 @@ def _logits(case: LogprobCase, given: dict[str, Tensor], temperature: Tensor) ->
     if case.bias:
         raw = raw + given["bias"]
         error += ULP * given["bias"].detach().nan_to_num(neginf=0).abs()
-    capped = torch.tanh(case.scale * raw / case.softcap) if case.softcap else None
-    z = (case.scale * raw if capped is None else case.softcap * capped) / temperature
+    cap = case.softcap or 0.0
+    capped = torch.tanh(case.scale * raw / cap) if cap else None
+    z = (case.scale * raw if capped is None else capped * cap) / temperature
 
     with torch.no_grad():
         gain = case.scale / temperature
         slope = gain.expand_as(z) if capped is None else gain * (1 - capped.square())
         error = slope.abs() * error + 8 * ULP * z.nan_to_num(neginf=0).abs()
         slope_error = 4 * ULP * gain.abs()
-        if case.softcap:
+        if cap:
+            error = error + 4 * ULP * cap / temperature  # a tanh from one exponential errs by places of 1
             read_back = error if case.recompute else error + _unit(case)  # z, from its kept exponential
-            slope_error = slope_error + 2 * abs(case.scale) / case.softcap * read_back
+            slope_error = slope_error + 2 * abs(case.scale) / cap * read_back
     return _Logits(raw, z, error, slope, slope_error)
 
 
@@ -195,9 +197,9 @@ def _is_top(logits: _Logits, targets: Tensor) -> Estimate:
 def expected(case: LogprobCase, operands: Operands) -> dict[str, Estimate]:
     """All that `run` must return. Call this first, since `run` adds to main_grad."""
     kept = (operands.targets != IGNORE).nonzero()[:, 0]
-    real = torch.arange(case.vocabulary, device=kept.device)
+    real, ranks = (torch.arange(count, device=kept.device) for count in (case.vocabulary, case.rank))
     # The oracle never sees ignored tokens and padding. Their results are zero, with no error allowed.
-    rows = {"hidden": kept, "input": kept, "weight": real, "bias": real, "b": real, "a": slice(None)}
+    rows = {"hidden": kept, "input": kept, "weight": real, "bias": real, "b": real, "a": ranks}
     given = {name: tensor.detach()[rows[name]].double().requires_grad_() for name, tensor in operands.inputs.items()}
     temperature = torch.as_tensor(operands.temperature, dtype=torch.float64, device=kept.device)
     targets = operands.targets[kept, None].long()
@@ -216,7 +218,7 @@ def expected(case: LogprobCase, operands: Operands) -> dict[str, Estimate]:
     if case.function == "token_statistics":
         outputs["is_top"] = _is_top(logits, targets)
 
-    def placed(estimate: Estimate, shape: torch.Size, where: Tensor | slice) -> Estimate:
+    def placed(estimate: Estimate, shape: torch.Size, where: Tensor) -> Estimate:
         value, error = (estimate.value.new_zeros(shape) for _ in range(2))
         value[where], error[where] = estimate.value, estimate.error
         return Estimate(value, error)
