@@ -12,13 +12,13 @@ pytest.importorskip("triton")
 import triton
 
 import halfwide as hw
-from tests.amd import bag_cases, expert_cases, gemm_cases
+from tests.amd import bag_cases, expert_cases, gemm_cases, logprob_cases
 from tests.amd.targets import TARGETS, simulate
 
 pytestmark = pytest.mark.simulator
 
 # A new op joins with a module here. Its `checks_for(target)` names functions that call the op and judge the result.
-FAMILIES = gemm_cases, bag_cases, expert_cases
+FAMILIES = gemm_cases, bag_cases, expert_cases, logprob_cases
 
 
 def checks_for(target):
@@ -68,6 +68,7 @@ def test_no_kernel_is_left_out():
     assert "halfwide.gemm.kernels.portable.matmul" in missing
     assert "halfwide.embedding.kernels.update.update_windows" in missing
     assert "halfwide.grouped.kernels.portable.grouped_wgrad" in missing
+    assert "halfwide.head.kernels.portable.logit_tiles" in missing
     # The families take turns, since the first few checks of each launch all its kernels.
     turns = itertools.zip_longest(*(family.checks_for("gfx942").values() for family in FAMILIES))
     for check in filter(None, itertools.chain.from_iterable(turns)):

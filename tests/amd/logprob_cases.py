@@ -1,0 +1,65 @@
+"""The head's fused ops that are simulated on each target, forward and backward.
+
+Every target runs each of its tiles, batch invariance, and a weight past 2 GiB. A case takes several kernels, so the
+targets share out the features.
+"""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from triton.runtime import driver
+
+from halfwide import hardware
+from halfwide.cli.logprob_cases import ALIGNED, ENTROPY, ODD, features, logprobs, statistics
+from halfwide.cli.logprob_operands import LogprobCase, make
+from halfwide.gemm.problem import DECODE_ROWS
+from halfwide.gemm.tiles import tiles_for
+from tests.amd.targets import TARGETS, tensor_accesses
+from tests.support.checks import moved
+from tests.support.logprobs import check_invariance, check_logprob_case, check_operands, fused_on
+
+# Logits have a tile for few tokens and one for many. The tile of each gradient's product goes by its rows.
+TILES = (
+    statistics(9, 40, 200, torch.float16, ENTROPY, softcap=5.0, bias=torch.float16, recompute=False),
+    logprobs(DECODE_ROWS + 3, 515, ALIGNED, outputs=ENTROPY),
+)
+INVARIANT = logprobs(DECODE_ROWS + 3, 130, ALIGNED, outputs=ENTROPY, frozen=("hidden", "weight"))
+FAR_APART = logprobs(3, 5, 16, main_grad=True)
+
+
+def _block_rows(launch) -> int:
+    return launch.arguments[launch.kernel.arg_names.index("BLOCK_M")]
+
+
+def _check_tiles(target: str) -> None:
+    few, many = (check_logprob_case(case, "cpu", "triton")[0].config for case in TILES)
+    assert few != many
+    products = {_block_rows(launch) for launch in driver.active.launches if launch.name == "gradient_product"}
+    assert products == {tile.block_m for _, tile in tiles_for(hardware.from_target(target))}
+
+
+def _check_invariance() -> None:
+    with fused_on("triton"):
+        check_invariance(INVARIANT, "cpu", [slice(DECODE_ROWS + 1, DECODE_ROWS + 2)])
+
+
+def _check_far_apart() -> None:
+    """The last rows of the weight and of main_grad lie over 2^31 elements from the first."""
+    operands = make(FAR_APART, "cpu")
+    weight, main_grad = (moved(t.detach(), (2**29, 1)) for t in (operands.inputs["weight"], operands.main_grad))
+    inputs = operands.inputs | {"weight": weight.requires_grad_()}
+    check_operands(FAR_APART, operands._replace(inputs=inputs, main_grad=main_grad), "triton")
+    assert "global" in tensor_accesses(driver.active.launches[0])
+
+
+def shared_cases(target: str) -> list[LogprobCase]:
+    """Those that work in blocks have two of each, and the others a second tile of the vocabulary."""
+    aligned, odd = features(DECODE_ROWS + 1, 260, ALIGNED), features(11, 260, ODD)
+    return [*aligned, *odd[:5]][TARGETS.index(target) :: len(TARGETS)]
+
+
+def checks_for(target: str) -> dict[str, Callable[[], None]]:
+    shared = {str(case): functools.partial(check_logprob_case, case, "cpu", "triton") for case in shared_cases(target)}
+    own = {"every tile": functools.partial(_check_tiles, target), "invariance": _check_invariance}
+    return {f"head {name}": check for name, check in (own | {"far apart": _check_far_apart} | shared).items()}
