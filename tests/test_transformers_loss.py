@@ -8,9 +8,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from accelerate import cpu_offload
-from accelerate.hooks import ModelHook, add_hook_to_module
-from peft import IA3Config, LoraConfig, PromptTuningConfig, get_peft_model
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
@@ -19,47 +16,22 @@ import halfwide as hw
 from halfwide.head import blocking
 from halfwide.integrations.transformers import check_fp32_head, use_fp32_head, use_fused_loss
 from tests.support.checks import TorchCalls
-from tests.support.fp32_head import VOCABULARY, assert_close_as_vectors, gradients, small_model, widen_head
+from tests.support.fp32_head import (
+    GRADIENT_TOLERANCE,
+    VOCABULARY,
+    assert_close_as_vectors,
+    assert_matches,
+    batch,
+    gradients,
+    pair,
+    small_model,
+    step,
+    widen_head,
+)
 
-# The logits' gradient is rounded to BF16 once, which moves every later rounding in the backbone's backward.
-GRADIENT_TOLERANCE = 2**-6
+accelerate, peft = pytest.importorskip("accelerate"), pytest.importorskip("peft")
 
 pytestmark = pytest.mark.usefixtures("stock_torch")
-
-
-def batch(device="cpu", seed=1, length=9, vocabulary=VOCABULARY):
-    tokens = torch.randint(3, vocabulary, (2, length), generator=torch.Generator().manual_seed(seed)).to(device)
-    labels = tokens.clone()
-    labels[0, :4] = -100
-    return {"input_ids": tokens, "labels": labels}
-
-
-def step(model, inputs, autocast=False):
-    model.zero_grad()
-    torch.manual_seed(2)  # for dropout
-    with torch.autocast(inputs["input_ids"].device.type, torch.bfloat16, enabled=autocast):
-        output = model(**inputs)
-    output.loss.backward()
-    return output
-
-
-def assert_matches(fused, reference, inputs=None, route="torch", autocast=False, tolerance=1e-5):
-    """BF16 logits would move these losses by about 1e-3 of their size."""
-    inputs = inputs or batch()
-    with hw.trace() as calls:
-        got = step(fused, inputs, autocast)
-    wanted = step(reference, inputs, autocast)
-    passes = [(call.route, call.problem.backward) for call in calls if call.op == "logprobs"]
-    assert passes == [(route, False), (route, True)]
-    assert got.logits is None
-    assert type(got) is type(wanted)
-    torch.testing.assert_close(got.loss, wanted.loss, rtol=tolerance, atol=0)
-    assert_close_as_vectors(gradients(fused), gradients(reference), GRADIENT_TOLERANCE)
-    return got, wanted
-
-
-def pair(*args, **settings):
-    return use_fused_loss(small_model(*args, **settings)), widen_head(small_model(*args, **settings))
 
 
 @pytest.mark.parametrize(
@@ -195,8 +167,8 @@ def test_copies_are_their_own_and_checkpoints_are_stock(tmp_path):
 
 def test_under_accelerate_hooks():
     fused, reference = pair()
-    assert_matches(use_fused_loss(add_hook_to_module(fused, ModelHook())), reference)
-    offloaded = cpu_offload(use_fused_loss(small_model()), execution_device=torch.device("cpu"))
+    assert_matches(use_fused_loss(accelerate.hooks.add_hook_to_module(fused, accelerate.hooks.ModelHook())), reference)
+    offloaded = accelerate.cpu_offload(use_fused_loss(small_model()), execution_device=torch.device("cpu"))
     with torch.no_grad():
         torch.testing.assert_close(offloaded(**batch()).loss, reference(**batch()).loss, rtol=1e-5, atol=0)
     assert offloaded.lm_head.weight.is_meta
@@ -214,12 +186,12 @@ def test_trainer_accumulates_and_evaluates(tmp_path):
 
 
 def lora(*targets, **settings):
-    return LoraConfig(r=4, lora_alpha=2, target_modules=["q_proj", *targets], init_lora_weights=False, **settings)
+    return peft.LoraConfig(r=4, lora_alpha=2, target_modules=["q_proj", *targets], init_lora_weights=False, **settings)
 
 
 def adapted(model, config):
     torch.manual_seed(1)
-    return get_peft_model(model, copy.deepcopy(config)).train()
+    return peft.get_peft_model(model, copy.deepcopy(config)).train()
 
 
 ADAPTERS = {
@@ -228,7 +200,7 @@ ADAPTERS = {
     "bias": lora("lm_head", lora_bias=True),
     "dropout": lora("lm_head", lora_dropout=0.5),
     "saved": lora(modules_to_save=["lm_head"]),
-    "prompt": PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+    "prompt": peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
 }
 
 
@@ -267,7 +239,7 @@ def test_adapters_that_are_added_disabled_or_merged():
     ("config", "message"),
     [
         (lora("lm_head", use_dora=True), "DoraLinearVariant"),
-        (IA3Config(target_modules=["lm_head"], feedforward_modules=[]), "peft.tuners.ia3"),
+        (peft.IA3Config(target_modules=["lm_head"], feedforward_modules=[]), "peft.tuners.ia3"),
     ],
 )
 def test_other_adapters_on_the_head_are_refused(config, message):
@@ -380,11 +352,3 @@ def test_under_fsdp2(tmp_path):
         check_under_fsdp2(init_device_mesh("cpu", (1,)))
     finally:
         dist.destroy_process_group()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("adapter", [None, "head"])
-def test_on_a_gpu(adapter):
-    models = [small_model("gemma2", final_logit_softcapping=3.0, tie_word_embeddings=not adapter) for _ in range(2)]
-    fused, reference = ((adapted(model, ADAPTERS[adapter]) if adapter else model).cuda() for model in models)
-    assert_matches(use_fused_loss(fused), widen_head(reference), batch("cuda"), route="triton")
