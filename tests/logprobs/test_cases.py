@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+import halfwide as hw
 from halfwide import hardware
 from halfwide.cli import logprob_cases
 from halfwide.cli.logprob_cases import ALIGNED, LITTLE, cross_entropy
@@ -29,7 +30,8 @@ def test_case(case, head_backend):
 @pytest.mark.parametrize("route", ["triton", "torch"])
 @pytest.mark.parametrize("case", logprob_cases.GPU_CASES, ids=str)
 def test_large_case(case, route):
-    check(case, "cuda", route)
+    with hw.options(route=route):
+        check(case, "cuda", route)
 
 
 def test_gradients_are_rounded_once_however_many_blocks_there_are(head_device):

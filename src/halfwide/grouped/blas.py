@@ -56,9 +56,10 @@ def _one_product(problem: Problem, matrix: gemm.Matrix) -> gemm.Problem:
     )
 
 
-def _adds(problem: Problem) -> bool:
-    """The vendor may round a 16-bit product before it adds to it, so such a sum is made in FP32."""
-    return problem.hardware.is_gpu and (problem.accumulate or problem.bias is not None)
+def _widens(problem: Problem) -> bool:
+    """The vendor may round a 16-bit result twice when it adds to it, or on unaligned rows. Those go through FP32."""
+    aligned = all(matrix.vectorized for matrix in (problem.x, problem.y, *problem.experts.layouts))
+    return problem.hardware.is_gpu and (problem.accumulate or problem.bias is not None or not aligned)
 
 
 def refuse(problem: Problem) -> str | None:
@@ -71,7 +72,7 @@ def refuse(problem: Problem) -> str | None:
 
 def probe(problem: Problem) -> str | None:
     product = _one_product(problem, problem.experts.matrix)
-    return blas.probe(replace(product, out=replace(product.out, dtype=torch.float32)) if _adds(problem) else product)
+    return blas.probe(replace(product, out=replace(product.out, dtype=torch.float32)) if _widens(problem) else product)
 
 
 @functools.cache
@@ -99,7 +100,7 @@ def _side_by_side(calls: Sequence[Callable[[], object]], device: torch.device) -
 
 
 def _each_expert(problem: Problem) -> Launch:
-    multiply = blas.build(_one_product(problem, problem.experts.matrix), None, widened=_adds(problem))
+    multiply = blas.build(_one_product(problem, problem.experts.matrix), None, widened=_widens(problem))
     request = gemm.Request(problem.written.dtype, False, False, False, "", beta=float(problem.accumulate))
 
     def launch(x: Tensor, y: Tensor, matrices: Matrices, sizes: Sizes, bias: Tensor | None) -> None:

@@ -142,11 +142,11 @@ def _add_to_classes(
 ) -> None:
     count = _live_rows(live, len(b))
     a, b = gradient[:count, : len(out)].t(), b[:count] if live.is_cpu else torch.where(live > 0, b, 0)
-    if gain is None:
+    if gain is None and out.dtype == torch.float32:  # the vendor may sum a 16-bit result in 16 bits
         _multiply(a, b, out, accumulate)
         return
     for classes in pieces(len(out), _PANEL_ROWS * _PANEL_COLUMNS // max(b.shape[1], 1) or 1):
-        product = _multiply(a[classes], b).mul_(gain)
+        product = _multiply(a[classes], b).mul_(1.0 if gain is None else gain)
         out[classes] = product.add_(out[classes]) if accumulate else product
 
 
