@@ -24,7 +24,7 @@ class _Settings(NamedTuple):
 
 
 class _DeferringHead:
-    """Takes the head's place during a call with labels."""
+    """Takes the head's place during a call with labels, and passes for it in everything but being called."""
 
     def __init__(self, module: torch.nn.Module, settings: _Settings) -> None:
         self._module, self._settings, self._called = module, settings, False
@@ -57,7 +57,7 @@ def _fused_forward(
     position = settings.labels_position
     labels = args[position] if position is not None and position < len(args) else kwargs.get("labels")
     # TRL's own path reads no logits, and an outer wrapper like this one may be deferring them already.
-    taken = kwargs.get("fused_lm_head") or settings.head_name in parent.__dict__
+    taken = kwargs.get("fused_lm_head") or isinstance(getattr(parent, settings.head_name), _DeferringHead)
     if labels is None or taken or not (settings.in_eval or model.training):
         return forward(*args, **kwargs)
     head = _DeferringHead(getattr(parent, settings.head_name), settings)

@@ -7,8 +7,9 @@ Result = TypeVar("Result")
 
 
 def shadowed(owner: Any, name: str, value: Any, call: Callable[[], Result]) -> Result:
-    """Run `call` while `owner.<name>` is `value`. A child module of that name stays registered, with its parameters."""
-    attributes = owner.__dict__
+    """Run `call` while `owner.<name>` is `value`. No registration hook sees the change."""
+    # A child is replaced where it is, since torch 2.11 can't compile the removal of an attribute.
+    attributes = owner._modules if name in owner._modules else owner.__dict__
     hidden = attributes.get(name)
     attributes[name] = value
     try:
