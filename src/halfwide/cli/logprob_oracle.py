@@ -22,6 +22,11 @@ def _summing_error(a: Tensor, b: Tensor, product: Tensor) -> Tensor:
     return (2 * math.sqrt(len(b)) + len(b) / 16 + 2) * ULP * partial_sums
 
 
+def _inner_error(source: Tensor, a: Tensor) -> Tensor:
+    """Of `source @ a`, a LoRA's input through its first factor."""
+    return _summing_error(source, a, source @ a) + SPLIT * (source.square() @ a.square()).sqrt()
+
+
 class _Noisy(NamedTuple):
     """A matrix on its way through backward. Adding up the worst of every 16-bit rounding would hide a lost token."""
 
@@ -68,8 +73,7 @@ def _logits(case: LogprobCase, given: dict[str, Tensor], temperature: Tensor) ->
         source, a, b = given.get("input", x), given["a"].t(), LORA_SCALING * given["b"].t()
         inner = source @ a
         with torch.no_grad():
-            inner_error = _summing_error(source, a, inner) + SPLIT * (source.square() @ a.square()).sqrt()
-            error += (inner_error + SPLIT * inner.abs()) @ b.abs() + case.rank * ULP * raw.abs()
+            error += (_inner_error(source, a) + SPLIT * inner.abs()) @ b.abs() + case.rank * ULP * raw.abs()
         raw = raw + inner @ b
     if case.bias:
         raw = raw + given["bias"]
@@ -137,9 +141,7 @@ def _loss(case: LogprobCase, statistics: dict[str, Estimate]) -> Estimate:
     return total * (1 / max(len(loss.value), 1)) if case.reduction == "mean" else total
 
 
-def _logit_gradient(
-    case: LogprobCase, logits: _Logits, softmax: _Softmax, targets: Tensor, grads: dict[str, Tensor]
-) -> _Noisy:
+def _logit_gradient(case: LogprobCase, logits: _Logits, softmax: _Softmax, grads: dict[str, Tensor]) -> _Noisy:
     """`grads` holds autograd's gradients of "raw", "z" and each statistic."""
     statistics, p, log_p, error = softmax
     size = {name: grads[name].abs() for name in statistics}
@@ -155,8 +157,8 @@ def _logit_gradient(
 
     stored = torch.zeros_like(p)
     if not case.recompute:
-        # The target's own probability is known from its log-prob. Rounding it would swamp a confident token's 1 - p.
-        stored = (_unit(case) * p * (factor + 2 * squared)).scatter(1, targets, 0) * logits.slope.abs()
+        # The largest exponential is 1, and is kept exactly. Rounding it would swamp a confident token's 1 - p.
+        stored = torch.where(p > 0.5, 0, _unit(case) * p * (factor + 2 * squared) * logits.slope.abs())
         if case.dtype == torch.float16:
             drift += 2.0**-24 * p.amax(1, keepdim=True) * factor
     drift = drift * logits.slope.abs() + (grads["z"].abs() + drift) * logits.slope_error
@@ -177,6 +179,7 @@ def _gradient_errors(case: LogprobCase, given: dict[str, Tensor], dy: _Noisy) ->
         inner = dy.times(LORA_SCALING * given["b"], unit).rounded(unit)
         errors["a"] = inner.t().times(source).error()
         errors["b"] = dy.t().times(LORA_SCALING * source @ given["a"].t(), unit).error()
+        errors["b"] += LORA_SCALING * dy.value.t().abs() @ _inner_error(source, given["a"].t())
         through = inner.times(given["a"], unit)
         errors["input"] = through.error()
         if not case.dropout:  # autograd adds the two parts of this gradient, each already rounded
@@ -230,7 +233,7 @@ def expected(case: LogprobCase, operands: Operands) -> dict[str, Estimate]:
             else placed(Estimate(output.value[:, 0], output.error[:, 0]), operands.targets.shape, kept)
             for name, output in outputs.items()
         }
-        errors = _gradient_errors(case, given, _logit_gradient(case, logits, softmax, targets, grads))
+        errors = _gradient_errors(case, given, _logit_gradient(case, logits, softmax, grads))
         for name, tensor in operands.inputs.items():
             gradient = Estimate(grads[name], errors[name])
             if name == "weight" and operands.main_grad is not None:
