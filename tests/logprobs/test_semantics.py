@@ -42,7 +42,7 @@ def test_statistics_that_are_not_asked_for_are_none():
 
 def test_a_target_that_ties_for_the_top_is_on_top(head_device):
     hidden, weight, _ = (tensor.detach() for tensor in head_operands(head_device, 4))
-    hidden[:] = weight[3] = weight[256] = 4 * weight[130]
+    hidden[:] = weight[3] = weight[256] = (4 * weight[130]).round()  # integers sum alike in any order
     found = hw.token_statistics(hidden, weight, torch.tensor([3, 256, 130, -100], device=head_device))
     assert found.is_top.tolist() == [True, True, False, False]
 

@@ -39,7 +39,7 @@ def check_sharded(case, rank, boundary, told=True):
     operands, mine = make(case, "cpu"), rows_of(rank, boundary)
     wanted = {
         name: Estimate(whole.value[mine], whole.error[mine]) if name in BY_ROW else whole
-        for name, whole in expected(case, operands).items()
+        for name, whole in expected(case, operands, [rows_of(0, boundary), rows_of(1, boundary)]).items()
     }
     sizes = [boundary, case.vocabulary + case.padding - boundary] if told else None
     with fused_on("torch"):

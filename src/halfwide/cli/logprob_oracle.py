@@ -4,12 +4,13 @@ The bounds follow the documented arithmetic. All is FP32, but for the logits' gr
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from halfwide.cli.estimates import ULP, Estimate
+from halfwide.cli.estimates import ULP, Estimate, last_place
 from halfwide.cli.logprob_operands import IGNORE, LORA_SCALING, LogprobCase, Operands
 
 SPLIT = 2.0**-15  # a LoRA's delta has three factors that are each held as two 16-bit terms
@@ -197,8 +198,8 @@ def _is_top(logits: _Logits, targets: Tensor) -> Estimate:
     return Estimate(surely.double(), (surely != perhaps).double())
 
 
-def expected(case: LogprobCase, operands: Operands) -> dict[str, Estimate]:
-    """All that `run` must return. Call this first, since `run` adds to main_grad."""
+def expected(case: LogprobCase, operands: Operands, shards: Sequence[slice] = ()) -> dict[str, Estimate]:
+    """All that `run` must return. Call this first, since `run` adds to main_grad. `shards` are the ranks' rows."""
     kept = (operands.targets != IGNORE).nonzero()[:, 0]
     real, ranks = (torch.arange(count, device=kept.device) for count in (case.vocabulary, case.rank))
     # The oracle never sees ignored tokens and padding. Their results are zero, with no error allowed.
@@ -234,6 +235,9 @@ def expected(case: LogprobCase, operands: Operands) -> dict[str, Estimate]:
             for name, output in outputs.items()
         }
         errors = _gradient_errors(case, given, _logit_gradient(case, logits, softmax, grads))
+        for shard in shards:  # a rank rounds its part of this gradient before the group sums them
+            part = grads["raw"][:, shard] @ given["weight"][shard]
+            errors["hidden"] += last_place(part.abs() + errors["hidden"], case.dtype) / 2
         for name, tensor in operands.inputs.items():
             gradient = Estimate(grads[name], errors[name])
             if name == "weight" and operands.main_grad is not None:
