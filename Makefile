@@ -11,7 +11,7 @@ NEWEST_TRITON := 3.9.0
 FBGEMM := 1.8.0
 MEGATRON := 0.19.2
 VLLM := 0.33.0
-TRL := 1.16.0
+TRL ?= 1.20.0
 
 .PHONY: demo test lint test-interpreter test-simulator test-newest-triton test-fbgemm test-megatron test-vllm test-trl
 

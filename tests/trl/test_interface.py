@@ -162,3 +162,13 @@ def test_a_colocated_vllm_is_asked_for_an_fp32_head(monkeypatch):
     arguments = vllm_generation.LLM(model="name")
     restore_trl()
     assert arguments == {"model": "name", "hf_overrides": {"head_dtype": "float32"}}
+
+
+def test_a_truncated_support_is_refused(trl, utils):
+    if trl.__version__.startswith("1.16."):
+        pytest.skip("TRL takes support_ids from 1.17 on")
+    model, tokens = small_model("phi"), torch.ones(1, 4, dtype=torch.long)
+    use_fp32_logprobs()
+    utils.add_fused_lm_head(model)
+    with pytest.raises(ValueError, match="takes no support_ids"):
+        model(tokens, labels=tokens, support_ids=tokens[..., None], fused_lm_head=True)

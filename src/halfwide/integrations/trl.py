@@ -21,7 +21,7 @@ from halfwide.integrations.transformers.shadow import shadowed
 
 __all__ = ["restore_trl", "use_fp32_logprobs"]
 
-WRITTEN_FOR = "1.16"
+WRITTEN_FOR = "1.16 to 1.20"
 
 _TRAINERS = ("sft", "dpo", "kto", "grpo", "rloo")
 _ADD_TAKES = ("model", "temperature", "cast_lm_head_to_fp32", "outputs")
@@ -29,6 +29,7 @@ _KERNEL_TAKES = (
     *("ctx", "hidden", "weight", "bias", "targets", "temperature", "chunk_size"),
     *("final_logit_softcapping", "logit_scale", "outputs"),
 )
+_LISTS_OF_IDS = ("support_ids", "score_ids")  # taken from 1.17 on, when the kernel also has one more result
 # TRL's optional outputs in the order of its kernel's results, each with the one of ours that it needs.
 _OUTPUTS = {"entropy": "entropy", "log_sum_sq_probs": "log_collision", "mean_logits": "mean_logprob", "is_top1": None}
 
@@ -40,12 +41,16 @@ class _Settings(NamedTuple):
     recompute: bool
 
 
-class _Handle:
-    """What TRL's forward takes for the head and for its weight. It is no tensor, so only our kernel can use it."""
+class _Handle(torch.nn.Module):
+    """What TRL's forward takes for the head and for its weight. It is no tensor, so only our kernel can use it.
+
+    TRL walks it as a module, and must find nothing in it: the head's own hooks load the weight.
+    """
 
     bias = None
 
     def __init__(self, head: Head, settings: _Settings, device: torch.device) -> None:
+        super().__init__()
         self.head, self.settings, self.device = head, settings, device
 
     @property
@@ -87,9 +92,12 @@ class _Kernel:
 
     def apply(self, hidden: Tensor, weight: Any, *rest: Any) -> Any:
         if isinstance(weight, _Handle):
-            _, targets, temperature, _, softcap, scale, outputs = rest
+            _, targets, temperature, _, softcap, scale, outputs, *lists_of_ids = rest
+            if given := [name for name, ids in zip(_LISTS_OF_IDS, lists_of_ids, strict=False) if ids is not None]:
+                raise ValueError(f"halfwide scores one target over the whole vocabulary, and takes no {given[0]}")
             squash = Squash.of(weight.head).then(scale, softcap)
-            return _statistics(weight, hidden, targets, temperature, squash, outputs)
+            found = _statistics(weight, hidden, targets, temperature, squash, outputs)
+            return (*found, None) if lists_of_ids else found
         if _replaced:
             raise RuntimeError(
                 "this model got TRL's own fused head, which rounds its logits: call use_fp32_logprobs() before "
@@ -149,8 +157,8 @@ def _find(module: str, name: str) -> tuple[Any, Any]:
     return host, getattr(host, name)
 
 
-def _check_takes(name: str, function: Any, expected: tuple[str, ...]) -> None:
-    if (found := tuple(inspect.signature(function).parameters)) != expected:
+def _check_takes(name: str, function: Any, expected: tuple[str, ...], later: tuple[str, ...] = ()) -> None:
+    if (found := tuple(inspect.signature(function).parameters)) not in (expected, expected + later):
         raise _changed(f"{name} takes {found}, not {expected}")
 
 
@@ -189,7 +197,7 @@ def use_fp32_logprobs(*, batch_invariant: bool = False, recompute: bool = True) 
     restore_trl()
     utils, kernel = _find("trainer.utils", "_ChunkedLogProbFunction")
     kernel = kernel.stock if isinstance(kernel, _Kernel) else kernel
-    _check_takes("ChunkedLogProbFunction.forward", kernel.forward, _KERNEL_TAKES)
+    _check_takes("ChunkedLogProbFunction.forward", kernel.forward, _KERNEL_TAKES, _LISTS_OF_IDS)
     _, outputs = _find("kernels.chunked_logprob", "OPTIONAL_OUTPUTS")
     if tuple(outputs) != tuple(_OUTPUTS):
         raise _changed(f"the kernel's optional outputs are {outputs}")
