@@ -30,6 +30,25 @@ class Config:
         return {name: value for name, value in vars(self).items() if name != "chunk"}
 
 
+@dataclass(frozen=True)
+class StagedTile:
+    """The compile-time constants that `kernels.ring` and `kernels.staging` read."""
+
+    rows: int
+    columns: int
+    depth: int
+    stages: int
+    a_along_k: bool
+    b_along_k: bool
+    strip: int  # columns that are sent out at a time
+    add_in_l2: bool = False
+    add_in_registers: bool = False
+    band: int = 16
+    buffers: int = 2
+    line: int = 0  # columns in 128 bytes, where the output's descriptor splits rows into such lines
+    edge: int = 0
+
+
 def portable(block_m: int, block_n: int, block_k: int, warps: int, stages: int, swap: bool = False) -> Config:
     return Config("portable", block_m, block_n, block_k, warps, stages, swap)
 

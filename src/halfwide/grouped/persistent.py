@@ -10,7 +10,7 @@ from halfwide.dispatch.descriptors import Describer
 from halfwide.dispatch.launcher import make_launcher
 from halfwide.gemm.problem import Matrix
 from halfwide.gemm.tiled import launch_options
-from halfwide.gemm.tiles import Config
+from halfwide.gemm.tiles import Config, StagedTile
 from halfwide.grouped.problem import Kernel, Problem
 
 _LINE_BYTES = 128  # what shared memory is swizzled in
@@ -18,28 +18,15 @@ _SMALL_BUFFERS = 1024  # bytes of barriers and notes
 _ROW_BY_ROW_COLUMNS = 3072  # up to here the tiles in flight are about as many across as down, with no bands
 
 
-@dataclass(frozen=True)
-class Tile:
+@dataclass(frozen=True, kw_only=True)
+class Tile(StagedTile):
     """The compile-time constants of the Hopper kernels."""
 
-    rows: int
-    columns: int
-    depth: int
-    stages: int
     chunk: int
-    a_along_k: bool
-    b_along_k: bool
-    band: int
-    strip: int  # columns that are sent out at a time
-    line: int  # columns in 128 bytes, where the output's descriptor splits rows into such lines; else 0
-    buffers: int
-    add_in_l2: bool
-    add_in_registers: bool
     biased: bool
     experts: int
     sizes_stride: int
     fewest_rows: int  # with fewer, an expert has no work
-    edge: int = 0
 
 
 def _describer(layout: tuple[list[int], list[int]], block: list[int], dtype: torch.dtype, line: int = 0) -> Describer:
@@ -70,7 +57,7 @@ def _matrices(matrix: Matrix, block: list[int], line: int = 0) -> Describer:
 def _tile(problem: Problem, config: Config) -> Tile:
     out = problem.written
     line, add_in_l2 = _LINE_BYTES // out.dtype.itemsize, problem.accumulate and out.dtype == torch.float32
-    # Memory serves runs of 256 bytes 7% faster than single lines. That shows when it has to read them and write them.
+    # Memory serves runs of 256 bytes faster than single lines. That shows when it has to read them and write them.
     paired = add_in_l2 and out.columns % line == 0
     strip = 2 * line if paired else line
     ring_bytes = config.stages * (config.block_m + config.block_n) * config.block_k * 2

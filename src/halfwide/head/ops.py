@@ -69,12 +69,8 @@ def _require(sound: Tensor, values: Tensor, rule: str) -> None:
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    operands, temperatures, request = (
-        Operands(*arguments[:_COUNT]),
-        arguments[_COUNT],
-        Request(*arguments[_COUNT + 1 :]),
-    )
-    targets, vocabulary = operands.targets, request.vocabulary
+    operands, request = Operands(*arguments[:_COUNT]), Request(*arguments[_COUNT + 1 :])
+    targets, temperatures, vocabulary = operands.targets, arguments[_COUNT], request.vocabulary
     ignored = targets == request.ignore_index
     rule = f"targets must be in [0, {vocabulary}) or be ignore_index={request.ignore_index}"
     _require(ignored | (targets.clamp(0, vocabulary - 1) == targets), targets, rule)

@@ -1,7 +1,6 @@
 """Launching the Hopper kernels."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -10,33 +9,14 @@ from halfwide.dispatch.descriptors import Fitted
 from halfwide.dispatch.launcher import make_launcher
 from halfwide.gemm.problem import Matrix
 from halfwide.gemm.tiled import launch_options
-from halfwide.gemm.tiles import Config
+from halfwide.gemm.tiles import Config, StagedTile
 from halfwide.head.problem import Problem
-
-
-@dataclass(frozen=True)
-class Tile:
-    """The compile-time constants of the Hopper kernels."""
-
-    rows: int
-    columns: int
-    depth: int
-    stages: int
-    a_along_k: bool
-    b_along_k: bool
-    strip: int  # columns that are sent out at a time: 128 bytes
-    add_in_l2: bool = False
-    band: int = 16
-    buffers: int = 2
-    add_in_registers: bool = False
-    line: int = 0
-    edge: int = 0
 
 
 def bind_logits(problem: Problem, config: Config, form: Any, rank: int) -> Callable[..., None]:
     from halfwide.head.kernels import hopper
 
-    tile = Tile(config.block_m, config.block_n, config.block_k, config.stages, True, True, 64)
+    tile = StagedTile(config.block_m, config.block_n, config.block_k, config.stages, True, True, strip=64)
     factors = [Fitted(tile.rows, tile.depth), Fitted(tile.columns, tile.depth)]
     fixed = {"K": problem.weight.columns, "RANK": rank, "FORM": form, "TILE": tile}
     options, describers = launch_options(problem.hardware, config), [*factors, *factors, Fitted(tile.rows, tile.strip)]
@@ -56,7 +36,7 @@ def bind_product(
     from halfwide.head.kernels import hopper
 
     shape = config.block_m, config.block_n, config.block_k, config.stages
-    tile = Tile(*shape, not to_classes, False, 128 // out.dtype.itemsize, accumulate)
+    tile = StagedTile(*shape, not to_classes, False, 128 // out.dtype.itemsize, accumulate)
     left = Fitted(tile.depth, tile.rows) if to_classes else Fitted(tile.rows, tile.depth)
     describers = [left, Fitted(tile.depth, tile.columns), Fitted(tile.rows, tile.strip)]
     fixed = {"N": out.columns, "row_stride": out.row_stride, "TILE": tile}

@@ -1,7 +1,6 @@
 """The `torch` route: plain PyTorch on panels of FP32 logits, each made by the fastest `mm` that the device has."""
 
 import math
-from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -74,9 +73,9 @@ def _keep(logits: Tensor, rates: Tensor, kept: Kept, rows: slice, columns: slice
     kept.tops[rows, columns.start // LINE : (columns.start + width) // LINE] = tops
 
 
-def _row_groups(count: int, request: Request) -> Iterator[slice]:
+def _row_groups(count: int, request: Request) -> list[slice]:
     """How torch splits a sum or a vector's tail follows the shape. A row on its own is always the same shape."""
-    return iter(pieces(count, 1 if request.batch_invariant else _PANEL_ROWS))
+    return pieces(count, 1 if request.batch_invariant else _PANEL_ROWS)
 
 
 def _sums(block: Block, chunk: Chunk, request: Request, kept: Kept | None) -> Tensor:

@@ -16,7 +16,7 @@ from halfwide.gemm.tiles import Config
 from halfwide.head import configs, persistent, statistics
 from halfwide.head.problem import KEPT_LIFT, LINE, Block, Chunk, Kept, Problem, Request, Steps
 
-_JOIN_BLOCK, _RECALL_ROWS = 256, 32
+_THREADS, _JOIN_BLOCK, _RECALL_ROWS = 128, 256, 32  # of the two kernels that multiply nothing
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,11 @@ def _divisor(*values: int) -> int:
     return 1 if any(value % 8 for value in values) else 8
 
 
-def _portable_logits(problem: Problem, config: Config, form: Form, rank: int, pitch: int) -> Callable[..., None]:
+def _portable_logits(problem: Problem, config: Config, form: Form, rank: int) -> Callable[..., None]:
     from halfwide.head.kernels import portable
 
     weight = problem.weight
+    pitch = weight.rows + LINE if problem.backward or problem.keeps else 0
     by_token = Matrix(problem.tokens, 1, max(weight.columns, rank, pitch), 1, weight.dtype, True)
     adapter = Matrix(weight.rows, 1, rank, 1, weight.dtype, True)
     fixed = {
@@ -135,9 +136,8 @@ def _products(problem: Problem) -> Callable[..., None]:
         kind = _layout(b), _layout(out), to_classes, accumulate
         if (key := (kind, gain is None)) not in bound:
             config = configs.for_product(problem.hardware, kind[1].rows, *kind[:2])
-            bound[key] = (persistent.bind_product if config.kernel == "hopper" else _portable_product)(
-                problem, config, *kind
-            )
+            bind = persistent.bind_product if config.kernel == "hopper" else _portable_product
+            bound[key] = bind(problem, config, *kind)
         bound[key](gradient, b, out, live, gain)
 
     return multiply
@@ -147,19 +147,16 @@ def build(problem: Problem, config: Config) -> Steps:
     from halfwide.head.kernels import portable
 
     form, device, multiply = _form(problem), problem.device, _products(problem)
-    options = {"num_warps": 256 // problem.hardware.wave_size // 2, "enable_fp_fusion": False}
-    join = make_launcher(
-        portable.join_tiles, device, {"WIDTH": config.block_n, "BLOCK": _JOIN_BLOCK, "FORM": form}, options
-    )
-    recall = make_launcher(portable.recall_gradient, device, {"BLOCK_M": _RECALL_ROWS, "FORM": form}, options)
+    options = {"num_warps": _THREADS // problem.hardware.wave_size, "enable_fp_fusion": False}
+    fixed = {"WIDTH": config.block_n, "BLOCK": _JOIN_BLOCK, "BLOCK_M": _RECALL_ROWS, "FORM": form}
+    join = make_launcher(portable.join_tiles, device, fixed, options)
+    recall = make_launcher(portable.recall_gradient, device, fixed, options)
 
     @functools.cache
     def bind_logits(rank: int) -> Callable[..., None]:
         if config.kernel == "hopper":
             return persistent.bind_logits(problem, config, form, rank)
-        return _portable_logits(
-            problem, config, form, rank, (problem.backward or problem.keeps) * (problem.weight.rows + LINE)
-        )
+        return _portable_logits(problem, config, form, rank)
 
     def make_logits(block: Block, chunk: Chunk, request: Request, out: Tensor | None, *results: Tensor | None) -> None:
         operands = block.hidden, chunk.weight, block.low, chunk.up, out, chunk.bias, block.targets, block.table
