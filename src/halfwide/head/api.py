@@ -13,11 +13,15 @@ from halfwide.gemm.problem import Request
 from halfwide.head import sharding
 
 
-def as_positive(name: str, value: float) -> float:
+def as_positive(name: str, value: float, otherwise: str = "") -> float:
     value = as_float(name, value)
     if not 0 < value < math.inf:
-        raise ValueError(f"{name} must be positive and finite, got {value}")
+        raise ValueError(f"{name} must be positive and finite{otherwise}, got {value}")
     return value
+
+
+def as_softcap(softcap: float | None) -> float | None:
+    return None if softcap is None else as_positive("softcap", softcap, ", or None")
 
 
 def logits(
@@ -41,7 +45,7 @@ def logits(
     precise, batch_invariant: as in `mm`.
     """
     check_tensors(("hidden", "weight"), hidden, weight, bias)
-    scale, softcap = as_float("scale", scale), None if softcap is None else as_positive("softcap", softcap)
+    scale, softcap = as_float("scale", scale), as_softcap(softcap)
     request = Request(torch.float32, True, precise, batch_invariant, active.token, 1.0, 0.0, scale, softcap)
     if group is None:
         if shard_sizes is not None:

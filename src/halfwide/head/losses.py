@@ -11,7 +11,7 @@ from torch import Tensor
 from halfwide.dispatch.options import active
 from halfwide.gemm.api import as_float, autocast, check_tensor, check_tensors
 from halfwide.head import arguments, sharding
-from halfwide.head.api import as_positive
+from halfwide.head.api import as_softcap
 from halfwide.head.autograd import Destination, Job, Statistics, check_main_grad, evaluate
 from halfwide.head.lora import Down, LoRA
 from halfwide.head.problem import Operands, Request
@@ -71,7 +71,7 @@ def token_statistics(
     parameter, (hidden, weight) = weight, autocast(hidden, weight)
     arguments.check_head(hidden, weight, targets, bias)
     asked, temperatures = arguments.as_outputs(outputs), arguments.as_temperatures(temperature, targets)
-    scale, softcap = as_float("scale", scale), None if softcap is None else as_positive("softcap", softcap)
+    scale, softcap = as_float("scale", scale), as_softcap(softcap)
     lora = None if lora is None else arguments.as_lora(lora, hidden, weight)
     ignore_index, destination = arguments.as_integer("ignore_index", ignore_index), _destination(main_grad, parameter)
     sizes = sharding.sizes_of(weight.shape[0], hidden.device, group, shard_sizes)
