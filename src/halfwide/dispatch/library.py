@@ -49,6 +49,11 @@ def unobserved(first: torch.Tensor, second: torch.Tensor) -> bool:
     )
 
 
+def outside_graph(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function` eagerly, breaking a compiled graph. As a decorator, `disable` would import the compiler."""
+    return (torch.compiler.disable(function) if _compiling() else function)(*arguments)
+
+
 class _Explained(Exception):
     pass
 

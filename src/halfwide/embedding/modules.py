@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from halfwide.dispatch.library import outside_graph
 from halfwide.dispatch.options import active
 from halfwide.embedding import batch, checkpoint, gradients, layout, ops, optimizers
 from halfwide.embedding import bounds as bounds_checks
@@ -249,8 +250,10 @@ class EmbeddingBags(nn.Module):
             unique_rows,
         )
         # A compiled graph can hold neither a list that outlives it nor a sparse tensor.
-        apply = _apply_eagerly if self._sparse or self._pending is not None else LookUp.apply
-        out: Tensor = apply(trained, per_sample_weights, call)
+        if self._sparse or self._pending is not None:
+            out: Tensor = outside_graph(LookUp.apply, trained, per_sample_weights, call)
+        else:
+            out = LookUp.apply(trained, per_sample_weights, call)
         return out
 
     def step(self) -> None:
@@ -319,8 +322,3 @@ class EmbeddingBags(nn.Module):
             self._pending.clear()
         if not self.faults.is_meta:
             bounds_checks.restart(self._watch, int(self.faults))
-
-
-def _apply_eagerly(*args: Any) -> Any:
-    """Calling `torch.compiler.disable` on import would load the compiler."""
-    return (torch.compiler.disable(LookUp.apply) if torch.compiler.is_compiling() else LookUp.apply)(*args)

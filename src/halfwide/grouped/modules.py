@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from halfwide.dispatch.library import outside_graph
 from halfwide.dispatch.options import active
 from halfwide.gemm.api import autocasting, check_tensor
 from halfwide.gemm.problem import HALF_TYPES
@@ -48,17 +49,6 @@ def _check_buffer(name: str, buffer: Tensor | None, x: Tensor, columns: int, dty
         raise ValueError("{} must be {} of {} on {}, got {} of {} on {}".format(name, *wanted, *given))
     if buffer.requires_grad:
         raise ValueError(f"{name} must not require a gradient; pass {name}.detach()")
-
-
-def _outside_graph(*arguments: Any) -> Any:
-    """A compiled graph can't fetch `main_grad` during its backward pass, set flags or queue work."""
-    if torch.compiler.is_compiling():  # as a decorator, `disable` would import the compiler along with halfwide
-        return torch.compiler.disable(_apply)(*arguments)
-    return _apply(*arguments)
-
-
-def _apply(*arguments: Any) -> Any:
-    return main_grad.Product.apply(*arguments)
 
 
 class GroupedLinear(torch.nn.Module):
@@ -260,7 +250,8 @@ class GroupedLinear(torch.nn.Module):
         if torch.is_grad_enabled() and (fused or delayed or out is not None or dgrad_out is not None):
             queue = self._delayed if delayed else None
             job = main_grad.Job(weights, stacked, fused, bool(is_first_microbatch), active.token, queue, out, dgrad_out)
-            result = _outside_graph(x, bias, sizes, job, *weights)
+            # A compiled graph can't fetch `main_grad` during its backward pass, set flags or queue work.
+            result = outside_graph(main_grad.Product.apply, x, bias, sizes, job, *weights)
         elif dtype in HALF_TYPES:
             result = grouped_mm(x, weight, sizes, bias, out=out)
         else:

@@ -14,7 +14,6 @@ from halfwide.head.problem import Operands, Request, Wanted
 
 class Job(NamedTuple):
     request: Request
-    asked: tuple[str, ...]  # of statistics.OPTIONAL, in that order
     group: Any
     counts: tuple[int, ...]  # each rank's rows that are no padding
 
@@ -54,7 +53,7 @@ def evaluate(operands: Operands, temperatures: Tensor, job: Job) -> tuple[list[T
     sums, kept = ops.sums_of(operands, temperatures, request)
     parts = sums[None] if job.group is None else sharding.from_all(sums, job.group)
     sums, *outputs = ops.outputs_of(
-        parts, job.counts, temperatures, operands.targets != request.ignore_index, job.asked
+        parts, job.counts, temperatures, operands.targets != request.ignore_index, ops.asked_by(request)
     )
     return outputs, ops.Saved(temperatures, sums, *kept)
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from halfwide.dispatch.library import outside_graph
 from halfwide.dispatch.options import active
 from halfwide.gemm.api import as_float, autocast, check_tensor, check_tensors
 from halfwide.head import arguments, sharding
@@ -35,16 +36,12 @@ def _low_rank(lora: LoRA, hidden: Tensor, counted: Tensor, batch_invariant: bool
     return low * lora.scaling
 
 
-def _apply(*arguments: Any) -> Any:
-    return Statistics.apply(*arguments)
-
-
 def _evaluate(operands: Operands, temperatures: Tensor, job: Job, destination: Destination | None) -> Any:
     if not (torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in operands)):
         return evaluate(operands, temperatures, job._replace(request=job.request._replace(keeps=False)))[0]
-    if destination is not None and torch.compiler.is_compiling():  # a graph can't fetch a buffer during backward
-        return torch.compiler.disable(_apply)(*operands, temperatures, job, destination)
-    return _apply(*operands, temperatures, job, destination)
+    if destination is not None:  # a graph can't fetch a buffer during backward
+        return outside_graph(Statistics.apply, *operands, temperatures, job, destination)
+    return Statistics.apply(*operands, temperatures, job, destination)
 
 
 def token_statistics(
@@ -86,7 +83,7 @@ def token_statistics(
     keeps = not recompute and not (mean_logprob and softcap is not None)
     place = (0, counts[0], counts[0]) if group is None else (sum(sizes[:rank]), counts[rank], sum(counts))
     flags = entropy, mean_logprob, log_collision, bool(batch_invariant), keeps
-    job = Job(Request(active.token, scale, softcap, ignore_index, *place, *flags), asked, group, counts)
+    job = Job(Request(active.token, scale, softcap, ignore_index, *place, *flags), group, counts)
     operands = Operands(hidden, weight, bias, low, None if lora is None else lora.b, targets)
     found = [values.view(shape) for values in _evaluate(operands, temperatures, job, destination)]
     return TokenStatistics(*found[:3], **dict(zip(asked, found[3:], strict=True)))

@@ -33,6 +33,10 @@ class Saved(NamedTuple):
     tops: Tensor
 
 
+def asked_by(request: Request) -> tuple[str, ...]:
+    return tuple([name for name in statistics.OPTIONAL if getattr(request, name)])
+
+
 def _problem(operands: Operands, request: Request, backward: bool) -> Problem:
     planned = hardware.to_plan_for(operands.hidden.device, decode(request.options).target)
     return describe(operands, request, backward, planned)
@@ -95,7 +99,7 @@ def _gradients(
 ) -> list[Tensor]:
     """`writes` says whether the kept exponentials may be overwritten, and gives `main_grad`."""
     temperatures, sums, exponentials, tops = saved
-    names = ["logprob", "logsumexp", *(name for name in statistics.OPTIONAL if getattr(request, name))]
+    names = ["logprob", "logsumexp", *asked_by(request)]
     counted, by_name = operands.targets != request.ignore_index, dict(zip(names, upstream, strict=True))
     slopes = statistics.slopes(sums, temperatures, counted, request.vocabulary, request.scale, by_name)
     found: list[Tensor] = _run(operands, request, True, slopes, Kept(exponentials, tops), *writes, wanted)

@@ -100,15 +100,20 @@ def _head_of(model: Any) -> torch.nn.Module:
     return head
 
 
+def _places_of(head: torch.nn.Module, model: torch.nn.Module) -> list[tuple[torch.nn.Module, str]]:
+    places = [(parent, name) for parent in model.modules() for name, child in parent.named_children() if child is head]
+    if not places:
+        raise ValueError(f"the head that {type(model).__name__}.get_output_embeddings returns is not part of the model")
+    return places
+
+
 def use_fp32_head(model: Model, *, precise: bool = False, batch_invariant: bool = False) -> Model:
     """Make a model's logits FP32, in place. Its weights stay 16-bit and tied, and it saves as before.
 
     It holds through later resizing, `device_map` hooks and PEFT adapters. Call it again after loading a checkpoint.
     """
     head = _head_of(model)
-    places = [(parent, name) for parent in model.modules() for name, child in parent.named_children() if child is head]
-    if not places:
-        raise ValueError(f"the head that {type(model).__name__}.get_output_embeddings returns is not part of the model")
+    places = _places_of(head, model)
     _make_fp32(head, {name for name, asked in zip(_PROMISES, (precise, batch_invariant), strict=True) if asked})
     for parent, name in places:
         vars(parent)[_HEAD_NAME] = name

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from halfwide.gemm.modules import Model
 from halfwide.integrations.transformers.deferred import DeferredLogits, Squash, unsupported
-from halfwide.integrations.transformers.head import _head_of
+from halfwide.integrations.transformers.head import _head_of, _places_of
 from halfwide.integrations.transformers.layers import read_head
 from halfwide.integrations.transformers.shadow import shadowed
 
@@ -91,9 +91,7 @@ def use_fused_loss(
     inner = _language_model(model)
     head = _head_of(inner)
     read_head(head)
-    places = [(parent, name) for parent in inner.modules() for name, child in parent.named_children() if child is head]
-    if not places:
-        raise ValueError(f"the head that {type(inner).__name__}.get_output_embeddings returns is not part of the model")
+    parent, name = _places_of(head, inner)[0]
     parameters = inspect.signature(type(inner).forward).parameters
     if "labels" not in parameters:
         raise TypeError(f"{type(inner).__name__}.forward takes no labels")
@@ -102,7 +100,6 @@ def use_fused_loss(
     forward = inner.forward
     if isinstance(forward, functools.partial) and forward.func is _fused_forward:
         forward = forward.args[0]
-    parent, name = places[0]
     # A partial, unlike a closure, follows the model through deepcopy and pickle.
     settings = _Settings(name, position, batch_invariant, recompute, in_eval)
     inner.forward = functools.partial(_fused_forward, forward, inner, parent, settings)
