@@ -9,17 +9,18 @@ JOBS ?= 2
 
 NEWEST_TRITON := 3.9.0
 FBGEMM := 1.8.0
+TORCHREC := 1.8.0
 MEGATRON := 0.19.2
 VLLM := 0.33.0
 TRL ?= 1.20.0
 
-.PHONY: demo test lint test-interpreter test-simulator test-newest-triton test-fbgemm test-megatron test-vllm test-trl
+.PHONY: demo test lint test-interpreter test-simulator test-newest-triton test-fbgemm test-torchrec test-megatron test-vllm test-trl
 
 demo: .venv/plot.ready
 	$(RUN) halfwide demo
 
 test: lint test-interpreter
-	$(RUN) pytest -q -n $(JOBS) -m "not interpreter and not simulator and not fbgemm and not megatron and not vllm and not trl"
+	$(RUN) pytest -q -n $(JOBS) -m "not interpreter and not simulator and not fbgemm and not torchrec and not megatron and not vllm and not trl"
 
 lint: .venv/test.ready
 	$(RUN) ruff check .
@@ -48,6 +49,13 @@ test-fbgemm: .venv/fbgemm-$(FBGEMM)/fbgemm_gpu
 
 .venv/fbgemm-%/fbgemm_gpu: | .venv/test.ready
 	$(RUN) pip install --quiet --no-deps --target $(@D) fbgemm-gpu-cpu==$*
+
+# The sharders under the real TorchRec, beside its own on FBGEMM.
+test-torchrec: .venv/torchrec-$(TORCHREC)/torchrec .venv/fbgemm-$(FBGEMM)/fbgemm_gpu
+	PYTHONPATH=$(<D):.venv/fbgemm-$(FBGEMM) $(RUN) pytest -q -m torchrec tests
+
+.venv/torchrec-%/torchrec: tests/torchrec/requirements.txt | .venv/test.ready
+	$(RUN) pip install --quiet --no-deps --upgrade --target $(@D) torchrec==$* -r $<
 
 # The expert layers under the real megatron-core. It asks for Python 3.12, and what these tests use runs on 3.11 too.
 test-megatron: .venv/megatron-$(MEGATRON)/megatron
