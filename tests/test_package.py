@@ -55,10 +55,10 @@ def python(program):
 def test_importing_and_running_on_the_cpu_load_no_triton_no_host_and_no_gpu():
     python(
         "import sys, torch, halfwide as hw, halfwide.integrations.transformers, halfwide.integrations.megatron\n"
-        "import halfwide.integrations.trl\n"
+        "import halfwide.integrations.trl, halfwide.integrations.torchrec\n"
         "hw.mm(torch.ones(2, 2).half(), torch.ones(2, 2).half())\n"
         "hw.nn.GroupedLinear(2, 2, 2, device='cpu').half()(torch.ones(2, 2).half(), [1, 1])\n"
-        "assert not {'triton', 'transformers', 'trl', 'peft', 'megatron', 'typer'} & set(sys.modules)\n"
+        "assert not {'triton', 'transformers', 'trl', 'peft', 'megatron', 'torchrec', 'typer'} & set(sys.modules)\n"
         "assert not torch.cuda.is_initialized()"
     )
 

@@ -1,0 +1,17 @@
+"""TorchRec's sharders on halfwide's embedding kernels. TorchRec is imported when one of these names is first used."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from halfwide.integrations.torchrec.sharded import embedding_modules
+    from halfwide.integrations.torchrec.sharders import EmbeddingBagCollectionSharder, EmbeddingCollectionSharder
+
+__all__ = ["EmbeddingBagCollectionSharder", "EmbeddingCollectionSharder", "embedding_modules"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = "sharded" if name == "embedding_modules" else "sharders"
+    return getattr(importlib.import_module(f"{__name__}.{home}"), name)

@@ -1,0 +1,92 @@
+"""The FBGEMM adapter's two classes, as TorchRec needs them."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from halfwide.integrations import fbgemm
+from halfwide.integrations.torchrec import host
+
+KERNELS = "batched_embedding_kernel"
+
+
+def _refusal(name: str) -> Callable[..., NoReturn]:
+    def refuse(self: object, *args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError(f"halfwide's {type(self).__name__} has no {name}")
+
+    return refuse
+
+
+def _hollow(name: str) -> Any:
+    """FBGEMM's class, with none of its behaviour.
+
+    To a module that is no instance of it, TorchRec passes no variable batch sizes, and it doesn't average its replicas.
+    """
+    stock = host.find(KERNELS, name)
+    if not isinstance(stock, type) or not issubclass(stock, nn.Module):
+        raise host.changed(f"{KERNELS}.{name} is {stock!r}, and no module class")
+    methods = [key for key, value in vars(stock).items() if inspect.isfunction(value) and not key.startswith("_")]
+    return type(f"Hollow{name}", (stock,), {key: _refusal(key) for key in methods} | {"__init__": nn.Module.__init__})
+
+
+_HollowSplit = _hollow("SplitTableBatchedEmbeddingBagsCodegen")
+_HollowDense = _hollow("DenseTableBatchedEmbeddingBagsCodegen")
+
+
+class SplitTables(fbgemm.SplitTableBatchedEmbeddingBagsCodegen, _HollowSplit):  # type: ignore[misc, valid-type]
+    """TorchRec asks for views of the tables once, and every `state_dict()` hands out those same views."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._lent: list[Tensor] = []
+        self._writes_seen: list[int] = []
+        super().__init__(*args, **kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        # TorchRec's buffer is FP16 for any 16-bit output. It is still unwritten, and TorchRec goes on with the result.
+        buffer, bf16 = kwargs.get("vbe_output"), fbgemm.SparseType.BF16
+        if buffer is not None and buffer.dtype == torch.float16 and self.output_dtype == bf16.as_int():
+            kwargs["vbe_output"] = torch.empty_like(buffer, dtype=torch.bfloat16)
+        if self._lent:
+            self._note_writes()
+        return super().forward(*args, **kwargs)
+
+    def split_embedding_weights(self) -> list[Tensor]:
+        tables = super().split_embedding_weights()
+        if self.cache_shape is None:
+            return tables
+        if [view.data_ptr() for view in self._lent] != [table.data_ptr() for table in tables]:
+            # `data` has a version counter of its own, which then counts only the caller's writes to this one table.
+            self._lent = [table.data for table in tables]
+        self._note_writes()
+        return [view.detach() for view in self._lent]
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _note_writes(self) -> None:
+        self._writes_seen = [view._version for view in self._lent]
+
+    def flush_for_load(self) -> None:
+        """Write the cache back, except over a table into which a checkpoint has just been read in place."""
+        lent = zip(self._lent, self._writes_seen, self.locations, strict=False)
+        written = [view for view, seen, location in lent if location == "cached" and view._version != seen]
+        if len(written) < self.locations.count("cached"):
+            copies = [view.to("cpu", copy=True) for view in written]
+            self.flush()
+            for view, copy in zip(written, copies, strict=True):
+                view.copy_(copy)
+        self._note_writes()
+
+    @property
+    def lxu_cache_locations_list(self) -> NoReturn:
+        """Only TorchRec's stashing reads this."""
+        raise NotImplementedError("halfwide's cache can't be stashed between a forward pass and its backward")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_lent": [], "_writes_seen": []}
+
+
+class DenseTables(fbgemm.DenseTableBatchedEmbeddingBagsCodegen, _HollowDense):  # type: ignore[misc, valid-type]
+    def prefetch(self, *args: Any, **kwargs: Any) -> None:
+        """TorchRec calls this wherever it finds it, with the Split class's arguments. There is no cache to fill."""
