@@ -1,0 +1,1 @@
+"""The sharders under the real TorchRec, beside its own on FBGEMM."""
