@@ -11,7 +11,7 @@ WIDEN = (("mm", "widen"),)
 
 
 def for_the_others(route):
-    embeddings = (f"embedding_{name}" for name in ("forward", "sample_grad", "update"))
+    embeddings = (f"embedding_{name}" for name in ("flush", "forward", "prefetch", "sample_grad", "update"))
     return tuple((op, route) for op in (*embeddings, "grouped_mm", "grouped_wgrad", "logprobs"))
 
 

@@ -7,6 +7,7 @@ from halfwide.dispatch.routes import FallbackWarning, RouteError
 from halfwide.dispatch.tables import TuningWarning
 from halfwide.dispatch.trace import Call, trace
 from halfwide.embedding.bounds import BoundsWarning
+from halfwide.embedding.host.settings import Cache, CacheStatistics
 from halfwide.gemm.api import linear, mm
 from halfwide.grouped.api import grouped_mm, grouped_wgrad
 from halfwide.head.api import logits
@@ -18,6 +19,8 @@ from halfwide.saved_trace import save_trace
 __version__ = "0.1.0"
 __all__ = [
     "BoundsWarning",
+    "Cache",
+    "CacheStatistics",
     "Call",
     "FallbackWarning",
     "LoRA",

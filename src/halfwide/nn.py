@@ -1,6 +1,7 @@
 """Modules."""
 
-from halfwide.embedding.modules import EmbeddingBags, StorageNames
+from halfwide.embedding.modules import EmbeddingBags
+from halfwide.embedding.storage import StorageNames
 from halfwide.gemm.modules import Linear, convert
 from halfwide.grouped.modules import GroupedLinear
 from halfwide.head.modules import LMHead

@@ -32,7 +32,7 @@ def test_version_1_resumes_with_the_same_rounding(assign):
     [
         (lambda: make([(2, 10), (6, 3)]), {}, r"holds tables of \[\(5, 4\), \(3, 6\)\]"),
         (lambda: make(optimizer=hw.optim.LAMB(rowwise=True)), {}, "another optimizer"),
-        (make, {"format": torch.tensor([2])}, "format version 2"),
+        (make, {"format": torch.tensor([3])}, "format version 3"),
         (make, {"second_moment": torch.zeros(3)}, r"second_moment has shape \(3,\)"),
     ],
 )

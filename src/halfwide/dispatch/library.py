@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from halfwide.dispatch.trace import Call
 
@@ -68,6 +68,13 @@ class _Explaining(TorchDispatchMode):
             return func(*args, **(kwargs or {}))
         self.call = _explainers[func](*args, **(kwargs or {}))
         raise _Explained
+
+
+def computes(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """False for meta and fake tensors, and within `explain`: there a call must change nothing."""
+    if type(first) not in _PLAIN or first.is_meta or isinstance(second, torch._subclasses.FakeTensor):
+        return False
+    return not (_dispatch_modes() and any(isinstance(mode, _Explaining) for mode in _get_current_dispatch_mode_stack()))
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call:

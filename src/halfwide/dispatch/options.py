@@ -18,6 +18,8 @@ ROUTES_OF_OP = {
     "embedding_forward": ("triton", "torch"),
     "embedding_update": ("triton", "torch"),
     "embedding_sample_grad": ("triton", "torch"),
+    "embedding_prefetch": ("triton", "torch"),
+    "embedding_flush": ("triton", "torch"),
 }
 
 Selection = str | Collection[str] | Mapping[str, str | Collection[str]]

@@ -8,6 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from halfwide.dispatch import library
 from halfwide.embedding import calls, gradients, ops
+from halfwide.embedding.host.schedule import Visit
 from halfwide.embedding.problem import Gradient, Inputs, Lookups, State
 from halfwide.embedding.tuned.configs import MOST_SMALL
 
@@ -26,16 +27,17 @@ class Context(NamedTuple):
     pending: list[Gradient] | None  # where the gradient waits, if it accumulates
     compact_directory: Tensor | None  # given if the gradient is sparse
     unique_rows: int | None
+    visit: Visit | None  # to the cache
 
 
 def _backward(ctx: Any, values: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
     call: Context = ctx.call
     trained, keys, offsets, *saved = ctx.saved_tensors
     lookups, request = Lookups(*saved), call.request
-    weights = trained if call.state is None else call.state.weights
+    weights, host = (trained, None) if call.state is None else (call.state.weights, call.state.host)
     sample_grad = None
     if ctx.needs_input_grad[1]:  # from the rows as they are before the update
-        sample_grad = ops.sample_grad(weights, call.directory, values, keys, offsets, request)
+        sample_grad = ops.sample_grad(weights, host, call.directory, values, keys, offsets, request)
     if not ctx.needs_input_grad[0]:
         return None, sample_grad, None
 
@@ -62,8 +64,9 @@ class LookUp(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, trained: Tensor, sample_weights: Tensor | None, call: Context) -> Tensor:
-        weights = trained if call.state is None else call.state.weights
-        inputs = Inputs(weights, call.directory, call.indices, call.offsets, sample_weights, call.learning_rate)
+        weights, host = (trained, None) if call.state is None else (call.state.weights, call.state.host)
+        given = call.directory, call.indices, call.offsets, sample_weights, call.learning_rate
+        inputs = Inputs(weights, *given, host, None if call.visit is None else call.visit.held)
         result: Any = ops.look_up_for_training(inputs, call.faults, call.request, call.mean)
         weighted = sample_weights is not None and sample_weights.requires_grad
         by_position = (result.keys, result.offsets) if weighted else (None, None)
@@ -72,7 +75,7 @@ class LookUp(torch.autograd.Function):
         # Python runs several times slower on autograd's thread, which has just woken. The host paces a small batch,
         # so its update is made ready here.
         only_updates = call.pending is None and not weighted and library.unobserved(weights, call.indices)
-        if call.state is not None and only_updates and call.indices.numel() <= MOST_SMALL:
+        if call.state is not None and host is None and only_updates and call.indices.numel() <= MOST_SMALL:
             ctx.update = calls.prepare_update(call.state, call.directory, result.lookups, call.request)
         out: Tensor = result.out
         return out
@@ -83,4 +86,8 @@ class LookUp(torch.autograd.Function):
             update, ctx.update = ctx.update, None
             update(values)
             return None, None, None
-        return (_backward_once if torch.is_grad_enabled() else _backward)(ctx, values)
+        backward = _backward_once if torch.is_grad_enabled() else _backward
+        if ctx.call.visit is None:
+            return backward(ctx, values)
+        with ctx.call.visit.backward():
+            return backward(ctx, values)

@@ -1,5 +1,6 @@
 """Running each embedding op through its cached plan."""
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -14,8 +15,18 @@ from halfwide.dispatch.routes import Op
 from halfwide.dispatch.trace import Call, open_traces, record
 from halfwide.embedding import bounds, layout, optimizers
 from halfwide.embedding.batch import Batch, check_inputs, measure
-from halfwide.embedding.problem import Inputs, Lookups, Problem, Result, State, check_moments, check_tables
-from halfwide.embedding.routes import FORWARD, SAMPLE_GRAD, UPDATE
+from halfwide.embedding.problem import (
+    Host,
+    Inputs,
+    Lookups,
+    Problem,
+    Result,
+    State,
+    check_host,
+    check_moments,
+    check_tables,
+)
+from halfwide.embedding.routes import FLUSH, FORWARD, PREFETCH, SAMPLE_GRAD, UPDATE
 
 
 class Request(NamedTuple):
@@ -39,12 +50,22 @@ def _ceiling(lookups: int) -> int:
 
 
 def _plan(
-    op: Op[Problem], key: Hashable, describe: Callable[[], Problem], request: Request, weights: Tensor
+    op: Op[Problem],
+    key: Hashable,
+    describe: Callable[[], Problem],
+    request: Request,
+    weights: Tensor,
+    host: Host | None,
 ) -> plans.Plan:
     """`key` holds all else that would change the problem or a compiled kernel. On a miss, `describe` validates."""
     stand_in = weights.is_cpu and (toolchain.interpreting(), toolchain.driver_arch())
-    key = op.name, request.layout, request.options, tensor_key(weights), key, stand_in
-    return plans.cache.get(key) or plans.remember(key, plans.make(op, describe(), request.options))
+    on_host = host and [tensor is not None and tensor_key(tensor) for tensor in host[:3]]
+    key = op.name, request.layout, request.options, tensor_key(weights), key, stand_in, on_host and tuple(on_host)
+    if plan := plans.cache.get(key):
+        return plan
+    problem = describe()
+    check_host(problem.layout, host, weights.dtype, weights.device)
+    return plans.remember(key, plans.make(op, problem, request.options))
 
 
 def _run(weights: Tensor, call: Call | None, launch: Callable[..., Any], *args: Any) -> Any:
@@ -74,8 +95,27 @@ def explain_forward(inputs: Inputs, request: Request, training: bool) -> Call:
     return plans.explain(FORWARD, problem, request.options)
 
 
+def prefetch(inputs: Inputs, request: Request, sorted_keys: Tensor | None = None) -> None:
+    weights, batch = inputs.weights, measure_inputs(inputs, request)
+    stochastic = optimizers.decode(request.rule).stochastic
+    key = _ceiling(batch.lookups), stochastic, inputs.indices.dtype, inputs.offsets.dtype, batch.sizes is None
+
+    def describe() -> Problem:
+        return _problem(weights, request, batch.lookups, stochastic=stochastic)
+
+    _run(weights, *_plan(PREFETCH, key, describe, request, weights, inputs.host), inputs, batch, sorted_keys)
+
+
+def flush(host: Host | None, directory: Tensor, request: Request, reread: bool) -> None:
+    """Write the dirty lines back. With `reread`, also refill the clean ones."""
+    assert host is not None
+    weights, stochastic = host.weights, optimizers.decode(request.rule).stochastic
+    describe = functools.partial(_problem, weights, request, 0, stochastic=stochastic)
+    _run(weights, *_plan(FLUSH, stochastic, describe, request, weights, host), host, directory, reread)
+
+
 def forward(inputs: Inputs, faults: Tensor, request: Request, training: bool) -> Result:
-    weights, directory, indices, offsets, sample_weights, learning_rate = inputs
+    weights, directory, indices, offsets, sample_weights, learning_rate, host, held = inputs
     batch, mode = measure_inputs(inputs, request), request.bounds
     counted: Tensor | None = None
     if mode != "ignore":
@@ -84,8 +124,9 @@ def forward(inputs: Inputs, faults: Tensor, request: Request, training: bool) ->
     absent = sample_weights is None, learning_rate is None, batch.sizes is None, counted is None
     types = indices.dtype, offsets.dtype, batch.source_dtype
     key = _ceiling(batch.lookups), batch.length, training, directory.get_device(), types, absent
-    plan = _plan(FORWARD, key, lambda: _forward_problem(inputs, batch, request, training), request, weights)
-    result: Result = _run(weights, *plan, inputs, batch, counted)
+    plan = _plan(FORWARD, key, lambda: _forward_problem(inputs, batch, request, training), request, weights, host)
+    bring_in = None if held is None else functools.partial(prefetch, inputs, request)  # it shares the forward's sort
+    result: Result = _run(weights, *plan, inputs, batch, counted, bring_in)
     if counted is not None:
         if counted is not faults:
             faults.add_(counted)
@@ -114,13 +155,19 @@ def prepare_update(state: State, directory: Tensor, lookups: Lookups, request: R
     absent = lookups.scales is None, lookups.halt is None, rule.max_gradient is None
     zeros = not rule.decay, not rule.l2, not rule.max_norm
     key = _ceiling(count), rule.name, rule.stochastic, lookups.sources.dtype, moments, absent, zeros
-    call, prepare = _plan(UPDATE, key, describe, request, weights)
+    call, prepare = _plan(UPDATE, key, describe, request, weights, state.host)
     update = _run(weights, None, prepare, state, directory, lookups, rule)
     return lambda values: _run(weights, call, update, _aligned(values))
 
 
 def sample_grad(
-    weights: Tensor, directory: Tensor, values: Tensor, keys: Tensor, offsets: Tensor, request: Request
+    weights: Tensor,
+    host: Host | None,
+    directory: Tensor,
+    values: Tensor,
+    keys: Tensor,
+    offsets: Tensor,
+    request: Request,
 ) -> Tensor:
     rule = optimizers.decode(request.rule)
     batch = measure(layout.decode(request.layout), keys.numel(), offsets.numel(), request.batch_sizes)
@@ -129,8 +176,7 @@ def sample_grad(
     def describe() -> Problem:
         return _problem(weights, request, batch.lookups, bags=batch.length, clips=clips)
 
-    plan = _plan(
-        SAMPLE_GRAD, (_ceiling(batch.lookups), batch.length, clips, batch.sizes is None), describe, request, weights
-    )
-    dots: Tensor = _run(weights, *plan, weights, directory, _aligned(values), keys, offsets, batch, rule)
+    key = _ceiling(batch.lookups), batch.length, clips, batch.sizes is None
+    plan = _plan(SAMPLE_GRAD, key, describe, request, weights, host)
+    dots: Tensor = _run(weights, *plan, weights, host, directory, _aligned(values), keys, offsets, batch, rule)
     return dots

@@ -1,46 +1,93 @@
-"""The `format` entry of a state dict, and refusing a state dict before any of it is loaded."""
+"""The `format` entry of a state dict, finding the tables in one, and refusing one before any of it is loaded."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from halfwide.embedding.layout import Layout
-from halfwide.embedding.optimizers import MOMENTS
+from halfwide.embedding.optimizers import ELEMENT, MOMENTS
 
-VERSION = 1
+NUMBERS_OF_A_TABLE = {1: 2, 2: 3}  # by version
+
+
+class Family(NamedTuple):
+    """The weights or a moment: what its two parts are called, and whether it goes by row or by element."""
+
+    name: str
+    host_name: str
+    kind: str | None
 
 
 def describe(layout: Layout, rule: str) -> Tensor:
     """The version, the rule's place in `MOMENTS`, then each table's rows and width.
 
+    With tables on the host the version is 2, and each table also says if it is one.
     It is a tensor because several checkpoint libraries store nothing else.
     """
-    shapes = [size for table in layout.tables for size in table]
-    return torch.tensor([VERSION, list(MOMENTS).index(rule), *shapes], dtype=torch.int64, device="cpu")
+    version = 2 if any(layout.on_host) else 1
+    tables = [
+        (*table, side)[: NUMBERS_OF_A_TABLE[version]] for table, side in zip(layout.tables, layout.on_host, strict=True)
+    ]
+    numbers = [version, list(MOMENTS).index(rule), *(number for table in tables for number in table)]
+    return torch.tensor(numbers, dtype=torch.int64, device="cpu")
 
 
-def _mismatch(saved: list[int], layout: Layout) -> str | None:
-    if saved[:1] != [VERSION]:
-        return f"it has format version {saved[0] if saved else None}, and this halfwide reads version {VERSION}"
-    tables = tuple(zip(saved[2::2], saved[3::2], strict=False))
-    if tables != layout.tables:
+def by_table(tensors: Mapping[str, Tensor], family: Family, layout: Layout) -> list[Tensor | None]:
+    """A view for each table, or None where `tensors` lacks the part that holds it."""
+    if family.kind != ELEMENT:
+        return list(tensors[family.name].split([rows for rows, _ in layout.tables]))
+    flats = [tensors[name].detach().reshape(-1) if name in tensors else None for name in family[:2]]
+    return [
+        None if (flat := flats[side]) is None else flat[base : base + rows * width].view(rows, width)
+        for (rows, width), base, side in zip(layout.tables, layout.bases, layout.on_host, strict=True)
+    ]
+
+
+def _numbers(saved: Mapping[str, Any]) -> list[int] | None:
+    return None if "format" not in saved or saved["format"].is_meta else list(saved["format"].flatten().tolist())
+
+
+def saved_layout(saved: Mapping[str, Any], layout: Layout) -> Layout:
+    """Where the tables of a state dict lay. One that doesn't say is taken to be like the module."""
+    if (numbers := _numbers(saved)) is None:
+        return layout
+    sides = numbers[4::3] if numbers[0] == 2 else [False] * len(layout.tables)
+    return replace(layout, locations=tuple("host" if side else "device" for side in sides), cache=None)
+
+
+def _mismatch(numbers: list[int], layout: Layout) -> str | None:
+    version = numbers[0] if numbers else None
+    if version not in NUMBERS_OF_A_TABLE:
+        return f"it has format version {version}, and this halfwide reads versions {list(NUMBERS_OF_A_TABLE)}"
+    each = NUMBERS_OF_A_TABLE[version]
+    tables = tuple(zip(numbers[2::each], numbers[3::each], strict=False))
+    if tables != layout.tables or len(numbers) != 2 + each * len(tables):
         return f"it holds tables of {list(tables)}, and this module's are {list(layout.tables)}"
     return None
 
 
-def refusal(saved: Mapping[str, object], own: Mapping[str, Tensor], layout: Layout, rule: str) -> str | None:
+def refusal(
+    saved: Mapping[str, Any], own: Mapping[str, Tensor], families: Sequence[Family], layout: Layout, rule: str
+) -> str | None:
     """Why `saved` can't be loaded over `own`. torch would copy the entries that fit before it names the others."""
     for name, value in saved.items():
         if not isinstance(value, Tensor):
             return f"its {name} is a {type(value).__name__}, not a tensor"
-        if name == "format" and not value.is_meta:
-            numbers = value.flatten().tolist()
-            if reason := _mismatch(numbers, layout):
-                return reason
-            if "first_moment" in saved and "first_moment" in own and numbers[1] != list(MOMENTS).index(rule):
-                return f"its moments come from another optimizer than {rule}; leave them out to load the weights alone"
+    if (numbers := _numbers(saved)) is not None:
+        if reason := _mismatch(numbers, layout):
+            return reason
+        moments = families[1].name in own and any(name in saved for name in families[1][:2])
+        if moments and numbers[1] != list(MOMENTS).index(rule):
+            return f"its moments come from another optimizer than {rule}; leave them out to load the weights alone"
+    shapes, theirs = {name: tuple(tensor.shape) for name, tensor in own.items()}, saved_layout(saved, layout)
+    if theirs.on_host != layout.on_host:
+        del shapes["format"]
+        for family in (family for family in families if family.kind == ELEMENT):
+            shapes |= {name: (size,) for name, size in zip(family[:2], theirs.elements, strict=True)}
     for name, value in saved.items():
-        if name in own and isinstance(value, Tensor) and value.shape != own[name].shape:
-            return f"its {name} has shape {tuple(value.shape)}, and this module's has {tuple(own[name].shape)}"
+        if name in shapes and value.shape != shapes[name]:
+            return f"its {name} has shape {tuple(value.shape)}, and this module's has {shapes[name]}"
     return None

@@ -97,7 +97,7 @@ BY_RULE: dict[str, Callable[..., Rows]] = {
 _WORD = 0xFFFFFFFF
 
 
-def _mix(word: Tensor) -> Tensor:
+def mix(word: Tensor) -> Tensor:
     """MurmurHash3's 32-bit finaliser, on int64 tensors."""
     word = word & _WORD
     word = (word ^ word >> 16) * 0x85EBCA6B & _WORD
@@ -106,11 +106,11 @@ def _mix(word: Tensor) -> Tensor:
 
 
 def noise(seed: Tensor, step: Tensor, keys: Tensor, width: int) -> Tensor:
-    """32 uniform bits for each element of these rows."""
-    salt = _mix(_mix(seed ^ seed >> 32) + step)
+    """32 uniform bits for each element of these rows. `step` is one for all, or one for each."""
+    salt = mix(mix(seed ^ seed >> 32) + step)
     column = torch.arange(width, device=keys.device)
-    word = _mix(keys.long() ^ salt)[:, None] + (column >> 3) * 0x9E3779B1
-    return word * (2 * word + 1) * (_mix(column & 7 | 8) | 1) & _WORD
+    word = mix(keys.long() ^ salt)[:, None] + (column >> 3) * 0x9E3779B1
+    return word * (2 * word + 1) * (mix(column & 7 | 8) | 1) & _WORD
 
 
 def rounded(rows: Tensor, dtype: torch.dtype, bits: Tensor | None) -> Tensor:

@@ -44,7 +44,7 @@ def dense(weights: Tensor, directory: Tensor, gradient: Gradient, request: Reque
 
 def compact_layout(shape: Layout) -> Layout:
     """One table in which the rows that a batch looks up are numbered from 0."""
-    return Layout(((MAX_LOOKUPS, shape.widths[0]),), (0,), shape.pooling, shape.out_dtype)
+    return Layout(((MAX_LOOKUPS, shape.widths[0]),), (0,), shape.pooling, shape.out_dtype, ("device",))
 
 
 def sparse(

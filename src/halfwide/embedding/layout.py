@@ -1,6 +1,7 @@
 """Where each table lies in the flat storage, and each feature in the output.
 
-A row's *key* is its number when all tables are laid end to end.
+A row's *key* is its number when all tables are laid end to end. The device's tables share one storage, and the host's
+another.
 """
 
 import functools
@@ -9,7 +10,7 @@ import json
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from torch import Tensor
 
 MAX_WIDTH = 4096
 POOLINGS = ("sum", "mean", "none")
+LOCATIONS = ("device", "host", "cached")
 KERNEL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 TABLE_TYPES = (*KERNEL_TYPES, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 
@@ -28,8 +30,26 @@ class Entry(NamedTuple):
     column: int  # of the pooled output
     first_key: int
     rows: int
-    base: int  # in elements
+    base: int  # in elements of its storage
     width: int
+    location: int  # in `LOCATIONS`
+    first_cached: int  # the rows of the cached tables before it
+
+
+FIELD = {name: row for row, name in enumerate(Entry._fields)}
+
+
+class Geometry(NamedTuple):
+    """Of a cache."""
+
+    sets: int
+    ways: int
+    algorithm: str
+    dtype: torch.dtype
+
+    @property
+    def lines(self) -> int:
+        return self.sets * self.ways
 
 
 def block_of(width: int) -> int:
@@ -47,6 +67,39 @@ class Layout:
     features: tuple[int, ...]  # the table of each
     pooling: str
     out_dtype: torch.dtype
+    locations: tuple[str, ...]
+    cache: Geometry | None = None
+
+    @functools.cached_property
+    def on_host(self) -> tuple[bool, ...]:
+        return tuple(location != "device" for location in self.locations)
+
+    @functools.cached_property
+    def sides(self) -> tuple[bool, ...]:
+        """The values that `on_host` takes."""
+        return tuple(sorted(set(self.on_host)))
+
+    def _bases(self, side: bool) -> tuple[int, ...]:
+        return _starts(
+            rows * width * (own == side) for (rows, width), own in zip(self.tables, self.on_host, strict=True)
+        )
+
+    @functools.cached_property
+    def elements(self) -> tuple[int, int]:
+        """On the device, and on the host."""
+        return self._bases(False)[-1], self._bases(True)[-1]
+
+    @functools.cached_property
+    def _cached_tables(self) -> list[tuple[int, int]]:
+        return [table if own == "cached" else (0, 0) for table, own in zip(self.tables, self.locations, strict=True)]
+
+    @functools.cached_property
+    def first_cached(self) -> tuple[int, ...]:
+        return _starts(rows for rows, _ in self._cached_tables)
+
+    @functools.cached_property
+    def line_width(self) -> int:
+        return max(width for _, width in self._cached_tables)
 
     @functools.cached_property
     def first_keys(self) -> tuple[int, ...]:
@@ -54,7 +107,8 @@ class Layout:
 
     @functools.cached_property
     def bases(self) -> tuple[int, ...]:
-        return _starts(rows * width for rows, width in self.tables)
+        by_side = self._bases(False), self._bases(True)
+        return tuple(by_side[side][table] for table, side in enumerate(self.on_host))
 
     @functools.cached_property
     def feature_widths(self) -> tuple[int, ...]:
@@ -85,7 +139,16 @@ class Layout:
 
     def __str__(self) -> str:
         widths = str(self.widths[0]) if len(self.widths) == 1 else f"{self.widths[0]} to {self.widths[-1]}"
-        return f"{len(self.features)} features of {len(self.tables)} tables, {self.no_key} rows of width {widths}"
+        text = f"{len(self.features)} features of {len(self.tables)} tables, {self.no_key} rows of width {widths}"
+        if any(self.on_host):
+            text += f", {sum(self.on_host)} on the host"
+        if cache := self.cache:
+            text += f", {cache.algorithm.upper()} cache of {cache.sets} x {cache.ways} {_name(cache.dtype)} lines"
+        return text
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _integers(what: str, values: Iterable[int]) -> tuple[int, ...]:
@@ -104,8 +167,21 @@ def _table(number: int, table: Sequence[int]) -> tuple[int, int]:
     return shape[0], shape[1]
 
 
+def _locations(locations: str | Iterable[str], tables: int) -> tuple[str, ...]:
+    if not isinstance(locations, Iterable):
+        raise TypeError(f"locations must be one of {LOCATIONS}, or one for each table; got {locations!r}")
+    each = (locations,) * tables if isinstance(locations, str) else tuple(locations)
+    if len(each) != tables or any(location not in LOCATIONS for location in each):
+        raise ValueError(f"locations must be one of {LOCATIONS}, or one for each of {tables} tables; got {locations!r}")
+    return each
+
+
 def make(
-    tables: Iterable[Sequence[int]], features: Iterable[int] | None, pooling: str, out_dtype: torch.dtype
+    tables: Iterable[Sequence[int]],
+    features: Iterable[int] | None,
+    pooling: str,
+    out_dtype: torch.dtype,
+    locations: str | Iterable[str] = "device",
 ) -> Layout:
     shapes = tuple(_table(number, table) for number, table in enumerate(tables))
     owners = tuple(range(len(shapes))) if features is None else _integers("features", features)
@@ -119,7 +195,7 @@ def make(
         raise ValueError(f"pooling must be one of {POOLINGS}, got {pooling!r}")
     if out_dtype not in KERNEL_TYPES:
         raise TypeError(f"out_dtype must be one of {KERNEL_TYPES}, got {out_dtype!r}")
-    layout = Layout(shapes, owners, pooling, out_dtype)
+    layout = Layout(shapes, owners, pooling, out_dtype, _locations(locations, len(shapes)))
     if pooling == "none" and len(layout.widths) > 1:
         raise ValueError(f"without pooling all tables must have one width, got {layout.widths}")
     return layout
@@ -127,27 +203,33 @@ def make(
 
 def encode(layout: Layout) -> str:
     """A layout travels as a string, as options do."""
-    return json.dumps([layout.tables, layout.features, layout.pooling, str(layout.out_dtype).removeprefix("torch.")])
+    fields = [layout.tables, layout.features, layout.pooling, layout.out_dtype]
+    return json.dumps([*fields, layout.locations, layout.cache] if any(layout.on_host) else fields, default=_name)
 
 
 @functools.lru_cache(maxsize=1024)
 def decode(token: str) -> Layout:
-    tables, features, pooling, out_dtype = json.loads(token)
-    return make(tables, features, pooling, getattr(torch, out_dtype))
+    tables, features, pooling, out_dtype, *host = json.loads(token)
+    locations, cache = host or ("device", None)
+    layout = make(tables, features, pooling, getattr(torch, out_dtype), locations)
+    return replace(layout, cache=Geometry._make([*cache[:-1], getattr(torch, cache[-1])])) if cache else layout
 
 
 def directory(layout: Layout, device: torch.device) -> Tensor:
     """The layout as the device reads it: a row for each field of `Entry`.
 
-    Features come first, from narrow to wide so that those which share a tile are together. Then come the tables.
+    Features come first, by side and from narrow to wide, so that those which share a tile are together. Then come the
+    tables.
     """
     tables = [
-        Entry(number, 0, layout.first_keys[number], rows, layout.bases[number], width)
-        for number, (rows, width) in enumerate(layout.tables)
+        Entry(number, 0, first_key, rows, base, width, LOCATIONS.index(location), first_cached)
+        for number, ((rows, width), first_key, base, location, first_cached) in enumerate(
+            zip(layout.tables, layout.first_keys, layout.bases, layout.locations, layout.first_cached, strict=False)
+        )
     ]
     features = [
         tables[table]._replace(number=number, column=layout.columns[number])
         for number, table in enumerate(layout.features)
     ]
-    features.sort(key=lambda feature: block_of(feature.width))
+    features.sort(key=lambda feature: (feature.location > 0, block_of(feature.width)))
     return torch.tensor(list(zip(*features, *tables, strict=True)), dtype=torch.int64, device=device)

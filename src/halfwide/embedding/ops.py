@@ -1,4 +1,7 @@
-"""The embedding ops as `torch.library` operators, which plain eager code skips."""
+"""The embedding ops as `torch.library` operators, which plain eager code skips.
+
+Tables in host memory go through no operator, so that no compiler can make a copy of them on the device.
+"""
 
 from typing import Any
 
@@ -8,7 +11,7 @@ from torch import Tensor
 from halfwide.dispatch import library
 from halfwide.embedding import calls, layout
 from halfwide.embedding.calls import Request
-from halfwide.embedding.problem import Gradient, Inputs, Lookups, Result, State, check_tables
+from halfwide.embedding.problem import Gradient, Host, Inputs, Lookups, Result, State, check_tables
 
 _REQUEST = "SymInt[]? batch_sizes, str layout, str rule, str bounds, int watch, str options"
 _FORWARD = (
@@ -82,7 +85,7 @@ _sample_grad_op = library.define(
     "embedding_sample_grad(Tensor weights, Tensor directory, Tensor values, Tensor keys, Tensor offsets, "
     f"{_REQUEST}) -> Tensor",
     lambda weights, directory, values, keys, offsets, *fields: calls.sample_grad(
-        weights, directory, values, keys, offsets, Request(*fields)
+        weights, None, directory, values, keys, offsets, Request(*fields)
     ),
     lambda weights, directory, values, keys, *rest: keys.new_empty(keys.shape, dtype=torch.float32),
 )
@@ -90,16 +93,16 @@ _sample_grad_op = library.define(
 
 def look_up(inputs: Inputs, faults: Tensor, request: Request) -> Tensor:
     """The forward pass, with no backward to come."""
-    if library.unobserved(inputs.weights, inputs.indices):
+    if inputs.host or library.unobserved(inputs.weights, inputs.indices):
         return calls.forward(inputs, faults, request, training=False).out
-    out: Tensor = _forward_op(*inputs, faults, *request)
+    out: Tensor = _forward_op(*inputs[:6], faults, *request)
     return out
 
 
 def look_up_for_training(inputs: Inputs, faults: Tensor, request: Request, mean: bool) -> Result:
-    if library.unobserved(inputs.weights, inputs.indices):
+    if inputs.host or library.unobserved(inputs.weights, inputs.indices):
         return calls.forward(inputs, faults, request, training=True)
-    out, keys, offsets, *fields = _training_op(*inputs, faults, *request)
+    out, keys, offsets, *fields = _training_op(*inputs[:6], faults, *request)
     present: list[Any] = [
         field if there else None for field, there in zip(fields, _present(inputs, request, mean), strict=True)
     ]
@@ -107,17 +110,23 @@ def look_up_for_training(inputs: Inputs, faults: Tensor, request: Request, mean:
 
 
 def update(state: State, directory: Tensor, gradient: Gradient, request: Request) -> None:
-    if library.unobserved(state.weights, gradient.values):
+    if state.host or library.unobserved(state.weights, gradient.values):
         calls.prepare_update(state, directory, gradient.lookups, request)(gradient.values)
     else:
-        _update_op(*state, directory, gradient.values, *gradient.lookups, *request)
+        _update_op(*state[:5], directory, gradient.values, *gradient.lookups, *request)
 
 
 def sample_grad(
-    weights: Tensor, directory: Tensor, values: Tensor, keys: Tensor, offsets: Tensor, request: Request
+    weights: Tensor,
+    host: Host | None,
+    directory: Tensor,
+    values: Tensor,
+    keys: Tensor,
+    offsets: Tensor,
+    request: Request,
 ) -> Tensor:
     """The gradient of the per-sample weights."""
-    if library.unobserved(weights, values):
-        return calls.sample_grad(weights, directory, values, keys, offsets, request)
+    if host or library.unobserved(weights, values):
+        return calls.sample_grad(weights, host, directory, values, keys, offsets, request)
     dots: Tensor = _sample_grad_op(weights, directory, values, keys, offsets, *request)
     return dots

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from halfwide.embedding.host.settings import CacheTensors
 from halfwide.embedding.layout import TABLE_TYPES, Layout
 from halfwide.embedding.optimizers import ELEMENT, MOMENTS
 from halfwide.hardware import Hardware
@@ -32,6 +33,22 @@ class Problem:
         return f"{', '.join(filter(None, parts))}, up to {self.most_lookups} lookups, on {self.hardware.arch}"
 
 
+class Host(NamedTuple):
+    """The tables in host memory, their element-wise moments, and the cache with the seed of its rounding."""
+
+    weights: Tensor
+    first_moment: Tensor | None
+    second_moment: Tensor | None
+    cache: CacheTensors | None
+    seed: Tensor
+
+
+def cache_of(host: Host | None) -> CacheTensors:
+    cache = host and host.cache
+    assert cache is not None
+    return cache
+
+
 class Inputs(NamedTuple):
     weights: Tensor
     directory: Tensor
@@ -39,6 +56,8 @@ class Inputs(NamedTuple):
     offsets: Tensor
     sample_weights: Tensor | None
     learning_rate: Tensor | None
+    host: Host | None = None
+    held: int | None = None  # if the batch's rows are to be brought in: how many earlier batches keep their lines
 
 
 class Lookups(NamedTuple):
@@ -69,6 +88,7 @@ class State(NamedTuple):
     second_moment: Tensor | None = None
     steps: Tensor | None = None
     seed: Tensor | None = None
+    host: Host | None = None
 
 
 class Gradient(NamedTuple):
@@ -78,26 +98,41 @@ class Gradient(NamedTuple):
     lookups: Lookups
 
 
+def _check_tensor(name: str, tensor: Tensor | None, size: int | None, dtype: torch.dtype, device: torch.device) -> None:
+    wanted = None if size is None else ((size,), dtype, device, True)
+    found = None if tensor is None else (tuple(tensor.shape), tensor.dtype, tensor.device, tensor.is_contiguous())
+    if found != wanted:
+        raise ValueError(f"{name} whose shape, type, device and contiguity are {wanted}, got {found}")
+
+
 def check_tables(layout: Layout, weights: Tensor, directory: Tensor) -> None:
     """A caller may replace the module's tensors, and kernels trust the layout."""
-    if weights.numel() != layout.bases[-1] or not weights.is_contiguous() or weights.dtype not in TABLE_TYPES:
+    if weights.numel() != layout.elements[0] or not weights.is_contiguous() or weights.dtype not in TABLE_TYPES:
         raise ValueError(
-            f"the tables need {layout.bases[-1]} contiguous elements of one of {TABLE_TYPES}, but the weights "
+            f"the tables need {layout.elements[0]} contiguous elements of one of {TABLE_TYPES}, but the weights "
             f"are {weights.dtype} with shape {tuple(weights.shape)} and strides {weights.stride()}"
         )
     if directory.device != weights.device:
         raise ValueError(f"the weights are on {weights.device}, but the module is on {directory.device}")
 
 
-def moment_size(layout: Layout, kind: str) -> int:
-    return layout.bases[-1] if kind == ELEMENT else layout.no_key
+def check_host(layout: Layout, host: Host | None, dtype: torch.dtype, device: torch.device) -> None:
+    if host is not None:
+        _check_tensor("the host's tables need host_weights", host.weights, layout.elements[1], dtype, device)
+    elif any(layout.on_host):
+        raise ValueError("an exported graph can't hold tables in host memory; export a module with device tables")
+
+
+def moment_sizes(layout: Layout, kind: str | None) -> tuple[int | None, int | None]:
+    """On the device and on the host. Row-wise moments are small, and all stay on the device."""
+    if kind != ELEMENT:
+        return None if kind is None else layout.no_key, None
+    return layout.elements[0], layout.elements[1] if any(layout.on_host) else None
 
 
 def check_moments(layout: Layout, rule: str, state: State) -> None:
-    for name, moment, kind in zip(State._fields[1:3], state[1:3], MOMENTS[rule], strict=True):
-        wanted = kind and ((moment_size(layout, kind),), torch.float32, state.weights.device, True)
-        found = None if moment is None else (tuple(moment.shape), moment.dtype, moment.device, moment.is_contiguous())
-        if found != wanted:
-            raise ValueError(
-                f"{rule} needs a {name} whose shape, type, device and contiguity are {wanted}, got {found}"
-            )
+    device = state.weights.device
+    for name, kind in zip(("first_moment", "second_moment"), MOMENTS[rule], strict=True):
+        on_device, on_host = moment_sizes(layout, kind)
+        _check_tensor(f"{rule} needs a {name}", getattr(state, name), on_device, torch.float32, device)
+        _check_tensor(f"{rule} needs a host_{name}", getattr(state.host, name, None), on_host, torch.float32, device)

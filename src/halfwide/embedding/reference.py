@@ -1,53 +1,20 @@
 """The `torch` route: plain PyTorch, right on any device and for any type of table.
 
-It takes the lookups one width at a time. Off the CPU no shape depends on a tensor's values, so nothing waits for the
-device.
+It takes the lookups one width at a time.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from halfwide.embedding import formulas
+from halfwide.embedding import formulas, homes
 from halfwide.embedding.batch import Batch, blocks
-from halfwide.embedding.layout import Entry, Layout
+from halfwide.embedding.host.settings import COUNTER, MARKS
+from halfwide.embedding.layout import FIELD, Layout
 from halfwide.embedding.optimizers import MOMENTS, ROW, Rule
-from halfwide.embedding.problem import Gradient, Inputs, Lookups, Result, State
-
-_FIELD = {name: row for row, name in enumerate(Entry._fields)}
-
-
-class _Picked(NamedTuple):
-    at: Tensor
-    real: Tensor  # False where `at` only repeats another pick, or where there was nothing to pick
-
-    def of(self, values: Tensor) -> Tensor:
-        """The picked values. If nothing was picked they are zeros, which are safe as offsets."""
-        return torch.where(self.real.any(), values[self.at], 0)
-
-
-def _pick(mask: Tensor) -> _Picked:
-    if mask.is_cpu:
-        at = mask.nonzero()[:, 0]
-        return _Picked(at, mask[at])
-    return _Picked(torch.where(mask, torch.arange(len(mask), device=mask.device), mask.byte().argmax()), mask)
-
-
-def _windows(flat: Tensor, width: int) -> Tensor:
-    """A view whose row i starts at element i. Indexing has no FP8 kernels, so those go as bytes."""
-    return (flat.view(torch.uint8) if flat.element_size() == 1 else flat).view(-1).unfold(0, width, 1)
-
-
-def _read(flat: Tensor, starts: Tensor, width: int) -> Tensor:
-    return _windows(flat, width)[starts].view(flat.dtype).float()
-
-
-def _write(flat: Tensor, starts: Tensor, rows: Tensor, wanted: Tensor) -> None:
-    """Rows with the same start must be equal."""
-    windows = _windows(flat, rows.shape[1])
-    windows[starts] = torch.where(wanted, rows.view(windows.dtype), windows[starts])
+from halfwide.embedding.picking import pick, put, read, write
+from halfwide.embedding.problem import Gradient, Host, Inputs, Lookups, Result, State
 
 
 def _sums(count: int, groups: Tensor, rows: Tensor, real: Tensor) -> Tensor:
@@ -56,12 +23,8 @@ def _sums(count: int, groups: Tensor, rows: Tensor, real: Tensor) -> Tensor:
     return sums.index_put_((groups,), rows, accumulate=True) if rows.is_cuda else sums.index_add_(0, groups, rows)
 
 
-def _find_rows(layout: Layout, directory: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-    """Where each key's row starts, and its width: 0 for a lookup that reads none."""
-    tables, keys = directory[:, len(layout.features) :], keys.long()
-    table = torch.searchsorted(tables[_FIELD["first_key"]].contiguous(), keys, right=True) - 1
-    first_key, base, width = (tables[_FIELD[name]][table] for name in ("first_key", "base", "width"))
-    return base + (keys - first_key) * width, torch.where(keys < layout.no_key, width, 0)
+def _stores(weights: Tensor, host: Host | None) -> tuple[Tensor | None, ...]:
+    return weights, host and host.weights, host.cache.lines if host and host.cache else None
 
 
 def _widths(layout: Layout, values: Tensor, lookups: int) -> Iterator[int]:
@@ -73,14 +36,14 @@ def _widths(layout: Layout, values: Tensor, lookups: int) -> Iterator[int]:
 def _bags(layout: Layout, batch: Batch, directory: Tensor) -> tuple[Tensor, Tensor]:
     """For each bag: its column of the directory, and where its output starts."""
     bag, features = torch.arange(batch.bags, device=directory.device), directory[:, : len(layout.features)]
-    entry_of = features[_FIELD["number"]].argsort()
+    entry_of = features[FIELD["number"]].argsort()
     if (variable := blocks(layout, batch, directory.device)) is None:
         entry = entry_of[bag // batch.size]
-        return entry, bag % batch.size * layout.columns[-1] + features[_FIELD["column"]][entry]
+        return entry, bag % batch.size * layout.columns[-1] + features[FIELD["column"]][entry]
     first_bags, _, starts = variable.t().contiguous()
     block = torch.searchsorted(first_bags, bag, right=True) - 1
     entry = entry_of[block // batch.ranks]
-    return entry, starts[block] + (bag - first_bags[block]) * features[_FIELD["width"]][entry]
+    return entry, starts[block] + (bag - first_bags[block]) * features[FIELD["width"]][entry]
 
 
 def _bag_of_lookups(offsets: Tensor, batch: Batch) -> Tensor:
@@ -96,35 +59,53 @@ def _spare(by_bag: Tensor) -> Tensor:
     return torch.cat([by_bag, by_bag.new_zeros(1)])
 
 
-def forward(layout: Layout, training: bool, inputs: Inputs, batch: Batch, faults: Tensor | None) -> Result:
-    weights, directory, indices = inputs.weights, inputs.directory, inputs.indices.long()
+def list_keys(layout: Layout, inputs: Inputs, batch: Batch, faults: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each lookup's key, and the repaired offsets."""
+    directory, indices = inputs.directory, inputs.indices.long()
     offsets = inputs.offsets.clamp(0, batch.lookups).cummax(0).values.int()
     offsets[-1:].fill_(batch.lookups)
     bag = _bag_of_lookups(offsets, batch)
-    entries, starts = _bags(layout, batch, directory)
-    first_key, rows = (directory[_FIELD[name]][_spare(entries)[bag]] for name in ("first_key", "rows"))
+    entries = _bags(layout, batch, directory)[0]
+    first_key, rows = (directory[FIELD[name]][_spare(entries)[bag]] for name in ("first_key", "rows"))
     wanted = (bag >= 0) & (indices != -1)
     bad = wanted & ((indices < 0) | (indices >= rows))
     keys = torch.where(wanted & (rows > 0), first_key + torch.where(bad, 0, indices), layout.no_key)
     if faults is not None:
         faults += bad.sum() + (offsets != inputs.offsets).sum()
+    return keys.to(layout.key_dtype), offsets
 
-    lengths = offsets.diff().clamp(min=1)
-    row_starts, widths = _find_rows(layout, directory, keys)
+
+def forward(
+    layout: Layout,
+    training: bool,
+    inputs: Inputs,
+    batch: Batch,
+    faults: Tensor | None,
+    bring_in: Callable[[Tensor], None] | None,
+) -> Result:
+    weights, directory, cache = inputs.weights, inputs.directory, inputs.host.cache if inputs.host else None
+    keys, offsets = list_keys(layout, inputs, batch, faults)
+    if bring_in is not None:
+        bring_in(keys.sort().values)
+    bag, lengths = _bag_of_lookups(offsets, batch), offsets.diff().clamp(min=1)
+    entries, starts = _bags(layout, batch, directory)
+    rows = homes.find(layout, directory, keys, cache)
+    if cache is not None:
+        cache.counters[COUNTER["unplaced_lookups"]] += ((rows.number >= 0) & (rows.line < 0)).sum()
     out = torch.zeros(batch.out_shape, dtype=layout.out_dtype, device=weights.device)
     for width in _widths(layout, out, batch.lookups):
-        own = _pick(widths == width)
-        found = _read(weights, own.of(row_starts), width)
+        own = pick(rows.width == width)
+        found = homes.gather(rows, _stores(weights, inputs.host), own, width)
         if layout.pooling == "none":
-            _write(out, own.at * width, found.to(out.dtype), own.real.any())
+            write(out, own.at * width, found.to(out.dtype), own.real.any())
             continue
         if inputs.sample_weights is not None:
             found *= inputs.sample_weights[own.at, None]
         pooled = _sums(batch.bags, own.of(bag), found, own.real)
         if layout.pooling == "mean":
             pooled /= lengths[:, None]
-        own = _pick(directory[_FIELD["width"]][entries] == width)
-        _write(out, own.of(starts), pooled[own.at].to(out.dtype), own.real.any())
+        own = pick(directory[FIELD["width"]][entries] == width)
+        write(out, own.of(starts), pooled[own.at].to(out.dtype), own.real.any())
     if not training:
         return Result(out)
 
@@ -136,9 +117,8 @@ def forward(layout: Layout, training: bool, inputs: Inputs, batch: Batch, faults
     if layout.pooling == "mean":
         scales = (1.0 if scales is None else scales) / _spare(lengths)[bag].float().clamp(min=1)
     rate = None if inputs.learning_rate is None else inputs.learning_rate.clone()
-    keys, sources = keys.to(layout.key_dtype), sources.to(batch.source_dtype)
     sorted_keys, order = keys.sort(stable=True)
-    return Result(out, Lookups(sorted_keys, order, sources, scales, rate), keys, offsets)
+    return Result(out, Lookups(sorted_keys, order, sources.to(batch.source_dtype), scales, rate), keys, offsets)
 
 
 def _clipped(rows: Tensor, rule: Rule) -> Tensor:
@@ -148,6 +128,7 @@ def _clipped(rows: Tensor, rule: Rule) -> Tensor:
 def sample_grad(
     layout: Layout,
     weights: Tensor,
+    host: Host | None,
     directory: Tensor,
     values: Tensor,
     keys: Tensor,
@@ -157,42 +138,57 @@ def sample_grad(
 ) -> Tensor:
     bag = _bag_of_lookups(offsets, batch)
     sources = _spare(_bags(layout, batch, directory)[1])[bag]
-    row_starts, widths = _find_rows(layout, directory, keys)
+    rows = homes.find(layout, directory, keys, host.cache if host else None)
     dots = torch.zeros(batch.lookups, dtype=torch.float32, device=weights.device)
     for width in _widths(layout, values, batch.lookups):
-        own = _pick(widths == width)
-        products = _read(weights, own.of(row_starts), width) * _clipped(_read(values, own.of(sources), width), rule)
-        _write(dots, own.at, products.sum(1, keepdim=True), own.real.any())
+        own = pick(rows.width == width)
+        products = homes.gather(rows, _stores(weights, host), own, width) * _clipped(
+            read(values, own.of(sources), width), rule
+        )
+        write(dots, own.at, products.sum(1, keepdim=True), own.real.any())
     return dots / _spare(offsets.diff())[bag].clamp(min=1) if layout.pooling == "mean" else dots
+
+
+def _rounder(state: State, rule: Rule, keys: Tensor) -> Callable[[Tensor, torch.dtype], Tensor]:
+    def rounded(rows: Tensor, dtype: torch.dtype) -> Tensor:
+        if not rule.stochastic or state.seed is None or state.steps is None or dtype.itemsize == 4:
+            return formulas.rounded(rows, dtype, None)
+        return formulas.rounded(rows, dtype, formulas.noise(state.seed, state.steps, keys, rows.shape[1]))
+
+    return rounded
 
 
 def update(layout: Layout, state: State, directory: Tensor, gradient: Gradient, rule: Rule) -> None:
     values, lookups = gradient
-    keys, weights = lookups.sorted_keys, state.weights
+    keys, host, cache = lookups.sorted_keys, state.host, state.host.cache if state.host else None
     going = torch.ones((), dtype=torch.bool, device=keys.device) if lookups.halt is None else lookups.halt == 0
     if state.steps is not None:
         state.steps.add_(going)
     step = formulas.Step(rule, lookups.learning_rate, state.steps)  # type: ignore[arg-type]  # unused if None
-    row_starts, widths = _find_rows(layout, directory, keys)
+    rows = homes.find(layout, directory, keys, cache)
+    by_key = rows._replace(start=keys.long(), on_host=torch.zeros_like(rows.on_host))
+    stores = (
+        _stores(state.weights, host),
+        (state.first_moment, host and host.first_moment, None),
+        (state.second_moment, host and host.second_moment, None),
+    )
     starts_run = keys.diff(prepend=keys[:1] - 1) != 0
+    if cache is not None:
+        put(cache.dirty, rows.line, step.number % MARKS + 1, starts_run & (rows.line >= 0) & going)
     for width in _widths(layout, values, len(keys)):
-        own, heads = _pick(widths == width), _pick(starts_run & (widths == width))
-        positions, run = lookups.order[own.at], (starts_run & (widths == width)).cumsum(0) - 1
-        rows = _clipped(_read(values, own.of(lookups.sources[lookups.order]), width), rule)
+        own, heads = pick(rows.width == width), pick(starts_run & (rows.width == width))
+        positions, run = lookups.order[own.at], (starts_run & (rows.width == width)).cumsum(0) - 1
+        parts = _clipped(read(values, own.of(lookups.sources[lookups.order]), width), rule)
         if lookups.scales is not None:
-            rows *= lookups.scales[positions, None]
-        summed = _sums(len(heads.at), own.of(run), rows, own.real)[heads.of(run)]
+            parts *= lookups.scales[positions, None]
+        summed = _sums(len(heads.at), own.of(run), parts, own.real)[heads.of(run)]
 
-        stores = weights, state.first_moment, state.second_moment
-        key, start = heads.of(keys), heads.of(row_starts)
-        places = [(key, 1) if kind == ROW else (start, width) for kind in (None, *MOMENTS[rule.name])]
-        w, m, v = (None if flat is None else _read(flat, *place) for flat, place in zip(stores, places, strict=True))
-        w, m, v = formulas.BY_RULE[rule.name](w, summed, m, v, step)
-        bits = None
-        if rule.stochastic and state.seed is not None and weights.element_size() < 4:
-            bits = formulas.noise(state.seed, step.number, key, width)
-        for flat, (starts, _), new in zip(
-            stores, places, (formulas.rounded(w, weights.dtype, bits), m, v), strict=True
-        ):
-            if flat is not None:
-                _write(flat, starts, new, heads.real.any() & going)
+        places = [(by_key, 1) if kind == ROW else (rows, width) for kind in (None, *MOMENTS[rule.name])]
+        w, m, v = (
+            None if flats[0] is None else homes.gather(where, flats, heads, count)
+            for flats, (where, count) in zip(stores, places, strict=True)
+        )
+        news = formulas.BY_RULE[rule.name](w, summed, m, v, step)
+        for flats, (where, _), new in zip(stores, places, news, strict=True):
+            if new is not None:
+                homes.scatter(where, flats, heads, new, _rounder(state, rule, heads.of(keys)), going)

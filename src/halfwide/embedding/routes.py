@@ -1,4 +1,4 @@
-"""The routes of the three embedding ops. Our kernels are the fastest wherever they can run."""
+"""The routes of the embedding ops. Our kernels are the fastest wherever they can run."""
 
 import functools
 from collections.abc import Callable
@@ -9,10 +9,11 @@ from torch import Tensor
 from halfwide.dispatch import toolchain
 from halfwide.dispatch.routes import Op, Preference, Route
 from halfwide.embedding import reference
+from halfwide.embedding.host import reference as host_reference
 from halfwide.embedding.layout import KERNEL_TYPES, Layout
 from halfwide.embedding.optimizers import Rule
 from halfwide.embedding.problem import Gradient, Lookups, Problem, State
-from halfwide.embedding.tuned import configs, forward, update
+from halfwide.embedding.tuned import cache, configs, forward, update
 
 
 def _refuse_kernels(problem: Problem) -> str | None:
@@ -68,4 +69,16 @@ SAMPLE_GRAD = _op(
     configs.for_forward,
     forward.build_sample_grad,
     lambda problem: functools.partial(reference.sample_grad, problem.layout),
+)
+PREFETCH = _op(
+    "embedding_prefetch",
+    configs.for_cache,
+    cache.build_prefetch,
+    lambda problem: functools.partial(host_reference.prefetch, problem),
+)
+FLUSH = _op(
+    "embedding_flush",
+    configs.for_cache,
+    cache.build_flush,
+    lambda problem: functools.partial(host_reference.flush, problem),
 )

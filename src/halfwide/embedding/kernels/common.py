@@ -6,6 +6,9 @@ import triton
 import triton.language as tl
 
 from halfwide.dispatch.workarounds import widened
+from halfwide.embedding.layout import LOCATIONS
+
+CACHED = tl.constexpr(LOCATIONS.index("cached"))
 
 
 class Directory(NamedTuple):
@@ -16,10 +19,15 @@ class Directory(NamedTuple):
 
 
 class Table(NamedTuple):
+    """A kernel loads only the fields that it uses."""
+
+    number: tl.tensor
     first_key: tl.tensor
     rows: tl.tensor
     base: tl.tensor
     width: tl.tensor
+    location: tl.tensor
+    first_cached: tl.tensor
 
 
 class Shape(NamedTuple):
@@ -73,7 +81,81 @@ def table_at(directory: Directory, entry: tl.tensor, VECTOR: tl.constexpr) -> Ta
     rows = tl.load(field + 3 * directory.entries)
     base = aligned(tl.load(field + 4 * directory.entries), VECTOR)
     width = aligned(tl.load(field + 5 * directory.entries).to(tl.int32), VECTOR)
-    return Table(first_key, rows, base, width)
+    location, first_cached = tl.load(field + 6 * directory.entries), tl.load(field + 7 * directory.entries)
+    return Table(tl.load(field).to(tl.int32), first_key, rows, base, width, location.to(tl.int32), first_cached)
+
+
+@triton.jit
+def tables_of(directory: Directory, tables: tl.tensor, key: tl.tensor, VECTOR: tl.constexpr) -> Table:
+    """For each of many keys, the last table that starts at or before it."""
+    entry, left = directory.entries - tables + tl.zeros(key.shape, tl.int32), tables
+    while left > 1:
+        later = entry + left // 2
+        entry = tl.where(tl.load(directory.fields + 2 * directory.entries + later) <= key, later, entry)
+        left -= left // 2
+    return table_at(directory, entry, VECTOR)
+
+
+@triton.jit
+def start_of(table: Table, key: tl.tensor) -> tl.tensor:
+    return table.base + unsigned(key - table.first_key.to(key.dtype)) * unsigned(table.width)
+
+
+@triton.jit
+def number_of(table: Table, key: tl.tensor) -> tl.tensor:
+    """Among the rows of the cached tables."""
+    return key + (table.first_cached - table.first_key).to(key.dtype)
+
+
+@triton.jit
+def mix(word: tl.tensor) -> tl.tensor:
+    """MurmurHash3's 32-bit finaliser."""
+    word = word.to(tl.uint32)
+    word = (word ^ word >> 16) * 0x85EBCA6B
+    word = (word ^ word >> 13) * 0xC2B2AE35
+    return word ^ word >> 16
+
+
+@triton.jit
+def set_of(number: tl.tensor, sets: tl.tensor) -> tl.tensor:
+    """Each stretch of `sets` rows goes once round the sets, from a random start.
+
+    So every set serves as many rows as any other, which a plain hash would not, and strided ids spread all the same.
+    """
+    stretch, count = number // sets, sets.to(tl.uint32)
+    return (((number - stretch * sets).to(tl.uint32) + mix(stretch) % count) % count).to(tl.int32)
+
+
+@triton.jit
+def load_rows(
+    weights: tl.tensor,
+    places: tl.tensor,
+    inside: tl.tensor,
+    lines: tl.tensor,
+    slot: tl.tensor,
+    column: tl.tensor,
+    PITCH: tl.constexpr,
+    POLICY: tl.constexpr,
+) -> tl.tensor:
+    """Rows from their lines, if there is a cache and `slot` names one, and else from their table."""
+    if lines is None:
+        rows = tl.load(weights + places, inside, 0.0, eviction_policy=POLICY)
+    else:
+        near = tl.load(lines + slot.to(tl.int64) * PITCH + column, inside & (slot >= 0), 0.0)
+        far = tl.load(weights + places, inside & (slot < 0), 0.0)
+        if near.dtype == far.dtype:
+            rows = tl.where(slot >= 0, near, far)
+        else:
+            rows = tl.where(slot >= 0, near.to(tl.float32), far.to(tl.float32))
+    return rows
+
+
+@triton.jit
+def load_slots(slots: tl.tensor, at: tl.tensor, live: tl.tensor) -> tl.tensor:
+    slot = tl.full(at.shape, -1, tl.int32)
+    if slots is not None:
+        slot = tl.load(slots + at, live, -1)
+    return slot
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from halfwide.dispatch.workarounds import widened
-from halfwide.embedding.kernels.common import Directory, Table, follow
+from halfwide.embedding.kernels.common import Directory, Table, follow, load_slots
 from halfwide.embedding.kernels.optimizers import Settings, Step
 from halfwide.embedding.kernels.rows import (
     Axes,
@@ -24,6 +24,8 @@ def _finish(
     state: State,
     table: Table,
     key: tl.tensor,
+    slots: tl.tensor,
+    cut: tl.tensor,
     partials: tl.tensor,
     windows: tl.tensor,
     step: Step,
@@ -33,8 +35,9 @@ def _finish(
 ) -> None:
     """`partials` starts at the run's opening sum. One follows in each of the next `windows` windows."""
     ROWS: tl.constexpr = axes.row.shape[1]
-    tile = make_tile(table, key + tl.zeros_like(axes.row), axes.row == 0, axes)
-    old = load_state(state, tile, RULE)
+    each, live = tl.zeros_like(axes.row), axes.row == 0
+    tile = make_tile(table, key + each, live, load_slots(slots, cut + each, live), axes)
+    old = load_state(state, tile, axes, RULE)
     g = tl.zeros(tile.places.shape, tl.float32)
     for done in range(0, windows + 1, ROWS * axes.depth.shape[2]):
         part = done + axes.depth * ROWS + axes.row
@@ -48,6 +51,9 @@ def finish_rows(
     weights: tl.tensor,
     first_moment: tl.tensor,
     second_moment: tl.tensor,
+    lines: tl.tensor,
+    dirty: tl.tensor,
+    slots: tl.tensor,
     keys: tl.tensor,
     partials: tl.tensor,
     fields: tl.tensor,
@@ -95,11 +101,13 @@ def finish_rows(
             windows += found
         opening = partials + (2 * own.to(tl.int64) + 1) * RULE.pitch
         for number in tl.static_range(len(TILES)):
-            if fits(table, TILES[number].block):
+            if fits(table, TILES[number].block, RULE.on_host):
                 _finish(
-                    State(weights, first_moment, second_moment),
+                    State(weights, first_moment, second_moment, lines, dirty),
                     table,
                     key,
+                    slots,
+                    (own + 1) * window,
                     opening,
                     windows,
                     step,

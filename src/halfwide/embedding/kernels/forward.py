@@ -20,12 +20,25 @@ from halfwide.embedding.kernels.common import (
     count_faults,
     find_bags,
     follow,
+    load_rows,
+    load_slots,
+    start_of,
+    tables_of,
     unsigned,
 )
 
 
-class Pooling(NamedTuple):
+class Rows(NamedTuple):
+    """The tables of one side. The host's may have a cache, with a slot for each lookup."""
+
     weights: tl.tensor
+    lines: tl.tensor | None
+    slots: tl.tensor | None
+    pitch: tl.constexpr
+
+
+class Pooling(NamedTuple):
+    rows: Rows
     indices: tl.tensor
     offsets: tl.tensor
     sample_weights: tl.tensor | None
@@ -35,7 +48,7 @@ class Pooling(NamedTuple):
 
 
 class Dotting(NamedTuple):
-    weights: tl.tensor
+    rows: Rows
     keys: tl.tensor
     offsets: tl.tensor
     gradient: tl.tensor
@@ -62,10 +75,11 @@ def _extents(offsets: tl.tensor, bags: Bags, BAGS: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _rows(weights: tl.tensor, table: Table, row: tl.tensor, live: tl.tensor, column: tl.tensor) -> tl.tensor:
-    starts = weights + table.base + unsigned(row) * unsigned(table.width)
-    inside = live[:, :, None, None] & (column[None, :, :, :] < table.width)
-    return widened(tl.load(starts[:, :, None, None] + column[None, :, :, :], inside, 0.0))
+def _rows(rows: Rows, table: Table, row: tl.tensor, slot: tl.tensor, live: tl.tensor, column: tl.tensor) -> tl.tensor:
+    starts, each = rows.weights + table.base + unsigned(row) * unsigned(table.width), column[None, :, :, :]
+    inside = live[:, :, None, None] & (each < table.width)
+    starts, slot = starts[:, :, None, None], slot[:, :, None, None]
+    return widened(load_rows(starts, each, inside, rows.lines, slot, each, rows.pitch, ""))
 
 
 @triton.jit
@@ -89,12 +103,13 @@ def _sum_rows(
         tl.zeros((at.shape[0], column.shape[1], column.shape[2]), tl.float32),
         tl.zeros((at.shape[0],), tl.int32),
     )
-    index = tl.load(job.indices + at, left > 0, -1)
+    index, slot = tl.load(job.indices + at, left > 0, -1), load_slots(job.rows.slots, at, left > 0)
     for done in range(0, longest, STRIDE):
         row, live, fault = checked(index, table, job.key_type)
-        rows = _rows(job.weights, table, row, live, column)
+        rows = _rows(job.rows, table, row, slot, live, column)
         # Asked for before the rows are used, so that the two latencies overlap.
         index = tl.load(job.indices + at + done + STRIDE, left > done + STRIDE, -1)
+        slot = load_slots(job.rows.slots, at + done + STRIDE, left > done + STRIDE)
         if job.sample_weights is not None:
             rows *= tl.load(job.sample_weights + at + done, live, 0.0)[:, :, None, None]
         total += tl.sum(rows, 1)
@@ -168,7 +183,8 @@ def _dots(
     for done in range(0, tl.max(length), DEPTH):
         row = tl.load(job.keys + at + done, left > done, 0) - table.first_key
         live = (left > done) & (row < table.rows)
-        dot = tl.sum(tl.sum(_rows(job.weights, table, row, live, column) * upstream[:, None, :, :], 2), 2)
+        rows = _rows(job.rows, table, row, load_slots(job.rows.slots, at + done, left > done), live, column)
+        dot = tl.sum(tl.sum(rows * upstream[:, None, :, :], 2), 2)
         if MEAN:
             dot = tl.div_rn(dot, tl.maximum(length, 1).to(tl.float32)[:, None])
         tl.store(job.dots + at + done, dot, live)
@@ -213,6 +229,8 @@ def _walk(
 )
 def pool_bags(
     weights: tl.tensor,
+    lines: tl.tensor,
+    slots: tl.tensor,
     indices: tl.tensor,
     offsets: tl.tensor,
     sample_weights: tl.tensor,
@@ -229,12 +247,13 @@ def pool_bags(
     VECTOR: tl.constexpr,
     MEAN: tl.constexpr,
     KEY: tl.constexpr,
+    PITCH: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     follow(CHAINED)
     _walk(
         _pool,
-        Pooling(weights, indices, offsets, sample_weights, out, faults, KEY),
+        Pooling(Rows(weights, lines, slots, PITCH), indices, offsets, sample_weights, out, faults, KEY),
         Directory(fields, entries),
         Shape(blocks, size, ranks, out_width),
         first_entry,
@@ -247,6 +266,8 @@ def pool_bags(
 @triton.jit(do_not_specialize=["size", "ranks", "entries", "first_entry", "out_width"])
 def dot_bags(
     weights: tl.tensor,
+    lines: tl.tensor,
+    slots: tl.tensor,
     keys: tl.tensor,
     offsets: tl.tensor,
     gradient: tl.tensor,
@@ -262,13 +283,14 @@ def dot_bags(
     TILES: tl.constexpr,
     VECTOR: tl.constexpr,
     MEAN: tl.constexpr,
+    PITCH: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """Each lookup's row times its bag's gradient."""
     follow(CHAINED)
     _walk(
         _dots,
-        Dotting(weights, keys, offsets, gradient, dots, limit),
+        Dotting(Rows(weights, lines, slots, PITCH), keys, offsets, gradient, dots, limit),
         Directory(fields, entries),
         Shape(blocks, size, ranks, out_width),
         first_entry,
@@ -278,21 +300,33 @@ def dot_bags(
     )
 
 
-@triton.jit(do_not_specialize=["lookups", "no_key"])
+@triton.jit(do_not_specialize=["lookups", "entries", "tables", "no_key"])
 def copy_rows(
     weights: tl.tensor,
+    lines: tl.tensor,
+    slots: tl.tensor,
     keys: tl.tensor,
     out: tl.tensor,
+    fields: tl.tensor,
     lookups: tl.tensor,
+    entries: tl.tensor,
+    tables: tl.tensor,
     no_key: tl.tensor,
+    ON_HOST: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
+    VECTOR: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """Unpooled tables have one width, so a key is all that it takes to find a row."""
+    """Unpooled tables have one width. If they are all on one side, a key is all that it takes to find a row."""
     follow(CHAINED)
     at, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
-    key = tl.load(keys + at, at < lookups, no_key)
-    rows = tl.load(weights + key.to(tl.int64) * WIDTH + column, (key < no_key) & (column < WIDTH), 0.0)
-    tl.store(out + at.to(tl.int64) * WIDTH + column, rows.to(tl.float32), (at < lookups) & (column < WIDTH))
+    key, own = tl.load(keys + at, at < lookups, no_key), at < lookups
+    start = key.to(tl.int64) * WIDTH
+    if ON_HOST is not None:
+        table = tables_of(Directory(fields, entries), tables, key, VECTOR)
+        start, own = start_of(table, key), own & ((table.location > 0) == ON_HOST)
+    inside, slot = own & (column < WIDTH), load_slots(slots, at, own)
+    rows = load_rows(weights, start + column, inside & (key < no_key), lines, slot, column, WIDTH, "")
+    tl.store(out + at.to(tl.int64) * WIDTH + column, rows.to(tl.float32), inside)

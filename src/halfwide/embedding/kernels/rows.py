@@ -10,14 +10,22 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from halfwide.embedding.kernels.common import Directory, Table, table_at, unsigned
+from halfwide.embedding.host import settings as cache
+from halfwide.embedding.kernels.common import Directory, Table, load_rows, start_of, table_at
 from halfwide.embedding.kernels.optimizers import Settings, Step
+from halfwide.embedding.kernels.rounding import at_random, salt_of
+
+MARKS = tl.constexpr(cache.MARKS)
 
 
 class State(NamedTuple):
+    """Of one side: the device, or the host with its cache."""
+
     weights: tl.tensor
     first: tl.tensor | None
     second: tl.tensor | None
+    lines: tl.tensor | None
+    dirty: tl.tensor | None
 
 
 class Axes(NamedTuple):
@@ -32,6 +40,7 @@ class Tile(NamedTuple):
     live: tl.tensor
     places: tl.tensor  # offsets of the elements
     inside: tl.tensor
+    slot: tl.tensor  # the row's line, or -1
 
 
 @triton.jit
@@ -62,14 +71,17 @@ def table_of(directory: Directory, tables: tl.tensor, key: tl.tensor, VECTOR: tl
 
 
 @triton.jit
-def fits(table: Table, BLOCK: tl.constexpr) -> tl.tensor:
-    return (table.width <= BLOCK) & (table.width > BLOCK // 2)
+def fits(table: Table, BLOCK: tl.constexpr, ON_HOST: tl.constexpr) -> tl.tensor:
+    """ON_HOST is None if all tables are on one side."""
+    fitting = (table.width <= BLOCK) & (table.width > BLOCK // 2)
+    if ON_HOST is not None:
+        fitting &= (table.location > 0) == ON_HOST
+    return fitting
 
 
 @triton.jit
-def make_tile(table: Table, key: tl.tensor, live: tl.tensor, axes: Axes) -> Tile:
-    starts = table.base + unsigned(key - table.first_key.to(key.dtype)) * unsigned(table.width)
-    return Tile(key, live, starts + axes.column, live & (axes.column < table.width))
+def make_tile(table: Table, key: tl.tensor, live: tl.tensor, slot: tl.tensor, axes: Axes) -> Tile:
+    return Tile(key, live, start_of(table, key) + axes.column, live & (axes.column < table.width), slot)
 
 
 @triton.jit
@@ -92,44 +104,26 @@ def _store_moment(moment: tl.tensor, tile: Tile, axes: Axes, value: tl.tensor, B
 
 
 @triton.jit
-def load_state(state: State, tile: Tile, RULE: tl.constexpr) -> tl.tuple:
+def load_state(state: State, tile: Tile, axes: Axes, RULE: tl.constexpr) -> tl.tuple:
     # A row is used once, and should not push the gradient out of L2.
-    w = tl.load(state.weights + tile.places, tile.inside, 0.0, eviction_policy="evict_first")
+    w = load_rows(
+        state.weights, tile.places, tile.inside, state.lines, tile.slot, axes.column, RULE.line, "evict_first"
+    )
     return w, _load_moment(state.first, tile, RULE.first_by_row), _load_moment(state.second, tile, RULE.second_by_row)
 
 
 @triton.jit
-def _mix(word: tl.tensor) -> tl.tensor:
-    """MurmurHash3's 32-bit finaliser."""
-    word = word.to(tl.uint32)
-    word = (word ^ word >> 16) * 0x85EBCA6B
-    word = (word ^ word >> 13) * 0xC2B2AE35
-    return word ^ word >> 16
-
-
-@triton.jit
 def make_step(settings: Settings, learning_rate: tl.tensor, number: tl.tensor, seed: tl.tensor) -> Step:
-    whole = tl.load(seed)
-    return Step(settings, tl.load(learning_rate), number, _mix(_mix(whole ^ whole >> 32) + number.to(tl.uint32)))
+    return Step(settings, tl.load(learning_rate), number, salt_of(seed, number))
 
 
 @triton.jit
-def _rounded_at_random(
-    rows: tl.tensor, key: tl.tensor, column: tl.tensor, salt: tl.tensor, DTYPE: tl.constexpr
-) -> tl.tensor:
-    """Round up with a chance equal to the fraction that is dropped. The result converts to DTYPE exactly.
-
-    Each step keeps the noise uniform. A row costs one hash, eight columns a square, and an element a multiplication.
-    """
-    start = _mix(key.to(tl.uint32) ^ salt)
-    word = start + (column >> 3).to(tl.uint32) * 0x9E3779B1
-    noise = word * (2 * word + 1) * (_mix(column & 7 | 8) | 1)
-    if tl.float16 == DTYPE:  # scaled so that FP16's subnormals are FP32's, and lose 13 bits like all other values
-        words = (rows * 2.0**-112).to(tl.uint32, bitcast=True) + (noise >> 19)
-        result = (words & 0xFFFFE000).to(tl.float32, bitcast=True) * 2.0**112
-    else:
-        result = ((rows.to(tl.uint32, bitcast=True) + (noise >> 16)) & 0xFFFF0000).to(tl.float32, bitcast=True)
-    return tl.where(rows == rows, result, rows)  # noise could carry a NaN's bits into its sign
+def _store_rows(
+    places: tl.tensor, inside: tl.tensor, w: tl.tensor, tile: Tile, axes: Axes, step: Step, STOCHASTIC: tl.constexpr
+) -> None:
+    if STOCHASTIC and places.dtype.element_ty != tl.float32:
+        w = at_random(w, tile.key, axes.column, step.salt, places.dtype.element_ty)
+    tl.store(places, w, inside, eviction_policy="evict_first")
 
 
 @triton.jit
@@ -145,8 +139,10 @@ def apply(
     OPTIMIZER: tl.constexpr,
 ) -> None:
     w, m, v = OPTIMIZER(old[0].to(tl.float32), g, old[1], old[2], 1 / table.width.to(tl.float32), step)
-    if RULE.stochastic:
-        w = _rounded_at_random(w, tile.key, axes.column, step.salt, state.weights.dtype.element_ty)
-    tl.store(state.weights + tile.places, w, tile.inside, eviction_policy="evict_first")
+    _store_rows(state.weights + tile.places, tile.inside & (tile.slot < 0), w, tile, axes, step, RULE.stochastic)
+    if state.lines is not None:
+        places = state.lines + tile.slot.to(tl.int64) * RULE.line + axes.column
+        _store_rows(places, tile.inside & (tile.slot >= 0), w, tile, axes, step, RULE.stochastic)
+        tl.store(state.dirty + tile.slot, (step.number & MARKS - 1) + 1, tile.live & axes.leads & (tile.slot >= 0))
     _store_moment(state.first, tile, axes, m, RULE.first_by_row)
     _store_moment(state.second, tile, axes, v, RULE.second_by_row)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from halfwide.embedding.kernels.common import Directory, Table, clipped, follow, larger, unsigned
+from halfwide.embedding.kernels.common import Directory, Table, clipped, follow, larger, load_slots, unsigned
 from halfwide.embedding.kernels.optimizers import Settings, Step
 from halfwide.embedding.kernels.rows import (
     Axes,
@@ -33,6 +33,7 @@ class Window(NamedTuple):
     """A program's sorted lookups, and the gradient that they point into."""
 
     keys: tl.tensor
+    slots: tl.tensor | None
     sources: tl.tensor  # in vectors, which shows the compiler that they are aligned
     scales: tl.tensor | None
     gradient: tl.tensor
@@ -110,13 +111,13 @@ def _weighted_sum(own: Window, rows: tl.tensor, at: tl.tensor, live: tl.tensor) 
 
 @triton.jit
 def _next_tile(own: Window, runs: Runs, number: tl.tensor, row: tl.tensor) -> tl.tuple:
-    """For each row of a tile: its run, its key, and its first lookup's source. A long run is dealt to all rows."""
+    """For each row of a tile: its run, key and line, and its first lookup's source. A long run is dealt to all rows."""
     beyond = number - tl.cdiv(runs.not_long, row.shape[1])
     at = tl.where(beyond < 0, number * row.shape[1] + row, runs.not_long + beyond)
     run = tl.load(runs.listed + at, at < tl.where(beyond < 0, runs.not_long, runs.count), 0)
     skipped = tl.where(beyond < 0, 0, row)
     source = tl.load(own.sources + (run & MASK) + skipped, skipped < (run >> FIELD & MASK), 0)
-    return run, tl.load(own.keys + (run & MASK)), source
+    return run, tl.load(own.keys + (run & MASK)), load_slots(own.slots, run & MASK, run > 0), source
 
 
 @triton.jit
@@ -134,18 +135,18 @@ def _update_runs(
     ROWS: tl.constexpr = axes.row.shape[1]
     DEPTH: tl.constexpr = axes.depth.shape[2]
     short_tiles = tl.cdiv(runs.not_long, ROWS)
-    run, key, source = _next_tile(own, runs, 0, axes.row)
+    run, key, slot, source = _next_tile(own, runs, 0, axes.row)
     for number in range(0, short_tiles + runs.count - runs.not_long):
         is_long = number >= short_tiles
         skipped, stride = tl.where(is_long, axes.row, 0), tl.where(is_long, ROWS, 1)
         start, length = (run & MASK) + skipped, (run >> FIELD & MASK) - skipped
-        tile = make_tile(table, key, (run > 0) & (run >> 2 * FIELD == 0) & (skipped == 0), axes)
-        old = load_state(state, tile, RULE)
+        tile = make_tile(table, key, (run > 0) & (run >> 2 * FIELD == 0) & (skipped == 0), slot, axes)
+        old = load_state(state, tile, axes, RULE)
         rows = _load_gradient(own, table, source, length > 0, axes, RULE.vector)
         largest = tl.max(run)
         longest, cuts = largest >> FIELD & MASK, largest >> 2 * FIELD
         # The next tile's chain of small loads hides behind these. The barrier keeps them all ahead of their uses.
-        run, key, source = _next_tile(own, runs, number + 1, axes.row)
+        run, key, slot, source = _next_tile(own, runs, number + 1, axes.row)
         tl.debug_barrier()
         g = _weighted_sum(own, rows, start, length > 0)
         if longest > stride:
@@ -172,6 +173,9 @@ def update_windows(
     weights: tl.tensor,
     first_moment: tl.tensor,
     second_moment: tl.tensor,
+    lines: tl.tensor,
+    dirty: tl.tensor,
+    slots: tl.tensor,
     gradient: tl.tensor,
     keys: tl.tensor,
     order: tl.tensor,
@@ -220,6 +224,9 @@ def update_windows(
     if scales is not None:
         own_scales = sorted_scales + first
         tl.store(sorted_scales + at, tl.load(scales + position, inside), inside)
+    own_slots = None
+    if slots is not None:
+        own_slots = slots + first
     own_partials = partials + tl.program_id(0).to(tl.int64) * (2 * RULE.pitch)
 
     done = 0
@@ -230,10 +237,10 @@ def update_windows(
         not_long, count, held = _list_runs(keys, listed, table, first, size, lookups, WINDOW)
         tl.debug_barrier()  # lanes now read what other lanes listed
         for number in tl.static_range(len(TILES)):
-            if fits(table, TILES[number].block):
+            if fits(table, TILES[number].block, RULE.on_host):
                 _update_runs(
-                    State(weights, first_moment, second_moment),
-                    Window(keys + first, sorted_sources + first, own_scales, gradient, limit),
+                    State(weights, first_moment, second_moment, lines, dirty),
+                    Window(keys + first, own_slots, sorted_sources + first, own_scales, gradient, limit),
                     step,
                     table,
                     Runs(listed, not_long, count),

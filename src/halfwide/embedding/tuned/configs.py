@@ -1,6 +1,7 @@
 """Tiles for the embedding kernels. They follow from the row widths, the types and the wave size."""
 
 import collections
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -18,6 +19,7 @@ LINE_BYTES = 128
 WIDEST_NARROW = 512  # a wider row would not fit in one wave's registers beside its gradient and its moments
 WIDE_THREADS = 256
 MAX_WINDOW = 128
+SWEPT_BYTES = 8192  # that one program of the sweep keeps in flight
 MOST_SMALL = 2**16  # up to this many lookups, time goes to launches and latency and not to bandwidth
 
 
@@ -54,15 +56,16 @@ class Group(Generic[Tile]):
 
     threads: int
     tiles: tuple[Tile, ...]
+    on_host: bool
 
     def __str__(self) -> str:
-        return f"{', '.join(map(str, self.tiles))} in {self.threads} threads"
+        return f"{', '.join(map(str, self.tiles))} in {self.threads} threads{' for the host' * self.on_host}"
 
 
 @dataclass(frozen=True)
 class ForwardConfig:
     groups: tuple[Group[BagTile], ...]
-    sort: str | None  # "merge", "radix" or "torch", if a backward pass is to come
+    sort: str | None  # "merge", "radix" or "torch", for a backward pass or a cache
     registers: int | None  # a cap for each thread of a one-wave program
 
     def __str__(self) -> str:
@@ -80,6 +83,20 @@ class UpdateConfig:
         return f"{'; '.join(map(str, self.groups))}; windows of {self.window}"
 
 
+@dataclass(frozen=True)
+class CacheConfig:
+    sort: str
+    sets: int  # that one wave fills
+    block: int
+    rows: int  # that a program moves at a time
+    threads: int
+    evicting: int  # programs that empty lines
+    sweeping: int  # programs that go through host memory
+
+    def __str__(self) -> str:
+        return f"{self.sort} sort; {self.sweeping} programs sweep {self.rows}x{self.block} in {self.threads} threads"
+
+
 def wave_size(problem: Problem) -> int:
     """The interpreter has no waves, and gets the tiles of the narrower kind."""
     return problem.hardware.wave_size if problem.hardware.is_gpu else 32
@@ -93,16 +110,19 @@ def runs_ptx(problem: Problem) -> bool:
     return problem.hardware.vendor == "nvidia" and not toolchain.interpreting()
 
 
-def _groups(problem: Problem, make_tile: Callable[[int, int, int], Tile]) -> tuple[Group[Tile], ...]:
+def _groups(problem: Problem, make_tile: Callable[[int, int, int, int], Tile]) -> tuple[Group[Tile], ...]:
     """A program is one wave, which needs no barrier and waits for no other, unless the rows are wide."""
-    counts = sorted(collections.Counter(map(block_of, problem.layout.feature_widths)).items())
-    narrow = wave_size(problem), [count for count in counts if count[0] <= WIDEST_NARROW]
-    wide = WIDE_THREADS, [count for count in counts if count[0] > WIDEST_NARROW]
-    return tuple(
-        Group(threads, tuple(make_tile(block, features, threads) for block, features in own))
-        for threads, own in (narrow, wide)
-        if own
+    layout, groups = problem.layout, []
+    counts = collections.Counter(
+        (layout.on_host[table], block_of(layout.tables[table][1])) for table in layout.features
     )
+    by_launch = itertools.groupby(sorted(counts), lambda kind: (kind[0], kind[1] > WIDEST_NARROW))
+    for (on_host, is_wide), kinds in by_launch:
+        threads = WIDE_THREADS if is_wide else wave_size(problem)
+        size = max(problem.dtype.itemsize, layout.cache.dtype.itemsize if on_host and layout.cache else 0)
+        tiles = tuple(make_tile(block, counts[on_host, block], threads, size) for _, block in kinds)
+        groups.append(Group(threads, tiles, on_host))
+    return tuple(groups)
 
 
 def _sort(problem: Problem) -> str:
@@ -123,9 +143,9 @@ def _loads(problem: Problem) -> tuple[int, int]:
 
 
 def for_forward(problem: Problem) -> ForwardConfig:
-    size, (loads, depth) = problem.dtype.itemsize, _loads(problem)
+    loads, depth = _loads(problem)
 
-    def make_tile(block: int, features: int, threads: int) -> BagTile:
+    def make_tile(block: int, features: int, threads: int, size: int) -> BagTile:
         one_load = threads * min(LOAD_BYTES // size, problem.layout.vector)
         bags = max(1, min(threads, loads * one_load // block))
         fitting = min(depth, max(2, MOST_LOADS * one_load // block))
@@ -133,17 +153,19 @@ def for_forward(problem: Problem) -> ForwardConfig:
 
     # Unless it is told of more registers, NVIDIA's compiler saves a few by making these loads wait for each other.
     registers = 80 if runs_ptx(problem) and (loads, depth, problem.layout.vector) == (2, 2, 8) else None
-    return ForwardConfig(_groups(problem, make_tile), _sort(problem) if problem.training else None, registers)
+    return ForwardConfig(
+        _groups(problem, make_tile), _sort(problem) if problem.training or problem.layout.cache else None, registers
+    )
 
 
 def for_update(problem: Problem) -> UpdateConfig:
     layout, gradient_size = problem.layout, problem.layout.out_dtype.itemsize
     heavy = ELEMENT in MOMENTS[problem.rule or "gradient"]
-    # Tables, gradient and moments must agree on which lane holds what, so the widest type sets the vector.
-    vector = min(layout.vector, LOAD_BYTES // max(problem.dtype.itemsize, gradient_size, 4 if heavy else 2))
-    per_lane = 8 if heavy or vector < 4 else 16
 
-    def make_tile(block: int, features: int, threads: int) -> RowTile:
+    def make_tile(block: int, features: int, threads: int, size: int) -> RowTile:
+        # Tables, lines, gradient and moments must agree on which lane holds what, so the widest type sets the vector.
+        vector = min(layout.vector, LOAD_BYTES // max(size, gradient_size, 4 if heavy else 2))
+        per_lane = 8 if heavy or vector < 4 else 16
         lanes = min(threads, block // vector, max(block // per_lane, LINE_BYTES // LOAD_BYTES))
         return RowTile(block, lanes, threads // lanes, 4 // gradient_size, vector)
 
@@ -155,3 +177,10 @@ def for_update(problem: Problem) -> UpdateConfig:
     # Left alone, NVIDIA's compiler takes twice the registers for several widths, and so halves the waves in flight.
     registers = 80 if runs_ptx(problem) and not heavy else None
     return UpdateConfig(_groups(problem, make_tile), window, reach, registers)
+
+
+def for_cache(problem: Problem) -> CacheConfig:
+    block, wave = block_of(problem.layout.line_width), wave_size(problem)
+    threads = max(128, wave)
+    rows = max(1, min(32, SWEPT_BYTES // (block * problem.dtype.itemsize)))
+    return CacheConfig(_sort(problem), 4, block, rows, threads, 8 * problem.hardware.compute_units, 16)

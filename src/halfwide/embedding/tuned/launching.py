@@ -15,7 +15,14 @@ def _layout_arguments(layout: Layout) -> dict[str, int]:
     """A kernel gets those of them that it names."""
     tables = len(layout.tables)
     entries = len(layout.features) + tables
-    return {"entries": entries, "tables": tables, "out_width": layout.columns[-1], "no_key": layout.no_key}
+    sizes = {"entries": entries, "tables": tables, "out_width": layout.columns[-1], "no_key": layout.no_key}
+    cache = {"sets": layout.cache.sets, "WAYS": layout.cache.ways} if layout.cache else {}
+    return sizes | cache | {"PITCH": layout.line_width}
+
+
+def side_filter(layout: Layout, on_host: bool) -> bool | None:
+    """What tells a kernel that meets every table which of them are its own."""
+    return on_host if len(layout.sides) > 1 else None
 
 
 def launcher(

@@ -15,8 +15,9 @@ from halfwide.embedding.layout import block_of
 from halfwide.embedding.optimizers import MOMENTS, ROW, Rule
 from halfwide.embedding.problem import Lookups, Problem, State
 from halfwide.embedding.tuned import configs
+from halfwide.embedding.tuned.cache import make_finder
 from halfwide.embedding.tuned.configs import UpdateConfig
-from halfwide.embedding.tuned.launching import launcher
+from halfwide.embedding.tuned.launching import launcher, side_filter
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class _Compiled:
     vector: int
     pitch: int  # of a partial sum
     reach: int
+    line: int  # the pitch of the cache's
+    on_host: bool | None
 
 
 @functools.lru_cache(maxsize=256)
@@ -43,6 +46,16 @@ def _settings(rule: Rule) -> tuple[float, ...]:
     return Settings(rule.eps, *first, *second, decay, l2, max_norm, rule.eta)
 
 
+def _sides(state: State, slots: Tensor | None) -> tuple[tuple[Tensor | None, ...], ...]:
+    """For the device and for the host: the weights, the two moments, the lines, their dirty marks, and the slots."""
+    near, host = (*state[:3], None, None, None), state.host
+    if host is None:
+        return (near,)
+    moments = (own if far is None else far for own, far in zip(state[1:3], host[1:3], strict=True))
+    cache = (host.cache.lines, host.cache.dirty) if host.cache else (None, None)
+    return near, (host.weights, *moments, *cache, slots)
+
+
 def build_update(problem: Problem, config: UpdateConfig) -> Callable[..., Callable[[Tensor], None]]:
     from halfwide.embedding.kernels.finish import finish_rows
     from halfwide.embedding.kernels.optimizers import BY_RULE
@@ -50,21 +63,25 @@ def build_update(problem: Problem, config: UpdateConfig) -> Callable[..., Callab
 
     layout, name, window = problem.layout, problem.rule or "gradient", config.window
     first, second = MOMENTS[name]
-    stochastic, pitch = problem.stochastic and problem.dtype.itemsize < 4, ceil_div(layout.widths[-1], 8) * 8
-    compiled = _Compiled(first == ROW, second == ROW, stochastic, layout.vector, pitch, config.reach)
-    fixed: dict[str, Any] = {"window": window, "RULE": compiled, "OPTIMIZER": BY_RULE[name]}
+    pitch, find = ceil_div(layout.widths[-1], 8) * 8, make_finder(problem)
+    facts = first == ROW, second == ROW, problem.stochastic, layout.vector, pitch, config.reach, layout.line_width
     edges = 1 if configs.is_small(problem) else 4  # that a program looks at: most cut no run
     openers, closers, new = [], [], make_allocator(problem.device)
     for group in config.groups:
+        compiled = _Compiled(*facts, side_filter(layout, group.on_host))
+        fixed: dict[str, Any] = {"window": window, "RULE": compiled, "OPTIMIZER": BY_RULE[name]}
         sizes: dict[str, Any] = {"TILES": group.tiles, "WINDOW": block_of(window + config.reach)}
-        openers.append(launcher(update_windows, problem, group.threads, registers=config.registers, **fixed, **sizes))
+        opener = launcher(update_windows, problem, group.threads, registers=config.registers, **fixed, **sizes)
         deeper = tuple(replace(tile, depth=4) for tile in group.tiles)
-        closers.append(launcher(finish_rows, problem, group.threads, **fixed, TILES=deeper, EDGES=edges))
+        openers.append((opener, group.on_host))
+        closers.append(
+            (launcher(finish_rows, problem, group.threads, **fixed, TILES=deeper, EDGES=edges), group.on_host)
+        )
 
     def prepare(state: State, directory: Tensor, lookups: Lookups, rule: Rule) -> Callable[[Tensor], None]:
         """All scratch comes before the first launch, so running out of memory leaves the tables whole."""
         keys, order, sources, scales, rate, halt = lookups
-        count, tables = order.numel(), state[:3]
+        count, sides = order.numel(), _sides(state, find(state.host, directory, keys))
         windows = max(1, ceil_div(count, window))
         partials, runs = new((2 * windows * pitch,), (1,), torch.float32), new((count,), (1,), torch.int32)
         sorted_sources = new((count,), (1,), sources.dtype)
@@ -72,13 +89,13 @@ def build_update(problem: Problem, config: UpdateConfig) -> Callable[..., Callab
         this_step = None if state.steps is None else new((), (), torch.int64)
         shared = partials, directory, rate, state.steps, this_step, state.seed, halt, _settings(rule)
         opening = keys, order, sources, scales, sorted_sources, sorted_scales, runs, *shared, rule.max_gradient, count
-        closing = ceil_div(windows, edges), *tables, keys, *shared, count
+        closing, closed = (keys, *shared, count), ceil_div(windows, edges)
 
         def update(gradient: Tensor) -> None:
-            for launch in openers:
-                launch(windows, *tables, gradient, *opening)
-            for launch in closers:
-                launch(*closing)
+            for launch, on_host in openers:
+                launch(windows, *sides[on_host], gradient, *opening)
+            for launch, on_host in closers:
+                launch(closed, *sides[on_host], *closing)
 
         return update
 

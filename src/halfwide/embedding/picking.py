@@ -1,0 +1,47 @@
+"""How the `torch` route reads and writes some rows of a flat tensor.
+
+Off the CPU no shape depends on a tensor's values, so nothing waits for the device.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Picked(NamedTuple):
+    at: Tensor
+    real: Tensor  # False where `at` only repeats another pick, or where there was nothing to pick
+
+    def of(self, values: Tensor) -> Tensor:
+        """The picked values. If nothing was picked they are zeros, which are safe as offsets."""
+        return torch.where(self.real.any(), values[self.at], 0)
+
+
+def pick(mask: Tensor) -> Picked:
+    if mask.is_cpu or not len(mask):
+        at = mask.nonzero()[:, 0] if mask.is_cpu else mask.long()
+        return Picked(at, mask[at])
+    return Picked(torch.where(mask, torch.arange(len(mask), device=mask.device), mask.byte().argmax()), mask)
+
+
+def _windows(flat: Tensor, width: int) -> Tensor:
+    """A view whose row i starts at element i. Indexing has no FP8 kernels, so those go as bytes."""
+    return (flat.view(torch.uint8) if flat.element_size() == 1 else flat).view(-1).unfold(0, width, 1)
+
+
+def read(flat: Tensor, starts: Tensor, width: int) -> Tensor:
+    return _windows(flat, width)[starts].view(flat.dtype).float()
+
+
+def write(flat: Tensor, starts: Tensor, rows: Tensor, wanted: Tensor) -> None:
+    """Rows with the same start must be equal."""
+    windows = _windows(flat, rows.shape[1])
+    windows[starts] = torch.where(wanted, rows.view(windows.dtype), windows[starts])
+
+
+def put(flat: Tensor, places: Tensor, values: Tensor, mask: Tensor) -> None:
+    """`flat[places[mask]] = values[mask]`"""
+    own = pick(mask)
+    if flat.numel():
+        write(flat, own.of(places), values.expand(len(mask))[own.at, None].to(flat.dtype), own.real.any())
