@@ -10,6 +10,9 @@ SAME_WIDTH = [(11, 8), (5, 8), (7, 8)]
 # Two features for each table, in order: only then does FBGEMM's CPU build apply rowwise Adagrad's weight decay.
 SHARED = [0, 0, 1, 1, 2, 2]
 BATCH_SIZES = [[1, 2], [2, 1], [0, 3], [4, 0], [2, 2], [1, 0]]
+LARGE = [(150, 8), (40, 4), (120, 12)]  # a batch of these overflows one set of a cache
+MIXED = ["MANAGED_CACHING", None, "MANAGED"]  # None is the compute device's own memory
+CACHED = ["MANAGED_CACHING", None, "MANAGED_CACHING"]
 FUSED = [
     "EXACT_SGD",
     "EXACT_ADAGRAD",
@@ -27,6 +30,8 @@ _ENUMS = {
     "weight_decay_mode": "WeightDecayMode",
     "weights_precision": "SparseType",
     "output_dtype": "SparseType",
+    "cache_precision": "SparseType",
+    "cache_algorithm": "CacheAlgorithm",
 }
 
 
@@ -39,9 +44,12 @@ def with_enums(library, arguments):
     return {k: getattr(library, _ENUMS[k])[v] if k in _ENUMS else v for k, v in arguments.items()}
 
 
-def specs(tables, device, library=fbgemm):
-    location, compute = ("HOST", "CPU") if device == "cpu" else ("DEVICE", "CUDA")
-    return [(*table, library.EmbeddingLocation[location], library.ComputeDevice[compute]) for table in tables]
+def specs(tables, device, library=fbgemm, locations=None):
+    home, compute = ("HOST", "CPU") if device == "cpu" else ("DEVICE", "CUDA")
+    located = zip(tables, locations or [None] * len(tables), strict=True)
+    return [
+        (*table, library.EmbeddingLocation[name or home], library.ComputeDevice[compute]) for table, name in located
+    ]
 
 
 def filled(module, seed):
@@ -51,9 +59,9 @@ def filled(module, seed):
     return module
 
 
-def split(device="cpu", tables=TABLES, features=SHARED, *, library=fbgemm, seed=0, **arguments):
+def split(device="cpu", tables=TABLES, features=SHARED, *, library=fbgemm, seed=0, locations=None, **arguments):
     make = library.SplitTableBatchedEmbeddingBagsCodegen
-    return filled(make(specs(tables, device, library), features, **with_enums(library, arguments)), seed)
+    return filled(make(specs(tables, device, library, locations), features, **with_enums(library, arguments)), seed)
 
 
 def dense(device="cpu", tables=TABLES, features=SHARED, *, library=fbgemm, seed=0, **arguments):
@@ -86,9 +94,9 @@ def train(module, indices, offsets, *args, **kwargs):
     return output.detach()
 
 
-def trained(module, device="cpu", seeds=(1, 2)):
+def trained(module, device="cpu", seeds=(1, 2), tables=TABLES):
     for seed in seeds:
-        train(module, *batch(device, seed))
+        train(module, *batch(device, seed, tables))
     return module
 
 

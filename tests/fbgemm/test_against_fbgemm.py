@@ -2,6 +2,7 @@
 
 import enum
 import inspect
+import logging
 
 import pytest
 import torch
@@ -11,11 +12,15 @@ import halfwide as hw
 from halfwide.integrations import fbgemm
 from tests.fbgemm.support import (
     BATCH_SIZES,
+    CACHED,
+    LARGE,
+    MIXED,
     SHARED,
     TABLES,
     assert_equal,
     batch,
     dense,
+    filled,
     noise,
     specs,
     split,
@@ -30,6 +35,7 @@ pytestmark = pytest.mark.fbgemm
 
 ON_THE_CPU = ["EXACT_SGD", "EXACT_ADAGRAD", "EXACT_ROWWISE_ADAGRAD"]
 CLASSES = ["SplitTableBatchedEmbeddingBagsCodegen", "DenseTableBatchedEmbeddingBagsCodegen"]
+RECORDS = ["MultiPassPrefetchConfig", "RecordCacheMetrics"]
 
 
 @pytest.fixture(scope="module")
@@ -54,16 +60,22 @@ def test_arguments_have_the_same_names_order_and_defaults(real, name, method):
 def test_methods_take_the_same_arguments(real):
     ours, theirs = (getattr(library, CLASSES[0]) for library in (fbgemm, real))
     shared = [name for name, value in vars(theirs).items() if inspect.isfunction(value) and hasattr(ours, name)]
-    assert {"prefetch", "set_learning_rate", "init_embedding_weights_uniform"} <= set(shared)
-    for name in shared:
+    assert {"prefetch", "set_learning_rate", "get_uvm_cache_stats", "reset_embedding_weight_momentum"} <= set(shared)
+    for name in set(shared) - {"_prefetch"}:  # private in both
         assert signature(getattr(ours, name)) == signature(getattr(theirs, name)), name
 
 
-@pytest.mark.parametrize("name", sorted(set(fbgemm.__all__) - {*CLASSES, "EmbOptimType"}))
+@pytest.mark.parametrize("name", sorted(set(fbgemm.__all__) - {*CLASSES, *RECORDS, "EmbOptimType"}))
 def test_enums_have_the_same_members(real, name):
     ours, theirs = getattr(fbgemm, name), getattr(real, name)
     assert {m.name: (m.value, str(m)) for m in ours} == {m.name: (m.value, str(m)) for m in theirs}
     assert (ours.__name__, issubclass(ours, int)) == (theirs.__name__, issubclass(theirs, int))
+
+
+@pytest.mark.parametrize("name", RECORDS)
+def test_records_have_the_same_fields(real, name):
+    ours, theirs = getattr(fbgemm, name), getattr(real, name)
+    assert (ours._fields, ours._field_defaults) == (theirs._fields, theirs._field_defaults)
 
 
 def test_precisions_convert_alike(real):
@@ -286,3 +298,59 @@ def test_tables_in_several_places_are_gathered_from_fbgemms_own_split(real):
     ours = split(optimizer="EXACT_ADAGRAD", seed=1)
     ours.load_state_dict(saved, strict=True)
     assert_equal(state_of(ours), state_of(source))
+
+
+def meant_for_a_gpu(library, locations, optimizer="PARTIAL_ROWWISE_ADAM", **settings):
+    """FBGEMM's CPU build can't run such a module, but with `enforce_hbm` it builds, saves and loads one."""
+    return library.SplitTableBatchedEmbeddingBagsCodegen(
+        specs(LARGE, "cuda", library, locations),
+        SHARED,
+        device="cpu",
+        cache_sets=2,
+        enforce_hbm=True,
+        gather_uvm_cache_stats=True,
+        record_cache_metrics=library.RecordCacheMetrics(True, True),
+        **with_enums(library, settings | {"optimizer": optimizer}),
+    )
+
+
+@pytest.mark.parametrize("optimizer", ["EXACT_SGD", "EXACT_ADAGRAD", "EXACT_ROWWISE_ADAGRAD", "PARTIAL_ROWWISE_ADAM"])
+@pytest.mark.parametrize("locations", [MIXED, CACHED, ["MANAGED"] * 3], ids=str)
+def test_managed_tables_are_laid_out_alike_and_load_into_fbgemm(real, locations, optimizer):
+    ours, theirs = (meant_for_a_gpu(library, locations, optimizer) for library in (fbgemm, real))
+    for name, value in vars(theirs).items():
+        if "_physical_" in name or name in ("max_D_cache", "gather_uvm_cache_stats", "record_cache_metrics"):
+            assert getattr(ours, name) == value, name
+    for name in ("lxu_cache_weights", "uvm_cache_stats", "cache_miss_counter", "table_wise_cache_miss"):
+        mine, wanted = getattr(ours, name), getattr(theirs, name)
+        assert (mine.shape, mine.dtype) == (wanted.shape, wanted.dtype), name
+    assert_equal(ours.get_uvm_cache_stats(True), theirs.get_uvm_cache_stats(True))
+    described = {name: tensor.clone() for name, tensor in theirs.state_dict().items() if name in ours.state_dict()}
+    assert_equal({name: ours.state_dict()[name] for name in described}, described)
+
+    trained(filled(ours, 0), tables=LARGE)
+    missing, unexpected = theirs.load_state_dict(ours.state_dict(), strict=False)
+    assert all("cache" in name or name == "lxu_state" for name in missing)
+    assert set(unexpected) <= {"iter", "seed"}
+    assert_equal(state_of(theirs), state_of(ours))
+
+
+@pytest.mark.parametrize("ways", [32, 64])
+@pytest.mark.parametrize("settings", [{"cache_algorithm": "LFU"}, {"prefetch_pipeline": True}], ids=str)
+def test_fbgemms_own_cache_loads_strictly(real, settings, ways, monkeypatch):
+    monkeypatch.setattr(real, "DEFAULT_ASSOC", ways)
+    theirs, ours = filled(meant_for_a_gpu(real, CACHED, **settings), 0), meant_for_a_gpu(fbgemm, MIXED)
+    theirs.lxu_cache_state[1, ways - 1] = theirs.cache_hash_size_cumsum[5] + 7
+    theirs.lxu_cache_weights[-1] = 3.0
+    ours.load_state_dict(theirs.state_dict(), strict=True)
+    theirs.split_embedding_weights()[2][7] = 3.0
+    assert_equal(state_of(ours), state_of(theirs))
+
+
+def test_the_statistics_are_logged_alike(real, caplog):
+    ours, theirs = (meant_for_a_gpu(library, CACHED) for library in (fbgemm, real))
+    theirs.uvm_cache_stats = trained(ours, seeds=range(3), tables=LARGE).get_uvm_cache_stats()
+    caplog.clear()
+    with caplog.at_level(logging.INFO):
+        ours.print_uvm_cache_stats(), theirs.print_uvm_cache_stats()
+    assert caplog.messages[0].replace(ours.uuid, theirs.uuid) == caplog.messages[1]

@@ -102,6 +102,7 @@ def test_arguments_for_a_cache_or_from_torchrec_change_nothing():
         "cache_sets": 3,
         "cache_reserved_memory": 1e9,
         "enforce_hbm": True,
+        "prefetch_pipeline": True,
         "gather_uvm_cache_stats": True,
         "uvm_host_mapped": True,
         "use_experimental_tbe": True,
@@ -119,8 +120,8 @@ def test_arguments_for_a_cache_or_from_torchrec_change_nothing():
     "name",
     [
         *("ensemble_mode", "emainplace_mode", "counter_based_regularization", "cowclip_regularization"),
-        *("global_weight_decay", "prefetch_pipeline", "multipass_prefetch_config", "uvm_non_rowwise_momentum"),
-        *("tbe_input_multiplexer_config", "enable_raw_embedding_streaming", "is_qr_tbe", "preallocated_host_buffers"),
+        *("global_weight_decay", "tbe_input_multiplexer_config", "enable_raw_embedding_streaming", "is_qr_tbe"),
+        "preallocated_host_buffers",
     ],
 )
 def test_unimplemented_arguments_are_refused_by_name(name):
@@ -149,8 +150,9 @@ ForeignType = enum.Enum("SparseType", ["FP16", "BF16", "FP4"])
 @pytest.mark.parametrize(
     ("embedding_specs", "arguments", "error", "words"),
     [
-        ([(5, 4, EmbeddingLocation.MANAGED, ComputeDevice.CUDA)], {}, NotImplementedError, r"\.MANAGED is not"),
-        ([ON_GPU, (5, 4, EmbeddingLocation.MANAGED_CACHING, 1)], {}, NotImplementedError, r"\[1\].*MANAGED_CACHING"),
+        ([ON_HOST, (5, 4, EmbeddingLocation.MANAGED_CACHING, ComputeDevice.CUDA)], {}, ValueError, "mixes"),
+        ([(5, 4, EmbeddingLocation.DEVICE, ComputeDevice.CPU)], {}, ValueError, "needs location HOST, MANAGED or"),
+        ([("5", 4, EmbeddingLocation.MANAGED_CACHING, ComputeDevice.CPU)], {}, TypeError, "must hold integers"),
         ([(5, 4, EmbeddingLocation.MTIA, ComputeDevice.MTIA)], {}, NotImplementedError, "MTIA"),
         ([(5, 4, EmbeddingLocation.HOST, ComputeDevice.CUDA)], {}, ValueError, "needs location DEVICE"),
         ([ON_HOST, ON_GPU], {}, ValueError, "mixes"),

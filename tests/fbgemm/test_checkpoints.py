@@ -1,6 +1,8 @@
 """Checkpoints, FBGEMM's and the adapter's own."""
 
+import copy
 import io
+import itertools
 from pathlib import Path
 
 import pytest
@@ -9,8 +11,12 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_mo
 from torch.testing import assert_close
 
 from halfwide.integrations.fbgemm import EmbeddingLocation, EmbOptimType, SplitTableBatchedEmbeddingBagsCodegen
+from halfwide.integrations.fbgemm import checkpoint as reading
 from tests.fbgemm.support import (
+    CACHED,
     FUSED,
+    LARGE,
+    MIXED,
     SAME_WIDTH,
     SHARED,
     TABLES,
@@ -22,8 +28,10 @@ from tests.fbgemm.support import (
     state_of,
     trained,
 )
+from tests.support.checks import TorchCalls
 
 DATA = Path(__file__).parent.parent / "data"
+PLACEMENTS = [None, MIXED, CACHED, [None, "MANAGED_CACHING", None], ["MANAGED_CACHING"] * 3]
 
 
 def through_a_file(state):
@@ -47,6 +55,37 @@ def test_resuming_equals_not_stopping(optimizer, device):
     with default_route(device):
         assert_equal(state_of(trained(second, device, (3, 4))), state_of(trained(first, device, (3, 4))))
     assert second.iter.tolist() == [4]
+
+
+def located(locations, seed=1, tables=LARGE, **settings):
+    settings = {"optimizer": "PARTIAL_ROWWISE_ADAM", "cache_sets": 1} | settings
+    return split("cpu", tables, locations=locations, seed=seed, **settings)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize(("before", "after"), list(itertools.product(PLACEMENTS, repeat=2)), ids=str)
+def test_resuming_with_the_tables_elsewhere_equals_not_stopping(before, after, assign):
+    """Both modules have lines that were never flushed."""
+    first = trained(located(before, seed=0, weights_precision="BF16"), tables=LARGE)
+    second = trained(located(after, weights_precision="BF16"), seeds=[3], tables=LARGE)
+    inside_a_model(second).load_state_dict(through_a_file(inside_a_model(first).state_dict()), assign=assign)
+    with default_route("cpu"):
+        assert_equal(*(state_of(trained(module, seeds=[3], tables=LARGE)) for module in (second, first)))
+
+
+@pytest.mark.parametrize("locations", PLACEMENTS, ids=str)
+def test_saved_samples_load_into_any_placement(locations):
+    for name, optimizer in [
+        ("fbgemm-1.8.0.pt", "EXACT_ROWWISE_ADAGRAD"),
+        ("fbgemm-adapter-v1.pt", "EXACT_ROWWISE_ADAGRAD"),
+        ("fbgemm-adapter-uvm-v1.pt", "PARTIAL_ROWWISE_ADAM"),  # saved with MIXED
+    ]:
+        sample, module = torch.load(DATA / name), located(locations, tables=TABLES, optimizer=optimizer)
+        module.load_state_dict(sample["split"], strict=True)
+        with default_route("cpu"):
+            assert_close(state_of(trained(module, seeds=(3, 4))), sample["later"])
+    saved_now = trained(located(MIXED, seed=0, tables=TABLES)).state_dict()
+    assert_close(dict(saved_now), dict(sample["split"]))
 
 
 @pytest.mark.parametrize("name", ["fbgemm-1.8.0.pt", "fbgemm-adapter-v1.pt"])
@@ -92,22 +131,68 @@ def test_tables_load_from_wherever_they_lay(locations, device):
     assert module.iter.tolist() == [2]
 
 
-def test_rows_in_an_unflushed_cache_win(device):
-    source = trained(split(optimizer="PARTIAL_ROWWISE_ADAM", weights_precision="FP16"))
-    saved = placed(source, ["MANAGED_CACHING", "DEVICE", "MANAGED_CACHING"]) | {
+def with_lines(saved, ways):
+    """Two sets, with free lines. They hold the last row of the first table, and the first and last of the third."""
+    held = torch.full((2, ways), -1)
+    held[0, 0], held[1, 1], held[1, -1] = 10, 11, 17
+    return saved | {
         "cache_hash_size_cumsum": torch.tensor([0, 0, -1, -1, 11, 11, 18]),
         "cache_index_table_map": torch.tensor([1] * 11 + [5] * 7, dtype=torch.int32),
-        "lxu_cache_state": torch.tensor([[10, -1], [11, 17]]),
-        "lxu_cache_weights": torch.arange(48.0).view(4, 12),
-        "lxu_state": torch.zeros(2, 2, dtype=torch.int64),
+        "lxu_cache_state": held,
+        "lxu_cache_weights": torch.arange(24.0 * ways).view(2 * ways, 12),
+        "lxu_state": torch.zeros_like(held),
+        "res_count": torch.zeros(1, dtype=torch.int32),  # as FBGEMM 1.6 saves it
     }
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("ways", [32, 64])
+@pytest.mark.parametrize("locations", PLACEMENTS, ids=str)
+def test_rows_in_an_unflushed_cache_win(locations, ways, assign):
+    source = trained(split(optimizer="PARTIAL_ROWWISE_ADAM", weights_precision="FP16"))
+    saved = with_lines(placed(source, ["MANAGED_CACHING", "DEVICE", "MANAGED_CACHING"]), ways)
     untouched = through_a_file(saved)
-    module = split(device, optimizer="PARTIAL_ROWWISE_ADAM", weights_precision="FP16", seed=1)
-    module.load_state_dict(saved, strict=True)
-    want, lines = state_of(source), saved["lxu_cache_weights"]
-    want[0][10], want[2][0], want[2][6] = lines[0, :8], lines[2], lines[3]
-    assert_equal(state_of(module), want)
+    module = trained(located(locations, tables=TABLES, weights_precision="FP16"))
+    module.load_state_dict(saved, strict=True, assign=assign)
+    want, lines = source.split_embedding_weights(), saved["lxu_cache_weights"]
+    want[0][10], want[2][0], want[2][6] = lines[0, :8], lines[ways + 1], lines[-1]
+    assert_equal(state_of(module), state_of(source))
     assert_equal(saved, untouched)
+
+
+@pytest.mark.parametrize("locations", PLACEMENTS, ids=str)
+def test_loading_builds_no_second_copy_of_a_table(locations, monkeypatch):
+    monkeypatch.setattr(reading, "_COPIED_AT_ONCE", 1000)
+    tables = [(11, 8), (3000, 4), (2000, 12)]
+    source = located(None, seed=0, tables=tables, weights_precision="FP16")
+    saved = with_lines(placed(source, ["MANAGED_CACHING", "DEVICE", "MANAGED_CACHING"]), 32)
+    module = located(locations, tables=tables)
+    known = {tensor.untyped_storage().data_ptr() for tensor in (*saved.values(), *module.buffers())}
+    with TorchCalls() as recorded:
+        module.load_state_dict(saved)
+    storages = [result.untyped_storage() for _, _, result in recorded.calls if isinstance(result, torch.Tensor)]
+    assert max(storage.nbytes() for storage in storages if storage.data_ptr() not in known) <= 4000
+    assert_equal(state_of(module)[1], state_of(source)[1])
+
+
+def test_a_load_that_fails_or_skips_the_tables_loses_no_line():
+    module, twin = (trained(located(CACHED), tables=LARGE) for _ in range(2))
+    with pytest.raises(RuntimeError, match="nothing was loaded"):
+        inside_a_model(module).load_state_dict(inside_a_model(located(CACHED, tables=TABLES)).state_dict())
+    module.load_state_dict({}, strict=False)
+    assert_equal(state_of(module), state_of(twin))
+
+
+@pytest.mark.parametrize("locations", [MIXED, CACHED], ids=str)
+def test_a_meta_module_with_host_tables_takes_a_checkpoint(locations):
+    source, settings = trained(located(MIXED), tables=LARGE), {"optimizer": EmbOptimType.PARTIAL_ROWWISE_ADAM}
+    for saved in (source.state_dict(), trained(located(None), tables=LARGE).state_dict()):
+        places = specs(LARGE, "cpu", locations=locations)
+        module = SplitTableBatchedEmbeddingBagsCodegen(places, SHARED, device="meta", **settings)
+        with pytest.warns(UserWarning, match="no-op"):
+            module.load_state_dict(module.state_dict())
+        module.load_state_dict(through_a_file(saved), assign=True)
+        assert_equal(*(state_of(trained(each, tables=LARGE)) for each in (module, copy.deepcopy(source))))
 
 
 def test_tables_without_an_optimizer_keep_their_two_dimensions(device):
@@ -134,6 +219,7 @@ def adagrad(**arguments):
         (lambda: adagrad() | {"weights_host": torch.zeros(192, dtype=torch.uint8)}, "only floating-point"),
         (lambda: adagrad() | {"weights_uvm": torch.zeros(4)}, "weights_uvm has 4 elements"),
         (lambda: adagrad() | {"lxu_cache_weights": torch.zeros(2, 12)}, "no lxu_cache_state"),
+        (lambda: with_lines(adagrad(), 32) | {"lxu_cache_weights": torch.zeros(64, 8)}, "a cached table is 12 wide"),
         (lambda: adagrad() | {"momentum1_host": [0.0]}, "not a tensor"),
         (lambda: adagrad() | {"iter": torch.zeros(2)}, "iter"),
     ],
@@ -191,7 +277,14 @@ def test_a_meta_module_takes_a_checkpoint_without_copying_it(dropped, device):
 
 
 @pytest.mark.usefixtures("stock_torch")
-@pytest.mark.parametrize("make", [lambda seed: split(optimizer="ADAM", seed=seed), lambda seed: dense(seed=seed)])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda seed: split(optimizer="ADAM", seed=seed),
+        lambda seed: split(optimizer="ADAM", locations=MIXED, seed=seed),
+        lambda seed: dense(seed=seed),
+    ],
+)
 def test_distributed_checkpoint_finds_every_key_through_a_wrapper(make):
     source, module = trained(make(0)), make(1)
     saved = get_model_state_dict(torch.compile(inside_a_model(source), backend="eager"))

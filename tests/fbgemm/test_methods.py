@@ -68,6 +68,7 @@ def test_optimizers_without_named_state():
         ("set_learning_rate", (0.1,)),
         ("set_optimizer_step", (1,)),
         ("update_hyper_parameters", ({},)),
+        ("reset_embedding_weight_momentum", (None,) * 4),
     ],
 )
 def test_optimizer_methods_need_an_optimizer(method, args):
@@ -111,14 +112,14 @@ def test_iter_counts_updates_and_setting_it_reaches_them(device):
         module.set_optimizer_step(-1)
 
 
-def test_there_is_no_cache(device):
+def test_without_a_cache_its_methods_do_nothing(device):
     module = trained(split(device), device)
     before = state_of(module)
     module.flush()
     module.reset_cache_states()
+    module.prefetch(*batch(device))
     assert_equal(state_of(module), before)
-    with pytest.raises(NotImplementedError, match="prefetch is not implemented"):
-        module.prefetch(*batch(device))
+    assert module.lxu_cache_weights.numel() == 0
 
 
 def test_the_flat_storage_can_be_replaced(device):

@@ -1,5 +1,6 @@
 """FBGEMM's table-batched embeddings on halfwide's kernels. FBGEMM itself is never imported."""
 
+from halfwide.integrations.fbgemm.arguments import MultiPassPrefetchConfig, RecordCacheMetrics
 from halfwide.integrations.fbgemm.dense import DenseTableBatchedEmbeddingBagsCodegen
 from halfwide.integrations.fbgemm.enums import (
     BoundsCheckMode,
@@ -9,6 +10,7 @@ from halfwide.integrations.fbgemm.enums import (
     EmbOptimType,
     PoolingMode,
     SparseType,
+    UVMCacheStatsIndex,
     WeightDecayMode,
 )
 from halfwide.integrations.fbgemm.split import SplitTableBatchedEmbeddingBagsCodegen
@@ -22,9 +24,12 @@ __all__ = [
     "DenseTableBatchedEmbeddingBagsCodegen",
     "EmbOptimType",
     "EmbeddingLocation",
+    "MultiPassPrefetchConfig",
     "OptimType",
     "PoolingMode",
+    "RecordCacheMetrics",
     "SparseType",
     "SplitTableBatchedEmbeddingBagsCodegen",
+    "UVMCacheStatsIndex",
     "WeightDecayMode",
 ]

@@ -10,6 +10,7 @@ import halfwide as hw
 from halfwide.integrations.fbgemm.enums import (
     FLOAT_DTYPES,
     BoundsCheckMode,
+    CacheAlgorithm,
     ComputeDevice,
     EmbeddingLocation,
     EmbOptimType,
@@ -21,11 +22,31 @@ from halfwide.integrations.fbgemm.enums import (
 )
 
 BOUNDS_VARIABLE = "FBGEMM_TBE_BOUNDS_CHECK_MODE"
-NO_CACHE = "halfwide keeps no tables in host memory for a GPU, and has no cache of them"
 
 # NONE gets IGNORE's repairs: they are part of the kernels, and change nothing for valid input.
 _BOUNDS = {"FATAL": "fatal", "WARNING": "warn", "IGNORE": "ignore", "NONE": "ignore"}
 _LOCATION_FOR = {ComputeDevice.CPU: EmbeddingLocation.HOST, ComputeDevice.CUDA: EmbeddingLocation.DEVICE}
+_MANAGED = {EmbeddingLocation.MANAGED: "host", EmbeddingLocation.MANAGED_CACHING: "cached"}
+_KERNEL_TYPES = [SparseType.FP32, SparseType.FP16, SparseType.BF16]
+
+
+class RecordCacheMetrics(NamedTuple):
+    record_cache_miss_counter: bool
+    record_tablewise_cache_miss: bool
+
+
+class MultiPassPrefetchConfig(NamedTuple):
+    num_passes: int = 12
+    min_splitable_pass_size: int = 6 * 1024 * 1024
+
+
+class Locations(NamedTuple):
+    home: EmbeddingLocation  # the compute device's own memory: DEVICE, or HOST for a CPU
+    by_table: list[EmbeddingLocation]
+
+    @property
+    def names(self) -> list[str]:
+        return [_MANAGED.get(location, "device") for location in self.by_table]
 
 
 class OptimizerArgs(NamedTuple):
@@ -73,26 +94,61 @@ def check_index_types(**dtypes: object) -> None:
             raise ValueError(f"{name} must be torch.int32 or torch.int64, got {dtype}")
 
 
-def location_of(embedding_specs: Sequence[Sequence[Any]]) -> EmbeddingLocation:
-    """The one place where all the tables live."""
-    locations = set()
+def locations_of(embedding_specs: Sequence[Sequence[Any]]) -> Locations:
+    homes, locations = set(), []
     for table, spec in enumerate(embedding_specs):
         name = f"embedding_specs[{table}]"
         if not isinstance(spec, Sequence) or len(spec) != 4:
             raise ValueError(f"{name} must be (rows, width, EmbeddingLocation, ComputeDevice), got {spec!r}")
         location = member_of(EmbeddingLocation, spec[2], f"{name}[2]")
-        if location in (EmbeddingLocation.MANAGED, EmbeddingLocation.MANAGED_CACHING):
-            raise NotImplementedError(f"{name}: EmbeddingLocation.{location.name} is not implemented: {NO_CACHE}")
         compute = implemented(ComputeDevice, spec[3], f"{name}[3]", _LOCATION_FOR)
-        if location is not _LOCATION_FOR[compute]:
-            needed = _LOCATION_FOR[compute].name
+        home = _LOCATION_FOR[compute]
+        if location is not home and location not in _MANAGED:
+            needed = f"{home.name}, MANAGED or MANAGED_CACHING"
             raise ValueError(f"{name}: ComputeDevice.{compute.name} needs location {needed}, got {location.name}")
-        locations.add(location)
+        homes.add(home)
+        locations.append(location)
     if not locations:
         raise ValueError("embedding_specs must hold at least one table")
-    if len(locations) > 1:
+    if len(homes) > 1:
         raise ValueError("embedding_specs mixes ComputeDevice.CPU and ComputeDevice.CUDA; make a module for each")
-    return locations.pop()
+    return Locations(homes.pop(), locations)
+
+
+def cache_metrics(metrics: Any) -> RecordCacheMetrics:
+    if metrics is None:
+        return RecordCacheMetrics(False, False)
+    if not all(hasattr(metrics, field) for field in RecordCacheMetrics._fields):
+        raise TypeError(f"record_cache_metrics must be a RecordCacheMetrics, got {metrics!r}")
+    return RecordCacheMetrics(*(bool(getattr(metrics, field)) for field in RecordCacheMetrics._fields))
+
+
+def cache_type(cache_precision: object, tables: torch.dtype) -> torch.dtype | None:
+    """None follows the tables. As in FBGEMM, FP8 rows are cached in FP16."""
+    if cache_precision is None:
+        return torch.float16 if tables.itemsize == 1 else None
+    precision = implemented(SparseType, cache_precision, "cache_precision", FLOAT_DTYPES)
+    return precision.as_dtype() if precision in _KERNEL_TYPES else torch.float16
+
+
+def room_for_cache(device: torch.device, cache_reserved_memory: float, tables: int) -> int | None:
+    """The bytes that a GPU has left, by FBGEMM's reckoning, once `tables` bytes of weights and momenta are there."""
+    if device.type != "cuda":
+        return None
+    free = int(torch.cuda.get_device_properties(device).total_memory) - torch.cuda.memory_reserved(device) - tables
+    if free <= cache_reserved_memory:
+        sizes = f"{free} bytes are free beside the tables, and cache_reserved_memory is {int(cache_reserved_memory)}"
+        raise ValueError(f"{device} has no room for a cache: {sizes}")
+    return free - int(cache_reserved_memory)
+
+
+def cache_of(algorithm: object, load_factor: float, sets: int, dtype: torch.dtype | None, room: int | None) -> hw.Cache:
+    name = member_of(CacheAlgorithm, algorithm, "cache_algorithm").name.lower()
+    if sets > 0:
+        return hw.Cache(algorithm=name, dtype=dtype, sets=sets)
+    if not load_factor > 0:
+        raise ValueError(f"cache_load_factor must be positive, got {load_factor!r}")
+    return hw.Cache(load_factor, name, dtype, max_bytes=room)
 
 
 def device_for(use_cpu: bool, device: str | int | torch.device | None = None) -> torch.device:
@@ -110,7 +166,7 @@ def table_dtype(weights_precision: object) -> torch.dtype:
 
 
 def output_type(output_dtype: object) -> SparseType:
-    return implemented(SparseType, output_dtype, "output_dtype", [SparseType.FP32, SparseType.FP16, SparseType.BF16])
+    return implemented(SparseType, output_dtype, "output_dtype", _KERNEL_TYPES)
 
 
 def pooling_name(pooling_mode: object) -> str:

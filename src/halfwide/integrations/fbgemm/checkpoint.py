@@ -1,13 +1,13 @@
-"""Reading a checkpoint in FBGEMM's format, wherever its tables lay. Nothing here changes its arguments."""
+"""Reading a checkpoint in FBGEMM's format, wherever its tables lay. Nothing here changes the checkpoint."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from halfwide.integrations.fbgemm.enums import EmbeddingLocation
-from halfwide.integrations.fbgemm.layout import PLACES, SUFFIXES, Layout, starts
+from halfwide.integrations.fbgemm.layout import PLACES, SUFFIXES, Layout, Placement
 
 Checkpoint = Mapping[str, Tensor]
 
@@ -20,9 +20,15 @@ CACHE_KEYS = (
     "local_uvm_cache_stats",
     "lxu_cache_locking_counter",
     "lxu_cache_state",
+    "lxu_cache_weights",
     "lxu_state",
     "uvm_cache_stats",
 )
+# FBGEMM 1.6 also saves its scratch for raw embedding streaming, even when that is off.
+STREAMING_KEYS = ("res_copy_done", "res_count", "res_identities", "res_indices", "res_runtime_meta", "res_weights")
+# A copy that changes both type and device goes through a temporary as large as itself.
+_COPIED_AT_ONCE = 2**24
+_LOCATION_AT = {place: location for location, place in SUFFIXES.items()}
 
 
 class Mismatch(ValueError):
@@ -43,7 +49,7 @@ def check_keys(saved: Iterable[str], own: Iterable[str], module: str) -> None:
 
     given, wanted = states(saved), states(own)
     required = {"weights", "momentum1", "momentum2", ANCHOR, *(["iter"] if "momentum2" in wanted else [])}
-    missing, unexpected = (wanted & required) - given, given - wanted - set(CACHE_KEYS)
+    missing, unexpected = (wanted & required) - given, given - wanted - {*CACHE_KEYS, *STREAMING_KEYS}
     if missing or unexpected:
         keys = f"missing {sorted(missing)}, unexpected {sorted(unexpected)}"
         raise RuntimeError(f"nothing was loaded into {module}: {keys}; strict=False loads what fits")
@@ -69,46 +75,80 @@ def _of_each_table(saved: Checkpoint, name: str, layout: Layout) -> list[int]:
     return layout.by_table(saved[name].tolist()[: len(layout.features)])
 
 
-def gathered(saved: Checkpoint, state: str, sizes: Sequence[int], layout: Layout) -> Tensor | None:
-    """The tables of `state` end to end, or None if the checkpoint has no such state."""
-    stores = {place: saved[f"{state}_{place}"].detach() for place in PLACES if f"{state}_{place}" in saved}
+class Saved(NamedTuple):
+    """One state of a checkpoint, as views of it."""
+
+    stores: dict[str, Tensor]  # by place; only those that hold something
+    places: list[str]
+    tables: list[Tensor]  # flat
+
+    def store_for(self, place: str, wanted: Placement) -> Tensor | None:
+        """The store that holds just the tables that `wanted` has in this place, if there is one."""
+        pairs = zip(self.places, wanted.places, wanted.sizes, strict=True)
+        sources = {theirs for theirs, ours, size in pairs if size and ours == place}
+        store = self.stores[sources.pop()] if len(sources) == 1 else None
+        return store if store is not None and len(store) == wanted.size_of(place) else None
+
+
+def find(saved: Checkpoint, state: str, own: Placement, layout: Layout) -> Saved | None:
+    """None if the checkpoint has no such state."""
+    stores = {place: saved[f"{state}_{place}"].detach().flatten() for place in PLACES if f"{state}_{place}" in saved}
     if not stores:
         return None
-    filled = {place: store.flatten() for place, store in stores.items() if store.numel()}
-    if len(filled) <= 1:  # already in order, and copying it could double the memory that loading takes
-        place, store = next(iter((filled or stores).items()))
-        check_storage(f"{state}_{place}", store, sum(sizes))
-        return store
-
-    locations = _of_each_table(saved, f"{state}_placements", layout)
-    if not set(locations) <= set(SUFFIXES):
-        raise Mismatch(f"{state}_placements names a location that is not implemented: {locations}")
-    places = [SUFFIXES[EmbeddingLocation(location)] for location in locations]
-    pieces: dict[int, Tensor] = {}
+    filled = {place: store for place, store in stores.items() if len(store)}
+    if len(filled) <= 1:
+        only = next(iter(filled or stores))
+        theirs = own._replace(locations=[_LOCATION_AT[only]] * len(own.sizes))
+    else:
+        theirs = own._replace(locations=_locations(saved, f"{state}_placements", own, layout))
+    nothing = next(iter((filled or stores).values()))[:0]
     for place in PLACES:
-        tables = [table for table, size in enumerate(sizes) if size and places[table] == place]
-        store, lengths = filled.get(place, torch.zeros(0)), [sizes[table] for table in tables]
-        check_storage(f"{state}_{place}", store, sum(lengths))
-        pieces.update(zip(tables, store.split(lengths), strict=True))
-    first = next(iter(filled.values()))
-    return torch.cat([pieces[table].to(first) for table in sorted(pieces)])
+        check_storage(f"{state}_{place}", filled.get(place, nothing), theirs.size_of(place))
+    spans = zip(theirs.places, theirs.offsets, theirs.sizes, strict=True)
+    tables = [filled.get(place, nothing)[start : start + size] for place, start, size in spans]
+    return Saved(filled, theirs.places, tables)
 
 
-def with_cached_rows(weights: Tensor, saved: Checkpoint, layout: Layout) -> Tensor:
-    """A row in FBGEMM's cache is newer than the table's own, unless the cache was flushed before saving."""
-    lines = saved.get("lxu_cache_weights")
-    if lines is None or not lines.numel():
-        return weights
-    if "lxu_cache_state" not in saved or saved["lxu_cache_state"].numel() != len(lines):
+def _locations(saved: Checkpoint, name: str, own: Placement, layout: Layout) -> list[EmbeddingLocation]:
+    if name in saved and saved[name].is_meta:
+        return own.locations
+    numbers = _of_each_table(saved, name, layout)
+    if not set(numbers) <= set(SUFFIXES):
+        raise Mismatch(f"{name} names a location that is not implemented: {numbers}")
+    return [EmbeddingLocation(number) for number in numbers]
+
+
+def copy_tables(tables: Sequence[Tensor], source: Saved) -> None:
+    for table, flat in zip(tables, source.tables, strict=True):
+        for part, values in zip(table.view(-1).split(_COPIED_AT_ONCE), flat.split(_COPIED_AT_ONCE), strict=True):
+            part.copy_(values)
+
+
+class Lines(NamedTuple):
+    """FBGEMM's cache. A row in it is newer than the table's own, unless the cache was flushed before saving."""
+
+    rows: Tensor
+    held: Tensor  # each line's row, numbered across the cached tables; -1 for a free line
+    first_rows: list[int]  # of each table; -1 for a table without a cache
+
+
+def find_lines(saved: Checkpoint, layout: Layout) -> Lines | None:
+    rows = saved.get("lxu_cache_weights")
+    if rows is None or not rows.numel() or rows.is_meta:
+        return None
+    if "lxu_cache_state" not in saved or saved["lxu_cache_state"].numel() != len(rows):
         raise Mismatch("the checkpoint has rows in lxu_cache_weights, and no lxu_cache_state that says which")
-    held = saved["lxu_cache_state"].flatten().to(lines.device)  # numbered across the cached tables; -1 is a free line
-    first_rows = _of_each_table(saved, "cache_hash_size_cumsum", layout)  # -1 for a table without a cache
-    weights = weights.clone()
-    for first_row, start, rows, width in zip(
-        first_rows, starts(layout.elements)[:-1], layout.rows, layout.widths, strict=True
-    ):
-        if first_row >= 0:
-            ours = (held >= first_row) & (held < first_row + rows)
-            table = weights[start : start + rows * width].view(rows, width)
-            table[(held[ours] - first_row).to(table.device)] = lines[ours, :width].to(table)
-    return weights
+    first_rows = _of_each_table(saved, "cache_hash_size_cumsum", layout)
+    widest = max((width for width, first in zip(layout.widths, first_rows, strict=True) if first >= 0), default=0)
+    if rows.dim() != 2 or rows.shape[1] < widest:
+        raise Mismatch(f"lxu_cache_weights has shape {list(rows.shape)}, and a cached table is {widest} wide")
+    return Lines(rows.detach(), saved["lxu_cache_state"].flatten().to(rows.device), first_rows)
+
+
+def copy_lines(tables: Sequence[Tensor], lines: Lines) -> None:
+    for table, first in zip(tables, lines.first_rows, strict=True):
+        if first >= 0:
+            rows, width = table.shape
+            (ours,) = ((lines.held >= first) & (lines.held < first + rows)).nonzero(as_tuple=True)
+            for part in ours.split(_COPIED_AT_ONCE // width):
+                table[(lines.held[part] - first).to(table.device)] = lines.rows[part, :width].to(table)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from halfwide.integrations.fbgemm import arguments, batches, checkpoint, layout
 from halfwide.integrations.fbgemm.enums import PoolingMode, SparseType
-from halfwide.integrations.fbgemm.tables import TableBatched
+from halfwide.integrations.fbgemm.tables import Contents, TableBatched
 
 
 class DenseTableBatchedEmbeddingBagsCodegen(TableBatched):
@@ -55,9 +55,9 @@ class DenseTableBatchedEmbeddingBagsCodegen(TableBatched):
     def _descriptions(self) -> dict[str, Tensor]:
         return layout.dense_shapes(self._described)
 
-    def _contents(self, saved: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _contents(self, saved: dict[str, Tensor], assign: bool) -> Contents:
         shapes = self._descriptions()
         checkpoint.check_shapes(saved, shapes)
         if "weights" in saved:
             checkpoint.check_storage("weights", saved["weights"], self._storage.numel())
-        return {name: tensor for name, tensor in saved.items() if name not in shapes}
+        return Contents({name: tensor for name, tensor in saved.items() if name not in shapes})

@@ -61,9 +61,31 @@ def split_shapes(layout: Layout) -> dict[str, Tensor]:
     return _shapes(layout) | {"rows_per_table": _integers(layout.by_feature(layout.rows))}
 
 
-def placement(layout: Layout, state: str, sizes: Sequence[int], location: EmbeddingLocation) -> dict[str, Tensor]:
-    """Where each feature's part of `state` (the weights or a momentum) lies, with all tables in one place."""
+class Placement(NamedTuple):
+    """Where each table's part of one state lies. A state is the weights or a momentum."""
+
+    sizes: list[int]  # in elements
+    locations: list[EmbeddingLocation]
+
+    @property
+    def places(self) -> list[str]:
+        return [SUFFIXES[location] for location in self.locations]
+
+    @property
+    def offsets(self) -> list[int]:
+        """The tables of each place lie end to end."""
+        ends, found = dict.fromkeys(PLACES, 0), []
+        for place, size in zip(self.places, self.sizes, strict=True):
+            found.append(ends[place])
+            ends[place] += size
+        return found
+
+    def size_of(self, place: str) -> int:
+        return sum(size for size, own in zip(self.sizes, self.places, strict=True) if own == place)
+
+
+def placement_tensors(layout: Layout, state: str, placement: Placement) -> dict[str, Tensor]:
     return {
-        f"{state}_offsets": _integers(layout.by_feature(starts(sizes))),
-        f"{state}_placements": _integers([location] * len(layout.features), torch.int32),
+        f"{state}_offsets": _integers(layout.by_feature(placement.offsets)),
+        f"{state}_placements": _integers(layout.by_feature(placement.locations), torch.int32),
     }

@@ -2,13 +2,14 @@
 
 import struct
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 import halfwide as hw
-from halfwide.integrations.fbgemm import arguments, batches, checkpoint, layout
+from halfwide.integrations.fbgemm import arguments, batches, checkpoint, layout, placed, pruning
+from halfwide.integrations.fbgemm.cached import CachedTables
 from halfwide.integrations.fbgemm.enums import (
     BoundsCheckMode,
     CacheAlgorithm,
@@ -20,16 +21,15 @@ from halfwide.integrations.fbgemm.enums import (
     WeightDecayMode,
     member_of,
 )
-from halfwide.integrations.fbgemm.tables import TableBatched
+from halfwide.integrations.fbgemm.tables import Contents
 
 _CHANGEABLE = ("lr", "eps", "beta1", "beta2", "weight_decay")
-_NO_CACHE_TENSORS = {"lxu_cache_weights": ((0, 0), torch.float32), "table_wise_cache_miss": ((0,), torch.int64)}
 
 
-class SplitTableBatchedEmbeddingBagsCodegen(TableBatched):
+class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
     """Tables that an optimizer updates inside the backward pass.
 
-    Arguments that only size a cache, gather statistics or pick one of FBGEMM's kernels are accepted and have no effect.
+    Arguments that only pick one of FBGEMM's kernels, allocators or reporters are accepted and have no effect.
     """
 
     _faults_before_call: Tensor
@@ -96,12 +96,6 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableBatched):
             global_weight_decay=global_weight_decay,
         )
         arguments.refuse_if_given(
-            arguments.NO_CACHE,
-            prefetch_pipeline=prefetch_pipeline,
-            multipass_prefetch_config=multipass_prefetch_config,
-            uvm_non_rowwise_momentum=uvm_non_rowwise_momentum,
-        )
-        arguments.refuse_if_given(
             "halfwide streams out neither inputs nor rows",
             tbe_input_multiplexer_config=tbe_input_multiplexer_config,
             enable_raw_embedding_streaming=enable_raw_embedding_streaming,
@@ -117,7 +111,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableBatched):
             embedding_table_offset_type=embedding_table_offset_type,
         )
         member_of(CacheAlgorithm, cache_algorithm, "cache_algorithm")
-        location = arguments.location_of(embedding_specs)
+        locations, metrics = arguments.locations_of(embedding_specs), arguments.cache_metrics(record_cache_metrics)
         bounds, output = arguments.bounds_mode(bounds_check_mode), arguments.output_type(output_dtype)
         settings = arguments.OptimizerArgs(
             stochastic_rounding=stochastic_rounding,
@@ -133,31 +127,39 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableBatched):
             momentum=momentum,
         )
         fused = arguments.fused_optimizer(optimizer, learning_rate, settings)
-        place = layout.SUFFIXES[location]
-        self.storage_names = self.storage_names._replace(
-            weights=f"weights_{place}",
-            anchor=checkpoint.ANCHOR,
-            first_moment=f"momentum1_{place}",
-            second_moment=f"momentum2_{place}",
-        )
+        tables, dtype = [spec[:2] for spec in embedding_specs], arguments.table_dtype(weights_precision)
+        use_cpu, momenta = locations.home is EmbeddingLocation.HOST, placed.momenta_of(fused)
+        device = arguments.device_for(use_cpu, device)
+        placed.check(locations, momenta, fused is not None, uvm_non_rowwise_momentum)
+        cache = None
+        if EmbeddingLocation.MANAGED_CACHING in locations.by_table:
+            taken = placed.bytes_at_home(tables, locations, momenta, dtype)
+            room = None if cache_sets > 0 else arguments.room_for_cache(device, cache_reserved_memory, taken)
+            line_type = arguments.cache_type(cache_precision, dtype)
+            cache = arguments.cache_of(cache_algorithm, cache_load_factor, cache_sets, line_type, room)
+        self.storage_names = self.storage_names._replace(**placed.storage_names(locations, momenta))
         super().__init__(
-            [spec[:2] for spec in embedding_specs],
+            tables,
             fused,
             features=feature_table_map,
             pooling=arguments.pooling_name(pooling_mode),
-            dtype=arguments.table_dtype(weights_precision),
+            dtype=dtype,
             out_dtype=output.as_dtype(),
             bounds=arguments.bounds_name(bounds),
             stochastic_rounding=stochastic_rounding,
             max_gradient=max_gradient if gradient_clipping else None,
             sparse=fused is None,
-            device=arguments.device_for(location is EmbeddingLocation.HOST, device),
+            device=device,
+            locations=locations.names,
+            cache=cache,
         )
         self._adopt(feature_table_map, unsaved=("seed",) if fused is None else ())
+        self._adopt_placements(locations, momenta)
+        self._adopt_cache(cache, gather_uvm_cache_stats, metrics)
         if fused is None:
             self.register_parameter(checkpoint.ANCHOR, nn.Parameter(self.learning_rate.new_zeros(0)))
         self.register_buffer("_faults_before_call", torch.zeros_like(self.faults), persistent=False)
-        self._location, self._fused, self._counts_faults = location, fused, bounds is BoundsCheckMode.WARNING
+        self._fused, self._counts_faults = fused, bounds is BoundsCheckMode.WARNING
         self._optimizer_type, self._optimizer_args = optimizer, settings
         self._known_learning_rate: float | None = float(learning_rate)
 
@@ -165,11 +167,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableBatched):
         self.embedding_specs, self.pooling_mode, self.table_names = embedding_specs, pooling_mode, table_names
         self.weights_precision, self.output_dtype = weights_precision, output.as_int()
         self.weight_decay_mode, self.stochastic_rounding = weight_decay_mode, stochastic_rounding
-        self.cache_algorithm, self.prefetch_pipeline = cache_algorithm, False
-        self.bounds_check_mode_int, self.use_cpu = bounds.value, location is EmbeddingLocation.HOST
-        for state, sizes in self._state_sizes().items():
-            setattr(self, f"{state}_physical_offsets", layout.starts(sizes)[:-1])
-            setattr(self, f"{state}_physical_placements", [location] * len(sizes))
+        self.cache_algorithm, self.prefetch_pipeline = cache_algorithm, prefetch_pipeline
+        self.multipass_prefetch_config, self.uvm_host_mapped = multipass_prefetch_config, uvm_host_mapped
+        self.bounds_check_mode_int, self.use_cpu = bounds.value, use_cpu
         self._describe()
 
     def forward(  # type: ignore[override]
@@ -193,6 +193,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableBatched):
             )
         if self._counts_faults:
             self._faults_before_call.copy_(self.faults)
+        if self._marks_batches:
+            self._mark_forward()
         output = super().forward(
             indices, offsets, per_sample_weights, batch_sizes=batch_sizes, unique_rows=total_unique_indices
         )
@@ -207,7 +209,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableBatched):
 
     def reset_parameters(self) -> None:
         """Everything starts at zero."""
-        for state in (self._storage, *self._states().values(), self.steps):
+        self.reset_cache_states()
+        for state in (*self._stores().values(), self.steps):
             state.detach().zero_()
 
     # The optimizer
@@ -240,7 +243,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableBatched):
         self._need_optimizer("get_optimizer_state")
         if isinstance(self._fused, hw.optim.LARS):
             raise NotImplementedError("get_optimizer_state has no name for LARS's state; use split_optimizer_states")
-        names = ("exp_avg", "exp_avg_sq") if "momentum2" in self._states() else ("sum",)
+        names = ("exp_avg", "exp_avg_sq") if "momentum2" in self._placements else ("sum",)
         return [dict(zip(names, states, strict=True)) for states in self.split_optimizer_states()]
 
     def set_learning_rate(self, lr: float | Tensor) -> None:
@@ -272,68 +275,41 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableBatched):
             raise ValueError(f"step can't be negative, got {step}")
         self.steps.fill_(step)
 
-    # The cache
-
-    def prefetch(
-        self,
-        indices: Tensor,
-        offsets: Tensor,
-        forward_stream: torch.cuda.Stream | None = None,
-        batch_size_per_feature_per_rank: list[list[int]] | None = None,
-    ) -> NoReturn:
-        raise NotImplementedError(f"prefetch is not implemented: {arguments.NO_CACHE}")
-
-    def flush(self) -> None:
-        """With no cache, the tables are always up to date."""
-
-    def reset_cache_states(self) -> None:
-        """With no cache, there is nothing to forget."""
+    def reset_embedding_weight_momentum(
+        self, pruned_indices: Tensor, pruned_indices_offsets: Tensor, logical_table_ids: Tensor, buffer_ids: Tensor
+    ) -> None:
+        """Zero some rows and their momentum. As in FBGEMM, only under rowwise Adagrad. This waits for the device."""
+        self._need_optimizer("reset_embedding_weight_momentum")
+        pruned = pruning.rows_of(self._described, pruned_indices, pruned_indices_offsets, logical_table_ids, buffer_ids)
+        # Under every optimizer, TorchRec goes on to write these rows through views of its own. Taking views here makes
+        # the next call see that.
+        tables = self.table_weights()
+        if isinstance(self._fused, hw.optim.RowwiseAdagrad):
+            pruning.zero_rows(tables, self.table_states(), pruned)
 
     # Checkpoints
 
-    def _states(self) -> dict[str, Tensor]:
-        names = self.storage_names
-        found = {"momentum1": getattr(self, names.first_moment), "momentum2": getattr(self, names.second_moment)}
-        return {state: tensor for state, tensor in found.items() if tensor is not None}
-
-    def _state_sizes(self) -> dict[str, list[int]]:
-        """How many elements each table has in the weights and in each momentum."""
-        by_state = zip(self._states(), zip(*self.table_states(), strict=True), strict=True)
-        return {"weights": self._described.elements} | {
-            state: [table.numel() for table in tables] for state, tables in by_state
-        }
-
     def _descriptions(self) -> dict[str, Tensor]:
         described = layout.split_shapes(self._described) | {"bounds_check_warning": self.bounds_check_warning}
-        described |= {name: torch.zeros(shape, dtype=dtype) for name, (shape, dtype) in _NO_CACHE_TENSORS.items()}
-        stored = {"weights": self._storage} | self._states()
-        for state, sizes in self._state_sizes().items():
-            described |= layout.placement(self._described, state, sizes, self._location)
-            for place in layout.PLACES:
-                if place != layout.SUFFIXES[self._location]:
-                    described[f"{state}_{place}"] = stored[state].detach().new_empty(0)
+        described |= super()._descriptions()
         return described if self._fused is None else described | {"iter": self.iter}
 
-    def _contents(self, saved: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _contents(self, saved: dict[str, Tensor], assign: bool) -> Contents:
         checkpoint.check_shapes(saved, layout.split_shapes(self._described))
-        used = {*self._descriptions(), *checkpoint.CACHE_KEYS} - {"iter"}
-        contents = {name: tensor for name, tensor in saved.items() if name not in used}
-        for state, sizes in self._state_sizes().items():
-            if (flat := checkpoint.gathered(saved, state, sizes, self._described)) is not None:
-                if state == "weights":
-                    flat = checkpoint.with_cached_rows(flat, saved, self._described).view(self._storage.shape)
-                contents[f"{state}_{layout.SUFFIXES[self._location]}"] = flat
+        used = {*self._descriptions(), *checkpoint.CACHE_KEYS, *checkpoint.STREAMING_KEYS} - {"iter"}
+        storage = super()._contents(saved, assign)
+        tensors = {name: tensor for name, tensor in saved.items() if name not in used} | storage.tensors
         if self._fused is not None and "seed" not in saved:  # FBGEMM rounds with torch's generator, and saves no seed
-            contents["seed"] = self.seed
-        return contents
+            tensors["seed"] = self.seed
+        return storage._replace(tensors=tensors)
 
-    def _loaded(self, contents: Mapping[str, Tensor]) -> None:
+    def _loaded(self, tensors: Mapping[str, Tensor]) -> None:
         rate_is_lost, seed_is_lost = self.learning_rate.is_meta, self.seed.is_meta
         self._follow_tables()
         if seed_is_lost:
             self.seed.fill_(torch.initial_seed() % 2**63)
-        if self._fused is not None and not contents["iter"].is_meta:
-            self.steps.copy_(contents["iter"].reshape(()))
+        if self._fused is not None and not tensors["iter"].is_meta:
+            self.steps.copy_(tensors["iter"].reshape(()))
         if rate_is_lost:
             self._restore_scalars()
         self._describe()

@@ -3,7 +3,7 @@
 import abc
 import uuid
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -13,6 +13,13 @@ from halfwide.integrations.fbgemm import checkpoint
 from halfwide.integrations.fbgemm.layout import Layout
 
 _UNIFORM_ELEMENTS = 2**24
+
+
+class Contents(NamedTuple):
+    """A checkpoint that has been checked against a module."""
+
+    tensors: dict[str, Tensor]  # for torch to load: storage as it lies here, less the keys that only said where it lay
+    finish: Callable[[], None] = lambda: None  # what remains to be done after that
 
 
 class TableBatched(hw.nn.EmbeddingBags, abc.ABC):
@@ -35,8 +42,8 @@ class TableBatched(hw.nn.EmbeddingBags, abc.ABC):
         """The saved tensors that follow from the rest of the module."""
 
     @abc.abstractmethod
-    def _contents(self, saved: dict[str, Tensor]) -> dict[str, Tensor]:
-        """`saved` with its storage as it lies here, less the keys that only said where it lay."""
+    def _contents(self, saved: dict[str, Tensor], assign: bool) -> Contents:
+        """Writes nothing, and raises `checkpoint.Mismatch` if `saved` does not fit."""
 
     @property
     def _storage(self) -> Tensor:
@@ -74,7 +81,7 @@ class TableBatched(hw.nn.EmbeddingBags, abc.ABC):
             if buffer.device != device:
                 self._buffers[name] = torch.zeros_like(buffer, device=device) if buffer.is_meta else buffer.to(device)
 
-    def _loaded(self, contents: Mapping[str, Tensor]) -> None:
+    def _loaded(self, tensors: Mapping[str, Tensor]) -> None:
         self._follow_tables()
         self._describe()
 
@@ -89,11 +96,12 @@ class TableBatched(hw.nn.EmbeddingBags, abc.ABC):
         errors: list[str] = args[-1]
         try:
             checkpoint.check_tensors(saved)
-            contents = self._descriptions() | self._contents(saved)
+            contents = self._contents(saved, assign=args[0].get("assign_to_params_buffers", False))
         except checkpoint.Mismatch as reason:
             errors.append(f"nothing was loaded into {prefix.rstrip('.') or type(self).__name__}: {reason}")
             return
-        earlier_errors = len(errors)
-        super()._load_from_state_dict({prefix + name: tensor for name, tensor in contents.items()}, prefix, *args)
+        tensors, earlier_errors = self._descriptions() | contents.tensors, len(errors)
+        super()._load_from_state_dict({prefix + name: tensor for name, tensor in tensors.items()}, prefix, *args)
         if len(errors) == earlier_errors:
-            self._loaded(contents)
+            self._loaded(tensors)
+            contents.finish()

@@ -1,0 +1,168 @@
+"""The cache of MANAGED_CACHING tables, under FBGEMM's names: `prefetch`, and the statistics."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import halfwide as hw
+from halfwide.integrations.fbgemm.arguments import RecordCacheMetrics
+from halfwide.integrations.fbgemm.enums import UVMCacheStatsIndex
+from halfwide.integrations.fbgemm.placed import PlacedTables
+
+_log = logging.getLogger(__name__)
+
+# `cache_counters()` begins with FBGEMM's six statistics, in its order.
+_STATS = len(UVMCacheStatsIndex)
+_MISSED_ROWS, _BATCHES_WITH_MISSES, _BY_TABLE = map(
+    hw.CacheStatistics._fields.index, ("missed_rows", "batches_with_misses", "missed_by_table")
+)
+
+
+class CachedTables(PlacedTables):
+    """The module's own counters only grow. Each of FBGEMM's is their difference from a copy, called a mark."""
+
+    def _adopt_cache(self, cache: hw.Cache | None, gather: bool | None, metrics: RecordCacheMetrics) -> None:
+        cached = [table for table, where in zip(self.tables, self.locations, strict=True) if where == "cached"]
+        self.total_cache_hash_size = sum(rows for rows, _ in cached)
+        self.max_D_cache = max((width for _, width in cached), default=0)
+        self.gather_uvm_cache_stats, self.record_cache_metrics = gather, metrics
+        self._line_type = None if cache is None else cache.dtype
+        self._marks_batches = bool(gather) and cache is not None
+        self._start_counting()
+
+    def _start_counting(self) -> None:
+        self._marks: dict[str, Tensor] = {}
+        self._prefetched, self._counted_for = 0, (self._storage.dtype, self.current_device)
+
+    @property
+    def lxu_cache_weights(self) -> Tensor:
+        """With a cache, a meta tensor: it has the lines' shape and type, and can't write behind the module's back."""
+        if self.cache_shape is None:
+            return torch.zeros(0, 0, device=self.current_device)
+        sets, ways = self.cache_shape
+        return torch.empty(sets * ways, self.max_D_cache, dtype=self._line_type or self._storage.dtype, device="meta")
+
+    def prefetch(  # type: ignore[override]
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        forward_stream: torch.cuda.Stream | None = None,
+        batch_size_per_feature_per_rank: list[list[int]] | None = None,
+    ) -> None:
+        """Runs on the current stream. `forward_stream` isn't needed, since events order all work on the cache."""
+        device = self.current_device
+        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        before = self.cache_counters() if self._marks_batches else None
+        super().prefetch(indices, offsets, batch_sizes=batch_size_per_feature_per_rank, stream=stream)
+        if before is not None:
+            self._marks["batch"] = before
+            self._prefetched += 1
+
+    def _mark_forward(self) -> None:
+        """A forward that has no prefetch waiting brings in its own rows."""
+        if self._prefetched:
+            self._prefetched -= 1
+        else:
+            self._marks["batch"] = self.cache_counters()
+
+    def reset_cache_states(self) -> None:
+        super().reset_cache_states()
+        self._prefetched = 0
+
+    # Statistics
+
+    def _counters(self, since: str | None = None) -> Tensor:
+        if self.cache_shape is None:
+            return self.steps.new_zeros(_BY_TABLE + len(self.tables))
+        return self.cache_counters() - (self._marks.get(since, 0) if since else 0)
+
+    def _need_stats(self, method: str) -> None:
+        if not self.gather_uvm_cache_stats:
+            raise RuntimeError(f"{method} needs gather_uvm_cache_stats=True")
+
+    def get_uvm_cache_stats(self, use_local_cache: bool = False) -> Tensor:
+        """The counts that `UVMCacheStatsIndex` names: since they were reset, or with `use_local_cache` of one batch."""
+        self._need_stats("get_uvm_cache_stats")
+        return self._counters("batch")[:_STATS].int() if use_local_cache else self._counters("reset")[:_STATS]
+
+    def reset_uvm_cache_stats(self) -> None:
+        self._need_stats("reset_uvm_cache_stats")
+        self._marks = dict.fromkeys(("reset", "batch", "print"), self._counters())
+
+    def get_uvm_cache_print_state(self, use_local_cache: bool = False) -> list[int]:
+        """The same counts, since the last call of this method. It waits for the device."""
+        self._need_stats("get_uvm_cache_print_state")
+        if use_local_cache:
+            return self.get_uvm_cache_stats(use_local_cache).tolist()
+        before, self._marks["print"] = self._marks.get("print", 0), self._counters()
+        return (self._marks["print"] - before)[:_STATS].tolist()
+
+    _get_uvm_cache_print_state = get_uvm_cache_print_state
+
+    def print_uvm_cache_stats(self, use_local_cache: bool = False) -> None:
+        """Log the means for a batch, at level INFO."""
+        self._need_stats("print_uvm_cache_stats")
+        calls, *counts = self.get_uvm_cache_print_state(use_local_cache)
+        means = {
+            index.name.removeprefix("num_"): counts[index - 1] / max(1, calls) for index in UVMCacheStatsIndex if index
+        }
+        requested, unique, misses = counts[:3]
+        if requested:
+            means["unique indices / requested indices"] = unique / requested
+            means["unique misses / requested indices"] = misses / requested
+        _log.info("[TBE=%s] uvm_cache_stats=%s", self.uuid, {"N_called": calls} | means)
+
+    def get_cache_miss_counter(self) -> Tensor:
+        """The batches that had a miss, and the distinct rows that they missed."""
+        if not self.record_cache_metrics.record_cache_miss_counter:
+            return self.steps.new_zeros(2)
+        counters = self._counters()
+        return torch.stack([counters[_BATCHES_WITH_MISSES], counters[_MISSED_ROWS]])
+
+    def get_table_wise_cache_miss(self) -> Tensor:
+        """The missed rows of each feature. Those of a shared table all count for its first feature."""
+        if not self.record_cache_metrics.record_tablewise_cache_miss:
+            return self.steps.new_zeros(0)
+        by_table, none = self._counters()[_BY_TABLE:], self.steps.new_zeros(())
+        owners = self.feature_table_map
+        return torch.stack([by_table[table] if owners.index(table) == f else none for f, table in enumerate(owners)])
+
+    @property
+    def uvm_cache_stats(self) -> Tensor:
+        return self.get_uvm_cache_stats() if self.gather_uvm_cache_stats else self.steps.new_zeros(1)
+
+    cache_miss_counter = property(get_cache_miss_counter)
+    table_wise_cache_miss = property(get_table_wise_cache_miss)
+
+    def cache_counters(self, reset: bool = False) -> Tensor:
+        counters = super().cache_counters(reset)
+        if reset:
+            self._marks = {}
+        return counters
+
+    def _describe(self) -> None:
+        """Tables of another type or on another device have a new cache, which counts from zero."""
+        if self._counted_for != (self._storage.dtype, self.current_device):
+            self._start_counting()
+        super()._describe()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._start_counting()
+
+    # Checkpoints
+
+    def _descriptions(self) -> dict[str, Tensor]:
+        # FBGEMM refuses lines of another shape than its own even with strict=False, so with a cache there is no entry.
+        lines = {"lxu_cache_weights": self.lxu_cache_weights} if self.cache_shape is None else {}
+        return super()._descriptions() | lines | {"table_wise_cache_miss": self.table_wise_cache_miss}
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        self._buffers["table_wise_cache_miss"] = self.table_wise_cache_miss
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        self._prefetched = 0
