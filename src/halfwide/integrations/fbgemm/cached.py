@@ -10,6 +10,7 @@ import halfwide as hw
 from halfwide.integrations.fbgemm.arguments import RecordCacheMetrics
 from halfwide.integrations.fbgemm.enums import UVMCacheStatsIndex
 from halfwide.integrations.fbgemm.placed import PlacedTables
+from halfwide.integrations.fbgemm.tables import Contents
 
 _log = logging.getLogger(__name__)
 
@@ -163,6 +164,13 @@ class CachedTables(PlacedTables):
         self._buffers["table_wise_cache_miss"] = self.table_wise_cache_miss
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        super()._load_from_state_dict(state_dict, prefix, *args)
-        self._prefetched = 0
+    def _contents(self, saved: dict[str, Tensor], assign: bool) -> Contents:
+        contents = super()._contents(saved, assign)
+
+        def finish() -> None:
+            contents.finish()
+            self._prefetched = 0
+            if assign:  # it makes a new cache
+                self._start_counting()
+
+        return contents._replace(finish=finish)
