@@ -20,3 +20,13 @@ def widened(rows: tl.tensor) -> tl.tensor:
     if _compiles_for_amd() and rows.dtype == tl.float32:
         rows = tl.inline_asm_elementwise("", "=v,0", [rows], tl.float32, True, 1)
     return rows.to(tl.float32)
+
+
+@triton.jit
+def exchange(words: tl.tensor, at: tl.tensor, values: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """An atomic exchange of 32-bit words.
+
+    For AMD, Triton would make it a buffer atomic that LLVM doesn't have. Going through an integer hides the buffer.
+    """
+    places = (words.to(tl.int64) + 4 * at.to(tl.int64)).to(words.dtype) if _compiles_for_amd() else words + at
+    return tl.atomic_xchg(places, values, mask, "relaxed")

@@ -59,8 +59,8 @@ def _plan(
 ) -> plans.Plan:
     """`key` holds all else that would change the problem or a compiled kernel. On a miss, `describe` validates."""
     stand_in = weights.is_cpu and (toolchain.interpreting(), toolchain.driver_arch())
-    on_host = host and [tensor is not None and tensor_key(tensor) for tensor in host[:3]]
-    key = op.name, request.layout, request.options, tensor_key(weights), key, stand_in, on_host and tuple(on_host)
+    on_host = None if host is None else tuple(tensor is not None and tensor_key(tensor) for tensor in host[:3])
+    key = op.name, request.layout, request.options, tensor_key(weights), key, stand_in, on_host
     if plan := plans.cache.get(key):
         return plan
     problem = describe()

@@ -94,7 +94,6 @@ def prefetch(problem: Problem, inputs: Inputs, batch: Batch, keys: Tensor | None
         write(cache.lines, own.of(lines) * layout.line_width, values, own.real.any())
     put(cache.tags, lines, keys, placed)
     put(cache.stamps, lines, now, placed)
-    put(cache.dirty, lines, now.new_zeros(()), placed)
     if cache.line_counts is not None:
         put(cache.line_counts, lines, counts, placed)
 

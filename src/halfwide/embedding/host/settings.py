@@ -75,7 +75,7 @@ COUNTER = {name: place for place, name in enumerate(CacheStatistics._fields)}
 class CacheTensors(NamedTuple):
     lines: Tensor  # [sets * ways, the widest cached table's width]
     tags: Tensor  # [sets, ways]: each line's key, or -1
-    dirty: Tensor  # the mark of the last update; negated once that is written back, and 0 if there was none
+    dirty: Tensor  # the mark of the line's last update, negated once that is written back
     stamps: Tensor  # twice the clock of the last batch that used the line, plus 1 if it was a hit; they may wrap
     line_counts: Tensor | None  # LFU's count of the line's row
     row_counts: Tensor | None  # of the lookups of every cached row

@@ -7,18 +7,18 @@ a chain varies from run to run, but a set keeps the best of its lines and its ch
 import triton
 import triton.language as tl
 
+from halfwide.dispatch.workarounds import exchange
 from halfwide.embedding.host import settings
 from halfwide.embedding.kernels.common import CACHED, Directory, Table, follow, number_of, set_of, tables_of
 
 KEY_BITS = tl.constexpr(settings.KEY_BITS)
 MAX_PRIORITY = tl.constexpr(settings.MAX_PRIORITY)
 MAX_COUNT = tl.constexpr(settings.MAX_COUNT)
-LOOKUPS, ROWS, MISSED, UNPLACED, UNPLACED_LOOKUPS, MISSED_BY_TABLE = (
-    tl.constexpr(settings.COUNTER[name])
-    for name in ("lookups", "rows", "missed_rows", "unplaced_rows", "unplaced_lookups", "missed_by_table")
+LOOKUPS, ROWS, UNPLACED_LOOKUPS, MISSED_BY_TABLE = (
+    tl.constexpr(settings.COUNTER[name]) for name in ("lookups", "rows", "unplaced_lookups", "missed_by_table")
 )
-# A call's tally starts at zero: these three counts, and after a gap the moves in each region of the keys.
-CHAINS, FETCHES, WRITES, REGIONS = (tl.constexpr(place) for place in (0, 1, 2, 32))
+# A call's tally starts at zero: these four counts, and after a gap the moves in each region of the keys.
+CHAINS, MISSES, FETCHES, WRITES, REGIONS = (tl.constexpr(place) for place in (0, 1, 2, 3, 32))
 
 
 @triton.jit
@@ -105,19 +105,24 @@ def count_lookups(
 @triton.jit
 def _count_by_table(counters: tl.tensor, table: Table, missed: tl.tensor) -> None:
     """Keys are sorted, so few programs see more than one table."""
-    number = tl.min(tl.where(missed, table.number, 2**31 - 1))
-    while number < 2**31 - 1:
-        _count(counters + MISSED_BY_TABLE + number, missed & (table.number == number))
-        number = tl.min(tl.where(missed & (table.number > number), table.number, 2**31 - 1))
+    first, last = tl.min(tl.where(missed, table.number, 2**31 - 1)), tl.max(tl.where(missed, table.number, -1))
+    for later in range(0, last + 1 - first):  # gfx1201 miscompiles a `while` whose test is a reduction across waves
+        _count(counters + MISSED_BY_TABLE + first + later, missed & (table.number == first + later))
 
 
-@triton.jit(do_not_specialize=["lookups", "sets", "entries", "tables", "no_key"])
+@triton.jit
+def _page(pages: tl.tensor, key: tl.tensor, page_shift: tl.tensor, page_mask: tl.tensor) -> tl.tensor:
+    return pages + (key >> page_shift & page_mask)
+
+
+@triton.jit(do_not_specialize=["lookups", "page_shift", "page_mask", "sets", "entries", "tables", "no_key"])
 def probe_rows(
     keys: tl.tensor,
     links: tl.tensor,
     offered_counts: tl.tensor,
     chained_sets: tl.tensor,
     tally: tl.tensor,
+    pages: tl.tensor,
     tags: tl.tensor,
     stamps: tl.tensor,
     line_counts: tl.tensor,
@@ -127,6 +132,8 @@ def probe_rows(
     counters: tl.tensor,
     fields: tl.tensor,
     lookups: tl.tensor,
+    page_shift: tl.tensor,
+    page_mask: tl.tensor,
     sets: tl.tensor,
     entries: tl.tensor,
     tables: tl.tensor,
@@ -135,7 +142,7 @@ def probe_rows(
     KEYS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """Stamp the lines that the sorted keys hit, and chain each missing row to its set."""
+    """Stamp the lines that the sorted keys hit. Chain each missing row to its set, and mark its page."""
     follow(CHAINED)
     at = tl.program_id(0) * KEYS + tl.arange(0, KEYS)
     key = _keys_at(keys, at, lookups, no_key)
@@ -150,14 +157,15 @@ def probe_rows(
         tl.store(row_counts + number, count, first & (count == MAX_COUNT))
         tl.store(line_counts + line, count, hit)
         tl.store(offered_counts + at, count, missed)
-    link = tl.atomic_xchg(heads + own_set, at, missed, "relaxed")
+    link = exchange(heads, own_set, at, missed)
     tl.store(links + at, link, missed)
     opens = missed & (link < 0)
     tl.store(chained_sets + _append(tally + CHAINS, opens), own_set, opens)
+    if pages is not None:
+        tl.store(_page(pages, key, page_shift, page_mask), 1, missed)
+    _count(tally + MISSES, missed)
     _count(counters + LOOKUPS, cached)
     _count(counters + ROWS, first)
-    _count(counters + MISSED, missed)
-    _count(counters + UNPLACED, missed)  # `start_regions` takes off those that were placed
     _count_by_table(counters, table, missed)
 
 
@@ -183,13 +191,25 @@ def _list_moves(
     tl.atomic_add(tally + REGIONS + (key >> shift), ones, mask, "relaxed")
 
 
-@triton.jit(do_not_specialize=["held", "shift"])
+@triton.jit
+def _due(page: tl.tensor, age: tl.tensor, full: tl.tensor, dirty: tl.tensor, room: tl.tensor) -> tl.tensor:
+    """Dirty lines to write before their eviction: a full set's oldest quarter, where the sweep passes anyway.
+
+    A write on a page that is being fetched from costs no translation. Few lines are hit again at that age.
+    """
+    due = dirty & (tl.min(full.to(tl.int32), 1, keep_dims=True) > 0) & (4 * age >= 3 * tl.max(age, 1, keep_dims=True))
+    due &= tl.load(page, due, 0) != 0
+    return due & (tl.cumsum(due.to(tl.int32), 1) <= room)
+
+
+@triton.jit(do_not_specialize=["held", "most_writes", "shift", "page_shift", "page_mask"])
 def admit_rows(
     keys: tl.tensor,
     links: tl.tensor,
     offered_counts: tl.tensor,
     chained_sets: tl.tensor,
     tally: tl.tensor,
+    pages: tl.tensor,
     move_keys: tl.tensor,
     move_lines: tl.tensor,
     tags: tl.tensor,
@@ -199,7 +219,10 @@ def admit_rows(
     heads: tl.tensor,
     clock: tl.tensor,
     held: tl.tensor,
+    most_writes: tl.tensor,
     shift: tl.tensor,
+    page_shift: tl.tensor,
+    page_mask: tl.tensor,
     WAYS: tl.constexpr,
     SETS: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -228,12 +251,17 @@ def admit_rows(
         scores = tl.where(wins, offer, scores)
         node = tl.load(links + node, node >= 0, -1)
     taken, new_key = scores != old, (scores & (1 << KEY_BITS) - 1).to(old_key.dtype)
+    written = taken & was_dirty
+    if pages is not None:  # each new row brings an equal share of the room in the list of writes
+        share = tl.maximum(most_writes // tl.load(tally + MISSES), 1)
+        room = tl.sum(tl.where(taken, tl.minimum(share, WAYS), 0) - written.to(tl.int32), 1, keep_dims=True)
+        idle = was_dirty & ~taken & (age >= 2 * (held + 1))
+        written |= _due(_page(pages, old_key, page_shift, page_mask), age, old_key >= 0, idle, room)
     tl.debug_barrier()  # all lanes have read what some now write
     tl.store(heads + own_set, -1, live)
     tl.store(tags + line, new_key, taken)
-    tl.store(dirty + line, 0, taken & ~was_dirty)  # `evict_rows` needs the other marks, and clears them
     tl.store(stamps + line, now, taken)
     if line_counts is not None:
         tl.store(line_counts + line, scores >> KEY_BITS + 1, taken)
     _list_moves(move_keys, move_lines, tally, shift, new_key, line, taken, FETCHES)
-    _list_moves(move_keys, move_lines, tally, shift, old_key, line, taken & was_dirty, WRITES)
+    _list_moves(move_keys, move_lines, tally, shift, old_key, line, written, WRITES)

@@ -61,6 +61,12 @@ def follow(CHAINED: tl.constexpr) -> None:
 
 
 @triton.jit
+def program_after(first_program: tl.tensor) -> tl.tensor:
+    """This program's number in a grid that may be launched in slices."""
+    return tl.program_id(0) if first_program is None else first_program + tl.program_id(0)
+
+
+@triton.jit
 def aligned(offset: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
     """Changes no value, but shows the compiler that loads can be wide."""
     return offset // VECTOR * VECTOR
@@ -134,14 +140,14 @@ def load_rows(
     lines: tl.tensor,
     slot: tl.tensor,
     column: tl.tensor,
-    PITCH: tl.constexpr,
+    pitch: tl.tensor,
     POLICY: tl.constexpr,
 ) -> tl.tensor:
     """Rows from their lines, if there is a cache and `slot` names one, and else from their table."""
     if lines is None:
         rows = tl.load(weights + places, inside, 0.0, eviction_policy=POLICY)
     else:
-        near = tl.load(lines + slot.to(tl.int64) * PITCH + column, inside & (slot >= 0), 0.0)
+        near = tl.load(lines + slot.to(tl.int64) * pitch + column, inside & (slot >= 0), 0.0)
         far = tl.load(weights + places, inside & (slot < 0), 0.0)
         if near.dtype == far.dtype:
             rows = tl.where(slot >= 0, near, far)

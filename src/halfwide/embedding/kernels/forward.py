@@ -15,6 +15,7 @@ from halfwide.embedding.kernels.common import (
     Directory,
     Shape,
     Table,
+    aligned,
     checked,
     clipped,
     count_faults,
@@ -22,6 +23,7 @@ from halfwide.embedding.kernels.common import (
     follow,
     load_rows,
     load_slots,
+    program_after,
     start_of,
     tables_of,
     unsigned,
@@ -34,7 +36,7 @@ class Rows(NamedTuple):
     weights: tl.tensor
     lines: tl.tensor | None
     slots: tl.tensor | None
-    pitch: tl.constexpr
+    pitch: tl.tensor  # known no better than a table's width, so that sums go in the same order with a cache and without
 
 
 class Pooling(NamedTuple):
@@ -196,13 +198,13 @@ def _walk(
     job: tl.tuple,
     directory: Directory,
     shape: Shape,
+    program: tl.tensor,
     first_entry: tl.tensor,
     TILES: tl.constexpr,
     VECTOR: tl.constexpr,
     MEAN: tl.constexpr,
 ) -> None:
     """One launch serves several widths: the programs of each tile follow those of the one before."""
-    program = tl.program_id(0)
     for number in tl.static_range(len(TILES)):
         # The last tile takes what is left, so one width is one binary for any count of features.
         later = -1
@@ -224,7 +226,7 @@ def _walk(
 
 
 @triton.jit(
-    do_not_specialize=["size", "ranks", "entries", "first_entry", "out_width"],
+    do_not_specialize=["size", "ranks", "first_program", "entries", "first_entry", "out_width", "line_width"],
     do_not_specialize_on_alignment=["indices", "sample_weights"],
 )
 def pool_bags(
@@ -240,22 +242,26 @@ def pool_bags(
     blocks: tl.tensor,
     size: tl.tensor,
     ranks: tl.tensor,
+    first_program: tl.tensor,
     entries: tl.tensor,
     first_entry: tl.tensor,
     out_width: tl.tensor,
+    line_width: tl.tensor,
     TILES: tl.constexpr,
     VECTOR: tl.constexpr,
     MEAN: tl.constexpr,
     KEY: tl.constexpr,
-    PITCH: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     follow(CHAINED)
     _walk(
         _pool,
-        Pooling(Rows(weights, lines, slots, PITCH), indices, offsets, sample_weights, out, faults, KEY),
+        Pooling(
+            Rows(weights, lines, slots, aligned(line_width, VECTOR)), indices, offsets, sample_weights, out, faults, KEY
+        ),
         Directory(fields, entries),
         Shape(blocks, size, ranks, out_width),
+        program_after(first_program),
         first_entry,
         TILES,
         VECTOR,
@@ -263,7 +269,7 @@ def pool_bags(
     )
 
 
-@triton.jit(do_not_specialize=["size", "ranks", "entries", "first_entry", "out_width"])
+@triton.jit(do_not_specialize=["size", "ranks", "first_program", "entries", "first_entry", "out_width", "line_width"])
 def dot_bags(
     weights: tl.tensor,
     lines: tl.tensor,
@@ -277,22 +283,24 @@ def dot_bags(
     blocks: tl.tensor,
     size: tl.tensor,
     ranks: tl.tensor,
+    first_program: tl.tensor,
     entries: tl.tensor,
     first_entry: tl.tensor,
     out_width: tl.tensor,
+    line_width: tl.tensor,
     TILES: tl.constexpr,
     VECTOR: tl.constexpr,
     MEAN: tl.constexpr,
-    PITCH: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """Each lookup's row times its bag's gradient."""
     follow(CHAINED)
     _walk(
         _dots,
-        Dotting(Rows(weights, lines, slots, PITCH), keys, offsets, gradient, dots, limit),
+        Dotting(Rows(weights, lines, slots, aligned(line_width, VECTOR)), keys, offsets, gradient, dots, limit),
         Directory(fields, entries),
         Shape(blocks, size, ranks, out_width),
+        program_after(first_program),
         first_entry,
         TILES,
         VECTOR,

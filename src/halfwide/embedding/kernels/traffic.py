@@ -9,13 +9,14 @@ import triton
 import triton.language as tl
 
 from halfwide.embedding.host import settings
-from halfwide.embedding.kernels.admit import CHAINS, FETCHES, REGIONS, WRITES
+from halfwide.embedding.kernels.admit import FETCHES, MISSES, REGIONS, WRITES
 from halfwide.embedding.kernels.common import Directory, follow, start_of, tables_of
 from halfwide.embedding.kernels.rounding import for_host
 from halfwide.embedding.layout import MAX_WIDTH
 
-BATCHES, UNPLACED, WITH_MISSES, WRITTEN = (
-    tl.constexpr(settings.COUNTER[name]) for name in ("batches", "unplaced_rows", "batches_with_misses", "written_rows")
+BATCHES, MISSED, UNPLACED, WITH_MISSES, WRITTEN = (
+    tl.constexpr(settings.COUNTER[name])
+    for name in ("batches", "missed_rows", "unplaced_rows", "batches_with_misses", "written_rows")
 )
 WIDTH_BITS = tl.constexpr(MAX_WIDTH.bit_length())  # a span is a row's start in host memory, above its width
 
@@ -45,8 +46,10 @@ def start_regions(
         before += tl.sum(moves)
     _add(clock, batches)
     _add(counters + BATCHES, batches)
-    _add(counters + WITH_MISSES, tl.load(tally + CHAINS) > 0)
-    _add(counters + UNPLACED, -tl.load(tally + FETCHES))
+    misses = tl.load(tally + MISSES)
+    _add(counters + MISSED, misses)
+    _add(counters + WITH_MISSES, misses > 0)
+    _add(counters + UNPLACED, misses - tl.load(tally + FETCHES))
     _add(counters + WRITTEN, tl.load(tally + WRITES))
 
 
@@ -67,11 +70,11 @@ def order_moves(
     """A counting sort by region. A fetch's slot is its line, and that of the n-th write is -1 - n."""
     follow(CHAINED)
     at = tl.program_id(0).to(tl.int64) * MOVES + tl.arange(0, MOVES)
-    fetches = tl.load(tally + FETCHES)
-    if tl.program_id(0) * (MOVES // 2) >= fetches:  # each write goes with a fetch
+    fetches, writes = tl.load(tally + FETCHES), tl.load(tally + WRITES)
+    if tl.program_id(0) * (MOVES // 2) >= tl.maximum(fetches, writes):
         return
     number, is_write = (at >> 1).to(tl.int32), at & 1 == 1
-    live = number < tl.where(is_write, tl.load(tally + WRITES), fetches)
+    live = number < tl.where(is_write, writes, fetches)
     key = tl.load(move_keys + at, live, 0)
     place = tl.atomic_add(tally + REGIONS + (key >> shift), 1, live, "relaxed")
     table = tables_of(Directory(fields, entries), tables, key, 1)
@@ -105,7 +108,7 @@ def evict_rows(
     VECTOR: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """Copy the dirty victims out of their lines: to the staging buffer, or to the host if that is full."""
+    """Copy each row that is to be written from its line: to the staging buffer, or to the host if that is full."""
     follow(CHAINED)
     moves, column = tl.load(tally + FETCHES) + tl.load(tally + WRITES), tl.arange(0, BLOCK)[None, :]
     for done in range(0, moves - tl.program_id(0) * ROWS, tl.num_programs(0) * ROWS):
@@ -118,7 +121,7 @@ def evict_rows(
         tl.store(staging + number * PITCH + column, rows, inside & (number < capacity))
         tl.store(host + places, rows, inside & (number >= capacity))
         tl.debug_barrier()  # all lanes have read the marks
-        tl.store(dirty + line, 0, number >= 0)
+        tl.store(dirty + line, -mark, number >= 0)
 
 
 @triton.jit(do_not_specialize=["capacity"])

@@ -10,7 +10,16 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from halfwide.embedding.kernels.common import Directory, Table, clipped, follow, larger, load_slots, unsigned
+from halfwide.embedding.kernels.common import (
+    Directory,
+    Table,
+    clipped,
+    follow,
+    larger,
+    load_slots,
+    program_after,
+    unsigned,
+)
 from halfwide.embedding.kernels.optimizers import Settings, Step
 from halfwide.embedding.kernels.rows import (
     Axes,
@@ -168,7 +177,7 @@ def _update_runs(
             tl.store(places, g, (axes.row == 0) & (axes.column < table.width))
 
 
-@triton.jit(do_not_specialize=["lookups", "window", "entries", "tables", "no_key"])
+@triton.jit(do_not_specialize=["lookups", "first_program", "window", "entries", "tables", "no_key"])
 def update_windows(
     weights: tl.tensor,
     first_moment: tl.tensor,
@@ -194,6 +203,7 @@ def update_windows(
     settings: Settings,
     limit: tl.tensor,
     lookups: tl.tensor,
+    first_program: tl.tensor,
     window: tl.tensor,
     entries: tl.tensor,
     tables: tl.tensor,
@@ -208,12 +218,13 @@ def update_windows(
     if halt is not None:
         if tl.load(halt) != 0:
             return
+    program = program_after(first_program)
     step = None
     if steps is not None:
         step = make_step(settings, learning_rate, tl.load(steps) + 1, seed)
         # `steps` can't change while programs read it. The second kernel reads this copy, and writes `steps`.
-        tl.store(this_step, step.number, tl.program_id(0) == 0)
-    nominal = tl.program_id(0) * window
+        tl.store(this_step, step.number, program == 0)
+    nominal = program * window
     at = nominal + tl.arange(0, WINDOW)
     position = tl.load(order + at, at < lookups, 0)
     first = _edge(keys, nominal, lookups, RULE.reach)
@@ -227,7 +238,7 @@ def update_windows(
     own_slots = None
     if slots is not None:
         own_slots = slots + first
-    own_partials = partials + tl.program_id(0).to(tl.int64) * (2 * RULE.pitch)
+    own_partials = partials + program.to(tl.int64) * (2 * RULE.pitch)
 
     done = 0
     key = tl.load(keys + first, size > 0, no_key)

@@ -10,6 +10,7 @@ from torch import Tensor
 from halfwide.dispatch.buffers import make_allocator
 from halfwide.dispatch.launcher import ceil_div
 from halfwide.embedding.batch import Batch
+from halfwide.embedding.layout import block_of
 from halfwide.embedding.problem import Host, Inputs, Problem, cache_of
 from halfwide.embedding.tuned import configs
 from halfwide.embedding.tuned.configs import CacheConfig
@@ -43,7 +44,7 @@ def make_finder(problem: Problem, counts: bool = False) -> Callable[[Host | None
 
 def _mover(kernel: Any, problem: Problem, config: CacheConfig, **fixed: Any) -> Launch:
     sizes: dict[str, Any] = {"BLOCK": config.block, "ROWS": config.rows, "VECTOR": problem.layout.vector}
-    return launcher(kernel, problem, config.threads, **sizes, **fixed)
+    return launcher(kernel, problem, config.threads, PITCH=problem.layout.line_width, **sizes, **fixed)
 
 
 def build_prefetch(problem: Problem, config: CacheConfig) -> Callable[[Inputs, Batch, Tensor | None], None]:
@@ -54,12 +55,18 @@ def build_prefetch(problem: Problem, config: CacheConfig) -> Callable[[Inputs, B
     list_keys, sort = make_key_lister(problem), make_sort(problem, config.sort)
     shift = max(0, layout.no_key.bit_length() - (problem.most_lookups // LOOKUPS_PER_REGION).bit_length() + 1)
     regions, brief = (layout.no_key >> shift) + 1, functools.partial(launcher, problem=problem, brief=True)
-    count_lookups, probe = (brief(own, threads=KEYS, KEYS=KEYS) for own in (admit.count_lookups, admit.probe_rows))
-    choose = launcher(admit.admit_rows, problem, configs.wave_size(problem), shift=shift, SETS=config.sets)
+    row_bytes, compiled = layout.line_width * problem.dtype.itemsize, False
+    page_shift = (configs.PAGE_BYTES // row_bytes).bit_length() - 1
+    # Past one mark for each lookup, pages share them.
+    marks = min(block_of((layout.no_key >> page_shift) + 1), problem.most_lookups) if config.writes_early else 0
+    counts = ceil_div(admit.REGIONS.value + regions, 4) * 4  # the marks that follow stay aligned
+    paging: dict[str, Any] = {"page_shift": page_shift, "page_mask": marks - 1}
+    count_lookups = brief(admit.count_lookups, threads=KEYS, KEYS=KEYS)
+    probe = brief(admit.probe_rows, threads=KEYS, KEYS=KEYS, **paging)
+    choose = launcher(admit.admit_rows, problem, configs.wave_size(problem), shift=shift, SETS=config.sets, **paging)
     start = brief(traffic.start_regions, threads=512, regions=regions, BLOCK=4096)
     order = brief(traffic.order_moves, threads=MOVES // 2, shift=shift, MOVES=MOVES)
     evict, exchange = (_mover(kernel, problem, config) for kernel in (traffic.evict_rows, traffic.exchange_rows))
-    row_bytes, compiled = layout.line_width * problem.dtype.itemsize, False
 
     def prefetch(inputs: Inputs, batch: Batch, keys: Tensor | None) -> None:
         """All scratch comes before the first change, so running out of memory leaves the cache whole."""
@@ -69,7 +76,7 @@ def build_prefetch(problem: Problem, config: CacheConfig) -> Callable[[Inputs, B
         keys = sort(list_keys(inputs, batch))[0] if keys is None else keys
         most, chains = min(lookups, shape.lines), min(lookups, shape.sets)
         capacity = min(most, STAGED_BYTES * lookups // row_bytes)
-        tally = torch.zeros(admit.REGIONS.value + regions, dtype=torch.int32, device=problem.device)
+        tally = torch.zeros(counts + marks, dtype=torch.int32, device=problem.device)
         links, chained_sets = new((lookups,), (1,), torch.int32), new((chains,), (1,), torch.int32)
         offered_counts = None if cache.row_counts is None else new((lookups,), (1,), torch.int32)
         move_keys, move_lines, spans, slots = (
@@ -77,13 +84,13 @@ def build_prefetch(problem: Problem, config: CacheConfig) -> Callable[[Inputs, B
         )
         staging = new((capacity * layout.line_width,), (1,), problem.dtype)
 
-        chaining = keys, links, offered_counts, chained_sets, tally
+        chaining = keys, links, offered_counts, chained_sets, tally, tally[counts:] if marks else None
         sweep, tiles = (host.weights, cache.lines, staging, spans, slots), ceil_div(2 * most, config.rows)
         seed = host.seed if problem.stochastic else None
 
         def carry_out(batches: int) -> None:
             lines = cache.tags, cache.dirty, cache.stamps, cache.line_counts, cache.heads, cache.clock
-            choose(ceil_div(chains, config.sets), *chaining, move_keys, move_lines, *lines, inputs.held)
+            choose(ceil_div(chains, config.sets), *chaining, move_keys, move_lines, *lines, inputs.held, most)
             start(1, tally, cache.clock, cache.counters, batches)
             order(ceil_div(2 * most, MOVES), move_keys, move_lines, tally, spans, slots, directory)
             evict(min(tiles, config.evicting), *sweep, cache.dirty, move_keys, move_lines, tally, seed, capacity)

@@ -19,7 +19,11 @@ LINE_BYTES = 128
 WIDEST_NARROW = 512  # a wider row would not fit in one wave's registers beside its gradient and its moments
 WIDE_THREADS = 256
 MAX_WINDOW = 128
-SWEPT_BYTES = 8192  # that one program of the sweep keeps in flight
+# A GPU translates host addresses a page at a time, one page after another, and remembers about this many bytes' worth.
+PAGE_BYTES = 2**16
+TRANSLATED_BYTES = 2**29
+DIRECT_PROGRAMS = 1024  # in a launch that reads larger tables directly; more would push out each other's translations
+SWEEPING_THREADS = 4096  # with four loads each, they keep the bus full
 MOST_SMALL = 2**16  # up to this many lookups, time goes to launches and latency and not to bandwidth
 
 
@@ -57,6 +61,7 @@ class Group(Generic[Tile]):
     threads: int
     tiles: tuple[Tile, ...]
     on_host: bool
+    most_programs: int | None  # in one launch
 
     def __str__(self) -> str:
         return f"{', '.join(map(str, self.tiles))} in {self.threads} threads{' for the host' * self.on_host}"
@@ -92,9 +97,11 @@ class CacheConfig:
     threads: int
     evicting: int  # programs that empty lines
     sweeping: int  # programs that go through host memory
+    writes_early: bool
 
     def __str__(self) -> str:
-        return f"{self.sort} sort; {self.sweeping} programs sweep {self.rows}x{self.block} in {self.threads} threads"
+        sweep = f"{self.sweeping} programs sweep {self.rows}x{self.block} in {self.threads} threads"
+        return f"{self.sort} sort; {sweep}{'; early writes' * self.writes_early}"
 
 
 def wave_size(problem: Problem) -> int:
@@ -110,6 +117,12 @@ def runs_ptx(problem: Problem) -> bool:
     return problem.hardware.vendor == "nvidia" and not toolchain.interpreting()
 
 
+def _outgrow_translations(problem: Problem, location: str) -> bool:
+    tables = zip(problem.layout.tables, problem.layout.locations, strict=True)
+    elements = sum(rows * width for (rows, width), own in tables if own == location)
+    return elements * problem.dtype.itemsize > TRANSLATED_BYTES
+
+
 def _groups(problem: Problem, make_tile: Callable[[int, int, int, int], Tile]) -> tuple[Group[Tile], ...]:
     """A program is one wave, which needs no barrier and waits for no other, unless the rows are wide."""
     layout, groups = problem.layout, []
@@ -121,7 +134,8 @@ def _groups(problem: Problem, make_tile: Callable[[int, int, int, int], Tile]) -
         threads = WIDE_THREADS if is_wide else wave_size(problem)
         size = max(problem.dtype.itemsize, layout.cache.dtype.itemsize if on_host and layout.cache else 0)
         tiles = tuple(make_tile(block, counts[on_host, block], threads, size) for _, block in kinds)
-        groups.append(Group(threads, tiles, on_host))
+        limited = on_host and _outgrow_translations(problem, "host")
+        groups.append(Group(threads, tiles, on_host, DIRECT_PROGRAMS if limited else None))
     return tuple(groups)
 
 
@@ -180,7 +194,12 @@ def for_update(problem: Problem) -> UpdateConfig:
 
 
 def for_cache(problem: Problem) -> CacheConfig:
-    block, wave = block_of(problem.layout.line_width), wave_size(problem)
-    threads = max(128, wave)
-    rows = max(1, min(32, SWEPT_BYTES // (block * problem.dtype.itemsize)))
-    return CacheConfig(_sort(problem), 4, block, rows, threads, 8 * problem.hardware.compute_units, 16)
+    cache, block = problem.layout.cache, block_of(problem.layout.line_width)
+    assert cache is not None
+    # The sweep needs few threads, and each multiprocessor that it is on is lost to the GEMMs beside it.
+    threads = 1024 if runs_ptx(problem) and not is_small(problem) else WIDE_THREADS
+    row_bytes = block * max(problem.dtype.itemsize, cache.dtype.itemsize)
+    rows = max(1, min(threads // 4, 4 * LOAD_BYTES * threads // row_bytes))
+    early = cache.algorithm == "lru" and _outgrow_translations(problem, "cached")  # LFU evicts its newest lines
+    evicting = 2048 * problem.hardware.compute_units // threads
+    return CacheConfig(_sort(problem), 8, block, rows, threads, evicting, SWEEPING_THREADS // threads, early)

@@ -37,7 +37,7 @@ def _bag_walker(kernel: Any, problem: Problem, config: ForwardConfig) -> Launch:
     for group in config.groups:
         # The kernel doesn't read the last count of features, which would only multiply its binaries.
         tiles = *group.tiles[:-1], replace(group.tiles[-1], features=0)
-        own: dict[str, Any] = fixed | {"first_entry": first_entry, "TILES": tiles}
+        own: dict[str, Any] = fixed | {"first_entry": first_entry, "TILES": tiles, "most_programs": group.most_programs}
         launch = launcher(kernel, problem, group.threads, registers=config.registers, **own)
         launches.append((launch, group.tiles, group.on_host))
         first_entry += sum(tile.features for tile in group.tiles)

@@ -17,7 +17,7 @@ def _layout_arguments(layout: Layout) -> dict[str, int]:
     entries = len(layout.features) + tables
     sizes = {"entries": entries, "tables": tables, "out_width": layout.columns[-1], "no_key": layout.no_key}
     cache = {"sets": layout.cache.sets, "WAYS": layout.cache.ways} if layout.cache else {}
-    return sizes | cache | {"PITCH": layout.line_width}
+    return sizes | cache | {"line_width": layout.line_width}
 
 
 def side_filter(layout: Layout, on_host: bool) -> bool | None:
@@ -26,11 +26,19 @@ def side_filter(layout: Layout, on_host: bool) -> bool | None:
 
 
 def launcher(
-    kernel: Any, problem: Problem, threads: int, *, registers: int | None = None, brief: bool = False, **fixed: Any
+    kernel: Any,
+    problem: Problem,
+    threads: int,
+    *,
+    registers: int | None = None,
+    brief: bool = False,
+    most_programs: int | None = None,
+    **fixed: Any,
 ) -> Launch:
     """Launches are chained (`kernels.common.follow`) for a small batch, or if the kernel is always `brief`.
 
     Chaining slows the start of each program, which costs a grid of 100,000 more than the gap that it closes.
+    With `most_programs` a grid is launched in slices, and the kernel is told each one's `first_program`.
     """
     # The kernels order their own loads, so Triton's pipelining is off.
     options: dict[str, Any] = {"num_warps": max(1, threads // configs.wave_size(problem)), "num_stages": 1}
@@ -40,4 +48,12 @@ def launcher(
     if registers and options["num_warps"] == 1:
         options["maxnreg"] = registers
     arguments = _layout_arguments(problem.layout) | fixed | {"CHAINED": chained}
-    return make_launcher(kernel, problem.device, arguments, options)
+    if most_programs is None:
+        return make_launcher(kernel, problem.device, arguments | {"first_program": None}, options)
+    launch = make_launcher(kernel, problem.device, arguments, options)
+
+    def in_slices(programs: int, *leading: Any) -> None:
+        for first in range(0, programs, most_programs):
+            launch(min(most_programs, programs - first), *leading, first)
+
+    return in_slices

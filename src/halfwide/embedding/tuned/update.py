@@ -70,7 +70,11 @@ def build_update(problem: Problem, config: UpdateConfig) -> Callable[..., Callab
     for group in config.groups:
         compiled = _Compiled(*facts, side_filter(layout, group.on_host))
         fixed: dict[str, Any] = {"window": window, "RULE": compiled, "OPTIMIZER": BY_RULE[name]}
-        sizes: dict[str, Any] = {"TILES": group.tiles, "WINDOW": block_of(window + config.reach)}
+        sizes: dict[str, Any] = {
+            "TILES": group.tiles,
+            "WINDOW": block_of(window + config.reach),
+            "most_programs": group.most_programs,
+        }
         opener = launcher(update_windows, problem, group.threads, registers=config.registers, **fixed, **sizes)
         deeper = tuple(replace(tile, depth=4) for tile in group.tiles)
         openers.append((opener, group.on_host))
