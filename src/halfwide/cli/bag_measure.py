@@ -24,7 +24,7 @@ Batches = list[tuple[Tensor, Tensor]]
 Bags = Callable[[Tensor, Tensor], Tensor]
 
 
-def _fbgemm(device: torch.device) -> tuple[Any, str | None]:
+def find_fbgemm(device: torch.device) -> tuple[Any, str | None]:
     """FBGEMM's module of classes and its version, if there is a build for this GPU."""
     if device.type != "cuda" or not importlib.util.find_spec("fbgemm_gpu"):
         return None, None
@@ -35,46 +35,47 @@ def _fbgemm(device: torch.device) -> tuple[Any, str | None]:
         return importlib.import_module("fbgemm_gpu.split_table_batched_embeddings_ops_training"), package.__version__
 
 
-def _ours(workload: Workload, device: torch.device) -> hw.nn.EmbeddingBags:
+def make_ours(workload: Workload, device: torch.device, **more: Any) -> hw.nn.EmbeddingBags:
     optimizer = hw.optim.RowwiseAdagrad()
     return hw.nn.EmbeddingBags(
-        workload.tables, optimizer, dtype=workload.dtype, out_dtype=workload.out_dtype, device=device
+        workload.tables, optimizer, dtype=workload.dtype, out_dtype=workload.out_dtype, device=device, **more
     )
 
 
-def _as_fbgemm(library: Any, workload: Workload, device: torch.device) -> Any:
+def make_fbgemm(library: Any, workload: Workload, device: torch.device, location: str = "DEVICE", **more: Any) -> Any:
     types = {torch.float32: "FP32", torch.float16: "FP16", torch.bfloat16: "BF16"}
-    place = library.EmbeddingLocation.DEVICE, library.ComputeDevice.CUDA
+    place = library.EmbeddingLocation[location], library.ComputeDevice.CUDA
     bags = library.SplitTableBatchedEmbeddingBagsCodegen(
         [(*table, *place) for table in workload.tables],
         weights_precision=library.SparseType[types[workload.dtype]],
+        cache_precision=library.SparseType[types[workload.dtype]],
         output_dtype=library.SparseType[types[workload.out_dtype]],
         optimizer=library.OptimType.EXACT_ROWWISE_ADAGRAD,
         device=device,
+        **more,
     )
     bags.init_embedding_weights_uniform(-1, 1)
     return bags
 
 
-def _with_kernel(bags: Any, experimental: bool) -> Bags:
+def with_kernel(bags: Any, experimental: bool, run: Callable[..., Any]) -> Callable[..., Any]:
     """`use_experimental_tbe` only sets this attribute, so one copy of the tables serves both forward kernels."""
     assert isinstance(bags.is_experimental, bool)
 
-    def call(indices: Tensor, offsets: Tensor) -> Tensor:
+    def call(*arguments: Tensor) -> Any:
         bags.__dict__["is_experimental"] = experimental
-        out: Tensor = bags(indices, offsets)
-        return out
+        return run(*arguments)
 
     return call
 
 
-def _gradient(workload: Workload, device: torch.device) -> Tensor:
+def make_gradient(workload: Workload, device: torch.device) -> Tensor:
     """Its values sum exactly, so the check sees even one lost lookup of a hot row."""
     values = torch.randn(workload.batch, sum(workload.widths), device=device).clamp_(-3, 3)
     return values.div_(estimates.GRID).round_().mul_(estimates.GRID).to(workload.out_dtype)
 
 
-def _stepper(bags: Bags, batches: Batches, gradient: Tensor) -> Callable[[], None]:
+def stepper(bags: Bags, batches: Batches, gradient: Tensor) -> Callable[[], None]:
     turns = itertools.cycle(batches)
     return lambda: bags(*next(turns)).backward(gradient)
 
@@ -93,16 +94,16 @@ def _floors(workload: Workload, indices: Tensor, gradient: Tensor, limits: dict[
 
 
 def _rivals(name: str, workload: Workload, ours: Bags, device: torch.device) -> dict[str, Bags]:
-    rivals, (library, _) = {OURS: ours}, _fbgemm(device)
+    rivals, (library, _) = {OURS: ours}, find_fbgemm(device)
     if library:
-        theirs = _as_fbgemm(library, workload, device)
-        rivals |= {PEER: _with_kernel(theirs, False), PEER_V2: _with_kernel(theirs, True)}
+        theirs = make_fbgemm(library, workload, device)
+        rivals |= {who: with_kernel(theirs, who == PEER_V2, theirs) for who in (PEER, PEER_V2)}
         if name == bag_workloads.EAGER:
-            rivals[DROP_IN] = _as_fbgemm(drop_in, workload, device)
+            rivals[DROP_IN] = make_fbgemm(drop_in, workload, device)
     return rivals
 
 
-def _race(runs: dict[str, Callable[[], object]], device: torch.device, floor: float) -> dict[str, Any]:
+def race(runs: dict[str, Callable[[], object]], device: torch.device, floor: float | None) -> dict[str, Any]:
     """The peer gets every benefit: the better of its kernels, and its time without the gaps between them."""
     times = timing.queued_microseconds(runs, device)
     busy = {name: timing.kernel_microseconds(runs[name], device) for name in (PEER, PEER_V2) if name in runs}
@@ -111,30 +112,31 @@ def _race(runs: dict[str, Callable[[], object]], device: torch.device, floor: fl
     return {"microseconds": times, "peer_microseconds": peer, "floor_microseconds": floor, "speedup": speedup}
 
 
+def describe_verdict(verdict: bag_verdicts.Verdict) -> dict[str, Any]:
+    calls = [{"op": call.op, "route": call.route, "config": call.config and str(call.config)} for call in verdict.calls]
+    return {"calls": calls, "right": verdict.fault is None, "fault": verdict.fault}
+
+
 def _measure(name: str, workload: Workload, device: torch.device, limits: dict[str, float]) -> dict[str, Any]:
-    ours, batches = _ours(workload, device), bag_workloads.make_batches(workload, device)
-    gradient, last = _gradient(workload, device), len(workload.widths) - 1
+    ours, batches = make_ours(workload, device), bag_workloads.make_batches(workload, device)
+    gradient, last = make_gradient(workload, device), len(workload.widths) - 1
     model = bag_oracle.Model(workload.tables, range(last + 1))
     verdict = bag_verdicts.judge_step(ours, model, [(bag_oracle.Batch(*batches[0]), gradient)], tables=[0, last])
     rivals, floors = _rivals(name, workload, ours, device), _floors(workload, batches[0][0], gradient, limits)
-    steps = {who: _stepper(bags, batches, gradient) for who, bags in rivals.items()}
+    steps = {who: stepper(bags, batches, gradient) for who, bags in rivals.items()}
     return {
         "workload": name,
         "lookups": workload.lookups,
-        "calls": [
-            {"op": call.op, "route": call.route, "config": call.config and str(call.config)} for call in verdict.calls
-        ],
-        "right": verdict.fault is None,
-        "fault": verdict.fault,
-        "step": _race(dict(steps), device, floors["step"]),
-        "forward": _race({who: _reader(bags, batches) for who, bags in rivals.items()}, device, floors["forward"]),
+        **describe_verdict(verdict),
+        "step": race(dict(steps), device, floors["step"]),
+        "forward": race({who: _reader(bags, batches) for who, bags in rivals.items()}, device, floors["forward"]),
     }
 
 
 def _eager(workload: Workload, device: torch.device) -> dict[str, Any]:
-    batches, gradient = bag_workloads.make_batches(workload, device), _gradient(workload, device)
-    rivals = _rivals(bag_workloads.EAGER, workload, _ours(workload, device), device)
-    steps = {who: _stepper(bags, batches, gradient) for who, bags in rivals.items()}
+    batches, gradient = bag_workloads.make_batches(workload, device), make_gradient(workload, device)
+    rivals = _rivals(bag_workloads.EAGER, workload, make_ours(workload, device), device)
+    steps = {who: stepper(bags, batches, gradient) for who, bags in rivals.items()}
     times = timing.host_microseconds(steps, device, waits=True)
     peer = min((times[name] for name in (PEER, PEER_V2) if name in times), default=None)
     return {"workload": bag_workloads.EAGER, "microseconds": times, "speedup": peer and peer / times[OURS]}
@@ -149,8 +151,8 @@ def _growth(name: str, workload: Workload, device: torch.device) -> Iterator[dic
         "a tenth of the rows": replace(workload, rows=workload.rows // 10),
     }
     for change, changed in changes.items():
-        gradient = _gradient(changed, device)
-        step = _stepper(_ours(changed, device), bag_workloads.make_batches(changed, device), gradient)
+        gradient = make_gradient(changed, device)
+        step = stepper(make_ours(changed, device), bag_workloads.make_batches(changed, device), gradient)
         spent, (_, peak) = (
             timing.queued_microseconds({OURS: step}, device)[OURS],
             measure.with_extra_bytes(step, device),
@@ -181,30 +183,25 @@ def run(device: torch.device, small: bool, limits: dict[str, float], skipped: li
     steps = [row["step"] for row in rows if not chosen[row["workload"]].ragged]  # the targets are set on these
     speedups = [step["speedup"] for step in steps if step["speedup"]]
     summary = {"geomean": statistics.geometric_mean(speedups), "worst": min(speedups)} if speedups else {}
-    return {"fbgemm": _fbgemm(device)[1], **summary, "rows": rows, "eager": eager, "growth": growth}
+    return {"fbgemm": find_fbgemm(device)[1], **summary, "rows": rows, "eager": eager, "growth": growth}
+
+
+def print_races(title: str, rows: list[dict[str, Any]], part: str) -> None:
+    def cells(row: dict[str, Any]) -> list[str]:
+        own = row[part]
+        times = own["microseconds"][OURS], own["peer_microseconds"], own["floor_microseconds"]
+        speed, verdict = f"{own['speedup']:.2f}x" if own["speedup"] else "", "right" if row["right"] else "WRONG"
+        return [row["workload"], row["calls"][0]["route"], *map(output.microseconds, times), speed, verdict]
+
+    output.print_table(title, ("workload", "route", OURS, PEER, "floor", "speed", "result"), list(map(cells, rows)))
 
 
 def print_report(bags: dict[str, Any]) -> None:
-    def ratio(value: float | None) -> str:
-        return f"{value:.2f}x" if value else ""
-
-    def cells(row: dict[str, Any], race: dict[str, Any]) -> list[str]:
-        times = race["microseconds"][OURS], race["peer_microseconds"], race["floor_microseconds"]
-        verdict = "right" if row["right"] else "WRONG"
-        return [
-            row["workload"],
-            row["calls"][0]["route"],
-            *map(output.microseconds, times),
-            ratio(race["speedup"]),
-            verdict,
-        ]
-
     summary = "no peer, as FBGEMM is not installed for this device"
     if "geomean" in bags:
         summary = f"{bags['geomean']:.2f}x the speed of FBGEMM {bags['fbgemm']}, and {bags['worst']:.2f}x at worst"
     for part, title in (("step", f"Embedding bags, a training step: {summary}"), ("forward", "The forward pass alone")):
-        columns = "workload", "route", OURS, PEER, "floor", "speed", "result"
-        output.print_table(title, columns, [cells(row, row[part]) for row in bags["rows"]])
+        print_races(title, bags["rows"], part)
     if bags["eager"]:
         times = [(who, output.microseconds(spent)) for who, spent in bags["eager"]["microseconds"].items()]
         output.print_table(f"Eager wall time, {bags['eager']['workload']}", ["module", "a step"], times)

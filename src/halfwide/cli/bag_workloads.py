@@ -38,6 +38,7 @@ WORKLOADS = {
     "small batch": Workload((64,) * 8, 100_000, 512, 10, 1.05, _FP16, _FP32),
     "ragged bags": Workload((128,) * 32, 1_000_000, 4096, 20, 1.05, _FP16, _FP32, ragged=True),
 }
+HOSTED = Workload((128,) * 8, 4_000_000, 4096, 20, 1.05, _FP16, _FP32)  # of `bench cache`
 EAGER = "small batch"  # the host, and not the device, sets its pace
 GROWN = "uniform fp16/bf16", "zipf fp16/bf16", "small batch"  # also run with ten times the batch, bag and rows
 
@@ -46,7 +47,7 @@ def shrunk(workload: Workload) -> Workload:
     return replace(workload, widths=workload.widths[:6], rows=workload.rows // 500, batch=workload.batch // 128)
 
 
-def make_batches(workload: Workload, device: torch.device) -> list[tuple[Tensor, Tensor]]:
+def make_batches(workload: Workload, device: torch.device, count: int = BATCHES) -> list[tuple[Tensor, Tensor]]:
     """Indices and offsets. Popular rows are scattered over their table, as hashed ids are."""
     generator = torch.Generator(device).manual_seed(0)
     chances = torch.arange(1, workload.rows + 1, dtype=torch.float64, device=device) ** -workload.skew
@@ -57,5 +58,5 @@ def make_batches(workload: Workload, device: torch.device) -> list[tuple[Tensor,
         by_table = offsets[:-1].view(len(workload.widths), workload.batch)
         cuts = torch.randint(workload.batch * workload.bag, by_table[:, 1:].shape, generator=generator, device=device)
         by_table[:, 1:] = by_table[:, :1] + cuts.sort().values
-    draws = torch.rand(BATCHES, workload.lookups, dtype=torch.float64, generator=generator, device=device)
+    draws = torch.rand(count, workload.lookups, dtype=torch.float64, generator=generator, device=device)
     return [(scattered[torch.searchsorted(thresholds, draw)], offsets) for draw in draws]

@@ -10,14 +10,29 @@ from typing import Annotated, Any
 import typer
 
 from halfwide import hardware
-from halfwide.cli import bag_measure, expert_measure, logprob_measure, measure, output, peers, plot, workloads
+from halfwide.cli import (
+    bag_measure,
+    cache_measure,
+    expert_measure,
+    logprob_measure,
+    measure,
+    output,
+    peers,
+    plot,
+    workloads,
+)
 
 REPORT_VERSION = 1
-_SECTIONS: dict[str, Any] = {"logprobs": logprob_measure, "experts": expert_measure, "bags": bag_measure}
+_SECTIONS: dict[str, Any] = {
+    "logprobs": logprob_measure,
+    "experts": expert_measure,
+    "bags": bag_measure,
+    "cache": cache_measure,
+}
 
 
 def _rows(report: dict[str, Any]) -> list[dict[str, Any]]:
-    tables = [*report["suites"].values(), report["logprobs"], report["bags"]]
+    tables = [*report["suites"].values(), report["logprobs"], report["bags"], report["cache"]]
     tables += report["experts"]["parts"].values() if report["experts"] else []
     return [row for table in tables if table for row in table["rows"]]
 

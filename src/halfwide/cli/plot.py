@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,14 +46,14 @@ def _draw_times(axes: Any, title: str, rows: list[dict[str, Any]], series: dict[
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _draw_bags(axes: Any, bags: dict[str, Any]) -> None:
+def _draw_bags(title: str, floor: str, axes: Any, bags: dict[str, Any]) -> None:
     races = [row["step"] for row in bags["rows"]]
     series = {
         "FBGEMM": [race["peer_microseconds"] for race in races],
         "halfwide": [race["microseconds"]["halfwide"] for race in races],
-        "memory floor": [race["floor_microseconds"] for race in races],
+        floor: [race["floor_microseconds"] for race in races],
     }
-    _draw_times(axes, "Embedding bags, a training step", bags["rows"], series)
+    _draw_times(axes, title, bags["rows"], series)
 
 
 def _draw_experts(axes: Any, part: dict[str, Any]) -> None:
@@ -81,7 +82,8 @@ def save(report: dict[str, Any], path: Path) -> None:
     panels += [(_draw_loss, row) for row in report["logprobs"]["rows"][:1]] if report.get("logprobs") else []
     if report.get("experts") and "accumulate" in report["experts"]["parts"]:
         panels.append((_draw_experts, report["experts"]["parts"]["accumulate"]))
-    panels += [(_draw_bags, report["bags"])] if report.get("bags") else []
+    for name, title, floor in (("bags", "Embedding bags", "memory floor"), ("cache", "Tables in host memory", "floor")):
+        panels += [(partial(_draw_bags, f"{title}, a training step", floor), report[name])] if report.get(name) else []
     columns = min(len(panels), 3) or 1
     rows = -(-len(panels) // columns) or 1
     figure = Figure(figsize=(max(8, 4.6 * columns), 3.8 * rows), layout="constrained")
