@@ -9,6 +9,7 @@ import halfwide as hw
 from halfwide.cli import bag_cases
 from halfwide.cli.bag_cases import OPTIMIZERS, BagCase
 from halfwide.embedding import reference
+from halfwide.embedding.host import reference as cache_reference
 
 PAIR = (20, 36), (7, 36)
 
@@ -111,7 +112,7 @@ def test_a_wrong_output_sample_gradient_and_fault_count_are_found(monkeypatch):
 
     for name, plant, finding in [
         ("forward", scaled, "the output of bag"),
-        ("forward", lambda *args: forward(*args[:-1], None), "it counted 0 faults"),
+        ("forward", lambda *args: forward(*args[:4], None, *args[5:]), "it counted 0 faults"),
         ("sample_grad", lambda *args: sample_grad(*args).bfloat16().float(), "the gradient of per-sample weight"),
         ("sample_grad", lambda *args: sample_grad(*args) + 1e-30, "a skipped lookup's weight"),
     ]:
@@ -119,3 +120,15 @@ def test_a_wrong_output_sample_gradient_and_fault_count_are_found(monkeypatch):
             patch.setattr(reference, name, plant)
             patch.setattr("halfwide.dispatch.plans.cache", {})
             assert finding in bag_cases.verify(case, "cpu").fault
+
+
+def test_an_update_that_an_eviction_loses_is_found(monkeypatch):
+    prefetch = cache_reference.prefetch
+
+    def forgetful(problem, inputs, *args):
+        inputs.host.cache.dirty.zero_()
+        prefetch(problem, inputs, *args)
+
+    monkeypatch.setattr(cache_reference, "prefetch", forgetful)
+    case = next(case for case in bag_cases.CASES if case.cache and not case.cache_dtype)
+    assert "with prefetching" in bag_cases.verify(case, "cpu").fault

@@ -20,6 +20,7 @@ def check_bag_case(case, device, route, seed=0):
     assert verdict.fault is None, verdict.fault
     if case.bags and case.length and any(rows for rows, _ in case.tables):
         ops = {"embedding_forward", "embedding_update", *["embedding_sample_grad"] * case.weighted}
+        ops |= {"embedding_prefetch", "embedding_flush"} if case.cache else set()
         assert {call.op for call in calls} == ops
     return calls
 
@@ -29,6 +30,11 @@ def planned_as_large():
     return mock.patch("halfwide.embedding.calls._ceiling", return_value=2**21)
 
 
+def planned_for_large_tables():
+    """A context in which any host table gets the plan of a large one: early writes, and launches in slices."""
+    return mock.patch.multiple("halfwide.embedding.tuned.configs", TRANSLATED_BYTES=0, DIRECT_PROGRAMS=2)
+
+
 def _weights_after_a_step(case, device, route):
     bags = bag_cases.make_bags(case, device)
     with hw.options(route=route), runs_on(route) as calls, warnings.catch_warnings():
@@ -36,7 +42,7 @@ def _weights_after_a_step(case, device, route):
         verdict = judge_step(bags, case.model, bag_cases.make_passes(case, device))
     assert verdict.fault is None, f"{case} on {route}: {verdict.fault}"
     assert {call.op for call in calls} >= {"embedding_forward", "embedding_update"}
-    return bags.weights
+    return torch.cat([table.flatten() for table in bags.table_weights()])
 
 
 def check_routes_agree(case, device):

@@ -32,8 +32,10 @@ def huge_case(width, optimizer, dtype, repeats=()):
 
 def check_huge_tables(case, device, route):
     """One step of a `huge_case`, spread so that the first table's row 16 and all after it lie past element 2^31."""
-    stride, types = 2**27 // case.tables[0][1] + 1, {"dtype": case.dtype, "out_dtype": case.out_dtype}
-    bags = SpreadBags(case.tables, stride, OPTIMIZERS[case.optimizer], **types, device="meta").to_empty(device=device)
+    stride = 2**27 // case.tables[0][1] + 1
+    arguments = {"dtype": case.dtype, "out_dtype": case.out_dtype, "locations": case.locations, "cache": case.cache}
+    bags = SpreadBags(case.tables, stride, OPTIMIZERS[case.optimizer], **arguments, device="meta")
+    bags.to_empty(device=device)
     for table, moments in zip(bags.table_weights(), bags.table_states(), strict=True):
         for tensor in (table, *moments):
             tensor.uniform_(0.1, 2)

@@ -1,7 +1,8 @@
 """Embedding steps to run. The tests, `check` and `bench` share them, and `bag_verdicts` judges each step."""
 
 import warnings
-from dataclasses import dataclass, fields
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
@@ -9,10 +10,10 @@ from torch import Tensor
 import halfwide as hw
 from halfwide.cli import bag_oracle
 from halfwide.cli.bag_oracle import Batch, Model
-from halfwide.cli.bag_verdicts import Verdict, judge_step
+from halfwide.cli.bag_verdicts import Verdict, judge_pipeline, judge_step
 from halfwide.cli.estimates import GRID
 
-FAMILY = "embedding"  # how reports name the three ops together
+FAMILY = "embedding"  # how reports name its ops together
 
 # Rates are large and decay is strong, so that every term of a formula stands far above the rounding of a BF16 row.
 OPTIMIZERS: dict[str, hw.optim.Optimizer] = {
@@ -53,6 +54,11 @@ class BagCase:
     sparse: bool = False
     steps: int = 2
     resumed: bool = False  # start from random moments and a later step, so that one step shows a whole formula
+    bounds: str = "warn"
+    locations: str | tuple[str, ...] = "device"
+    sets: int = 1  # of the cache, if a table is cached
+    algorithm: str = "lru"
+    cache_dtype: torch.dtype | None = None
 
     def __str__(self) -> str:
         changed = [field.name for field in fields(self)[2:] if getattr(self, field.name) != field.default]
@@ -62,13 +68,29 @@ class BagCase:
         return " ".join(words).replace("torch.", "")
 
     @property
+    def places(self) -> tuple[str, ...]:
+        return (self.locations,) * len(self.tables) if isinstance(self.locations, str) else self.locations
+
+    @property
+    def cache(self) -> hw.Cache | None:
+        settings = hw.Cache(algorithm=self.algorithm, dtype=self.cache_dtype, sets=self.sets)
+        return settings if "cached" in self.places else None
+
+    @property
+    def on_device(self) -> "BagCase":
+        return replace(self, locations="device")
+
+    @property
     def model(self) -> Model:
         features = self.features or range(len(self.tables))
-        return Model(self.tables, features, self.pooling, self.max_gradient, self.stochastic_rounding)
+        lines = tuple(self.cache_dtype if place == "cached" else None for place in self.places)
+        return Model(self.tables, features, self.pooling, self.max_gradient, self.stochastic_rounding, lines)
 
 
 _FP16, _BF16, _INT32 = torch.float16, torch.bfloat16, torch.int32
 _PAIR = (20, 36), (7, 36)
+_TRIO, _MIXED = ((150, 36), (7, 8), (20, 36)), ("cached", "device", "host")
+_PIPELINED_STEPS = 3
 AROUND_A_WAVE = 31, 32, 33, 63, 64, 65
 
 CASES = (
@@ -104,6 +126,10 @@ CASES = (
     BagCase(_PAIR, "rowwise_adagrad", accumulate=True),
     BagCase(((9, 8), (5, 36)), None, features=(0, 1, 0), repeats=(70,)),
     BagCase(_PAIR, None, sparse=True, repeats=(70,)),
+    # Tables in host memory. A batch has more rows than the one set of the cache has ways.
+    BagCase(_PAIR, "adagrad", locations="host"),
+    BagCase(_TRIO, "rowwise_adagrad", bags=4, length=25, dtype=_FP16, weighted=True, locations=_MIXED),
+    BagCase(_TRIO, "adam", bags=4, length=25, out_dtype=_BF16, locations=_MIXED, algorithm="lfu", cache_dtype=_FP16),
     # Empty sizes.
     BagCase(_PAIR, bags=0),
     BagCase(_PAIR, length=0, pooling="mean", weighted=True),
@@ -122,6 +148,10 @@ GPU_CASES = (
     BagCase(((50_000, 64),), "sgd", 300, 250, pooling="none"),
     BagCase(((9000, 320), (80, 32)), "lars", batch_sizes=((3000, 0, 2500), (1, 4000, 77)), length=8),
     BagCase(((40_000, 64), (9, 64)), None, 5000, 8, sparse=True),
+    BagCase(((300_000, 128), (50, 128)), "rowwise_adagrad", 3000, 12, dtype=_FP16, locations="cached", sets=997),
+    BagCase(
+        ((90_000, 160),), "sgd", 9000, 8, dtype=_BF16, repeats=(9000,), locations="cached", sets=500, algorithm="lfu"
+    ),
 )
 
 
@@ -129,6 +159,7 @@ def make_bags(case: BagCase, device: torch.device | str, seed: int = 0) -> hw.nn
     """A module with normal weights, which are the same on every route."""
     names = "features", "pooling", "dtype", "out_dtype", "stochastic_rounding", "max_gradient", "accumulate", "sparse"
     arguments = {name: getattr(case, name) for name in names}
+    arguments |= {"bounds": case.bounds, "locations": case.locations, "cache": case.cache}
     optimizer = OPTIMIZERS[case.optimizer] if isinstance(case.optimizer, str) else case.optimizer
     bags = hw.nn.EmbeddingBags(case.tables, optimizer, seed=seed, device=device, **arguments)
     generator = torch.Generator(device).manual_seed(seed)
@@ -191,16 +222,24 @@ def make_passes(case: BagCase, device: torch.device | str, step: int = 0) -> lis
     return [(batch := make_batch(case, device, seed), make_gradient(case, batch, seed)) for seed in seeds]
 
 
+def _bounds_warnings(case: BagCase) -> AbstractContextManager[None]:
+    return warnings.catch_warnings(action="ignore" if case.faulty else "error", category=hw.BoundsWarning)
+
+
 def verify(case: BagCase, device: torch.device | str, seed: int = 0) -> Verdict:
     """Train on whichever routes the options give, and say what is wrong with the first wrong step, if there is one."""
     bags, verdicts = make_bags(case, device, seed), []
     for step in range(case.steps):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore" if case.faulty else "error", hw.BoundsWarning)
+        with _bounds_warnings(case):
             verdicts.append(judge_step(bags, case.model, make_passes(case, device, seed + step)))
         if verdicts[-1].fault:
             break
         if case.optimizer:
             bags.set_learning_rate(bags.learning_rate * 0.75)
     fault = verdicts[-1].fault and f"step {len(verdicts)}: {verdicts[-1].fault}"
+    # Judging a step flushes the cache, so those steps never evict a dirty line.
+    if not fault and case.cache and case.cache_dtype in (None, case.dtype):
+        twins = make_bags(case, device, seed), make_bags(case.on_device, device, seed)
+        with _bounds_warnings(case):
+            fault = judge_pipeline(*twins, [make_passes(case, device, seed + step) for step in range(_PIPELINED_STEPS)])
     return Verdict([call for verdict in verdicts for call in verdict.calls], max(v.error for v in verdicts), fault)

@@ -26,6 +26,10 @@ class Model(NamedTuple):
     pooling: str = "sum"
     max_gradient: float | None = None
     stochastic_rounding: bool = True
+    line_dtypes: Sequence[torch.dtype | None] = ()  # of each table's cache lines, if any table has its own
+
+    def line_dtype(self, table: int) -> torch.dtype | None:
+        return self.line_dtypes[table] if self.line_dtypes else None
 
 
 class Lookups(NamedTuple):
@@ -39,6 +43,7 @@ class Lookups(NamedTuple):
     places: Tensor  # [bags, width]: where each element is in the flattened output
     skipped: Tensor  # the positions of lookups that read nothing
     bad_indices: int
+    line_dtype: torch.dtype | None
 
 
 def repaired_offsets(batch: Batch) -> Tensor:
@@ -94,12 +99,15 @@ def lookups(model: Model, batch: Batch, table: int) -> Lookups:
         starts, own_bag = _bag_starts(model, batch).to(device)[own_bags], (own_bags.cumsum(0) - 1)[bag[reads]]
     weight = None if batch.per_sample_weights is None else batch.per_sample_weights.detach()[position[reads]].float()
     row, places = index.masked_fill(bad, 0)[reads], starts[:, None] + torch.arange(width, device=device)
-    return Lookups(position[reads], row, own_bag, length, weight, places, position[~reads], int(bad.sum()))
+    skipped, line_dtype = position[~reads], model.line_dtype(table)
+    return Lookups(position[reads], row, own_bag, length, weight, places, skipped, int(bad.sum()), line_dtype)
 
 
-def read_rows(table: Tensor, rows: Tensor) -> Estimate:
-    """Bytes are gathered, since torch can't index every FP8 type on every device."""
-    return exactly(table.detach().view(torch.uint8)[rows].view(table.dtype))
+def read_rows(table: Tensor, rows: Tensor, line_dtype: torch.dtype | None = None) -> Estimate:
+    """A line of another type holds its row rounded to nearest, or a value that the row was rounded from."""
+    # Bytes are gathered, since torch can't index every FP8 type on every device.
+    found = exactly(table.detach().view(torch.uint8)[rows].view(table.dtype))
+    return found if line_dtype in (None, table.dtype) else found.stored(line_dtype).stored(table.dtype, stochastic=True)
 
 
 def _scaled(terms: Estimate, weight: Tensor | None, length: Tensor | None) -> Estimate:
@@ -110,7 +118,8 @@ def _scaled(terms: Estimate, weight: Tensor | None, length: Tensor | None) -> Es
 
 def forward(found: Lookups, table: Tensor) -> Estimate:
     """The output's elements at `found.places`."""
-    return _scaled(read_rows(table, found.row), found.weight, found.length).group_sums(found.bag, len(found.places))
+    terms = _scaled(read_rows(table, found.row, found.line_dtype), found.weight, found.length)
+    return terms.group_sums(found.bag, len(found.places))
 
 
 def _incoming(found: Lookups, gradient: Tensor, max_gradient: float | None) -> Estimate:
@@ -121,7 +130,7 @@ def _incoming(found: Lookups, gradient: Tensor, max_gradient: float | None) -> E
 
 def sample_gradient(found: Lookups, table: Tensor, gradient: Tensor, max_gradient: float | None) -> Estimate:
     """The gradient of the per-sample weights at `found.position`, as a column. `table` is from before the update."""
-    products = _incoming(found, gradient, max_gradient) * read_rows(table, found.row)
+    products = _incoming(found, gradient, max_gradient) * read_rows(table, found.row, found.line_dtype)
     return _scaled(products.row_sums(), None, found.length)
 
 

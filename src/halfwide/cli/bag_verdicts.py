@@ -44,6 +44,10 @@ def train(bags: hw.nn.EmbeddingBags, passes: Passes) -> list[Tensor]:
     return outputs
 
 
+def _same_bits(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    return all(map(torch.equal, map(bits, first), map(bits, second)))
+
+
 def _holds(condition: bool, fault: str) -> _Finding:
     return _Finding(0.0, None if condition else fault)
 
@@ -99,8 +103,11 @@ def _judge_update(
     bags: hw.nn.EmbeddingBags, model: Model, table: int, old: list[Tensor], rows: Tensor, summed: Estimate, step: int
 ) -> Iterator[_Finding]:
     assert bags.optimizer is not None
-    before = (bag_oracle.read_rows(tensor, rows) for tensor in old)
+    line_dtype = model.line_dtype(table)
+    before = bag_oracle.read_rows(old[0], rows, line_dtype), *(bag_oracle.read_rows(tensor, rows) for tensor in old[1:])
     wanted = bag_oracle.update(bags.optimizer, float(bags.learning_rate), step, summed, *before)
+    if line_dtype is not None and line_dtype != old[0].dtype:
+        wanted[0] = wanted[0].stored(line_dtype, model.stochastic_rounding)
     wanted[0] = wanted[0].stored(old[0].dtype, model.stochastic_rounding)
     # Moments first: where they are wrong, so are the weights, and they say more about why.
     names = "the weight", "the first moment", "the second moment"
@@ -158,3 +165,19 @@ def judge_step(bags: hw.nn.EmbeddingBags, model: Model, passes: Passes, tables: 
         findings.append(_holds(int(bags.faults) == faults, f"it counted {int(bags.faults)} faults, not {faults}"))
     fault = next((finding.fault for finding in findings if finding.fault), None)
     return Verdict(calls, max(finding.error for finding in findings), fault)
+
+
+def judge_pipeline(bags: hw.nn.EmbeddingBags, twin: hw.nn.EmbeddingBags, steps: Sequence[Passes]) -> str | None:
+    """Train with each step's batches prefetched a step ahead. Say where the bits part from those of `twin`."""
+    outputs = []
+    for passes, coming in zip([(), *steps], [*steps, ()], strict=True):
+        for batch, _ in coming:
+            bags.prefetch(batch.indices, batch.offsets, batch_sizes=batch.batch_sizes)
+        outputs.append(train(bags, passes))
+    for step, (passes, own) in enumerate(zip(steps, outputs[1:], strict=True), 1):
+        if not _same_bits(own, train(twin, passes)):
+            return f"with prefetching, the output of step {step} is not that of tables on the device"
+    for table in range(len(bags.tables)):
+        if not _same_bits(_state(bags, table), _state(twin, table)):
+            return f"with prefetching, table {table} ends otherwise than it does on the device"
+    return None
