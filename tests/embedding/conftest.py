@@ -15,6 +15,20 @@ TRITON = [
 ]
 
 
+def interpreting_only(count, names, values):
+    """Like `parametrize`, for a test of `bag_backend`. The interpreter is slow, and gets only the first few values."""
+    rows = []
+    for number, value in enumerate(values):
+        own = value if "," in names else (value,)
+        for backend in TORCH + TRITON[number >= count :]:
+            rows.append(pytest.param(*own, *backend.values, marks=backend.marks, id=f"{backend.id}-{value}"))
+    return pytest.mark.parametrize(f"{names},bag_backend", rows, indirect=["bag_backend"])
+
+
+# For a test of `bag_backend` that would take the interpreter long, and show little more there.
+not_interpreted = pytest.mark.parametrize("bag_backend", TORCH + TRITON[1:], indirect=True)
+
+
 @pytest.fixture(autouse=True)
 def _one_thread():
     """While another test has the other cores, each small `index_add_` would wait 20 ms for its threads."""
