@@ -12,13 +12,13 @@ pytest.importorskip("triton")
 import triton
 
 import halfwide as hw
-from tests.amd import bag_cases, expert_cases, gemm_cases, logprob_cases
+from tests.amd import bag_cases, cache_cases, expert_cases, gemm_cases, logprob_cases
 from tests.amd.targets import TARGETS, simulate
 
 pytestmark = pytest.mark.simulator
 
 # A new op joins with a module here. Its `checks_for(target)` names functions that call the op and judge the result.
-FAMILIES = gemm_cases, bag_cases, expert_cases, logprob_cases
+FAMILIES = gemm_cases, bag_cases, cache_cases, expert_cases, logprob_cases
 
 
 def checks_for(target):

@@ -466,6 +466,11 @@ def test_junk_that_is_read_and_dropped_is_no_fault_and_nothing_is_stored_twice()
     assert cell.item() == 228
 
 
+def test_a_barrier_in_a_divergent_branch_is_a_fault():
+    with pytest.raises(Fault, match="only some of a wave's lanes"):
+        run("s_and_saveexec_b64 s[0:1], 1 / s_barrier")
+
+
 @pytest.mark.parametrize("body", ["s_nop 0", "s_barrier"])
 def test_an_endless_loop_is_a_fault(body, monkeypatch):
     monkeypatch.setattr("tests.simulator.workgroup.MOST_STEPS", 100)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tests.simulator.assembly import VCC, Instruction
-from tests.simulator.errors import Unsupported
+from tests.simulator.errors import Fault, Unsupported
 from tests.simulator.instructions.registry import decodes
 from tests.simulator.wave import Step, Stop, Wave
 
@@ -36,7 +36,14 @@ def branch(instruction: Instruction, condition: str | None) -> Step:
 def barrier(instruction: Instruction) -> Step:
     if any(operand.value != -1 for operand in instruction.operands):
         raise Unsupported("a barrier other than the workgroup's")
-    return lambda wave: Stop.BARRIER
+
+    def step(wave: Wave) -> Stop:
+        # Triton's control flow is the same in every lane, so the compiler has moved this into a divergent branch.
+        if wave.active.any() and not wave.active.all():
+            raise Fault("a barrier that only some of a wave's lanes reach")
+        return Stop.BARRIER
+
+    return step
 
 
 @decodes("s_endpgm")
