@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -120,6 +121,19 @@ def test_bench_checks_and_times_embedding_bags(tmp_path, monkeypatch):
 
     monkeypatch.setattr("halfwide.embedding.reference.update", lambda *args: None)
     assert "WRONG" in run("bench", "bags", "--small", "--save", tmp_path / "run.json", status=1).stdout
+
+
+def test_bench_checks_and_times_tables_in_host_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(bag_workloads, "HOSTED", replace(bag_workloads.HOSTED, widths=(8, 8)))
+    printed = run("bench", "cache", "--small", "--save", tmp_path / "run.json").stdout
+    lru, lfu, pipelined, direct = json.loads((tmp_path / "run.json").read_text())["cache"]["rows"]
+    assert [row["right"] for row in (lru, lfu, pipelined, direct)] == [True] * 4
+    assert "embedding_prefetch" in [call["op"] for call in lru["calls"]]
+    assert 0.2 < lru["caches"]["halfwide"]["hit_rate"] < lfu["caches"]["halfwide"]["hit_rate"] < 0.9
+    assert "hit rate" in printed
+
+    monkeypatch.setattr("halfwide.embedding.host.reference._write_back", lambda *args: None)
+    assert "WRONG" in run("bench", "cache", "--small", "--save", tmp_path / "run.json", status=1).stdout
 
 
 def test_rivals_take_turns_in_both_orders():

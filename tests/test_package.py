@@ -27,7 +27,7 @@ MAY_IMPORT = {
     "__init__": {"dispatch", "gemm", "head", "grouped", "embedding", "nn", "optim", "saved_trace"},
     "__main__": {"cli"},
 }
-PAGES = "api", "embeddings", "experts", "fbgemm", "megatron", "routes", "transformers", "tuning"
+PAGES = "api", "embeddings", "experts", "fbgemm", "host", "megatron", "routes", "transformers", "tuning"
 UNIX_ONLY = {"fcntl", "grp", "posix", "pty", "pwd", "resource", "termios", "tty"}
 
 

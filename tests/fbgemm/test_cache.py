@@ -101,6 +101,15 @@ def test_flush_writes_the_lines_and_a_reset_forgets_them():
     assert_equal(module.weights_uvm, torch.cat([first.flatten(), last.flatten()]))
 
 
+def test_the_lines_name_their_rows_through_the_cached_tables():
+    tables = [(5, 4), (9, 4), (7, 4)]
+    module = split(
+        "cpu", tables, locations=("MANAGED_CACHING", "MANAGED", "MANAGED_CACHING"), cache_sets=1, feature_table_map=None
+    )
+    module(torch.tensor([4, 8, 0, 6]), torch.tensor([0, 1, 2, 4]))
+    assert sorted(module.lxu_cache_state[0].tolist()) == [-1] * 29 + [4, 5, 11]
+
+
 def test_the_stores_are_laid_out_as_fbgemms():
     module = SplitTableBatchedEmbeddingBagsCodegen(
         specs(LARGE, "cuda", locations=MIXED), SHARED, device="cpu", optimizer=EmbOptimType.PARTIAL_ROWWISE_ADAM

@@ -76,16 +76,14 @@ def _distinct_keys(workload: Workload, indices: Tensor) -> Tensor:
 
 
 def _hit_rate(bags: Any, workload: Workload, batches: Batches, gradient: Tensor) -> float:
-    """The share of each batch's distinct rows that are cached when it comes. FBGEMM's statistics leave LFU out."""
-    is_ours, hits, rows = isinstance(bags, hw.nn.EmbeddingBags), 0, 0
-    if is_ours:
-        bags.cache_statistics(reset=True)
+    """The share of each batch's distinct rows that are cached when it comes."""
+    hits = rows = 0
     for batch in batches:
-        if not is_ours:
-            keys = _distinct_keys(workload, batch[0])
-            hits, rows = hits + int(torch.isin(keys, bags.lxu_cache_state).sum()), rows + len(keys)
+        keys = _distinct_keys(workload, batch[0])
+        cached = bags.cached_rows() if isinstance(bags, hw.nn.EmbeddingBags) else bags.lxu_cache_state
+        hits, rows = hits + int(torch.isin(keys, cached).sum()), rows + len(keys)
         bags(*batch).backward(gradient)
-    return float(bags.cache_statistics().hit_rate) if is_ours else hits / rows
+    return hits / rows
 
 
 def _dense_model(device: torch.device) -> Callable[[], object]:
@@ -142,6 +140,7 @@ def _describe_cache(
 ) -> dict[str, Any]:
     """LFU remembers a rotation, and its ties then decide what it hits. So new batches follow."""
     if isinstance(bags, hw.nn.EmbeddingBags):
+        bags.cache_statistics(reset=True)  # the floor counts only warm steps
         line_bytes = math.prod(bags.cache_shape or ()) * workload.widths[0] * workload.dtype.itemsize
     else:
         line_bytes = bags.lxu_cache_weights.nbytes
@@ -157,6 +156,16 @@ def _floor(ours: hw.nn.EmbeddingBags, workload: Workload, indices: Tensor, bus: 
         counted = ours.cache_statistics()
         rows = (counted.missed_rows + counted.unplaced_rows) / counted.batches
     return bus and rows * workload.widths[0] * workload.dtype.itemsize / bus / 1e3
+
+
+def _gathers(ours: hw.nn.EmbeddingBags, device: torch.device) -> dict[str, float]:
+    """What the host's memory allows: torch reading as many rows as a step misses, and doing nothing else."""
+    counted, rows = ours.cache_statistics(), ours.get_buffer("host_weights").view(-1, ours.tables[0][1])
+    picks = torch.randint(len(rows), (counted.missed_rows // counted.batches,), device=device)
+    orders = {"at random": picks, "in order": picks.sort().values}
+    return timing.queued_microseconds(
+        {name: functools.partial(rows.index_select, 0, own) for name, own in orders.items()}, device
+    )
 
 
 def _race_pipelines(steps: Steps, dense: Callable[[], object], device: torch.device) -> dict[str, Any]:
@@ -192,6 +201,7 @@ def _measure(name: str, workload: Workload, drawn: Batches, device: torch.device
             row["caches"] = {
                 who: _describe_cache(modules[who], workload, drawn, gradient, memory[who]) for who in modules
             }
+            row["gather_microseconds"] = _gathers(modules[OURS], device)
         if library:  # both kernels draw from one rotation, or the second would find the first one's rows
             steps |= {
                 who: bag_measure.with_kernel(modules[PEER], who == PEER_V2, steps[PEER]) for who in (PEER, PEER_V2)
@@ -227,6 +237,10 @@ def print_report(cache: dict[str, Any]) -> None:
         else "with no peer, as FBGEMM is not installed for this device"
     )
     bag_measure.print_races(f"Tables in host memory, a training step, {peer}", cache["rows"], "step")
+    for row in cache["rows"][:1]:
+        if gathers := row.get("gather_microseconds"):
+            times = ", and ".join(f"{output.microseconds(spent)} {order}" for order, spent in gathers.items())
+            output.console.print(f"torch reads the rows that a step of {row['workload']} misses in {times}.\n")
     output.print_table(
         "Their caches. Memory is the GPU's, beyond the lines and the optimizer's state",
         ["workload", "module", "lines", "hit rate", "on new batches", "memory kept", "at a step's peak"],

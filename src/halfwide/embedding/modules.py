@@ -2,19 +2,19 @@
 
 import contextlib
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from halfwide.dispatch.library import computes, outside_graph
-from halfwide.embedding import batch, calls, gradients, layout, ops, optimizers
+from halfwide.embedding import batch, calls, gradients, homes, layout, ops, optimizers
 from halfwide.embedding import bounds as bounds_checks
 from halfwide.embedding.autograd import Context, LookUp
 from halfwide.embedding.calls import Request
 from halfwide.embedding.host.schedule import Visit
-from halfwide.embedding.host.settings import COUNTER, Cache, CacheStatistics
+from halfwide.embedding.host.settings import COUNTER, Cache, CacheStatistics, CacheTensors
 from halfwide.embedding.optimizers import SGD, Optimizer
 from halfwide.embedding.problem import Host, Inputs, State
 from halfwide.embedding.storage import Storage
@@ -234,15 +234,26 @@ class EmbeddingBags(Storage):
         if self._cache is not None and computes(self._weights, indices):
             self._cache.prefetch(inputs, request, stream)
 
-    def cache_counters(self, reset: bool = False) -> Tensor:
-        """The numbers of `cache_statistics` as a tensor, which needs no wait for the device."""
+    @contextlib.contextmanager
+    def _settled_cache(self) -> Iterator[CacheTensors]:
         if self._cache is None:
             raise RuntimeError("the module has no cache, as no table has the location 'cached'")
         self._cache.launch_waiting()
         with self._cache.turn():
-            counters = self._cache.tensors.counters.clone()
+            yield self._cache.tensors
+
+    def cached_rows(self) -> Tensor:
+        """[sets, ways]: the row in each line, numbered through the cached tables, or -1."""
+        with self._settled_cache() as cache:
+            rows = homes.find(layout.decode(self._layout), self._directory, cache.tags.view(-1), None)
+            return rows.number.view(cache.tags.shape)
+
+    def cache_counters(self, reset: bool = False) -> Tensor:
+        """The numbers of `cache_statistics` as a tensor, which needs no wait for the device."""
+        with self._settled_cache() as cache:
+            counters = cache.counters.clone()
             if reset:
-                self._cache.tensors.counters.zero_()
+                cache.counters.zero_()
         return counters
 
     def cache_statistics(self, reset: bool = False) -> CacheStatistics:

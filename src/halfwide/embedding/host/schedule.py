@@ -124,7 +124,8 @@ class Schedule:
             ):
                 if tensor is not None:
                     tensor.record_stream(stream)
-        with torch.cuda.stream(stream), self._turn_to_read(inputs.host, inputs.directory, prefetch.request):
+        in_stream = contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
+        with in_stream, self._turn_to_read(inputs.host, inputs.directory, prefetch.request):
             held, prefetch.hold = self._next_batch()
             calls.prefetch(inputs._replace(held=held), prefetch.request)
 

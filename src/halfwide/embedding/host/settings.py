@@ -12,7 +12,7 @@ from halfwide.embedding.optimizers import check_number
 from halfwide.hardware import Hardware
 
 ALGORITHMS = ("lru", "lfu")
-MAX_LINES = 2**31 - 2**16  # their numbers are 32-bit
+MAX_LINES = 10**9  # a batch may move each twice, and moves are counted in 32 bits
 # A line's score is its priority above its key, so that no two in a set are equal.
 KEY_BITS = 40
 MAX_PRIORITY = 2**22 - 1

@@ -45,6 +45,11 @@ class CachedTables(PlacedTables):
         sets, ways = self.cache_shape
         return torch.empty(sets * ways, self.max_D_cache, dtype=self._line_type or self._storage.dtype, device="meta")
 
+    @property
+    def lxu_cache_state(self) -> Tensor:
+        """A copy of the row in each line, or -1."""
+        return self.steps.new_zeros(1) if self.cache_shape is None else self.cached_rows()
+
     def prefetch(  # type: ignore[override]
         self,
         indices: Tensor,
