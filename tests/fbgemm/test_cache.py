@@ -103,9 +103,7 @@ def test_flush_writes_the_lines_and_a_reset_forgets_them():
 
 def test_the_lines_name_their_rows_through_the_cached_tables():
     tables = [(5, 4), (9, 4), (7, 4)]
-    module = split(
-        "cpu", tables, locations=("MANAGED_CACHING", "MANAGED", "MANAGED_CACHING"), cache_sets=1, feature_table_map=None
-    )
+    module = split("cpu", tables, None, locations=("MANAGED_CACHING", "MANAGED", "MANAGED_CACHING"), cache_sets=1)
     module(torch.tensor([4, 8, 0, 6]), torch.tensor([0, 1, 2, 4]))
     assert sorted(module.lxu_cache_state[0].tolist()) == [-1] * 29 + [4, 5, 11]
 

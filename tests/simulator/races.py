@@ -1,5 +1,6 @@
 """Finding bytes that one wave writes and another touches, with no barrier between the two."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,14 @@ class Access(NamedTuple):
     wave: int
     addresses: np.ndarray
     size: int
-    writes: bool
+    stored: np.ndarray | None  # [lanes, bytes], or None for a load
+
+
+def _stores_agree(accesses: list[Access]) -> bool:
+    """Whether each byte is only ever given one value, as when several waves set a flag."""
+    stores = [access for access in accesses if access.stored is not None]
+    pairs = [(own.addresses[:, None] + np.arange(own.size) << 8 | own.stored).ravel() for own in stores]
+    return bool(np.diff(np.unique(np.concatenate(pairs)) >> 8).all())
 
 
 class AccessLog:
@@ -19,17 +27,18 @@ class AccessLog:
         self._memory = memory
         self._accesses: list[Access] = []
 
-    def record(self, wave: int, addresses: np.ndarray, size: int, writes: bool) -> None:
+    def record(self, wave: int, addresses: np.ndarray, size: int, stored: np.ndarray | None = None) -> None:
         if len(addresses):
-            self._accesses.append(Access(wave, addresses, size, writes))
+            self._accesses.append(Access(wave, addresses, size, stored))
 
     def end_interval(self) -> str | None:
         """Forget the accesses, and describe a conflict among them if there is one."""
         accesses, self._accesses = self._accesses, []
-        writers = {access.wave for access in accesses if access.writes}
+        writers = {access.wave for access in accesses if access.stored is not None}
         if not writers:
             return None
-        owners, addresses, sizes, stores = zip(*accesses, strict=True)
+        owners, addresses, sizes, data = zip(*accesses, strict=True)
+        stores, agree = [stored is not None for stored in data], functools.cache(lambda: _stores_agree(accesses))
         starts = np.concatenate(addresses)
         order, counts = np.argsort(starts), [len(lanes) for lanes in addresses]
         waves, lengths, writes = (np.repeat(column, counts)[order] for column in (owners, sizes, stores))
@@ -40,7 +49,7 @@ class AccessLog:
             # An access overlaps a store if, of the stores that start before it ends, one ends after it starts.
             reach = np.concatenate([[0], np.maximum.accumulate(ends[own])])
             clashes = (reach[np.searchsorted(starts[own], ends)] > starts) & (waves != writer)
-            if clashes.any():
+            if (clashes & ~writes).any() or (clashes.any() and not agree()):
                 first = clashes.argmax()
                 return (
                     f"wave {waves[first]} {'writes' if writes[first] else 'reads'} {self._memory} at {starts[first]:#x}"

@@ -466,6 +466,13 @@ def test_junk_that_is_read_and_dropped_is_no_fault_and_nothing_is_stored_twice()
     assert cell.item() == 228
 
 
+def test_waves_may_set_one_flag_and_take_turns_by_an_atomic():
+    cells = counting(2)
+    turn = "v_mov_b32_e32 v2, s100 / global_atomic_swap v0, v2, s[0:1] offset:4"
+    run_on(cells, f"global_store_dword v0, v1, s[0:1] / {turn}", waves=2, v0=0, v1=7)
+    assert cells.tolist() == [7, 1]
+
+
 def test_a_barrier_in_a_divergent_branch_is_a_fault():
     with pytest.raises(Fault, match="only some of a wave's lanes"):
         run("s_and_saveexec_b64 s[0:1], 1 / s_barrier")

@@ -177,6 +177,6 @@ def load(instruction: Instruction, narrow: str | None) -> Step:
     def step(wave: Wave) -> None:
         address = (read_base(wave) + read_offset(wave) + immediate) & -min(size, 4)  # the low bits are ignored
         write(wave, int.from_bytes(wave.memory.read_scalar(address, size), "little", signed=extends_sign))
-        wave.memory.log.record(wave.number, np.array([address]), size, writes=False)
+        wave.memory.log.record(wave.number, np.array([address]), size)
 
     return step

@@ -62,13 +62,13 @@ def load(
     """Load in `lanes`. The others get zeros."""
     data, addresses = np.zeros((wave.lanes, size), np.uint8), addresses[lanes]
     data[lanes] = memory.read(addresses, size)
-    memory.log.record(wave.number, addresses, size, writes=False)
+    memory.log.record(wave.number, addresses, size)
     return data
 
 
 def store(
     wave: Wave, memory: GlobalMemory | LocalMemory, addresses: np.ndarray, lanes: np.ndarray, data: np.ndarray
 ) -> None:
-    addresses = addresses[lanes]
-    memory.write(addresses, data[lanes])
-    memory.log.record(wave.number, addresses, data.shape[1], writes=True)
+    addresses, data = addresses[lanes], data[lanes]
+    memory.write(addresses, data)
+    memory.log.record(wave.number, addresses, data.shape[1], data)
