@@ -102,6 +102,16 @@ def test_a_second_prefetch_is_launched_behind_the_first_one_s_forward(bag_device
     assert bags.cache_statistics().batches == 3
 
 
+def test_a_loader_may_refill_its_buffers_once_prefetch_returns(device):
+    bags, offsets = cached(device, sets=4), torch.tensor([0, BLOCK], device=device)
+    indices = torch.arange(BLOCK, device=device)
+    for _ in range(2):
+        bags.prefetch(indices, offsets)
+        indices += BLOCK
+    rows = bags.cached_rows()
+    assert sorted(rows[rows >= 0].tolist()) == list(range(2 * BLOCK))
+
+
 def test_a_stray_prefetch_does_not_put_the_pipeline_out_of_step(device):
     bags, offsets = cached(device), torch.tensor([0, BLOCK], device=device)
     stray, *batches = torch.arange(3 * BLOCK, device=device).split(BLOCK)

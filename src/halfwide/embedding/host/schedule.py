@@ -41,7 +41,8 @@ class Visit(NamedTuple):
 
 @dataclass(eq=False)
 class _Prefetch:
-    inputs: Inputs
+    given: Tensor  # the caller's indices, by which a forward pass knows its prefetch
+    inputs: Inputs  # with copies, since a loader may refill its buffers before the side stream has read them
     request: Request
     stream: torch.cuda.Stream | None
     ready: torch.cuda.Event | None
@@ -115,13 +116,8 @@ class Schedule:
         inputs, stream = prefetch.inputs, prefetch.stream
         if stream is not None and prefetch.ready is not None:
             stream.wait_event(prefetch.ready)
-            for tensor in (
-                inputs.indices,
-                inputs.offsets,
-                inputs.directory,
-                inputs.host and inputs.host.seed,
-                *self.tensors,
-            ):
+            seed = inputs.host and inputs.host.seed
+            for tensor in (inputs.indices, inputs.offsets, inputs.directory, seed, *self.tensors):
                 if tensor is not None:
                     tensor.record_stream(stream)
         in_stream = contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
@@ -134,7 +130,8 @@ class Schedule:
         with self._lock:
             if len(self._waiting) >= MAX_WAITING:
                 raise RuntimeError(f"{MAX_WAITING} prefetched batches already wait for their forward pass")
-            prefetch = _Prefetch(inputs, request, None, None)
+            copies = inputs._replace(indices=inputs.indices.clone(), offsets=inputs.offsets.clone())
+            prefetch = _Prefetch(inputs.indices, copies, request, None, None)
             if self._device.type == "cuda":
                 prefetch.stream = stream or self._side
                 prefetch.ready = torch.cuda.current_stream(self._device).record_event()
@@ -149,7 +146,7 @@ class Schedule:
 
     def _take(self, indices: Tensor) -> Hold | None:
         """The prefetch of these very indices, or else the oldest. Those that it passes will never be asked for."""
-        known = [(own.inputs.indices.data_ptr(), own.inputs.indices.numel()) for own in self._waiting]
+        known = [(own.given.data_ptr(), own.given.numel()) for own in self._waiting]
         wanted = indices.data_ptr(), indices.numel()
         for _ in range(known.index(wanted) if wanted in known else 0):
             self._waiting.popleft()
