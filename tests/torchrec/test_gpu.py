@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
+from tests.support.ranks import joined
 from tests.torchrec.models import (
     CACHED,
     TRAINING_OPS,
@@ -20,7 +21,6 @@ from tests.torchrec.models import (
     train_in_pipeline,
     weights,
 )
-from tests.torchrec.ranks import joined
 
 pytestmark = [pytest.mark.torchrec, pytest.mark.usefixtures("stock_torch")]
 

@@ -13,9 +13,9 @@ import pytest
 import torch
 
 import halfwide as hw
+from tests.support.ranks import joined
 from tests.torchrec import models
 from tests.torchrec.models import CACHED, Setup, Table, batch, build, tables_of, train
-from tests.torchrec.ranks import joined
 
 pytestmark = [pytest.mark.torchrec, pytest.mark.usefixtures("stock_torch")]
 
