@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from halfwide.dispatch.buffers import make_allocator
 from halfwide.dispatch.launcher import ceil_div
 from halfwide.embedding.batch import Batch
-from halfwide.embedding.layout import block_of
+from halfwide.embedding.layout import Geometry, block_of
 from halfwide.embedding.problem import Host, Inputs, Problem, cache_of
 from halfwide.embedding.tuned import configs
 from halfwide.embedding.tuned.configs import CacheConfig
@@ -47,26 +47,88 @@ def _mover(kernel: Any, problem: Problem, config: CacheConfig, **fixed: Any) -> 
     return launcher(kernel, problem, config.threads, PITCH=problem.layout.line_width, **sizes, **fixed)
 
 
+class _Grain(NamedTuple):
+    """How keys fall into the regions that order the sweep, and into the pages that it marks for early writes."""
+
+    shift: int
+    regions: int
+    page_shift: int
+    page_mask: int  # -1 without early writes; past one mark for each lookup, pages share them
+
+
+def _grain(problem: Problem, config: CacheConfig) -> _Grain:
+    keys, row_bytes = problem.layout.no_key, problem.layout.line_width * problem.dtype.itemsize
+    shift = max(0, keys.bit_length() - (problem.most_lookups // LOOKUPS_PER_REGION).bit_length() + 1)
+    page_shift = (configs.PAGE_BYTES // row_bytes).bit_length() - 1
+    pages = min(block_of((keys >> page_shift) + 1), problem.most_lookups) if config.writes_early else 0
+    return _Grain(shift, (keys >> shift) + 1, page_shift, pages - 1)
+
+
+class _Scratch(NamedTuple):
+    # The missing rows, chained to their sets.
+    links: Tensor
+    offered_counts: Tensor | None
+    chained_sets: Tensor
+    tally: Tensor
+    pages: Tensor | None
+    # The moves as they are listed, and then in order.
+    move_keys: Tensor
+    move_lines: Tensor
+    spans: Tensor
+    slots: Tensor
+    staging: Tensor
+
+
+def _make_scratch(problem: Problem, shape: Geometry, grain: _Grain, lookups: int) -> _Scratch:
+    from halfwide.embedding.kernels.admit import REGIONS
+
+    def new(count: int, dtype: torch.dtype = torch.int32) -> Tensor:
+        return torch.empty(count, dtype=dtype, device=problem.device)
+
+    width, fetches = problem.layout.line_width, min(lookups, shape.lines)  # at most, and as many writes
+    counts = ceil_div(REGIONS.value + grain.regions, 4) * 4  # the marks that follow stay aligned
+    zeros = new(counts + grain.page_mask + 1).zero_()
+    return _Scratch(
+        links=new(lookups),
+        offered_counts=new(lookups) if shape.algorithm == "lfu" else None,
+        chained_sets=new(min(lookups, shape.sets)),
+        tally=zeros,
+        pages=zeros[counts:] if grain.page_mask >= 0 else None,
+        move_keys=new(2 * fetches, problem.layout.key_dtype),
+        move_lines=new(2 * fetches),
+        spans=new(2 * fetches, torch.int64),
+        slots=new(2 * fetches),
+        staging=new(min(fetches, STAGED_BYTES * lookups // (width * problem.dtype.itemsize)) * width, problem.dtype),
+    )
+
+
 def build_prefetch(problem: Problem, config: CacheConfig) -> Callable[[Inputs, Batch, Tensor | None], None]:
     from halfwide.embedding.kernels import admit, traffic
 
-    layout, shape, new = problem.layout, problem.layout.cache, make_allocator(problem.device)
+    shape, grain, compiled = problem.layout.cache, _grain(problem, config), False
     assert shape is not None
     list_keys, sort = make_key_lister(problem), make_sort(problem, config.sort)
-    shift = max(0, layout.no_key.bit_length() - (problem.most_lookups // LOOKUPS_PER_REGION).bit_length() + 1)
-    regions, brief = (layout.no_key >> shift) + 1, functools.partial(launcher, problem=problem, brief=True)
-    row_bytes, compiled = layout.line_width * problem.dtype.itemsize, False
-    page_shift = (configs.PAGE_BYTES // row_bytes).bit_length() - 1
-    # Past one mark for each lookup, pages share them.
-    marks = min(block_of((layout.no_key >> page_shift) + 1), problem.most_lookups) if config.writes_early else 0
-    counts = ceil_div(admit.REGIONS.value + regions, 4) * 4  # the marks that follow stay aligned
-    paging: dict[str, Any] = {"page_shift": page_shift, "page_mask": marks - 1}
-    count_lookups = brief(admit.count_lookups, threads=KEYS, KEYS=KEYS)
-    probe = brief(admit.probe_rows, threads=KEYS, KEYS=KEYS, **paging)
-    choose = launcher(admit.admit_rows, problem, configs.wave_size(problem), shift=shift, SETS=config.sets, **paging)
-    start = brief(traffic.start_regions, threads=512, regions=regions, BLOCK=4096)
-    order = brief(traffic.order_moves, threads=MOVES // 2, shift=shift, MOVES=MOVES)
+    sizes: dict[str, Any] = grain._asdict()
+    brief: Callable[..., Launch] = functools.partial(launcher, problem=problem, brief=True, **sizes)
+    count_lookups, probe = (
+        brief(kernel, threads=KEYS, KEYS=KEYS) for kernel in (admit.count_lookups, admit.probe_rows)
+    )
+    choose = launcher(admit.admit_rows, problem, configs.wave_size(problem), SETS=config.sets, **sizes)
+    start = brief(traffic.start_regions, threads=512, BLOCK=4096)
+    order = brief(traffic.order_moves, threads=MOVES // 2, MOVES=MOVES)
     evict, exchange = (_mover(kernel, problem, config) for kernel in (traffic.evict_rows, traffic.exchange_rows))
+
+    def carry_out(host: Host, directory: Tensor, keys: Tensor, own: _Scratch, held: int | None, batches: int) -> None:
+        """Admit the chained rows, and move them."""
+        cache, moves, listed = cache_of(host), own.slots.numel(), (own.move_keys, own.move_lines)
+        lines = cache.tags, cache.dirty, cache.stamps, cache.line_counts, cache.heads, cache.clock
+        choose(ceil_div(own.chained_sets.numel(), config.sets), keys, *own[:5], *listed, *lines, held, moves // 2)
+        start(1, own.tally, cache.clock, cache.counters, batches)
+        order(ceil_div(moves, MOVES), *listed, own.tally, own.spans, own.slots, directory)
+        sweep, tiles = (host.weights, cache.lines, own.staging, own.spans, own.slots), ceil_div(moves, config.rows)
+        seed, capacity = host.seed if problem.stochastic else None, own.staging.numel() // problem.layout.line_width
+        evict(min(tiles, config.evicting), *sweep, cache.dirty, *listed, own.tally, seed, capacity)
+        exchange(min(tiles, config.sweeping), *sweep, own.tally, capacity)
 
     def prefetch(inputs: Inputs, batch: Batch, keys: Tensor | None) -> None:
         """All scratch comes before the first change, so running out of memory leaves the cache whole."""
@@ -74,35 +136,15 @@ def build_prefetch(problem: Problem, config: CacheConfig) -> Callable[[Inputs, B
         host, cache, directory, lookups = inputs.host, cache_of(inputs.host), inputs.directory, batch.lookups
         assert host is not None
         keys = sort(list_keys(inputs, batch))[0] if keys is None else keys
-        most, chains = min(lookups, shape.lines), min(lookups, shape.sets)
-        capacity = min(most, STAGED_BYTES * lookups // row_bytes)
-        tally = torch.zeros(counts + marks, dtype=torch.int32, device=problem.device)
-        links, chained_sets = new((lookups,), (1,), torch.int32), new((chains,), (1,), torch.int32)
-        offered_counts = None if cache.row_counts is None else new((lookups,), (1,), torch.int32)
-        move_keys, move_lines, spans, slots = (
-            new((2 * most,), (1,), dtype) for dtype in (layout.key_dtype, torch.int32, torch.int64, torch.int32)
-        )
-        staging = new((capacity * layout.line_width,), (1,), problem.dtype)
-
-        chaining = keys, links, offered_counts, chained_sets, tally, tally[counts:] if marks else None
-        sweep, tiles = (host.weights, cache.lines, staging, spans, slots), ceil_div(2 * most, config.rows)
-        seed = host.seed if problem.stochastic else None
-
-        def carry_out(batches: int) -> None:
-            lines = cache.tags, cache.dirty, cache.stamps, cache.line_counts, cache.heads, cache.clock
-            choose(ceil_div(chains, config.sets), *chaining, move_keys, move_lines, *lines, inputs.held, most)
-            start(1, tally, cache.clock, cache.counters, batches)
-            order(ceil_div(2 * most, MOVES), move_keys, move_lines, tally, spans, slots, directory)
-            evict(min(tiles, config.evicting), *sweep, cache.dirty, move_keys, move_lines, tally, seed, capacity)
-            exchange(min(tiles, config.sweeping), *sweep, tally, capacity)
-
+        own = _make_scratch(problem, shape, grain, lookups)
         if lookups and not compiled:  # on an empty tally, so that no slow compiler comes between a tag and its row
-            carry_out(0)
+            carry_out(host, directory, keys, own, inputs.held, 0)
             compiled = True
         if cache.row_counts is not None:
             count_lookups(ceil_div(lookups, KEYS), keys, cache.row_counts, directory, lookups)
-        probe(ceil_div(lookups, KEYS), *chaining, cache.tags, *cache[3:], directory, lookups)
-        carry_out(1)
+        books = cache.tags, cache.stamps, cache.line_counts, cache.row_counts, cache.heads, cache.clock, cache.counters
+        probe(ceil_div(lookups, KEYS), keys, *own[:5], *books, directory, lookups)
+        carry_out(host, directory, keys, own, inputs.held, 1)
 
     return prefetch
 
