@@ -19,8 +19,10 @@ class Picked(NamedTuple):
 
 
 def pick(mask: Tensor) -> Picked:
-    if mask.is_cpu or not len(mask):
-        at = mask.nonzero()[:, 0] if mask.is_cpu else mask.long()
+    if not len(mask):  # `argmax` would refuse it
+        return Picked(mask.long(), mask)
+    if mask.is_cpu:
+        at = mask.nonzero()[:, 0]
         return Picked(at, mask[at])
     return Picked(torch.where(mask, torch.arange(len(mask), device=mask.device), mask.byte().argmax()), mask)
 

@@ -4,6 +4,7 @@ It takes the lookups one width at a time.
 """
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -59,20 +60,27 @@ def _spare(by_bag: Tensor) -> Tensor:
     return torch.cat([by_bag, by_bag.new_zeros(1)])
 
 
-def list_keys(layout: Layout, inputs: Inputs, batch: Batch, faults: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Each lookup's key, and the repaired offsets."""
+class Listed(NamedTuple):
+    keys: Tensor  # of each lookup
+    bag: Tensor  # of each lookup
+    offsets: Tensor  # repaired
+    entries: Tensor  # this and the next as `_bags` gives them
+    starts: Tensor
+
+
+def list_keys(layout: Layout, inputs: Inputs, batch: Batch, faults: Tensor | None) -> Listed:
     directory, indices = inputs.directory, inputs.indices.long()
     offsets = inputs.offsets.clamp(0, batch.lookups).cummax(0).values.int()
     offsets[-1:].fill_(batch.lookups)
     bag = _bag_of_lookups(offsets, batch)
-    entries = _bags(layout, batch, directory)[0]
+    entries, starts = _bags(layout, batch, directory)
     first_key, rows = (directory[FIELD[name]][_spare(entries)[bag]] for name in ("first_key", "rows"))
     wanted = (bag >= 0) & (indices != -1)
     bad = wanted & ((indices < 0) | (indices >= rows))
     keys = torch.where(wanted & (rows > 0), first_key + torch.where(bad, 0, indices), layout.no_key)
     if faults is not None:
         faults += bad.sum() + (offsets != inputs.offsets).sum()
-    return keys.to(layout.key_dtype), offsets
+    return Listed(keys.to(layout.key_dtype), bag, offsets, entries, starts)
 
 
 def forward(
@@ -84,11 +92,12 @@ def forward(
     bring_in: Callable[[Tensor], None] | None,
 ) -> Result:
     weights, directory, cache = inputs.weights, inputs.directory, inputs.host.cache if inputs.host else None
-    keys, offsets = list_keys(layout, inputs, batch, faults)
+    keys, bag, offsets, entries, starts = list_keys(layout, inputs, batch, faults)
+    if training or bring_in is not None:
+        sorted_keys, order = keys.sort(stable=True)
     if bring_in is not None:
-        bring_in(keys.sort().values)
-    bag, lengths = _bag_of_lookups(offsets, batch), offsets.diff().clamp(min=1)
-    entries, starts = _bags(layout, batch, directory)
+        bring_in(sorted_keys)
+    lengths = offsets.diff().clamp(min=1)
     rows = homes.find(layout, directory, keys, cache)
     if cache is not None:
         cache.counters[COUNTER["unplaced_lookups"]] += ((rows.number >= 0) & (rows.line < 0)).sum()
@@ -117,7 +126,6 @@ def forward(
     if layout.pooling == "mean":
         scales = (1.0 if scales is None else scales) / _spare(lengths)[bag].float().clamp(min=1)
     rate = None if inputs.learning_rate is None else inputs.learning_rate.clone()
-    sorted_keys, order = keys.sort(stable=True)
     return Result(out, Lookups(sorted_keys, order, sources.to(batch.source_dtype), scales, rate), keys, offsets)
 
 

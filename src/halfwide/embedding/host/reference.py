@@ -69,7 +69,7 @@ def prefetch(problem: Problem, inputs: Inputs, batch: Batch, keys: Tensor | None
     """`keys` are sorted, if the caller has them."""
     layout, host, cache = problem.layout, inputs.host, cache_of(inputs.host)
     assert host is not None
-    keys = (reference.list_keys(layout, inputs, batch, None)[0].sort().values if keys is None else keys).long()
+    keys = (reference.list_keys(layout, inputs, batch, None).keys.sort().values if keys is None else keys).long()
     rows, now = homes.find(layout, inputs.directory, keys, cache), 2 * (cache.clock + 1)
     heads = (rows.number >= 0) & (keys.diff(prepend=keys[:1] - 1) != 0)
     hits, misses = heads & (rows.line >= 0), heads & (rows.line < 0)
