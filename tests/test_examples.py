@@ -20,15 +20,6 @@ def outline(report):
     return {name: outline(part) for name, part in report.items()} if isinstance(report, dict) else type(report)
 
 
-@pytest.fixture
-def one_thread():
-    """Beside other tests, threads that wait for each other at every small product take several times as long."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.mark.usefixtures("one_thread")
 def test_the_gap_is_measured_and_plotted(tmp_path):
     arguments = ["--sequences", "2", "--length", "3", "--device", "cpu", "--out", str(tmp_path / "gap")]

@@ -14,18 +14,10 @@ from typer.testing import CliRunner
 from examples.movielens import __main__ as example
 from examples.movielens import data, model, training
 
-pytestmark = pytest.mark.usefixtures("stock_torch")
+pytestmark = pytest.mark.usefixtures("stock_torch", "one_thread")
 
 ROOT = Path(__file__).parent.parent
 HALF = "FP16, BF16 gradients, cache"
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
 
 
 def made_up(folder, flipped=()):

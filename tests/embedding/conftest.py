@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 import halfwide as hw
 from tests.conftest import Backend
@@ -30,12 +29,8 @@ not_interpreted = pytest.mark.parametrize("bag_backend", TORCH + TRITON[1:], ind
 
 
 @pytest.fixture(autouse=True)
-def _one_thread():
-    """While another test has the other cores, each small `index_add_` would wait 20 ms for its threads."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+def _one_thread(one_thread):
+    """For every test of a folder whose conftest has this name."""
 
 
 @pytest.fixture(params=TORCH + TRITON)

@@ -135,7 +135,7 @@ def _inputs(passes: Passes) -> list[Tensor]:
 def judge_step(bags: hw.nn.EmbeddingBags, model: Model, passes: Passes, tables: Sequence[int] | None = None) -> Verdict:
     """Train for one step and judge `tables`, or all of them. Each judged table is copied first."""
     old = {table: [tensor.clone() for tensor in _state(bags, table)] for table in tables or range(len(model.tables))}
-    inputs = [bits(tensor).clone() for tensor in _inputs(passes)]
+    inputs = [tensor.detach().clone() for tensor in _inputs(passes)]
     steps = int(bags.steps)
     faults = int(bags.faults) + sum(int((bag_oracle.repaired_offsets(b) != b.offsets).sum()) for b, _ in passes)
     for tensor in (_parameter(bags), *_inputs(passes)):
@@ -146,7 +146,7 @@ def judge_step(bags: hw.nn.EmbeddingBags, model: Model, passes: Passes, tables: 
     for (_, gradient), output in zip(passes, outputs, strict=True):
         if (output.shape, output.dtype) != (gradient.shape, gradient.dtype):
             return Verdict(calls, torch.nan, f"the output is {tuple(output.shape)} {output.dtype}")
-    findings = [_holds(all(map(torch.equal, inputs, map(bits, _inputs(passes)))), "it wrote to the caller's tensors")]
+    findings = [_holds(_same_bits(inputs, _inputs(passes)), "it wrote to the caller's tensors")]
     for table, state in old.items():
         found = [(bag_oracle.lookups(model, batch, table), gradient) for batch, gradient in passes]
         faults += sum(lookups.bad_indices for lookups, _ in found)

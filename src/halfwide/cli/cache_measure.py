@@ -57,7 +57,7 @@ def _theirs(library: Any, workload: Workload, variant: Variant, device: torch.de
 
 @contextlib.contextmanager
 def _memory(found: dict[str, int], name: str, device: torch.device) -> Iterator[None]:
-    """Note how much the block leaves allocated on the GPU, and the most that it held beyond that."""
+    """Note how much the block leaves allocated on the GPU, and the most that it held."""
     if device.type != "cuda":
         yield
         return
