@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import halfwide as hw
+from halfwide.cli.judging import relative_error
 from halfwide.gemm import autograd
-from halfwide.gemm.reference import relative_error
 from tests.support.checks import TorchCalls, rand, runs_on
 
 FORMS = {

@@ -3,14 +3,15 @@ import json
 import pytest
 
 import halfwide as hw
-from halfwide.cli import expert_workloads, timing
+from halfwide.cli import timing
+from halfwide.cli.grouped import workloads
 from tests.support.commands import run
 
 
 @pytest.fixture(autouse=True)
 def one_workload(monkeypatch):
     for table in ("TRAINING", "DECODING"):
-        monkeypatch.setattr(expert_workloads, table, dict([next(iter(getattr(expert_workloads, table).items()))]))
+        monkeypatch.setattr(workloads, table, dict([next(iter(getattr(workloads, table).items()))]))
     monkeypatch.setattr(timing, "device_microseconds", lambda rivals, *args, **kwargs: dict.fromkeys(rivals, 1.0))
 
 
@@ -44,7 +45,7 @@ def test_the_loss_is_checked_and_reported(tmp_path, monkeypatch):
 
 
 def test_the_loads_are_uneven():
-    sizes = expert_workloads.uneven_sizes(expert_workloads.Workload(32, 32768, 64, 64))
+    sizes = workloads.uneven_sizes(workloads.Workload(32, 32768, 64, 64))
     assert [expert for expert, size in enumerate(sizes) if not size] == [15, 31]
     assert max(sizes) > 5 * min(filter(None, sizes))
     assert sum(sizes) == pytest.approx(32768, rel=0.01)

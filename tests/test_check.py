@@ -4,7 +4,10 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli import bag_cases, cases, expert_cases, logprob_cases
+from halfwide.cli.embedding import cases as bag_cases
+from halfwide.cli.gemm import cases
+from halfwide.cli.grouped import cases as expert_cases
+from halfwide.cli.head import cases as logprob_cases
 from halfwide.embedding import reference
 from halfwide.gemm import widen
 from tests.support.commands import run, run_json

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli import bag_workloads, timing
+from halfwide.cli import timing
+from halfwide.cli.embedding import workloads
 from tests.support.commands import run, run_json
 
 SAVED_HEAD = Path(__file__).parent / "data" / "head-v1.pt"
@@ -108,7 +109,7 @@ def test_bench_fails_on_a_wrong_result(tmp_path, monkeypatch):
 
 
 def test_bench_checks_and_times_embedding_bags(tmp_path, monkeypatch):
-    monkeypatch.setattr(bag_workloads, "WORKLOADS", {"small batch": bag_workloads.WORKLOADS["small batch"]})
+    monkeypatch.setattr(workloads, "WORKLOADS", {"small batch": workloads.WORKLOADS["small batch"]})
     printed = run("bench", "bags", "--small", "--save", tmp_path / "run.json").stdout
     report = json.loads((tmp_path / "run.json").read_text())
     (row,) = report["bags"]["rows"]
@@ -124,7 +125,7 @@ def test_bench_checks_and_times_embedding_bags(tmp_path, monkeypatch):
 
 
 def test_bench_checks_and_times_tables_in_host_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(bag_workloads, "HOSTED", replace(bag_workloads.HOSTED, widths=(8, 8)))
+    monkeypatch.setattr(workloads, "HOSTED", replace(workloads.HOSTED, widths=(8, 8)))
     printed = run("bench", "cache", "--small", "--save", tmp_path / "run.json").stdout
     lru, lfu, pipelined, direct = json.loads((tmp_path / "run.json").read_text())["cache"]["rows"]
     assert [row["right"] for row in (lru, lfu, pipelined, direct)] == [True] * 4

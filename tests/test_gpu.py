@@ -8,12 +8,12 @@ import torch
 
 import halfwide as hw
 from halfwide import hardware
-from halfwide.cli import cases
-from halfwide.cli.cases import Case
+from halfwide.cli.gemm import cases
+from halfwide.cli.gemm.cases import Case
+from halfwide.cli.judging import relative_error
 from halfwide.dispatch import descriptors
 from halfwide.gemm import configs, tiled, tiles
 from halfwide.gemm.problem import Request
-from halfwide.gemm.reference import relative_error
 from tests.support.checks import check_case, rand, runs_on
 
 pytestmark = pytest.mark.gpu

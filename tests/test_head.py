@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import halfwide as hw
-from halfwide.gemm.reference import relative_error
+from halfwide.cli.judging import relative_error
 from tests.support.checks import rand, runs_on
 
 BF16 = torch.bfloat16

@@ -6,9 +6,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import halfwide as hw
-from halfwide.cli import cases
-from halfwide.cli.cases import CASES, Case
-from halfwide.gemm.reference import relative_error
+from halfwide.cli.gemm import cases
+from halfwide.cli.gemm.cases import CASES, Case
+from halfwide.cli.judging import relative_error
 from tests.support.checks import check_case, rand, runs_on
 
 HALVES = [torch.float16, torch.bfloat16]

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli.cases import Case
 from halfwide.cli.explain import explain_linear
+from halfwide.cli.gemm.cases import Case
 from halfwide.dispatch import plans, toolchain
 from halfwide.gemm.blas import probe_out_dtype
 from tests.support.checks import check_case, rand

@@ -107,7 +107,7 @@ def test_the_users_table_outranks_the_shipped_one_and_off_drops_both(tmp_path, m
 
 
 def test_every_entry_of_the_shipped_table_takes_effect():
-    from halfwide.cli import cases, workloads
+    from halfwide.cli.gemm import cases, workloads
 
     card, applied = hardware.from_target("sm_90"), set()
     entries = tables.read(tables.SHIPPED / "sm_90-132.json", card)["mm"]

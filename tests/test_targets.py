@@ -12,8 +12,8 @@ from triton.runtime import driver
 
 import halfwide as hw
 from halfwide import hardware
-from halfwide.cli import cases
-from halfwide.cli.cases import Case
+from halfwide.cli.gemm import cases
+from halfwide.cli.gemm.cases import Case
 from halfwide.dispatch.toolchain import probe_triton, refuse_triton
 from halfwide.gemm import tiled, tiles
 from halfwide.gemm.problem import Request

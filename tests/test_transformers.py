@@ -10,7 +10,7 @@ from peft import LoraConfig, TrainableTokensConfig, get_peft_model
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import halfwide as hw
-from halfwide.gemm.reference import relative_error
+from halfwide.cli.judging import relative_error
 from halfwide.integrations.transformers import check_fp32_head, use_fp32_head
 from tests.support.checks import TorchCalls, runs_on
 from tests.support.models import tiny_model

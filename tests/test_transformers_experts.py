@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import halfwide as hw
-from halfwide.gemm.reference import relative_error
+from halfwide.cli.judging import relative_error
 from halfwide.integrations.transformers import head, register_experts, use_experts, use_fp32_head
 from tests.support.checks import TorchCalls, no_waiting, runs_on
 from tests.support.models import tiny_model

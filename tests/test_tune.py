@@ -9,8 +9,9 @@ import torch
 
 import halfwide as hw
 from halfwide import hardware, saved_trace
-from halfwide.cli import cases, search, timing
-from halfwide.cli.cases import Case
+from halfwide.cli import timing
+from halfwide.cli.gemm import cases, search
+from halfwide.cli.gemm.cases import Case
 from halfwide.dispatch import plans, tables
 from halfwide.gemm import blas, tiled
 from halfwide.gemm.records import tuning_key

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli import cases
-from halfwide.cli.cases import Case
+from halfwide.cli.gemm import cases
+from halfwide.cli.gemm.cases import Case
 from halfwide.gemm import widen
 from tests.support.checks import TorchCalls, check_case, rand, runs_on
 from tests.support.vendor import stand_in_vendor

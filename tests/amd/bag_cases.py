@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 from triton.runtime import driver
 
-from halfwide.cli.bag_cases import AROUND_A_WAVE, BagCase
+from halfwide.cli.embedding.cases import AROUND_A_WAVE, BagCase
 from tests.amd.targets import tensor_accesses
 from tests.support.bags import check_ragged_bags, check_routes_agree, planned_as_large
 from tests.support.huge_bags import check_huge_tables, huge_case

@@ -12,9 +12,9 @@ import torch
 from triton.runtime import driver
 
 from halfwide import hardware
-from halfwide.cli import expert_cases
-from halfwide.cli.expert_cases import add_wgrad, dgrad, forward, wgrad
-from halfwide.cli.expert_operands import ExpertCase, Operands, make
+from halfwide.cli.grouped import cases
+from halfwide.cli.grouped.cases import add_wgrad, dgrad, forward, wgrad
+from halfwide.cli.grouped.operands import ExpertCase, Operands, make
 from halfwide.gemm.configs import PRECISE_CHUNK, has_registers
 from halfwide.gemm.tiles import Config, tiles_for
 from tests.amd.targets import TARGETS, simulate, tensor_accesses
@@ -59,7 +59,7 @@ def shared_cases(target: str) -> list[ExpertCase]:
         form = replace(case, sizes=(0,) * len(case.sizes), tokens=None, infected=())
         return owners.setdefault(form, TARGETS[len(owners) % len(TARGETS)])
 
-    return [case for case in expert_cases.CASES if case.rows * case.n * case.k <= LONG and owner(case) == target]
+    return [case for case in cases.CASES if case.rows * case.n * case.k <= LONG and owner(case) == target]
 
 
 def simulated(case: ExpertCase, operands: Operands, target: str) -> tuple[Config, list[Launch]]:

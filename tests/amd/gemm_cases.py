@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 import torch
 
 from halfwide import hardware
-from halfwide.cli import cases
-from halfwide.cli.cases import Case
+from halfwide.cli.gemm import cases
+from halfwide.cli.gemm.cases import Case
 from halfwide.gemm import configs
 from halfwide.gemm.tiles import Config, tiles_for
 from tests.support.checks import check_case

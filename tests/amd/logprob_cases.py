@@ -11,8 +11,8 @@ import torch
 from triton.runtime import driver
 
 from halfwide import hardware
-from halfwide.cli.logprob_cases import ALIGNED, ENTROPY, ODD, features, logprobs, statistics
-from halfwide.cli.logprob_operands import LogprobCase, make
+from halfwide.cli.head.cases import ALIGNED, ENTROPY, ODD, features, logprobs, statistics
+from halfwide.cli.head.operands import LogprobCase, make
 from halfwide.gemm.problem import DECODE_ROWS
 from halfwide.gemm.tiles import tiles_for
 from tests.amd.targets import TARGETS, tensor_accesses

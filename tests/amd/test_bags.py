@@ -9,7 +9,7 @@ pytest.importorskip("triton")
 import torch
 
 from halfwide import hardware
-from halfwide.cli.bag_cases import OPTIMIZERS, BagCase
+from halfwide.cli.embedding.cases import OPTIMIZERS, BagCase
 from halfwide.embedding.layout import KERNEL_TYPES
 from halfwide.embedding.optimizers import MOMENTS, rule_of
 from tests.amd.bag_cases import HUGE, SMALL

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli import bag_cases
-from halfwide.cli.bag_cases import BagCase
+from halfwide.cli.embedding import cases
+from halfwide.cli.embedding.cases import BagCase
 from tests.embedding.conftest import interpreting_only
 from tests.support.bags import planned_for_large_tables
 from tests.support.cache_machine import (
@@ -75,7 +75,7 @@ def test_host_tables_without_a_cache(locations):
     check_script(replace(CASES["widths"], locations=locations), make_script(0, 80), "cpu", "torch")
 
 
-@pytest.mark.parametrize("optimizer", bag_cases.OPTIMIZERS)
+@pytest.mark.parametrize("optimizer", cases.OPTIMIZERS)
 def test_every_optimizer_on_64_ways(optimizer):
     case = BagCase(MANY_WIDTHS, optimizer, 4, 14, dtype=BF16, max_gradient=1.5, locations=MIXED)
     with hw.options(target="gfx942", route="torch"):
@@ -104,7 +104,7 @@ def test_a_backward_long_after_its_lines_were_given_up(device):
 def test_the_routes_can_share_a_cache(op, kernel_backend):
     script, case = script_of("train prefetch forward prefetch backward flush train"), replace(PLAIN, weighted=True)
     with hw.options(avoid={f"embedding_{op}": "triton"}), hw.trace() as calls:
-        modules = (bag_cases.make_bags(own, kernel_backend.device) for own in (case, case.on_device))
+        modules = (cases.make_bags(own, kernel_backend.device) for own in (case, case.on_device))
         assert_same_sights(script, *(Player(bags, case).play(script) for bags in modules))
     assert {call.op for call in calls if call.route == "torch"} == {f"embedding_{op}"}
 
@@ -117,7 +117,7 @@ def test_flushing_or_looking_changes_no_later_number(dtype, cache_dtype, algorit
     script = script_of("train read train") + make_script(algorithm, 6 if bag_backend.target else 150, work | looks)
     blind = [move for move in script if move.name not in looks]
     with runs_on(bag_backend.route):
-        looking, unseen = (Player(bag_cases.make_bags(case, bag_backend.device), case).play(s) for s in (script, blind))
+        looking, unseen = (Player(cases.make_bags(case, bag_backend.device), case).play(s) for s in (script, blind))
     kept = [seen for move, seen in zip(script, looking, strict=False) if move.name not in looks]
     assert_same_sights(blind, [*kept, looking[-1]], unseen)
 

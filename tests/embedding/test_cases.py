@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli import bag_cases
-from halfwide.cli.bag_cases import OPTIMIZERS, BagCase
+from halfwide.cli.embedding import cases
+from halfwide.cli.embedding.cases import OPTIMIZERS, BagCase
 from halfwide.embedding.tuned.configs import MAX_WINDOW
 from tests.support.bags import check_bag_case, check_routes_agree, planned_as_large
 
@@ -16,7 +16,7 @@ TYPES = torch.float32, torch.float16, torch.bfloat16
 WIDTHS = 36, 160, 320
 
 
-@pytest.mark.parametrize("case", [case for case in bag_cases.CASES if case.dtype in TYPES], ids=str)
+@pytest.mark.parametrize("case", [case for case in cases.CASES if case.dtype in TYPES], ids=str)
 def test_case(case, bag_backend):
     # The interpreter is slow, and gets its second steps in other tests.
     check_bag_case(replace(case, steps=1) if bag_backend.target else case, bag_backend.device, bag_backend.route)
@@ -32,7 +32,7 @@ def test_the_plan_of_a_large_batch(kernel_backend):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("route", ["triton", "torch"])
-@pytest.mark.parametrize("case", bag_cases.GPU_CASES, ids=str)
+@pytest.mark.parametrize("case", cases.GPU_CASES, ids=str)
 def test_large_case(case, route):
     with hw.options(route=route):
         check_bag_case(case, "cuda", route)

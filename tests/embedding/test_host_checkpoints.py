@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli import bag_cases
-from halfwide.cli.bag_cases import BagCase
+from halfwide.cli.embedding import cases
+from halfwide.cli.embedding.cases import BagCase
 from tests.support.bags import changed, state_bits, train_on_ones, train_steps
 from tests.support.cache_machine import contents, pickled, same_bits, saved_tables
 from tests.support.cache_model import lines_of
@@ -24,7 +24,7 @@ CASE = BagCase(((90, 8), (9, 4), (70, 8)), "rowwise_adam", length=6, dtype=torch
 
 def trained(device, case=CASE, seed=0):
     """Its cache has dirty lines."""
-    bags = bag_cases.make_bags(case, device, seed)
+    bags = cases.make_bags(case, device, seed)
     train_steps(bags, case, range(seed, seed + 2))
     return bags
 
@@ -89,7 +89,7 @@ def test_a_load_that_brings_no_weights_loses_no_update(device):
 
 
 def test_weights_alone_load_across_placements_and_optimizers():
-    saved, bags = trained("cpu"), bag_cases.make_bags(replace(CASE, optimizer="sgd", locations="cached"), "cpu")
+    saved, bags = trained("cpu"), cases.make_bags(replace(CASE, optimizer="sgd", locations="cached"), "cpu")
     bags.load_state_dict(saved.state_dict(), strict=False)
     assert same_bits(bags.table_weights(), saved.table_weights())
 

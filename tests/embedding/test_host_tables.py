@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli import bag_cases
-from halfwide.cli.bag_cases import BagCase
-from halfwide.cli.bag_verdicts import train
+from halfwide.cli.embedding import cases
+from halfwide.cli.embedding.cases import BagCase
+from halfwide.cli.embedding.verdicts import train
 from halfwide.dispatch import plans
 from halfwide.embedding.host import memory
 from tests.embedding.conftest import interpreting_only
@@ -28,7 +28,7 @@ CASE = BagCase(TABLES, "rowwise_adagrad", 4, 6, dtype=torch.float16, locations=(
 
 
 def twins(device, case=CASE):
-    return bag_cases.make_bags(case, device), bag_cases.make_bags(case.on_device, device)
+    return cases.make_bags(case, device), cases.make_bags(case.on_device, device)
 
 
 def default_route(device):
@@ -94,7 +94,7 @@ def test_the_settings_are_frozen():
     ids=["floats", "a list", "a matrix", "too few offsets", "another device"],
 )
 def test_a_refused_batch_takes_no_place_in_the_queue(spoil, error, locations):
-    bags, inputs = bag_cases.make_bags(replace(CASE, locations=locations), "cpu"), bag_cases.make_batch(CASE, "cpu")[:2]
+    bags, inputs = cases.make_bags(replace(CASE, locations=locations), "cpu"), cases.make_batch(CASE, "cpu")[:2]
     with pytest.raises(error):
         bags.prefetch(*spoil(*inputs))
     bags.prefetch(*inputs)
@@ -107,7 +107,7 @@ def test_without_a_cache_its_calls_do_nothing(locations):
     bags = hw.nn.EmbeddingBags(TABLES, locations=locations)
     with hw.trace() as calls:
         for _ in range(101):
-            bags.prefetch(*bag_cases.make_batch(CASE, "cpu")[:2])
+            bags.prefetch(*cases.make_batch(CASE, "cpu")[:2])
         bags.flush()
         bags.reset_cache_states()
     assert (calls, bags.cache_shape, bags.locations) == ([], None, (locations,) * 4)
@@ -127,7 +127,7 @@ def test_without_a_cache_its_calls_do_nothing(locations):
     ids=["no host rows", "no bags", "no lookups", "no rows"],
 )
 def test_empty_sizes(case, bag_device):
-    assert bag_cases.verify(replace(case, steps=1), bag_device).fault is None
+    assert cases.verify(replace(case, steps=1), bag_device).fault is None
 
 
 def test_running_out_of_host_memory_names_the_amount(device):
@@ -168,7 +168,7 @@ def test_explain_plans_for_a_gpu_that_is_not_here():
 
 def test_explaining_touches_no_line():
     bags, _ = twins("cpu")
-    assert hw.explain(bags, *bag_cases.make_batch(CASE, "cpu")[:2]).op == "embedding_forward"
+    assert hw.explain(bags, *cases.make_batch(CASE, "cpu")[:2]).op == "embedding_forward"
     assert bags.cache_statistics().batches == 0
 
 
@@ -181,7 +181,7 @@ def test_a_compiled_model_trains_as_the_eager_one(locations, device):
 
     torch._dynamo.reset()
     modules = twins(device, replace(CASE, locations=locations))
-    batches = [bag_cases.make_batch(CASE, device, seed)[:2] for seed in range(4)]
+    batches = [cases.make_batch(CASE, device, seed)[:2] for seed in range(4)]
     for bags, run in zip(modules, (torch.compile(step, backend="aot_eager"), step), strict=True):
         with runs_on(default_route(device)):
             bags.prefetch(*batches[0])
@@ -199,9 +199,9 @@ def test_changing_batches_and_holds_compile_nothing_new(target):
 
     binaries, outputs = [], []
     with stand_in_gpu(target) as gpu, runs_on("triton"):
-        bags = bag_cases.make_bags(CASE, "cpu")
+        bags = cases.make_bags(CASE, "cpu")
         for step in range(40):
-            batch = bag_cases.make_batch(replace(CASE, bags=1 + step, length=3 + step % 4), "cpu")
+            batch = cases.make_batch(replace(CASE, bags=1 + step, length=3 + step % 4), "cpu")
             bags.prefetch(*batch[:2])
             outputs.append(bags(*batch[:2]))
             if step % 3 == 0:
@@ -216,7 +216,7 @@ def test_a_module_is_freed_without_the_cycle_collector(device):
     """Pinned memory is scarce, and the collector doesn't know its size."""
     bags, _ = twins(device)
     train_steps(bags, CASE, range(2))
-    bags.prefetch(*bag_cases.make_batch(CASE, device)[:2])
+    bags.prefetch(*cases.make_batch(CASE, device)[:2])
     kept = [weakref.ref(owner) for owner in (bags, bags.host_weights, bags._cache.tensors.lines)]
     gc.disable()
     try:
@@ -236,7 +236,7 @@ def test_host_tables_take_no_gpu_memory_and_go_with_their_module():
     size = 2**29
     case = BagCase(((size // 512, 128),), "adagrad", locations="cached")
     small = replace(case, tables=((9, 128),))
-    train_steps(bag_cases.make_bags(small, "cuda"), small, [0])  # the libraries load here
+    train_steps(cases.make_bags(small, "cuda"), small, [0])  # the libraries load here
     torch.cuda.reset_peak_memory_stats()
     on_gpu, on_host = torch.cuda.memory_allocated(), resident_bytes()
     bags = hw.nn.EmbeddingBags(case.tables, hw.optim.Adagrad(), locations="cached", cache=hw.Cache(0.01), device="cuda")
@@ -255,7 +255,7 @@ def test_host_tables_take_no_gpu_memory_and_go_with_their_module():
 @pytest.mark.parametrize("route", ["triton", "torch"])
 def test_nothing_waits_for_the_device(route):
     bags, _ = twins("cuda")
-    steps = [bag_cases.make_passes(CASE, "cuda", step) for step in range(3)]
+    steps = [cases.make_passes(CASE, "cuda", step) for step in range(3)]
     with hw.options(route=route), runs_on(route), no_waiting():
         for passes in steps[:2]:
             bags.prefetch(*passes[0][0][:2])
@@ -273,7 +273,7 @@ def test_nothing_waits_for_the_device(route):
 @pytest.mark.parametrize("prefetches", [False, True])
 def test_a_graph_replays_a_whole_step_between_eager_ones(prefetches):
     graphed, twin = twins("cuda")
-    passes = bag_cases.make_passes(CASE, "cuda")
+    passes = cases.make_passes(CASE, "cuda")
     graph, stream, (indices, offsets) = torch.cuda.CUDAGraph(), torch.cuda.Stream(), passes[0][0][:2]
 
     def step(bags):
@@ -289,7 +289,7 @@ def test_a_graph_replays_a_whole_step_between_eager_ones(prefetches):
         with torch.cuda.graph(graph, stream=stream):
             output = step(graphed)
         for number in range(1, 12):
-            indices.copy_(bag_cases.make_batch(CASE, "cuda", number).indices)
+            indices.copy_(cases.make_batch(CASE, "cuda", number).indices)
             if number % 4:
                 graph.replay()
                 assert same_bits(output, step(twin))
@@ -306,7 +306,7 @@ def test_a_graph_replays_a_whole_step_between_eager_ones(prefetches):
 def test_a_prefetch_that_outlives_its_module_writes_to_no_other_tensor():
     bags, _ = twins("cuda")
     train_steps(bags, CASE, [0])
-    side, inputs, state = torch.cuda.Stream(), bag_cases.make_batch(CASE, "cuda", 5)[:2], bags.state_dict()
+    side, inputs, state = torch.cuda.Stream(), cases.make_batch(CASE, "cuda", 5)[:2], bags.state_dict()
     shapes = [(tensor.shape, tensor.dtype) for tensor in bags._cache.tensors if tensor is not None]
     for stall in (0, 10**9):  # the first compiles
         with torch.cuda.stream(side):
@@ -324,7 +324,7 @@ def test_a_prefetch_that_outlives_its_module_writes_to_no_other_tensor():
 def test_mixed_precisions_repeat_bit_for_bit():
     """Their numbers show which rows got a line, so that must not depend on which program comes first."""
     case = BagCase(((300_000, 36),), "sgd", 9000, 8, locations="cached", sets=1000, cache_dtype=torch.bfloat16)
-    modules = [bag_cases.make_bags(case, "cuda") for _ in range(2)]
+    modules = [cases.make_bags(case, "cuda") for _ in range(2)]
     with runs_on("triton"):
         assert same_bits(*([train_steps(bags, case, range(6)), *contents(bags)] for bags in modules))
     assert modules[0].cache_statistics() == modules[1].cache_statistics()

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli import bag_cases
-from halfwide.cli.bag_cases import BagCase
-from halfwide.cli.bag_verdicts import judge_step
+from halfwide.cli.embedding import cases
+from halfwide.cli.embedding.cases import BagCase
+from halfwide.cli.embedding.verdicts import judge_step
 from tests.support.bags import changed, counting_bags, planned_as_large, state_bits
 from tests.support.huge_bags import check_huge_tables, huge_case
 
@@ -38,7 +38,7 @@ FORMS = {
 def test_another_form_of_input_after_the_usual_one(form, bag_device):
     """The usual call comes first, so that a plan or a kernel that is wrongly reused shows."""
     case = BagCase(((20, 36), (20, 36)), weighted=True)
-    bags, ((batch, gradient),) = bag_cases.make_bags(case, bag_device), bag_cases.make_passes(case, bag_device)
+    bags, ((batch, gradient),) = cases.make_bags(case, bag_device), cases.make_passes(case, bag_device)
     assert judge_step(bags, case.model, [(batch, gradient)]).fault is None
     tensors = zip(FORMS[form], (*batch[:3], gradient), strict=True)
     indices, offsets, weights, gradient = (reform(tensor.detach()) for reform, tensor in tensors)
@@ -48,10 +48,10 @@ def test_another_form_of_input_after_the_usual_one(form, bag_device):
 
 def test_sizes_change_from_call_to_call(bag_device):
     """Triton specialises on integers that are 1 or a multiple of 16, so those come first."""
-    bags = bag_cases.make_bags(BagCase(((20, 36),), "rowwise_adagrad"), bag_device)
+    bags = cases.make_bags(BagCase(((20, 36),), "rowwise_adagrad"), bag_device)
     for count, length in [(1, 1), (16, 1), (3, 1), (0, 0), (16, 3), (1, 5), (5, 0), (7, 9), (2, 1)]:
         case = BagCase(((20, 36),), bags=count, length=length)
-        assert judge_step(bags, case.model, bag_cases.make_passes(case, bag_device)).fault is None, case
+        assert judge_step(bags, case.model, cases.make_passes(case, bag_device)).fault is None, case
 
 
 @pytest.mark.parametrize(("width", "optimizer"), [(160, "adagrad"), (1, "rowwise_adagrad")], ids=["elements", "rows"])

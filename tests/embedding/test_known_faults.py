@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import halfwide as hw
-from halfwide.cli import bag_cases
-from halfwide.cli.bag_cases import BagCase
+from halfwide.cli.embedding import cases
+from halfwide.cli.embedding.cases import BagCase
 from tests.support.bags import check_bag_case, column, counting_bags, look_up, rows, train_on_ones
 
 
@@ -36,7 +36,7 @@ def test_a_repeated_row_gets_one_update(bag_device):
 def test_widths_of_1_and_over_2048_in_one_module(bag_device):
     """torchrec#1495 and #1125"""
     case = BagCase(tuple((5, width) for width in (1, 3, 6, 130, 2052)), bags=1)
-    bags = bag_cases.make_bags(case, bag_device)
+    bags = cases.make_bags(case, bag_device)
     for table in bags.table_weights():
         table.mul_(16).round_()  # whole numbers add up to the same in any order
     tables = [table.clone().requires_grad_() for table in bags.table_weights()]
@@ -69,7 +69,7 @@ def test_per_sample_weights_get_their_gradient(pooling, gradient, bag_device):
     assert weights.grad.tolist() == gradient
 
 
-@pytest.mark.parametrize("repeats", bag_cases.AROUND_A_WAVE)
+@pytest.mark.parametrize("repeats", cases.AROUND_A_WAVE)
 def test_a_row_that_repeats_about_as_often_as_a_wave_has_lanes(repeats, bag_backend):
     """FBGEMM#5696. Here the run starts the sorted lookups; in the shared cases such runs follow each other."""
     case = BagCase(((20, 36),), "rowwise_adagrad", length=1, repeats=(repeats,), steps=1)

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli import bag_cases
-from halfwide.cli.bag_cases import OPTIMIZERS, BagCase
+from halfwide.cli.embedding import cases
+from halfwide.cli.embedding.cases import OPTIMIZERS, BagCase
 from halfwide.embedding import reference
 from halfwide.embedding.host import reference as cache_reference
 
@@ -22,7 +22,7 @@ def fault_with(monkeypatch, case, plant):
         plant(lambda state, gradient, rule: stock(layout, state, directory, gradient, rule), state, gradient, rule)
 
     monkeypatch.setattr(reference, "update", update)
-    return bag_cases.verify(case, "cpu").fault
+    return cases.verify(case, "cpu").fault
 
 
 def loses_a_lookup(update, state, gradient, rule):
@@ -99,7 +99,7 @@ def test_each_hyperparameter_shows_when_it_is_one_percent_off(name, setting, mon
         return output
 
     monkeypatch.setattr(hw.nn.EmbeddingBags, "forward", forward)
-    assert "where float64 gives" in bag_cases.verify(BagCase(PAIR, name, steps=1, resumed=True), "cpu").fault
+    assert "where float64 gives" in cases.verify(BagCase(PAIR, name, steps=1, resumed=True), "cpu").fault
 
 
 def test_a_wrong_output_sample_gradient_and_fault_count_are_found(monkeypatch):
@@ -119,7 +119,7 @@ def test_a_wrong_output_sample_gradient_and_fault_count_are_found(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(reference, name, plant)
             patch.setattr("halfwide.dispatch.plans.cache", {})
-            assert finding in bag_cases.verify(case, "cpu").fault
+            assert finding in cases.verify(case, "cpu").fault
 
 
 def test_an_update_that_an_eviction_loses_is_found(monkeypatch):
@@ -130,5 +130,5 @@ def test_an_update_that_an_eviction_loses_is_found(monkeypatch):
         prefetch(problem, inputs, *args)
 
     monkeypatch.setattr(cache_reference, "prefetch", forgetful)
-    case = next(case for case in bag_cases.CASES if case.cache and not case.cache_dtype)
-    assert "with prefetching" in bag_cases.verify(case, "cpu").fault
+    case = next(case for case in cases.CASES if case.cache and not case.cache_dtype)
+    assert "with prefetching" in cases.verify(case, "cpu").fault

@@ -5,10 +5,10 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from halfwide.cli import bag_cases
-from halfwide.cli.bag_cases import OPTIMIZERS, BagCase
-from halfwide.cli.bag_oracle import Batch
-from halfwide.cli.bag_verdicts import judge_step
+from halfwide.cli.embedding import cases as bag_cases
+from halfwide.cli.embedding.cases import OPTIMIZERS, BagCase
+from halfwide.cli.embedding.oracle import Batch
+from halfwide.cli.embedding.verdicts import judge_step
 from tests.support.checks import runs_on
 
 TYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli import bag_cases
-from halfwide.cli.bag_cases import BagCase
+from halfwide.cli.embedding import cases
+from halfwide.cli.embedding.cases import BagCase
 from tests.support.bags import check_bag_case, counting_bags, look_up, rows
 
 OPS = "embedding_forward", "embedding_sample_grad", "embedding_update"
@@ -37,7 +37,7 @@ def test_fp8_tables_fall_back_to_torch_and_say_why(kernel_backend):
 @pytest.mark.parametrize("options", [{"strict": True}, {"route": "triton"}], ids=str)
 def test_fp8_tables_raise_where_falling_back_is_forbidden(options, kernel_backend):
     with hw.options(**options), pytest.raises(hw.RouteError, match="float8_e4m3fn"):
-        bag_cases.verify(FP8, kernel_backend.device)
+        cases.verify(FP8, kernel_backend.device)
 
 
 @pytest.mark.parametrize("avoided", OPS)
@@ -45,7 +45,7 @@ def test_one_op_can_leave_the_kernels_while_the_others_stay(avoided, kernel_back
     """So each route must read what the other's forward pass wrote."""
     case = BagCase(((9, 36), (0, 36), (5, 36)), pooling="mean", weighted=True, faulty=True, repeats=(40,), steps=1)
     with hw.options(avoid={avoided: "triton"}):
-        verdict = bag_cases.verify(case, kernel_backend.device)
+        verdict = cases.verify(case, kernel_backend.device)
     assert verdict.fault is None
     assert {call.op: call.route for call in verdict.calls} == dict.fromkeys(OPS, "triton") | {avoided: "torch"}
 

@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 
 import halfwide as hw
-from halfwide.cli import bag_cases
-from halfwide.cli.bag_cases import OPTIMIZERS, BagCase
-from halfwide.cli.bag_verdicts import bits, judge_step, train
+from halfwide.cli.embedding import cases
+from halfwide.cli.embedding.cases import OPTIMIZERS, BagCase
+from halfwide.cli.embedding.verdicts import judge_step, train
+from halfwide.cli.judging import bits
 from tests.support.bags import changed, column, counting_bags, look_up, rows, state_bits, train_on_ones, train_steps
 
 PAIR = (20, 36), (7, 36)
@@ -64,19 +65,19 @@ def test_two_forward_passes_make_two_updates_each_at_its_own_rate(bag_device):
 
 def test_a_replaced_optimizer_takes_effect(bag_device):
     case = BagCase(PAIR, "adam")
-    bags = bag_cases.make_bags(case, bag_device)
+    bags = cases.make_bags(case, bag_device)
     train_steps(bags, case, [0])
     bags.optimizer = replace(bags.optimizer, beta1=0.5, eps=0.3, weight_decay=0.4)
-    assert judge_step(bags, case.model, bag_cases.make_passes(case, bag_device)).fault is None
+    assert judge_step(bags, case.model, cases.make_passes(case, bag_device)).fault is None
 
 
 @pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "sgd"])
 def test_a_zero_row_with_a_zero_gradient_and_no_eps_stays_zero(name, bag_device):
     optimizer = OPTIMIZERS[name] if name == "lars" else replace(OPTIMIZERS[name], eps=0)
     case = BagCase(PAIR, optimizer)
-    bags = bag_cases.make_bags(case, bag_device)
+    bags = cases.make_bags(case, bag_device)
     bags.weights.zero_()
-    train(bags, [(batch, gradient.zero_()) for batch, gradient in bag_cases.make_passes(case, bag_device)])
+    train(bags, [(batch, gradient.zero_()) for batch, gradient in cases.make_passes(case, bag_device)])
     assert not any(tensor.any() for tensor in (bags.weights, *bags.table_states()[0]))
 
 
@@ -103,7 +104,7 @@ def test_reruns_have_the_same_bits_with_hot_rows(dtype, bag_backend, bag_device)
     results = []
     for threads in (1, 2) if bag_device == "cpu" else (1,) * 10:
         torch.set_num_threads(threads)
-        bags, passes = bag_cases.make_bags(case, bag_device), bag_cases.make_passes(case, bag_device)
+        bags, passes = cases.make_bags(case, bag_device), cases.make_passes(case, bag_device)
         (output,) = train(bags, passes)
         extras = {"output": output, "sample gradient": passes[0][0].per_sample_weights.grad}
         results.append(state_bits(bags) | {name: bits(tensor) for name, tensor in extras.items()})
@@ -114,7 +115,7 @@ def through_a_file(bags, case):
     file = io.BytesIO()
     torch.save(bags.state_dict(), file)
     file.seek(0)
-    fresh = bag_cases.make_bags(case, bags.weights.device, seed=99)
+    fresh = cases.make_bags(case, bags.weights.device, seed=99)
     fresh.load_state_dict(torch.load(file))
     return fresh
 
@@ -127,7 +128,7 @@ def through_a_file(bags, case):
 def test_resuming_equals_not_stopping(resume, bag_device):
     """Adam needs the step count, and FP16 the seed."""
     case = BagCase(PAIR, "adam", dtype=torch.float16)
-    bags = bag_cases.make_bags(case, bag_device)
+    bags = cases.make_bags(case, bag_device)
     train_steps(bags, case, [0])
     bags.set_learning_rate(0.07)
     resumed = resume(bags, case)
@@ -139,8 +140,8 @@ def test_resuming_equals_not_stopping(resume, bag_device):
 def test_accumulated_batches_may_differ_in_size_and_in_having_weights(bag_device):
     case = BagCase(PAIR, "adam", pooling="mean", max_gradient=0.5, accumulate=True)
     shapes = replace(case, bags=2), replace(case, weighted=True, repeats=(70,)), replace(case, bags=0)
-    passes = [bag_cases.make_passes(shape, bag_device)[0] for shape in shapes]
-    assert judge_step(bag_cases.make_bags(case, bag_device), case.model, passes).fault is None
+    passes = [cases.make_passes(shape, bag_device)[0] for shape in shapes]
+    assert judge_step(cases.make_bags(case, bag_device), case.model, passes).fault is None
 
 
 def test_accumulation_keeps_its_own_copies_and_applies_them_once(bag_device):

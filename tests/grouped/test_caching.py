@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from halfwide.cli.expert_cases import ALIGNED, FEW, OPS, add_wgrad, forward
-from halfwide.cli.expert_operands import make, run
+from halfwide.cli.grouped.cases import ALIGNED, FEW, OPS, add_wgrad, forward
+from halfwide.cli.grouped.operands import make, run
 from halfwide.dispatch import plans
 from tests.support.experts import check_operands
 

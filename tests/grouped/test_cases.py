@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from halfwide import hardware
-from halfwide.cli import expert_cases
-from halfwide.cli.expert_cases import ALIGNED, ODD, UNEVEN, add_wgrad, dgrad, forward, wgrad
+from halfwide.cli.grouped import cases
+from halfwide.cli.grouped.cases import ALIGNED, ODD, UNEVEN, add_wgrad, dgrad, forward, wgrad
 from halfwide.dispatch.routes import RouteError
 from tests.support.experts import check_expert_case
 
@@ -13,19 +13,19 @@ from tests.support.experts import check_expert_case
 def check(case, device, route):
     if route == "blas" and case.precise:
         with pytest.raises(RouteError, match="precise"):
-            expert_cases.verify_on(route, case, device)
+            cases.verify_on(route, case, device)
     else:
         check_expert_case(case, device, route)
 
 
-@pytest.mark.parametrize("case", expert_cases.CASES, ids=str)
+@pytest.mark.parametrize("case", cases.CASES, ids=str)
 def test_case(case, expert_backend):
     check(case, expert_backend.device, expert_backend.route)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("route", ["triton", "blas", "torch"])
-@pytest.mark.parametrize("case", expert_cases.GPU_CASES, ids=str)
+@pytest.mark.parametrize("case", cases.GPU_CASES, ids=str)
 def test_large_case(case, route):
     check(case, "cuda", route)
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from halfwide.cli import expert_cases, expert_oracle
-from halfwide.cli.expert_cases import add_wgrad, forward, wgrad
-from halfwide.cli.expert_operands import make, run
+from halfwide.cli.grouped import cases, oracle
+from halfwide.cli.grouped.cases import add_wgrad, forward, wgrad
+from halfwide.cli.grouped.operands import make, run
 
 PRODUCT = forward((5, 0, 8), 24, 40, 20, fp32=True, bias=torch.float32, infected=(1,))
 GRADIENT = add_wgrad((5, 0, 3000), 24, 40, 3010, storage="reversed")
@@ -39,9 +39,9 @@ FAULTS = {
 
 @pytest.mark.parametrize(("case", "fault", "finding"), FAULTS.values(), ids=FAULTS)
 def test_a_planted_fault_is_found(case, fault, finding, monkeypatch):
-    assert expert_cases.verify(case, "cpu").fault is None
-    monkeypatch.setattr(expert_oracle, "run", lambda case, operands: (run(case, operands), fault(operands))[0])
-    assert finding in expert_cases.verify(case, "cpu").fault
+    assert cases.verify(case, "cpu").fault is None
+    monkeypatch.setattr(oracle, "run", lambda case, operands: (run(case, operands), fault(operands))[0])
+    assert finding in cases.verify(case, "cpu").fault
 
 
 def test_bad_sizes_are_clamped_as_documented():

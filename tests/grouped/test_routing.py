@@ -5,8 +5,8 @@ import torch
 
 import halfwide as hw
 from halfwide import hardware
-from halfwide.cli.expert_cases import ALIGNED, FEW, ODD, OPS, add_wgrad, dgrad, forward, verify, wgrad
-from halfwide.cli.expert_operands import make, run
+from halfwide.cli.grouped.cases import ALIGNED, FEW, ODD, OPS, add_wgrad, dgrad, forward, verify, wgrad
+from halfwide.cli.grouped.operands import make, run
 from halfwide.dispatch.toolchain import refuse_triton
 from tests.support.checks import rand, runs_on
 from tests.support.experts import check_operands

@@ -9,8 +9,8 @@ import torch
 pytest.importorskip("triton")
 
 from halfwide import hardware
-from halfwide.cli.expert_cases import ALIGNED, ODD, OPS, UNEVEN, add_wgrad, dgrad, forward, wgrad
-from halfwide.cli.expert_operands import make, run
+from halfwide.cli.grouped.cases import ALIGNED, ODD, OPS, UNEVEN, add_wgrad, dgrad, forward, wgrad
+from halfwide.cli.grouped.operands import make, run
 from halfwide.dispatch.toolchain import refuse_triton
 from halfwide.gemm.tiles import tiles_for
 from tests.amd.targets import TARGETS

@@ -7,9 +7,9 @@ import torch
 
 import halfwide as hw
 from halfwide import hardware
-from halfwide.cli import logprob_cases
-from halfwide.cli.logprob_cases import ALIGNED, LITTLE, cross_entropy
-from halfwide.cli.logprob_operands import make, run
+from halfwide.cli.head import cases
+from halfwide.cli.head.cases import ALIGNED, LITTLE, cross_entropy
+from halfwide.cli.head.operands import make, run
 from tests.support.logprobs import check_logprob_case
 
 
@@ -21,14 +21,14 @@ def check(case, device, route):
         assert {call.config.kernel for call in calls} == {"hopper" if on_hopper and aligned else "portable"}
 
 
-@pytest.mark.parametrize("case", logprob_cases.CASES, ids=str)
+@pytest.mark.parametrize("case", cases.CASES, ids=str)
 def test_case(case, head_backend):
     check(case, head_backend.device, head_backend.route)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("route", ["triton", "torch"])
-@pytest.mark.parametrize("case", logprob_cases.GPU_CASES, ids=str)
+@pytest.mark.parametrize("case", cases.GPU_CASES, ids=str)
 def test_large_case(case, route):
     with hw.options(route=route):
         check(case, "cuda", route)

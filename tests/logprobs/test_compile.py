@@ -5,9 +5,9 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import halfwide as hw
-from halfwide.cli import logprob_operands
-from halfwide.cli.logprob_cases import ALIGNED, EVERY, features, logprobs, statistics
-from halfwide.cli.logprob_operands import forward, make, run
+from halfwide.cli.head import operands as logprob_operands
+from halfwide.cli.head.cases import ALIGNED, EVERY, features, logprobs, statistics
+from halfwide.cli.head.operands import forward, make, run
 from tests.support.logprobs import assert_same_bits, check_operands, fused_on, head_operands
 
 pytestmark = pytest.mark.usefixtures("stock_torch")

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli.logprob_cases import ALIGNED, ODD, compare, features, logprobs
-from halfwide.cli.logprob_operands import IGNORE, make, run, scratch_limit
-from halfwide.cli.logprob_oracle import expected
+from halfwide.cli.head.cases import ALIGNED, ODD, compare, features, logprobs
+from halfwide.cli.head.operands import IGNORE, make, run, scratch_limit
+from halfwide.cli.head.oracle import expected
 from tests.grouped.test_gpu import capture
 from tests.support.checks import no_waiting
 from tests.support.logprobs import assert_same_bits, fused_on, some_tokens

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from halfwide.cli.logprob_cases import ALIGNED, ENTROPY, EVERY, LITTLE, ODD, logprobs, statistics
-from halfwide.cli.logprob_operands import forward, make, scratch_limit
+from halfwide.cli.head.cases import ALIGNED, ENTROPY, EVERY, LITTLE, ODD, logprobs, statistics
+from halfwide.cli.head.operands import forward, make, scratch_limit
 from tests.support.logprobs import assert_same_bits, check_invariance, fused_on
 
 BATCHES = slice(0, 1), slice(149, 150), slice(7, 20), slice(30, 93)

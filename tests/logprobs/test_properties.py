@@ -4,8 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from halfwide.cli.logprob_cases import ENTROPY, EVERY, LITTLE
-from halfwide.cli.logprob_operands import LogprobCase
+from halfwide.cli.head.cases import ENTROPY, EVERY, LITTLE
+from halfwide.cli.head.operands import LogprobCase
 from tests.embedding.test_properties import seeded
 from tests.grouped.test_properties import LAYOUTS
 from tests.support.logprobs import check_logprob_case

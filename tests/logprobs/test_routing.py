@@ -5,8 +5,8 @@ import torch
 
 import halfwide as hw
 from halfwide import hardware
-from halfwide.cli.logprob_cases import ALIGNED, logprobs, verify
-from halfwide.cli.logprob_operands import forward, make
+from halfwide.cli.head.cases import ALIGNED, logprobs, verify
+from halfwide.cli.head.operands import forward, make
 from halfwide.dispatch.toolchain import refuse_triton
 from tests.grouped.test_routing import TARGETS, on_meta
 from tests.support.checks import runs_on

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import halfwide as hw
-from halfwide.cli.logprob_cases import ALIGNED, logprobs
-from halfwide.cli.logprob_operands import make, run, scratch_limit
-from halfwide.gemm.reference import relative_error
+from halfwide.cli.head.cases import ALIGNED, logprobs
+from halfwide.cli.head.operands import make, run, scratch_limit
+from halfwide.cli.judging import relative_error
 from tests.support.checks import TorchCalls, rand
 from tests.support.logprobs import fused_on, head_operands
 

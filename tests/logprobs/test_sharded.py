@@ -13,9 +13,9 @@ from torch.utils._pytree import tree_leaves
 
 import halfwide as hw
 from halfwide.cli.estimates import Estimate
-from halfwide.cli.logprob_cases import ALIGNED, ENTROPY, compare, features, logprobs
-from halfwide.cli.logprob_operands import forward, make, run
-from halfwide.cli.logprob_oracle import expected
+from halfwide.cli.head.cases import ALIGNED, ENTROPY, compare, features, logprobs
+from halfwide.cli.head.operands import forward, make, run
+from halfwide.cli.head.oracle import expected
 from tests.support.checks import TorchCalls
 from tests.support.logprobs import assert_same_bits, fused_on, some_tokens
 from tests.test_distributed import worker

@@ -10,8 +10,8 @@ pytest.importorskip("triton")
 
 import halfwide as hw
 from halfwide import hardware
-from halfwide.cli.logprob_cases import ENTROPY, EVERY, ODD, logprobs, statistics
-from halfwide.cli.logprob_operands import make, run
+from halfwide.cli.head.cases import ENTROPY, EVERY, ODD, logprobs, statistics
+from halfwide.cli.head.operands import make, run
 from halfwide.dispatch.toolchain import refuse_triton
 from tests.amd.targets import TARGETS
 from tests.grouped.test_targets import NVIDIA, WIDE_LOAD

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import halfwide as hw
-from halfwide.gemm.reference import relative_error
+from halfwide.cli.judging import relative_error
 from tests.megatron.moe import HIDDEN, load, local_parts, make_config, make_layer, plain_moe, whole_weights
 from tests.megatron.ranks import run_all
 

@@ -6,8 +6,9 @@ from unittest import mock
 import torch
 
 import halfwide as hw
-from halfwide.cli import bag_cases
-from halfwide.cli.bag_verdicts import bits, judge_step, train
+from halfwide.cli.embedding import cases
+from halfwide.cli.embedding.verdicts import judge_step, train
+from halfwide.cli.judging import bits
 from tests.support.checks import runs_on
 
 PLAIN_SGD = hw.optim.SGD(lr=1)
@@ -16,7 +17,7 @@ PLAIN_SGD = hw.optim.SGD(lr=1)
 def check_bag_case(case, device, route, seed=0):
     """Train against float64, and see that each op that the case needs ran, on `route`."""
     with runs_on(route) as calls:
-        verdict = bag_cases.verify(case, device, seed)
+        verdict = cases.verify(case, device, seed)
     assert verdict.fault is None, verdict.fault
     if case.bags and case.length and any(rows for rows, _ in case.tables):
         ops = {"embedding_forward", "embedding_update", *["embedding_sample_grad"] * case.weighted}
@@ -36,10 +37,10 @@ def planned_for_large_tables():
 
 
 def _weights_after_a_step(case, device, route):
-    bags = bag_cases.make_bags(case, device)
+    bags = cases.make_bags(case, device)
     with hw.options(route=route), runs_on(route) as calls, warnings.catch_warnings():
         warnings.simplefilter("ignore" if case.faulty else "error", hw.BoundsWarning)
-        verdict = judge_step(bags, case.model, bag_cases.make_passes(case, device))
+        verdict = judge_step(bags, case.model, cases.make_passes(case, device))
     assert verdict.fault is None, f"{case} on {route}: {verdict.fault}"
     assert {call.op for call in calls} >= {"embedding_forward", "embedding_update"}
     return torch.cat([table.flatten() for table in bags.table_weights()])
@@ -87,7 +88,7 @@ def rows(bags):
 
 def train_steps(bags, case, steps):
     """Train on some of a case's steps, and return the last output."""
-    return [train(bags, bag_cases.make_passes(case, bags.weights.device, step)) for step in steps][-1][-1]
+    return [train(bags, cases.make_passes(case, bags.weights.device, step)) for step in steps][-1][-1]
 
 
 def state_bits(bags):

@@ -15,8 +15,8 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli import bag_cases
-from halfwide.cli.bag_verdicts import bits
+from halfwide.cli.embedding import cases
+from halfwide.cli.judging import bits
 from tests.support.checks import runs_on
 
 BATCHES = 8
@@ -116,8 +116,8 @@ class Player:
     def __init__(self, bags, case, streams=None):
         self.bags, self.case, self.device, self.streams = bags, case, bags.steps.device, streams or OneStream()
         sized = [replace(case, bags=case.bags // (1 + number % 3)) for number in range(BATCHES)]
-        self.passes = [bag_cases.make_passes(own, self.device, step)[0] for step, own in enumerate(sized)]
-        self.bad_pass = bag_cases.make_passes(replace(case, faulty=True), self.device)[0]
+        self.passes = [cases.make_passes(own, self.device, step)[0] for step, own in enumerate(sized)]
+        self.bad_pass = cases.make_passes(replace(case, faulty=True), self.device)[0]
         self.views, self.checkpoint = bags.table_weights(), copy.deepcopy(bags.state_dict())
         self.prefetched, self.graphs, self.retired, self.counters = [], [], [], []
 
@@ -283,8 +283,8 @@ def assert_same_sights(script, ours, theirs):
 def check_script(case, script, device, route, streams=None):
     """A case's module must see just what it would with every table on the device. Returns the former's player."""
     with runs_on(route):
-        theirs = Player(bag_cases.make_bags(case.on_device, device), case).play(script)
-        player = Player(bag_cases.make_bags(case, device), case, streams)
+        theirs = Player(cases.make_bags(case.on_device, device), case).play(script)
+        player = Player(cases.make_bags(case, device), case, streams)
         assert_same_sights(script, player.play(script), theirs)
     return player
 
@@ -299,7 +299,7 @@ def check_pressed(player):
 
 def check_early_writes(case, device):
     """With the plan of large tables, old dirty lines are written before their eviction, and can be trained again."""
-    modules = bags, twin = [bag_cases.make_bags(own, device) for own in (replace(case, sets=1), case.on_device)]
+    modules = bags, twin = [cases.make_bags(own, device) for own in (replace(case, sets=1), case.on_device)]
     ways, first = bags.cache_shape[1], case.model.features[0]
     table = bags.table_weights()[first]
 

@@ -2,14 +2,14 @@
 
 import torch
 
-from halfwide.cli import expert_cases, expert_oracle
+from halfwide.cli.grouped import cases, oracle
 from tests.support.checks import moved, runs_on
 
 
 def check_operands(case, operands, route):
     """Run a case on these operands against float64, as one call on `route`."""
     with runs_on(route):
-        verdict = expert_oracle.judge(case, operands)
+        verdict = oracle.judge(case, operands)
     assert verdict.fault is None, verdict.fault
     (call,) = verdict.calls
     assert call.op == case.op_name
@@ -18,7 +18,7 @@ def check_operands(case, operands, route):
 
 def check_expert_case(case, device, route, seed=0):
     with runs_on(route):
-        verdict = expert_cases.verify_on(route, case, device, seed)
+        verdict = cases.verify_on(route, case, device, seed)
     assert verdict.fault is None, verdict.fault
     (call,) = verdict.calls
     assert call.op == case.op_name

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import halfwide as hw
-from halfwide.gemm.reference import relative_error
+from halfwide.cli.judging import relative_error
 from halfwide.integrations.transformers import use_fused_loss
 
 VOCABULARY = 96

@@ -1,9 +1,9 @@
 """Tables of over 2^31 elements, of which only a few rows are ever touched. The other pages cost no memory."""
 
 import halfwide as hw
-from halfwide.cli import bag_cases
-from halfwide.cli.bag_cases import OPTIMIZERS, BagCase
-from halfwide.cli.bag_verdicts import judge_step
+from halfwide.cli.embedding import cases
+from halfwide.cli.embedding.cases import OPTIMIZERS, BagCase
+from halfwide.cli.embedding.verdicts import judge_step
 from tests.support.checks import runs_on
 
 
@@ -41,5 +41,5 @@ def check_huge_tables(case, device, route):
             tensor.uniform_(0.1, 2)
     assert bags.table_weights()[0][16].storage_offset() > 2**31
     with runs_on(route):
-        verdict = judge_step(bags, case.model, bag_cases.make_passes(case, device))
+        verdict = judge_step(bags, case.model, cases.make_passes(case, device))
     assert verdict.fault is None, verdict.fault

@@ -6,14 +6,14 @@ from dataclasses import replace
 import torch
 
 import halfwide as hw
-from halfwide.cli import logprob_cases
-from halfwide.cli.bag_verdicts import bits
-from halfwide.cli.logprob_operands import IGNORE, forward, make, scratch_limit
+from halfwide.cli.head import cases
+from halfwide.cli.head.operands import IGNORE, forward, make, scratch_limit
+from halfwide.cli.judging import bits
 
 
 def own(calls):
     """Without the products of a LoRA's first factor."""
-    return [call for call in calls if call.op == logprob_cases.OP]
+    return [call for call in calls if call.op == cases.OP]
 
 
 @contextlib.contextmanager
@@ -27,7 +27,7 @@ def fused_on(route):
 def check_operands(case, operands, route):
     """Run a case on these operands against float64, and return the fused op's calls."""
     with fused_on(route) as calls:
-        verdict = logprob_cases.judge(case, operands)
+        verdict = cases.judge(case, operands)
     assert verdict.fault is None, verdict.fault
     trains = any(tensor.requires_grad for tensor in operands.inputs.values())
     assert [call.problem.backward for call in own(calls)] == ([False, True] if trains else [False])
@@ -72,5 +72,5 @@ def check_invariance(case, device, batches):
 
 def head_operands(device, tokens=9):
     """hidden, weight and targets of a small call that trains."""
-    operands = make(logprob_cases.logprobs(tokens, 257, logprob_cases.ALIGNED), device)
+    operands = make(cases.logprobs(tokens, 257, cases.ALIGNED), device)
     return operands.inputs["hidden"], operands.inputs["weight"], operands.targets

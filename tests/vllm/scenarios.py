@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.gemm.reference import relative_error
+from halfwide.cli.judging import relative_error
 from tests.vllm.support import FEATURES, VOCABULARY, configured, make_head, make_processor, states
 
 

@@ -10,17 +10,12 @@ from typing import Annotated, Any
 import typer
 
 from halfwide import hardware
-from halfwide.cli import (
-    bag_measure,
-    cache_measure,
-    expert_measure,
-    logprob_measure,
-    measure,
-    output,
-    peers,
-    plot,
-    workloads,
-)
+from halfwide.cli import meters, output, plot
+from halfwide.cli.embedding import cache_measure
+from halfwide.cli.embedding import measure as bag_measure
+from halfwide.cli.gemm import measure, peers, workloads
+from halfwide.cli.grouped import measure as expert_measure
+from halfwide.cli.head import measure as logprob_measure
 
 REPORT_VERSION = 1
 _SECTIONS: dict[str, Any] = {
@@ -41,7 +36,7 @@ def _run(names: list[str] | None, small: bool) -> dict[str, Any]:
     device = hardware.default_device()
     products = [name for name in names or workloads.SUITES if name not in workloads.UNTUNED]
     chosen = workloads.select(products, small, device, also=workloads.UNTUNED) if products else {}
-    limits = measure.ceilings(device, small or device.type != "cuda")
+    limits = meters.ceilings(device, small or device.type != "cuda")
     suites: dict[str, Any] = {}
     skipped: list[str] = []
     for name, suite in chosen.items():

@@ -13,9 +13,13 @@ import typer
 
 import halfwide as hw
 from halfwide import hardware
-from halfwide.cli import bag_cases, cases, expert_cases, logprob_cases, output
-from halfwide.cli.bag_verdicts import Verdict
-from halfwide.cli.cases import Case
+from halfwide.cli import output
+from halfwide.cli.embedding import cases as bag_cases
+from halfwide.cli.gemm import cases
+from halfwide.cli.gemm.cases import Case
+from halfwide.cli.grouped import cases as expert_cases
+from halfwide.cli.head import cases as logprob_cases
+from halfwide.cli.judging import Verdict
 from halfwide.dispatch.options import ROUTES_OF_OP
 from halfwide.embedding.routes import FORWARD
 from halfwide.gemm.routes import MM

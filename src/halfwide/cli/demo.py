@@ -11,8 +11,8 @@ from torch import Tensor
 
 import halfwide as hw
 from halfwide import hardware
-from halfwide.cli import output, peers, timing
-from halfwide.gemm import reference
+from halfwide.cli import judging, output, timing
+from halfwide.cli.gemm import peers
 from halfwide.gemm.problem import HALF_TYPES
 
 DECODE_BATCH = 16
@@ -69,7 +69,7 @@ def _saved_head(path: Path) -> tuple[Tensor, Tensor]:
 
 def compare(hidden: Tensor, weight: Tensor) -> list[dict[str, Any]]:
     """Each way's log-prob error against float64 and its time, in batches of decode size."""
-    exact = reference.product(hidden, weight.t()).log_softmax(1)
+    exact = judging.product(hidden, weight.t()).log_softmax(1)
     batches = hidden.split(DECODE_BATCH)
     ways = peers.available(hidden.device, hidden.dtype) | {"halfwide": hw.logits}
     rows = []
@@ -93,7 +93,7 @@ def compare(hidden: Tensor, weight: Tensor) -> list[dict[str, Any]]:
 
 def compare_sampled(hidden: Tensor, weight: Tensor) -> dict[str, float]:
     """The largest error in the log-probs of sampled tokens, as a trainer would score them."""
-    exact = reference.product(hidden, weight.t()).log_softmax(1)
+    exact = judging.product(hidden, weight.t()).log_softmax(1)
     targets = torch.multinomial(exact.exp().cpu(), 1, generator=torch.Generator().manual_seed(0)).to(hidden.device)
     found = {
         "16-bit logits": (hidden @ weight.t()).double().log_softmax(1).gather(1, targets),

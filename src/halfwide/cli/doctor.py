@@ -9,7 +9,13 @@ import torch
 
 import halfwide as hw
 from halfwide import hardware
-from halfwide.cli import bag_cases, cases, expert_cases, expert_operands, logprob_cases, logprob_operands, output
+from halfwide.cli import output
+from halfwide.cli.embedding import cases as bag_cases
+from halfwide.cli.gemm import cases
+from halfwide.cli.grouped import cases as expert_cases
+from halfwide.cli.grouped import operands as expert_operands
+from halfwide.cli.head import cases as logprob_cases
+from halfwide.cli.head import operands as logprob_operands
 from halfwide.dispatch import tables
 from halfwide.dispatch.options import ROUTES_OF_OP
 from halfwide.dispatch.routes import Route

@@ -8,7 +8,8 @@ import torch
 import typer
 
 from halfwide import hardware, saved_trace
-from halfwide.cli import cases, output, search, workloads
+from halfwide.cli import output
+from halfwide.cli.gemm import cases, search, workloads
 from halfwide.dispatch import tables
 from halfwide.gemm.problem import Problem
 from halfwide.gemm.routes import MM

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.cli import bag_measure, bag_oracle, bag_verdicts, bag_workloads, output, timing
-from halfwide.cli.bag_measure import OURS, PEER, PEER_V2, Batches
-from halfwide.cli.bag_workloads import Workload
+from halfwide.cli import output, timing
+from halfwide.cli.embedding import measure, oracle, verdicts, workloads
+from halfwide.cli.embedding.measure import OURS, PEER, PEER_V2, Batches
+from halfwide.cli.embedding.workloads import Workload
 
 SHARE = 0.05  # of the rows that the cache holds
 BATCHES = 64  # many more than the cache holds, so that a warm one keeps missing
@@ -38,12 +39,12 @@ VARIANTS = {
 
 def _ours(workload: Workload, variant: Variant, device: torch.device) -> hw.nn.EmbeddingBags:
     cache = hw.Cache(SHARE, variant.algorithm) if variant.algorithm else None
-    return bag_measure.make_ours(workload, device, locations="cached" if cache else "host", cache=cache)
+    return measure.make_ours(workload, device, locations="cached" if cache else "host", cache=cache)
 
 
 def _theirs(library: Any, workload: Workload, variant: Variant, device: torch.device) -> Any:
     """`uvm_host_mapped` pins its tables as ours are. Its cache has the tables' type."""
-    return bag_measure.make_fbgemm(
+    return measure.make_fbgemm(
         library,
         workload,
         device,
@@ -177,9 +178,9 @@ def _race_pipelines(steps: Steps, dense: Callable[[], object], device: torch.dev
 
 
 def _measure(name: str, workload: Workload, drawn: Batches, device: torch.device, bus: float | None) -> dict[str, Any]:
-    variant, (library, _), batches = VARIANTS[name], bag_measure.find_fbgemm(device), drawn[: len(drawn) // 2]
-    gradient, dense = bag_measure.make_gradient(workload, device), _dense_model(device)
-    make_step = functools.partial(_pipeline, dense=dense) if variant.pipelined else bag_measure.stepper
+    variant, (library, _), batches = VARIANTS[name], measure.find_fbgemm(device), drawn[: len(drawn) // 2]
+    gradient, dense = measure.make_gradient(workload, device), _dense_model(device)
+    make_step = functools.partial(_pipeline, dense=dense) if variant.pipelined else measure.stepper
     modules: dict[str, Any] = {}
     steps: Steps = {}
     memory: dict[str, dict[str, int]] = {who: {} for who in (OURS, PEER)[: 2 if library else 1]}
@@ -203,27 +204,23 @@ def _measure(name: str, workload: Workload, drawn: Batches, device: torch.device
             }
             row["gather_microseconds"] = _gathers(modules[OURS], device)
         if library:  # both kernels draw from one rotation, or the second would find the first one's rows
-            steps |= {
-                who: bag_measure.with_kernel(modules[PEER], who == PEER_V2, steps[PEER]) for who in (PEER, PEER_V2)
-            }
-        row["step"] = bag_measure.race(steps, device, _floor(modules[OURS], workload, batches[0][0], bus))
-    last, passes = len(workload.widths) - 1, [(bag_oracle.Batch(*drawn[-1]), gradient)]
-    verdict = bag_verdicts.judge_step(
-        modules[OURS], bag_oracle.Model(workload.tables, range(last + 1)), passes, [0, last]
-    )
-    return row | bag_measure.describe_verdict(verdict)
+            steps |= {who: measure.with_kernel(modules[PEER], who == PEER_V2, steps[PEER]) for who in (PEER, PEER_V2)}
+        row["step"] = measure.race(steps, device, _floor(modules[OURS], workload, batches[0][0], bus))
+    last, passes = len(workload.widths) - 1, [(oracle.Batch(*drawn[-1]), gradient)]
+    verdict = verdicts.judge_step(modules[OURS], oracle.Model(workload.tables, range(last + 1)), passes, [0, last])
+    return row | measure.describe_verdict(verdict)
 
 
 def run(device: torch.device, small: bool, limits: dict[str, float], skipped: list[str]) -> dict[str, Any]:
     """The report's "cache" section."""
-    workload = bag_workloads.shrunk(bag_workloads.HOSTED) if small or device.type != "cuda" else bag_workloads.HOSTED
-    drawn = bag_workloads.make_batches(workload, device, 2 * BATCHES if device.type == "cuda" else 8)
+    workload = workloads.shrunk(workloads.HOSTED) if small or device.type != "cuda" else workloads.HOSTED
+    drawn = workloads.make_batches(workload, device, 2 * BATCHES if device.type == "cuda" else 8)
     bus, rows = _bus_gb_per_s(device), []
     for name in output.progress(list(VARIANTS), "Tables in host memory"):
         with output.unless_out_of_memory(name, skipped):
             rows.append(_measure(name, workload, drawn, device, bus))
     return {
-        "fbgemm": bag_measure.find_fbgemm(device)[1],
+        "fbgemm": measure.find_fbgemm(device)[1],
         "lookups": workload.lookups,
         "bus_gb_per_s": bus,
         "rows": rows,
@@ -236,7 +233,7 @@ def print_report(cache: dict[str, Any]) -> None:
         if cache["fbgemm"]
         else "with no peer, as FBGEMM is not installed for this device"
     )
-    bag_measure.print_races(f"Tables in host memory, a training step, {peer}", cache["rows"], "step")
+    measure.print_races(f"Tables in host memory, a training step, {peer}", cache["rows"], "step")
     for row in cache["rows"][:1]:
         if gathers := row.get("gather_microseconds"):
             times = ", and ".join(f"{output.microseconds(spent)} {order}" for order, spent in gathers.items())

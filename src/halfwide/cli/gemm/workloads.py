@@ -7,7 +7,7 @@ from typing import Annotated
 import torch
 import typer
 
-from halfwide.cli.cases import Case
+from halfwide.cli.gemm.cases import Case
 
 # (tokens, out features, in features): a prompt's projections, then a square product.
 GEMMS = ((8192, 10240, 2560), (8192, 2560, 6144), (8192, 320, 10240), (8192, 8192, 8192))

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.cli import bag_oracle, bag_verdicts, bag_workloads, estimates, measure, output, timing
-from halfwide.cli.bag_workloads import Workload
+from halfwide.cli import estimates, judging, meters, output, timing
+from halfwide.cli.embedding import oracle, verdicts, workloads
+from halfwide.cli.embedding.workloads import Workload
 from halfwide.integrations import fbgemm as drop_in
 
 OURS, DROP_IN, PEER, PEER_V2 = "halfwide", "halfwide, drop-in", "FBGEMM", "FBGEMM, experimental"
@@ -98,7 +99,7 @@ def _rivals(name: str, workload: Workload, ours: Bags, device: torch.device) -> 
     if library:
         theirs = make_fbgemm(library, workload, device)
         rivals |= {who: with_kernel(theirs, who == PEER_V2, theirs) for who in (PEER, PEER_V2)}
-        if name == bag_workloads.EAGER:
+        if name == workloads.EAGER:
             rivals[DROP_IN] = make_fbgemm(drop_in, workload, device)
     return rivals
 
@@ -112,16 +113,16 @@ def race(runs: dict[str, Callable[[], object]], device: torch.device, floor: flo
     return {"microseconds": times, "peer_microseconds": peer, "floor_microseconds": floor, "speedup": speedup}
 
 
-def describe_verdict(verdict: bag_verdicts.Verdict) -> dict[str, Any]:
+def describe_verdict(verdict: judging.Verdict) -> dict[str, Any]:
     calls = [{"op": call.op, "route": call.route, "config": call.config and str(call.config)} for call in verdict.calls]
     return {"calls": calls, "right": verdict.fault is None, "fault": verdict.fault}
 
 
 def _measure(name: str, workload: Workload, device: torch.device, limits: dict[str, float]) -> dict[str, Any]:
-    ours, batches = make_ours(workload, device), bag_workloads.make_batches(workload, device)
+    ours, batches = make_ours(workload, device), workloads.make_batches(workload, device)
     gradient, last = make_gradient(workload, device), len(workload.widths) - 1
-    model = bag_oracle.Model(workload.tables, range(last + 1))
-    verdict = bag_verdicts.judge_step(ours, model, [(bag_oracle.Batch(*batches[0]), gradient)], tables=[0, last])
+    model = oracle.Model(workload.tables, range(last + 1))
+    verdict = verdicts.judge_step(ours, model, [(oracle.Batch(*batches[0]), gradient)], tables=[0, last])
     rivals, floors = _rivals(name, workload, ours, device), _floors(workload, batches[0][0], gradient, limits)
     steps = {who: stepper(bags, batches, gradient) for who, bags in rivals.items()}
     return {
@@ -134,12 +135,12 @@ def _measure(name: str, workload: Workload, device: torch.device, limits: dict[s
 
 
 def _eager(workload: Workload, device: torch.device) -> dict[str, Any]:
-    batches, gradient = bag_workloads.make_batches(workload, device), make_gradient(workload, device)
-    rivals = _rivals(bag_workloads.EAGER, workload, make_ours(workload, device), device)
+    batches, gradient = workloads.make_batches(workload, device), make_gradient(workload, device)
+    rivals = _rivals(workloads.EAGER, workload, make_ours(workload, device), device)
     steps = {who: stepper(bags, batches, gradient) for who, bags in rivals.items()}
     times = timing.host_microseconds(steps, device, waits=True)
     peer = min((times[name] for name in (PEER, PEER_V2) if name in times), default=None)
-    return {"workload": bag_workloads.EAGER, "microseconds": times, "speedup": peer and peer / times[OURS]}
+    return {"workload": workloads.EAGER, "microseconds": times, "speedup": peer and peer / times[OURS]}
 
 
 def _growth(name: str, workload: Workload, device: torch.device) -> Iterator[dict[str, Any]]:
@@ -152,10 +153,10 @@ def _growth(name: str, workload: Workload, device: torch.device) -> Iterator[dic
     }
     for change, changed in changes.items():
         gradient = make_gradient(changed, device)
-        step = stepper(make_ours(changed, device), bag_workloads.make_batches(changed, device), gradient)
+        step = stepper(make_ours(changed, device), workloads.make_batches(changed, device), gradient)
         spent, (_, peak) = (
             timing.queued_microseconds({OURS: step}, device)[OURS],
-            measure.with_extra_bytes(step, device),
+            meters.with_extra_bytes(step, device),
         )
         scratch = peak and peak - gradient.nbytes  # the output is no scratch
         yield {
@@ -171,15 +172,15 @@ def _growth(name: str, workload: Workload, device: torch.device) -> Iterator[dic
 def run(device: torch.device, small: bool, limits: dict[str, float], skipped: list[str]) -> dict[str, Any]:
     """The report's "bags" section. Workloads that don't fit in the device's memory are added to `skipped`."""
     shrinks = small or device.type != "cuda"
-    chosen = {name: bag_workloads.shrunk(own) if shrinks else own for name, own in bag_workloads.WORKLOADS.items()}
+    chosen = {name: workloads.shrunk(own) if shrinks else own for name, own in workloads.WORKLOADS.items()}
     # First, because a profiler that has once been started slows every later launch.
-    eager = _eager(chosen[bag_workloads.EAGER], device) if device.type == "cuda" else None
+    eager = _eager(chosen[workloads.EAGER], device) if device.type == "cuda" else None
     rows: list[dict[str, Any]] = []
     growth: list[dict[str, Any]] = []
     for name, workload in output.progress(list(chosen.items()), "Embedding bags"):
         with output.unless_out_of_memory(name, skipped):
             rows.append(_measure(name, workload, device, limits))
-            growth += _growth(name, workload, device) if name in bag_workloads.GROWN else []
+            growth += _growth(name, workload, device) if name in workloads.GROWN else []
     steps = [row["step"] for row in rows if not chosen[row["workload"]].ragged]  # the targets are set on these
     speedups = [step["speedup"] for step in steps if step["speedup"]]
     summary = {"geomean": statistics.geometric_mean(speedups), "worst": min(speedups)} if speedups else {}

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.cli import cases
-from halfwide.cli.bag_verdicts import bits
-from halfwide.cli.cases import Layout, randomise
+from halfwide.cli.gemm import cases
+from halfwide.cli.gemm.cases import Layout, randomise
+from halfwide.cli.judging import bits
 
 GUARD = 2048  # elements on each side of a tensor: room for a stray row, and a multiple of 8 to keep its alignment
 

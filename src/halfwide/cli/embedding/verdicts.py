@@ -10,26 +10,17 @@ import torch
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.cli import bag_oracle
-from halfwide.cli.bag_oracle import Batch, Lookups, Model
+from halfwide.cli.embedding import oracle
+from halfwide.cli.embedding.oracle import Batch, Lookups, Model
 from halfwide.cli.estimates import Estimate
+from halfwide.cli.judging import Verdict, bits
 
 Passes = Sequence[tuple[Batch, Tensor]]  # each batch with the gradient of its output
-
-
-class Verdict(NamedTuple):
-    calls: list[hw.Call]
-    error: float  # the worst element's, as a share of its bound
-    fault: str | None
 
 
 class _Finding(NamedTuple):
     error: float
     fault: str | None
-
-
-def bits(tensor: Tensor) -> Tensor:
-    return tensor.detach().view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
 
 
 def train(bags: hw.nn.EmbeddingBags, passes: Passes) -> list[Tensor]:
@@ -81,20 +72,20 @@ def _state(bags: hw.nn.EmbeddingBags, table: int) -> list[Tensor]:
 def _judge_pass(
     model: Model, found: Lookups, old: Tensor, batch: Batch, gradient: Tensor, output: Tensor
 ) -> Iterator[_Finding]:
-    wanted = bag_oracle.forward(found, old).stored(output.dtype)
+    wanted = oracle.forward(found, old).stored(output.dtype)
     yield _compared("the output of bag", output.flatten()[found.places], wanted)
     if batch.per_sample_weights is not None and batch.per_sample_weights.requires_grad:
         result = batch.per_sample_weights.grad
         if result is None:
             yield _Finding(0.0, "the per-sample weights got no gradient")
             return
-        wanted = bag_oracle.sample_gradient(found, old, gradient, model.max_gradient).stored(result.dtype)
+        wanted = oracle.sample_gradient(found, old, gradient, model.max_gradient).stored(result.dtype)
         yield _compared("the gradient of per-sample weight", result[found.position, None], wanted, found.position)
         yield _holds(bool((result[found.skipped] == 0).all()), "a skipped lookup's weight got a gradient")
 
 
 def _judge_rows(name: str, old: Tensor, new: Tensor, rows: Tensor, wanted: Estimate) -> Iterator[_Finding]:
-    yield _compared(name, bag_oracle.read_rows(new, rows).value, wanted, rows)
+    yield _compared(name, oracle.read_rows(new, rows).value, wanted, rows)
     strays = (bits(old) != bits(new)).any(1).index_fill_(0, rows, False).nonzero()[:4, 0].tolist()
     yield _holds(not strays, f"{name} changed in rows that no bag reads, such as {strays}")
 
@@ -104,8 +95,8 @@ def _judge_update(
 ) -> Iterator[_Finding]:
     assert bags.optimizer is not None
     line_dtype = model.line_dtype(table)
-    before = bag_oracle.read_rows(old[0], rows, line_dtype), *(bag_oracle.read_rows(tensor, rows) for tensor in old[1:])
-    wanted = bag_oracle.update(bags.optimizer, float(bags.learning_rate), step, summed, *before)
+    before = oracle.read_rows(old[0], rows, line_dtype), *(oracle.read_rows(tensor, rows) for tensor in old[1:])
+    wanted = oracle.update(bags.optimizer, float(bags.learning_rate), step, summed, *before)
     if line_dtype is not None and line_dtype != old[0].dtype:
         wanted[0] = wanted[0].stored(line_dtype, model.stochastic_rounding)
     wanted[0] = wanted[0].stored(old[0].dtype, model.stochastic_rounding)
@@ -137,7 +128,7 @@ def judge_step(bags: hw.nn.EmbeddingBags, model: Model, passes: Passes, tables: 
     old = {table: [tensor.clone() for tensor in _state(bags, table)] for table in tables or range(len(model.tables))}
     inputs = [tensor.detach().clone() for tensor in _inputs(passes)]
     steps = int(bags.steps)
-    faults = int(bags.faults) + sum(int((bag_oracle.repaired_offsets(b) != b.offsets).sum()) for b, _ in passes)
+    faults = int(bags.faults) + sum(int((oracle.repaired_offsets(b) != b.offsets).sum()) for b, _ in passes)
     for tensor in (_parameter(bags), *_inputs(passes)):
         tensor.grad = None
     with hw.trace() as calls:
@@ -148,12 +139,12 @@ def judge_step(bags: hw.nn.EmbeddingBags, model: Model, passes: Passes, tables: 
             return Verdict(calls, torch.nan, f"the output is {tuple(output.shape)} {output.dtype}")
     findings = [_holds(_same_bits(inputs, _inputs(passes)), "it wrote to the caller's tensors")]
     for table, state in old.items():
-        found = [(bag_oracle.lookups(model, batch, table), gradient) for batch, gradient in passes]
+        found = [(oracle.lookups(model, batch, table), gradient) for batch, gradient in passes]
         faults += sum(lookups.bad_indices for lookups, _ in found)
         own: list[_Finding] = []
         for (lookups, gradient), (batch, _), output in zip(found, passes, outputs, strict=True):
             own += _judge_pass(model, lookups, state[0], batch, gradient, output)
-        rows, summed = bag_oracle.row_gradients(found, model.max_gradient)
+        rows, summed = oracle.row_gradients(found, model.max_gradient)
         if bags.optimizer:
             own += _judge_update(bags, model, table, state, rows, summed, steps + 1)
         else:

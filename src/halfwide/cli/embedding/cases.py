@@ -1,4 +1,4 @@
-"""Embedding steps to run. The tests, `check` and `bench` share them, and `bag_verdicts` judges each step."""
+"""Embedding steps to run. The tests, `check` and `bench` share them, and `verdicts` judges each step."""
 
 import warnings
 from contextlib import AbstractContextManager
@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.cli import bag_oracle
-from halfwide.cli.bag_oracle import Batch, Model
-from halfwide.cli.bag_verdicts import Verdict, judge_pipeline, judge_step
+from halfwide.cli.embedding import oracle
+from halfwide.cli.embedding.oracle import Batch, Model
+from halfwide.cli.embedding.verdicts import judge_pipeline, judge_step
 from halfwide.cli.estimates import GRID
+from halfwide.cli.judging import Verdict
 
 FAMILY = "embedding"  # how reports name its ops together
 
@@ -212,7 +213,7 @@ def make_gradient(case: BagCase, batch: Batch, seed: int = 0) -> Tensor:
     """For hot rows it is coarse: their sums are then exact in FP32, so one lost lookup in a million shows."""
     device = batch.indices.device
     generator = torch.Generator(device).manual_seed(seed + 2**31)
-    gradient = torch.randn(bag_oracle.output_shape(case.model, batch), generator=generator, device=device)
+    gradient = torch.randn(oracle.output_shape(case.model, batch), generator=generator, device=device)
     return ((gradient / GRID).round() * GRID if case.repeats else gradient).to(case.out_dtype)
 
 

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from halfwide.cli import cases, timing
-from halfwide.cli.cases import Case, Operands
+from halfwide.cli import timing
+from halfwide.cli.gemm import cases
+from halfwide.cli.gemm.cases import Case, Operands
+from halfwide.cli.judging import relative_error
 from halfwide.dispatch.options import Options
 from halfwide.dispatch.plans import OutOfScratch
 from halfwide.dispatch.routes import choose
 from halfwide.gemm.problem import Matrix, Problem, Request
-from halfwide.gemm.reference import relative_error
 from halfwide.gemm.routes import MM
 
 MIN_GAIN = 1.03  # under this, two runs disagree about the winner

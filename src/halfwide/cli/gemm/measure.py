@@ -1,18 +1,16 @@
-"""The measurements of `halfwide bench`."""
+"""The measurements of `halfwide bench` on matrix products."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 import halfwide as hw
-from halfwide.cli import cases, peers, timing
-from halfwide.cli.cases import Case
-from halfwide.cli.workloads import Suite
-from halfwide.gemm.reference import relative_error
-
-T = TypeVar("T")
+from halfwide.cli import meters, timing
+from halfwide.cli.gemm import cases, peers
+from halfwide.cli.gemm.cases import Case
+from halfwide.cli.gemm.workloads import Suite
+from halfwide.cli.judging import relative_error
 
 # (tokens, out features, in features), and whether the call is batch-invariant. Each is a different way to
 # launch; the shapes are small, so that the device keeps up with the host.
@@ -26,29 +24,9 @@ _HOST_CALLS = {
 }
 
 
-def ceilings(device: torch.device, small: bool) -> dict[str, float]:
-    """The device's own read bandwidth, and its matrix rate: in 16 bits on a GPU, in FP32 elsewhere."""
-    data = torch.randn(2**25 if small else 2**29, device=device)
-    side = 1024 if small else 8192
-    square = torch.randn(side, side, device=device, dtype=torch.float16 if device.type == "cuda" else torch.float32)
-    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
-        square = square.bfloat16()
-    times = timing.device_microseconds({"read": data.sum, "matrix": lambda: square @ square.t()}, device)
-    return {"read_gb_per_s": data.nbytes / times["read"] / 1e3, "tflops": 2 * side**3 / times["matrix"] / 1e6}
-
-
 def _floor(case: Case, limits: dict[str, float]) -> float:
     moved = 2 * case.k * (case.m + case.n) + 4 * case.m * case.n
     return max(moved / limits["read_gb_per_s"] / 1e3, 2 * case.m * case.n * case.k / limits["tflops"] / 1e6)
-
-
-def with_extra_bytes(call: Callable[[], T], device: torch.device) -> tuple[T, int | None]:
-    """A call's result, and the most device memory that it held beyond that result."""
-    if device.type != "cuda":
-        return call(), None
-    torch.cuda.reset_peak_memory_stats(device)
-    result = call()
-    return result, torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
 
 
 def measure(case: Case, suite: Suite, device: torch.device, limits: dict[str, float]) -> dict[str, Any]:
@@ -62,7 +40,7 @@ def measure(case: Case, suite: Suite, device: torch.device, limits: dict[str, fl
 
     with hw.options(route=suite.route or ()):
         with hw.trace() as calls:
-            result, extra_bytes = with_extra_bytes(ours, device)
+            result, extra_bytes = meters.with_extra_bytes(ours, device)
         rows = cases.spread_rows(case.m, device)
         exact = cases.exact(case, operands._replace(a=x[rows]))
         error, finite = relative_error(result[rows], exact), bool(result.sum().isfinite())

@@ -1,4 +1,4 @@
-"""Grouped products to run. The tests and `check` share them, and `expert_oracle` judges each.
+"""Grouped products to run. The tests and `check` share them, and `oracle` judges each.
 
 Hopper's own kernels take only operands that are aligned to 16 bytes, so every feature comes both at widths that are
 multiples of 8, though not of a tile, and at odd ones. Cases differ in sizes sooner than in types and layouts, which
@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 import halfwide as hw
-from halfwide.cli.bag_verdicts import Verdict
-from halfwide.cli.expert_operands import ExpertCase, make
-from halfwide.cli.expert_oracle import judge
+from halfwide.cli.grouped.operands import ExpertCase, make
+from halfwide.cli.grouped.oracle import judge
+from halfwide.cli.judging import Verdict
 
 OPS = "grouped_mm", "grouped_wgrad"
 

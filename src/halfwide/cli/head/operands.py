@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.cli.cases import Layout, randomise
-from halfwide.cli.expert_operands import Allocator
+from halfwide.cli.gemm.cases import Layout, randomise
+from halfwide.cli.grouped.operands import Allocator
 from halfwide.dispatch import plans
 from halfwide.head import blocking
 

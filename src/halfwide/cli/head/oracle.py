@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from halfwide.cli.estimates import ULP, Estimate, last_place
-from halfwide.cli.logprob_operands import IGNORE, LORA_SCALING, LogprobCase, Operands
+from halfwide.cli.head.operands import IGNORE, LORA_SCALING, LogprobCase, Operands
 
 SPLIT = 2.0**-15  # a LoRA's delta has three factors that are each held as two 16-bit terms
 FP16_FLOOR = 2.0**-33  # half of FP16's least step, of a gradient whose largest possible entry is lifted past 2^8

@@ -1,9 +1,23 @@
-"""The float64 answer that every route is held to."""
+"""What the oracles of all ops share: float64 products, errors, and the verdict on a case."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+import halfwide as hw
+
 _PANEL_ELEMENTS = 2**25
+
+
+class Verdict(NamedTuple):
+    calls: list[hw.Call]
+    error: float  # the worst element's, as a share of its bound
+    fault: str | None
+
+
+def bits(tensor: Tensor) -> Tensor:
+    return tensor.detach().view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:

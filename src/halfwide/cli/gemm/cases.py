@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.gemm import reference
+from halfwide.cli import judging
 from halfwide.gemm.problem import Problem, Request, describe
 from halfwide.hardware import Hardware
 
@@ -181,7 +181,7 @@ def run(case: Case, operands: Operands) -> Tensor:
 def exact(case: Case, operands: Operands) -> Tensor:
     """The float64 result. Call it before `run`, which overwrites `out`."""
     a, b, bias, out = operands
-    product, offset = reference.product(a, b), 0.0 if bias is None else bias.double()
+    product, offset = judging.product(a, b), 0.0 if bias is None else bias.double()
     if case.softcap:
         return case.softcap * torch.tanh(case.alpha * (product + offset) / case.softcap)
     old = case.beta * out.double() if out is not None and case.beta else 0.0
@@ -217,7 +217,7 @@ def verify(case: Case, device: torch.device | str) -> Verdict:
     bound, fault = tolerance(case, calls[0].route), None
     if (result.shape, result.dtype) != (wanted.shape, case.out_dtype):
         return Verdict(calls[0], torch.nan, f"the result is {tuple(result.shape)} {result.dtype}")
-    error = reference.relative_error(result, wanted)
+    error = judging.relative_error(result, wanted)
     if not error <= bound:
         fault = f"relative error {error:.2e} against float64, where {bound:.2e} is the bound"
     elif operands.out is not None and (result is not operands.out or _wrote_outside(result)):

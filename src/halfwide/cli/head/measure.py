@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.cli import output, peers, timing
-from halfwide.gemm import reference
+from halfwide.cli import judging, meters, output, timing
+from halfwide.cli.gemm import peers
 
 # (tokens, vocabulary, hidden)
 WORKLOADS = {"Qwen3-8B": (8192, 151936, 4096), "Gemma 2 2B": (8192, 256000, 2304)}
@@ -49,16 +49,6 @@ def _scoring(loss: Loss, batch: Batch) -> Callable[[], object]:
     return torch.no_grad()(lambda: loss(*batch))
 
 
-def _peak_bytes(run: Callable[[], object], device: torch.device) -> int | None:
-    """The gradients count."""
-    if device.type != "cuda":
-        return None
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
-    run()
-    return torch.cuda.max_memory_allocated(device) - before
-
-
 def _errors(batch: Batch, recompute: bool) -> dict[str, float]:
     """Of a whole step, against float64. Only some tokens, spread over the batch, get an upstream gradient."""
     hidden, weight, targets = batch
@@ -66,13 +56,13 @@ def _errors(batch: Batch, recompute: bool) -> dict[str, float]:
     found = hw.logprobs(*batch, recompute=recompute)[some]
     grad_hidden, grad_weight = torch.autograd.grad(found.sum(), (hidden, weight))
     with torch.no_grad():
-        exact = reference.product(hidden[some], weight.t()).log_softmax(1)
+        exact = judging.product(hidden[some], weight.t()).log_softmax(1)
         slopes = F.one_hot(targets[some], len(weight)) - exact.exp()
         classes = torch.cat([torch.arange(0, len(weight), 61, device=targets.device), targets[some]])
         return {
             "logprob": float((found - exact.gather(1, targets[some, None])[:, 0]).abs().max()),
-            "hidden": reference.relative_error(grad_hidden[some], reference.product(slopes, weight)),
-            "weight": reference.relative_error(grad_weight[classes], slopes.t()[classes] @ hidden[some].double()),
+            "hidden": judging.relative_error(grad_hidden[some], judging.product(slopes, weight)),
+            "weight": judging.relative_error(grad_weight[classes], slopes.t()[classes] @ hidden[some].double()),
         }
 
 
@@ -117,7 +107,7 @@ def _race(losses: dict[str, tuple[Loss, Batch]], device: torch.device) -> dict[s
     forward = timing.sustained_microseconds({name: _scoring(*both) for name, both in losses.items()}, device)
     whole = timing.sustained_microseconds(steps, device)
     return {
-        name: {"forward": forward[name], "step": whole[name], "peak_bytes": _peak_bytes(step, device)}
+        name: {"forward": forward[name], "step": whole[name], "peak_bytes": meters.peak_bytes(step, device)}
         for name, step in steps.items()
     }
 
@@ -137,7 +127,7 @@ def _measure(shape: tuple[int, ...], device: torch.device, limits: dict[str, flo
     many = _batch(10 * tokens, 1, features, device)._replace(weight=batch.weight, targets=batch.targets.repeat(10))
     slow = {peers.CAST: cast, "halfwide, ten times the tokens": _step(hw.cross_entropy, many)}
     for name, step in slow.items():
-        ways[name] = {"peak_bytes": _peak_bytes(step, device), "step": timing.once_microseconds(step, device)}
+        ways[name] = {"peak_bytes": meters.peak_bytes(step, device), "step": timing.once_microseconds(step, device)}
     return {
         "shape": list(shape),
         "route": calls[0].route,

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.cli import expert_workloads, measure, output, timing
-from halfwide.cli.expert_workloads import Workload
-from halfwide.gemm import reference
+from halfwide.cli import judging, meters, output, timing
+from halfwide.cli.grouped import workloads
+from halfwide.cli.grouped.workloads import Workload
 
 OURS, SEPARATE = "halfwide", "separate views"
 GRAPHED, GROUPED, GROUPED_THEN_ADD = "4 streams, graphed", "torch._grouped_mm", "torch._grouped_mm + add_"
@@ -38,7 +38,7 @@ class Layer(NamedTuple):
 
 
 def _layer(workload: Workload, device: torch.device) -> Layer:
-    counts = expert_workloads.uneven_sizes(workload)
+    counts = workloads.uneven_sizes(workload)
     x, grad = (_random(device, sum(counts), width) for width in (workload.in_features, workload.out_features))
     sizes = torch.tensor(counts, device=device)
     return Layer(x, grad, counts, sizes, sizes.cumsum(0).int())
@@ -90,7 +90,7 @@ def _error(layer: Layer, pair: Callable[[int, slice], tuple[Tensor, Tensor, Tens
     for expert in {counts.index(max(counts)), max(index for index, count in enumerate(counts) if count)}:
         result, a, b = pair(expert, slice(sum(counts[:expert]), sum(counts[: expert + 1])))
         for edge in (slice(_CHECKED_FEATURES), slice(-_CHECKED_FEATURES, None)):
-            errors.append(reference.relative_error(result[:, edge], reference.product(a, b[:, edge])))
+            errors.append(judging.relative_error(result[:, edge], judging.product(a, b[:, edge])))
     return float(torch.tensor(errors).max())  # unlike Python's, this keeps a NaN
 
 
@@ -100,7 +100,7 @@ def _race(
     """The floor moves the rows once and `matrix_bytes`, or does the arithmetic, whichever takes longer."""
     device = layer.x.device
     with hw.trace() as calls:
-        _, extra_bytes = measure.with_extra_bytes(runs[OURS], device)
+        _, extra_bytes = meters.with_extra_bytes(runs[OURS], device)
     times = timing.device_microseconds(runs, device, seconds=0.6)
     moving = (layer.x.nbytes + layer.grad.nbytes + matrix_bytes) / limits["read_gb_per_s"] / 1e3
     return {
@@ -192,9 +192,9 @@ def run(device: torch.device, small: bool, limits: dict[str, float], skipped: li
     parts = {}
     for part, title in _PARTS.items():
         rows = []
-        workloads = expert_workloads.DECODING if part == "decode" else expert_workloads.TRAINING
-        for name, workload in output.progress(list(workloads.items()), title):
-            own = expert_workloads.shrunk(workload) if small or device.type != "cuda" else workload
+        chosen = workloads.DECODING if part == "decode" else workloads.TRAINING
+        for name, workload in output.progress(list(chosen.items()), title):
+            own = workloads.shrunk(workload) if small or device.type != "cuda" else workload
             shape = own.experts, own.out_features, own.in_features
             with output.unless_out_of_memory(f"{name}, {part}", skipped):
                 rows.append({"workload": name, **measures.get(part, _product)(_layer(own, device), shape, limits)})

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.cli.bag_verdicts import Verdict, bits
 from halfwide.cli.estimates import Estimate
-from halfwide.cli.logprob_operands import LogprobCase, Operands, make, run
-from halfwide.cli.logprob_oracle import expected
+from halfwide.cli.head.operands import LogprobCase, Operands, make, run
+from halfwide.cli.head.oracle import expected
+from halfwide.cli.judging import Verdict, bits
 
 OP = "logprobs"
 

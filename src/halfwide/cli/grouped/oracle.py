@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.cli import cases
-from halfwide.cli.bag_verdicts import Verdict, bits
 from halfwide.cli.estimates import ULP, Estimate, last_place
-from halfwide.cli.expert_operands import ExpertCase, Operands, run
+from halfwide.cli.gemm import cases
+from halfwide.cli.grouped.operands import ExpertCase, Operands, run
+from halfwide.cli.judging import Verdict, bits
 
 
 class _Finding(NamedTuple):

@@ -1,0 +1,1 @@
+"""Cases, the float64 oracle and the benchmark of matrix products."""
