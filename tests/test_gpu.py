@@ -12,7 +12,8 @@ from halfwide.cli.gemm import cases
 from halfwide.cli.gemm.cases import Case
 from halfwide.cli.judging import relative_error
 from halfwide.dispatch import descriptors
-from halfwide.gemm import configs, tiled, tiles
+from halfwide.gemm import configs, tiles
+from halfwide.gemm.launch import route as tiled
 from halfwide.gemm.problem import Request
 from tests.support.checks import check_case, rand, runs_on
 

@@ -14,11 +14,12 @@ SOURCE = ROOT / "src" / "halfwide"
 
 MAY_IMPORT = {
     "hardware": set(),
-    "dispatch": {"hardware"},
-    "gemm": {"hardware", "dispatch"},
-    "head": {"hardware", "dispatch", "gemm"},
-    "grouped": {"hardware", "dispatch", "gemm"},
-    "embedding": {"hardware", "dispatch"},
+    "kernels": set(),
+    "dispatch": {"hardware", "kernels"},
+    "gemm": {"hardware", "kernels", "dispatch"},
+    "head": {"hardware", "kernels", "dispatch", "gemm"},
+    "grouped": {"hardware", "kernels", "dispatch", "gemm"},
+    "embedding": {"hardware", "kernels", "dispatch"},
     "nn": {"gemm", "head", "grouped", "embedding"},
     "optim": {"embedding"},
     "integrations": {"", "gemm"},

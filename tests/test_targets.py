@@ -15,7 +15,8 @@ from halfwide import hardware
 from halfwide.cli.gemm import cases
 from halfwide.cli.gemm.cases import Case
 from halfwide.dispatch.toolchain import probe_triton, refuse_triton
-from halfwide.gemm import tiled, tiles
+from halfwide.gemm import tiles
+from halfwide.gemm.launch import route
 from halfwide.gemm.problem import Request
 from tests.support.checks import check_case, runs_on
 from tests.support.stand_in import Driver, stand_in_gpu
@@ -92,7 +93,7 @@ def test_hopper_tiles_fit_and_release_their_slots_safely(tile):
     request = Request(torch.float32, False, False, False, "")
     with stand_in_gpu("sm_90") as gpu:
         problem = hw.explain(hw.mm, a, b).problem
-        tiled.build(replace(problem, device=a.device), tile)(a, b, None, None, request)
+        route.build(replace(problem, device=a.device), tile)(a, b, None, None, request)
     # One thread hands a slot back for all the warps, so they must meet between their last read and its signal.
     waits = re.findall(r"wgmma\.wait_group(.*?)mbarrier\.arrive", gpu.launches[0].assembly, re.DOTALL)
     assert waits
@@ -106,7 +107,7 @@ def test_every_tile_that_tuning_tries_compiles_to_the_same_instruction(target):
     with stand_in_gpu(target) as gpu:
         problem = replace(hw.explain(hw.mm, a, b).problem, device=a.device)
         for tile in tiles.tiles_to_try(problem.hardware):
-            tiled.build(problem, tile)(a, b, None, None, Request(torch.float32, False, False, False, ""))
+            route.build(problem, tile)(a, b, None, None, Request(torch.float32, False, False, False, ""))
     used = [set(re.findall(INSTRUCTIONS[target], launch.assembly)) for launch in gpu.launches]
     assert used[0]
     assert all(instructions == used[0] for instructions in used)

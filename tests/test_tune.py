@@ -13,7 +13,8 @@ from halfwide.cli import timing
 from halfwide.cli.gemm import cases, search
 from halfwide.cli.gemm.cases import Case
 from halfwide.dispatch import plans, tables
-from halfwide.gemm import blas, tiled
+from halfwide.gemm import blas
+from halfwide.gemm.launch import route as tiled
 from halfwide.gemm.records import tuning_key
 from tests.support.checks import check_case, rand, runs_on
 from tests.support.commands import run, run_json

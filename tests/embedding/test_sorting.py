@@ -8,8 +8,8 @@ pytest.importorskip("triton")
 import halfwide as hw
 from halfwide import hardware
 from halfwide.embedding import layout
+from halfwide.embedding.launch.sorting import make_sort
 from halfwide.embedding.problem import Problem
-from halfwide.embedding.tuned.sorting import make_sort
 from tests.support.stand_in import stand_in_gpu
 
 

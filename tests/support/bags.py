@@ -33,7 +33,7 @@ def planned_as_large():
 
 def planned_for_large_tables():
     """A context in which any host table gets the plan of a large one: early writes, and launches in slices."""
-    return mock.patch.multiple("halfwide.embedding.tuned.configs", TRANSLATED_BYTES=0, DIRECT_PROGRAMS=2)
+    return mock.patch.multiple("halfwide.embedding.configs", TRANSLATED_BYTES=0, DIRECT_PROGRAMS=2)
 
 
 def _weights_after_a_step(case, device, route):

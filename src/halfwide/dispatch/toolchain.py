@@ -77,7 +77,7 @@ def probe_triton(planned: Hardware, device_type: str) -> str | None:
     try:
         from triton.runtime import driver
 
-        from halfwide.dispatch.probe_kernel import compile_for
+        from halfwide.kernels.probe import compile_for
 
         driver.active.get_current_target()
         compile_for(planned)

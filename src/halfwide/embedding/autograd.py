@@ -8,9 +8,9 @@ from torch.autograd.function import once_differentiable
 
 from halfwide.dispatch import library
 from halfwide.embedding import calls, gradients, ops
+from halfwide.embedding.configs import MOST_SMALL
 from halfwide.embedding.host.schedule import Visit
 from halfwide.embedding.problem import Gradient, Inputs, Lookups, State
-from halfwide.embedding.tuned.configs import MOST_SMALL
 
 
 class Context(NamedTuple):

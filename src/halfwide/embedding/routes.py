@@ -8,12 +8,12 @@ from torch import Tensor
 
 from halfwide.dispatch import toolchain
 from halfwide.dispatch.routes import Op, Preference, Route
-from halfwide.embedding import reference
+from halfwide.embedding import configs, reference
 from halfwide.embedding.host import reference as host_reference
+from halfwide.embedding.launch import cache, forward, update
 from halfwide.embedding.layout import KERNEL_TYPES, Layout
 from halfwide.embedding.optimizers import Rule
 from halfwide.embedding.problem import Gradient, Lookups, Problem, State
-from halfwide.embedding.tuned import cache, configs, forward, update
 
 
 def _refuse_kernels(problem: Problem) -> str | None:

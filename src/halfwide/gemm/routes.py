@@ -3,7 +3,8 @@
 import torch
 
 from halfwide.dispatch.routes import Op, Preference, Route
-from halfwide.gemm import blas, configs, records, tiled, widen
+from halfwide.gemm import blas, configs, records, widen
+from halfwide.gemm.launch import route
 from halfwide.gemm.problem import DECODE_ROWS, HEAD_COLUMNS, Problem
 
 WIDEN_MIN_COLUMNS = 64
@@ -49,7 +50,7 @@ def prefer(problem: Problem) -> Preference:
 MM: Op[Problem] = Op(
     "mm",
     {
-        "triton": Route("triton", tiled.refuse, configs.configure, tiled.build, tiled.probe, configs.alternatives),
+        "triton": Route("triton", route.refuse, configs.configure, route.build, route.probe, configs.alternatives),
         "blas": Route("blas", blas.refuse, lambda problem: None, blas.build, blas.probe),
         "widen": Route("widen", lambda problem: None, widen.configure, widen.build),
     },

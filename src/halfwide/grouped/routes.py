@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from halfwide.dispatch.routes import Op, Preference, Route
-from halfwide.grouped import blas, configs, reference, tiled
+from halfwide.grouped import blas, configs, reference
+from halfwide.grouped.launch import route
 from halfwide.grouped.problem import Launch, Problem
 
 
@@ -15,7 +16,7 @@ def _prefer(problem: Problem) -> Preference:
 
 def _op(name: str, plain: Callable[[Problem, None], Launch]) -> Op[Problem]:
     routes: dict[str, Route[Problem]] = {
-        "triton": Route("triton", tiled.refuse, configs.configure, tiled.build, tiled.probe),
+        "triton": Route("triton", route.refuse, configs.configure, route.build, route.probe),
         "blas": Route("blas", blas.refuse, blas.configure, blas.build, blas.probe),
         "torch": Route("torch", lambda problem: None, lambda problem: None, plain),
     }

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from halfwide.dispatch.routes import Op, Preference, Route
-from halfwide.head import blocking, configs, reference, sweeps, tiled
+from halfwide.head import blocking, configs, reference, sweeps
+from halfwide.head.launch import route
 from halfwide.head.problem import Problem, Steps
 
 
@@ -26,7 +27,7 @@ def _swept(build: Callable[[Problem, Any], Steps]) -> Callable[[Problem, Any], C
 LOGPROBS: Op[Problem] = Op(
     "logprobs",
     {
-        "triton": Route("triton", tiled.refuse, configs.configure, _swept(tiled.build), tiled.probe),
+        "triton": Route("triton", route.refuse, configs.configure, _swept(route.build), route.probe),
         "torch": Route("torch", lambda problem: None, lambda problem: None, _swept(reference.build)),
     },
     _prefer,

@@ -7,9 +7,9 @@ a chain varies from run to run, but a set keeps the best of its lines and its ch
 import triton
 import triton.language as tl
 
-from halfwide.dispatch.workarounds import exchange
 from halfwide.embedding.host import settings
 from halfwide.embedding.kernels.common import CACHED, Directory, Table, follow, number_of, set_of, tables_of
+from halfwide.kernels.workarounds import exchange
 
 KEY_BITS = tl.constexpr(settings.KEY_BITS)
 MAX_PRIORITY = tl.constexpr(settings.MAX_PRIORITY)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from halfwide.dispatch.workarounds import widened
 from halfwide.embedding.layout import LOCATIONS
+from halfwide.kernels.workarounds import widened
 
 CACHED = tl.constexpr(LOCATIONS.index("cached"))
 

@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from halfwide.dispatch.workarounds import widened
 from halfwide.embedding.kernels.common import Directory, Table, follow, load_slots
 from halfwide.embedding.kernels.optimizers import Settings, Step
 from halfwide.embedding.kernels.rows import (
@@ -17,6 +16,7 @@ from halfwide.embedding.kernels.rows import (
     make_tile,
     table_of,
 )
+from halfwide.kernels.workarounds import widened
 
 
 @triton.jit

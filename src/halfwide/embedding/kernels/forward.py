@@ -9,7 +9,6 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from halfwide.dispatch.workarounds import widened
 from halfwide.embedding.kernels.common import (
     Bags,
     Directory,
@@ -28,6 +27,7 @@ from halfwide.embedding.kernels.common import (
     tables_of,
     unsigned,
 )
+from halfwide.kernels.workarounds import widened
 
 
 class Rows(NamedTuple):

@@ -11,8 +11,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from halfwide.gemm.kernels.common import store_result, tile_position
-from halfwide.gemm.kernels.ring import advance, buffers_for, copy_in, new_barriers, product, zeros
+from halfwide.kernels.ring import advance, buffers_for, copy_in, new_barriers, product, zeros
+from halfwide.kernels.tiles import store_result, tile_position
 
 STRIP = gl.constexpr(32)  # columns stored at a time: 128 rows of them fit in the shared memory that the ring leaves
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from halfwide.gemm.kernels.common import die_order, store_result, tile_position
+from halfwide.kernels.tiles import die_order, store_result, tile_position
 
 
 @triton.jit

@@ -7,9 +7,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from halfwide.gemm.kernels.common import tile_position
-from halfwide.gemm.kernels.ring import advance, copy_in
 from halfwide.grouped.kernels.windows import matrix_at, rows_at
+from halfwide.kernels.ring import advance, copy_in
+from halfwide.kernels.tiles import tile_position
 
 NOTE_FIELDS = gl.constexpr(6)
 _ONE_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))

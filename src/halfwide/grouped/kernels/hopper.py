@@ -8,10 +8,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from halfwide.gemm.kernels.ring import buffers_for, new_barriers, product, zeros
-from halfwide.gemm.kernels.staging import prefetch, write
 from halfwide.grouped.kernels.feeding import NOTE_FIELDS, feed_products, feed_weight_gradients, read_note
 from halfwide.grouped.kernels.windows import matrix_start
+from halfwide.kernels.ring import buffers_for, new_barriers, product, zeros
+from halfwide.kernels.staging import prefetch, write
 
 
 @gluon.jit

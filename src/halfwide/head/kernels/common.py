@@ -7,8 +7,8 @@ Tables have a row for each token.
 import triton
 import triton.language as tl
 
-from halfwide.gemm.kernels.common import tanh
 from halfwide.head import problem, statistics
+from halfwide.kernels.tiles import tanh
 
 LINE = tl.constexpr(problem.LINE)
 NO_TOP, LEAST_EXPONENT = tl.constexpr(statistics.NO_TOP), tl.constexpr(statistics.LEAST_EXPONENT)

@@ -7,10 +7,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from halfwide.gemm.kernels.common import tile_position
-from halfwide.gemm.kernels.ring import advance, buffers_for, copy_in, new_barriers, product, zeros
-from halfwide.gemm.kernels.staging import prefetch, write
 from halfwide.head.kernels.common import gradient_tile, load_slopes, logits_of, whole_lines, write_sums
+from halfwide.kernels.ring import advance, buffers_for, copy_in, new_barriers, product, zeros
+from halfwide.kernels.staging import prefetch, write
+from halfwide.kernels.tiles import tile_position
 
 
 @gluon.jit

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from halfwide.dispatch.buffers import make_allocator
 from halfwide.dispatch.launcher import ceil_div
+from halfwide.embedding import configs
 from halfwide.embedding.batch import Batch
+from halfwide.embedding.configs import CacheConfig
+from halfwide.embedding.launch.common import Launch, launcher
+from halfwide.embedding.launch.listing import make_key_lister
+from halfwide.embedding.launch.sorting import make_sort
 from halfwide.embedding.layout import Geometry, block_of
 from halfwide.embedding.problem import Host, Inputs, Problem, cache_of
-from halfwide.embedding.tuned import configs
-from halfwide.embedding.tuned.configs import CacheConfig
-from halfwide.embedding.tuned.launching import Launch, launcher
-from halfwide.embedding.tuned.listing import make_key_lister
-from halfwide.embedding.tuned.sorting import make_sort
 
 KEYS = 256  # that a program probes
 MOVES = 512  # that a program orders

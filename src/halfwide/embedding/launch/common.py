@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from halfwide.dispatch.launcher import make_launcher
+from halfwide.embedding import configs
 from halfwide.embedding.layout import Layout
 from halfwide.embedding.problem import Problem
-from halfwide.embedding.tuned import configs
 
 Launch = Callable[..., None]
 

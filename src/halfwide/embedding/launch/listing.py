@@ -8,10 +8,10 @@ from torch import Tensor
 
 from halfwide.dispatch.buffers import make_allocator
 from halfwide.dispatch.launcher import ceil_div
+from halfwide.embedding import configs
 from halfwide.embedding.batch import Batch, blocks
+from halfwide.embedding.launch.common import Launch, launcher
 from halfwide.embedding.problem import Inputs, Problem
-from halfwide.embedding.tuned import configs
-from halfwide.embedding.tuned.launching import Launch, launcher
 
 SPAN = 2048  # offsets that one program repairs
 FEW_SPANS = 4  # up to here each program reads all earlier offsets, which saves a launch

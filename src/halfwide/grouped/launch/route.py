@@ -8,9 +8,10 @@ from torch import Tensor
 from halfwide.dispatch.buffers import upload
 from halfwide.dispatch.launcher import ceil_div, make_launcher
 from halfwide.dispatch.toolchain import probe_triton, refuse_triton
-from halfwide.gemm.tiled import index_type, launch_options
+from halfwide.gemm.launch.route import index_type, launch_options
 from halfwide.gemm.tiles import Config
-from halfwide.grouped import configs, persistent
+from halfwide.grouped import configs
+from halfwide.grouped.launch import hopper
 from halfwide.grouped.problem import Kernel, Launch, Matrices, Problem
 from halfwide.grouped.sizes import Sizes
 
@@ -98,7 +99,7 @@ def _portable(problem: Problem, config: Config) -> Kernel:
 
 def build(problem: Problem, config: Config) -> Launch:
     experts, device, oriented = problem.experts, problem.device, configs.oriented(problem)
-    kernel = (persistent.bind if config.kernel == "hopper" else _portable)(oriented, config)
+    kernel = (hopper.bind if config.kernel == "hopper" else _portable)(oriented, config)
     swapped, draws_tickets = oriented is not problem, problem.wgrad and config.kernel == "hopper"
     order = -1 if oriented.transposed else 1
 

@@ -10,13 +10,13 @@ from torch import Tensor
 from halfwide.dispatch.buffers import make_allocator
 from halfwide.dispatch.launcher import ceil_div
 from halfwide.embedding.batch import Batch, blocks
+from halfwide.embedding.configs import ForwardConfig
+from halfwide.embedding.launch.cache import make_finder
+from halfwide.embedding.launch.common import Launch, launcher, side_filter
+from halfwide.embedding.launch.listing import make_lister, make_repairer
+from halfwide.embedding.launch.sorting import make_sort
 from halfwide.embedding.optimizers import Rule
 from halfwide.embedding.problem import Host, Inputs, Lookups, Problem, Result
-from halfwide.embedding.tuned.cache import make_finder
-from halfwide.embedding.tuned.configs import ForwardConfig
-from halfwide.embedding.tuned.launching import Launch, launcher, side_filter
-from halfwide.embedding.tuned.listing import make_lister, make_repairer
-from halfwide.embedding.tuned.sorting import make_sort
 
 Sides = tuple[tuple[Tensor | None, ...], ...]  # for the device and for the host: the tables, the lines, the slots
 

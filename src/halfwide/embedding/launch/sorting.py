@@ -9,9 +9,9 @@ from torch import Tensor
 
 from halfwide.dispatch.buffers import make_allocator
 from halfwide.dispatch.launcher import ceil_div
+from halfwide.embedding.configs import MOST_SMALL
+from halfwide.embedding.launch.common import launcher
 from halfwide.embedding.problem import Problem
-from halfwide.embedding.tuned.configs import MOST_SMALL
-from halfwide.embedding.tuned.launching import launcher
 
 TILE_LEVELS = 9  # the merge sort's tiles hold 2^9 keys
 MERGED_PAIRS = 64

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from halfwide.dispatch.launcher import ceil_div, make_launcher
 from halfwide.dispatch.toolchain import probe_triton, refuse_triton
+from halfwide.gemm.launch.route import index_type, launch_options
 from halfwide.gemm.problem import Matrix, matrix_of, rounded_rows
-from halfwide.gemm.tiled import index_type, launch_options
 from halfwide.gemm.tiles import Config
-from halfwide.head import configs, persistent, statistics
+from halfwide.head import configs, statistics
+from halfwide.head.launch import hopper
 from halfwide.head.problem import KEPT_LIFT, LINE, Block, Chunk, Kept, Problem, Request, Steps
 
 _THREADS, _JOIN_BLOCK, _RECALL_ROWS = 128, 256, 32  # of the two kernels that multiply nothing
@@ -136,7 +137,7 @@ def _products(problem: Problem) -> Callable[..., None]:
         kind = _layout(b), _layout(out), to_classes, accumulate
         if (key := (kind, gain is None)) not in bound:
             config = configs.for_product(problem.hardware, kind[1].rows, *kind[:2])
-            bind = persistent.bind_product if config.kernel == "hopper" else _portable_product
+            bind = hopper.bind_product if config.kernel == "hopper" else _portable_product
             bound[key] = bind(problem, config, *kind)
         bound[key](gradient, b, out, live, gain)
 
@@ -155,7 +156,7 @@ def build(problem: Problem, config: Config) -> Steps:
     @functools.cache
     def bind_logits(rank: int) -> Callable[..., None]:
         if config.kernel == "hopper":
-            return persistent.bind_logits(problem, config, form, rank)
+            return hopper.bind_logits(problem, config, form, rank)
         return _portable_logits(problem, config, form, rank)
 
     def make_logits(block: Block, chunk: Chunk, request: Request, out: Tensor | None, *results: Tensor | None) -> None:

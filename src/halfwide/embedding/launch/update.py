@@ -11,13 +11,13 @@ from torch import Tensor
 
 from halfwide.dispatch.buffers import make_allocator
 from halfwide.dispatch.launcher import ceil_div
+from halfwide.embedding import configs
+from halfwide.embedding.configs import UpdateConfig
+from halfwide.embedding.launch.cache import make_finder
+from halfwide.embedding.launch.common import launcher, side_filter
 from halfwide.embedding.layout import block_of
 from halfwide.embedding.optimizers import MOMENTS, ROW, Rule
 from halfwide.embedding.problem import Lookups, Problem, State
-from halfwide.embedding.tuned import configs
-from halfwide.embedding.tuned.cache import make_finder
-from halfwide.embedding.tuned.configs import UpdateConfig
-from halfwide.embedding.tuned.launching import launcher, side_filter
 
 
 @dataclass(frozen=True)
