@@ -13,7 +13,7 @@ from halfwide.cli.gemm.cases import Case
 from halfwide.cli.judging import relative_error
 from halfwide.dispatch import descriptors
 from halfwide.gemm import configs, tiles
-from halfwide.gemm.launch import route as tiled
+from halfwide.gemm.launch.route import build
 from halfwide.gemm.problem import Request
 from tests.support.checks import check_case, rand, runs_on
 
@@ -39,7 +39,7 @@ def test_every_hopper_tile_gives_the_portable_kernels_bits(tile):
         forms.append({"chunk": 1024})
     for form in forms:
         portable = replace(tiles.SAFE_TILE, chunk=form.get("chunk", 0))
-        got, want = (tiled.build(problem, c)(a, b, bias, None, request) for c in (replace(tile, **form), portable))
+        got, want = (build(problem, c)(a, b, bias, None, request) for c in (replace(tile, **form), portable))
         assert torch.equal(got, want)
     assert relative_error(got, a.double() @ b.double() + bias) < cases.FP32_ACCURACY
 

@@ -14,7 +14,6 @@ from halfwide.cli.gemm import cases, search
 from halfwide.cli.gemm.cases import Case
 from halfwide.dispatch import plans, tables
 from halfwide.gemm import blas
-from halfwide.gemm.launch import route as tiled
 from halfwide.gemm.records import tuning_key
 from tests.support.checks import check_case, rand, runs_on
 from tests.support.commands import run, run_json
@@ -64,7 +63,7 @@ def test_a_fast_wrong_route_is_rejected(monkeypatch):
 @pytest.mark.parametrize("bits_differ", [False, True])
 def test_a_tile_is_chosen_only_if_it_keeps_a_rows_bits(bits_differ, monkeypatch):
     def build(problem, config):
-        launch = tiled.build(problem, replace(config, block_m=16, block_n=64, block_k=64))
+        launch = build(problem, replace(config, block_m=16, block_n=64, block_k=64))
         return lambda *args: launch(*args).mul_(1 + 2e-7 * (bits_differ and config.block_n == 32))
 
     monkeypatch.setitem(search.MM.routes, "triton", replace(search.MM.routes["triton"], build=build))

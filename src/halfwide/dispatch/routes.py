@@ -66,7 +66,7 @@ def _preference(op: Op[P], problem: P, measured: tables.Tuned | None) -> Prefere
     rule = op.prefer(problem)
     if measured is None or measured.route not in op.routes or op.keeps_route(problem):
         return rule
-    if op.routes[measured.route].refuse(problem):  # measured with another build, or written by hand
+    if op.routes[measured.route].refuse(problem):  # measured with another build, or edited
         return rule
     others = (name for name in rule.order if name != measured.route)
     return Preference((measured.route, *others), f"{measured.route} measured fastest, says {measured.source}")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from halfwide.dispatch.descriptors import Fitted
 from halfwide.dispatch.launcher import make_launcher
-from halfwide.gemm.launch.route import launch_options
+from halfwide.gemm.launch.common import launch_options
 from halfwide.gemm.problem import Matrix
 from halfwide.gemm.tiles import Config, StagedTile
 from halfwide.head.problem import Problem

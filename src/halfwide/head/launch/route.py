@@ -1,4 +1,4 @@
-"""The `triton` route: launching our kernels. Triton is imported when the first plan for it is built."""
+"""What the route refuses, and a plan's launcher."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -10,11 +10,10 @@ from torch import Tensor
 
 from halfwide.dispatch.launcher import ceil_div, make_launcher
 from halfwide.dispatch.toolchain import probe_triton, refuse_triton
-from halfwide.gemm.launch.route import index_type, launch_options
 from halfwide.gemm.problem import Matrix, matrix_of, rounded_rows
 from halfwide.gemm.tiles import Config
 from halfwide.head import configs, statistics
-from halfwide.head.launch import hopper
+from halfwide.head.launch import hopper, portable
 from halfwide.head.problem import KEPT_LIFT, LINE, Block, Chunk, Kept, Problem, Request, Steps
 
 _THREADS, _JOIN_BLOCK, _RECALL_ROWS = 128, 256, 32  # of the two kernels that multiply nothing
@@ -52,69 +51,6 @@ def _form(problem: Problem) -> Form:
     return Form(*made, int(asked[0]), *asked[1:], problem.keeps, lift, 2 + sum(asked))
 
 
-def _divisor(*values: int) -> int:
-    return 1 if any(value % 8 for value in values) else 8
-
-
-def _portable_logits(problem: Problem, config: Config, form: Form, rank: int) -> Callable[..., None]:
-    from halfwide.head.kernels import portable
-
-    weight = problem.weight
-    pitch = weight.rows + LINE if problem.backward or problem.keeps else 0
-    by_token = Matrix(problem.tokens, 1, max(weight.columns, rank, pitch), 1, weight.dtype, True)
-    adapter = Matrix(weight.rows, 1, rank, 1, weight.dtype, True)
-    fixed = {
-        "K": weight.columns,
-        "RANK": rank,
-        "row_stride": weight.row_stride,
-        "column_stride": weight.column_stride,
-        "BLOCK_M": config.block_m,
-        "BLOCK_K": config.block_k,
-        "EVEN_K": weight.columns % config.block_k == 0,
-        "DIVISOR": _divisor(weight.columns, weight.row_stride),
-        "FORM": form,
-        "INDEX": index_type((weight, by_token, adapter), config),
-        "DIES": problem.hardware.dies,
-    }
-    launch = make_launcher(portable.logit_tiles, problem.device, fixed, launch_options(problem.hardware, config))
-
-    def make_logits(hidden: Tensor, weight: Tensor, low: Any, up: Any, out: Tensor | None, *rest: Any) -> None:
-        programs = ceil_div(len(hidden), config.block_m) * ceil_div(len(weight), LINE)
-        launch(programs, hidden, weight, low, up, out, *rest, 0 if out is None else out.stride(0))
-
-    return make_logits
-
-
-def _portable_product(
-    problem: Problem, config: Config, b: Matrix, out: Matrix, to_classes: bool, accumulate: bool
-) -> Callable[..., None]:
-    from halfwide.head.kernels import portable
-
-    gradient = Matrix(problem.tokens, 1, problem.weight.rows + LINE, 1, b.dtype, True)
-    fixed = {
-        "N": out.columns,
-        "b_row_stride": b.row_stride,
-        "b_column_stride": b.column_stride,
-        "out_row_stride": out.row_stride,
-        "out_column_stride": out.column_stride,
-        "TO_CLASSES": to_classes,
-        "ACCUMULATE": accumulate,
-        "BLOCK_M": config.block_m,
-        "BLOCK_N": config.block_n,
-        "BLOCK_K": config.block_k,
-        "DIVISOR": _divisor(out.columns, b.row_stride, out.row_stride),
-        "INDEX": index_type((gradient, b, out), config),
-        "DIES": problem.hardware.dies,
-    }
-    launch = make_launcher(portable.gradient_product, problem.device, fixed, launch_options(problem.hardware, config))
-
-    def multiply(gradient: Tensor, b: Tensor, out: Tensor, live: Tensor, gain: Tensor | None) -> None:
-        programs = ceil_div(len(out), config.block_m) * ceil_div(out.shape[1], config.block_n)
-        launch(programs, gradient, b, out, live, gain, len(out if to_classes else b), gradient.stride(0))
-
-    return multiply
-
-
 def _layout(tensor: Tensor) -> Matrix:
     """For all pieces that are cut from the same matrix, and are about as long."""
     (rows, columns), (row_stride, column_stride) = tensor.shape, tensor.stride()
@@ -137,7 +73,7 @@ def _products(problem: Problem) -> Callable[..., None]:
         kind = _layout(b), _layout(out), to_classes, accumulate
         if (key := (kind, gain is None)) not in bound:
             config = configs.for_product(problem.hardware, kind[1].rows, *kind[:2])
-            bind = hopper.bind_product if config.kernel == "hopper" else _portable_product
+            bind = hopper.bind_product if config.kernel == "hopper" else portable.bind_product
             bound[key] = bind(problem, config, *kind)
         bound[key](gradient, b, out, live, gain)
 
@@ -145,19 +81,18 @@ def _products(problem: Problem) -> Callable[..., None]:
 
 
 def build(problem: Problem, config: Config) -> Steps:
-    from halfwide.head.kernels import portable
+    from halfwide.head.kernels.portable import join_tiles, recall_gradient
 
     form, device, multiply = _form(problem), problem.device, _products(problem)
     options = {"num_warps": _THREADS // problem.hardware.wave_size, "enable_fp_fusion": False}
     fixed = {"WIDTH": config.block_n, "BLOCK": _JOIN_BLOCK, "BLOCK_M": _RECALL_ROWS, "FORM": form}
-    join = make_launcher(portable.join_tiles, device, fixed, options)
-    recall = make_launcher(portable.recall_gradient, device, fixed, options)
+    join = make_launcher(join_tiles, device, fixed, options)
+    recall = make_launcher(recall_gradient, device, fixed, options)
 
     @functools.cache
     def bind_logits(rank: int) -> Callable[..., None]:
-        if config.kernel == "hopper":
-            return hopper.bind_logits(problem, config, form, rank)
-        return _portable_logits(problem, config, form, rank)
+        bind = hopper.bind_logits if config.kernel == "hopper" else portable.bind_logits
+        return bind(problem, config, form, rank)
 
     def make_logits(block: Block, chunk: Chunk, request: Request, out: Tensor | None, *results: Tensor | None) -> None:
         operands = block.hidden, chunk.weight, block.low, chunk.up, out, chunk.bias, block.targets, block.table
