@@ -14,7 +14,7 @@ SOURCE = ROOT / "src" / "halfwide"
 
 MAY_IMPORT = {
     "hardware": set(),
-    "kernels": set(),
+    "kernels": {"hardware"},
     "dispatch": {"hardware", "kernels"},
     "gemm": {"hardware", "kernels", "dispatch"},
     "head": {"hardware", "kernels", "dispatch", "gemm"},

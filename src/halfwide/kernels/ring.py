@@ -31,6 +31,35 @@ def advance(slot: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tuple
 
 
 @gluon.jit
+def fetch(
+    operands: gl.tuple,
+    rings: gl.tuple,
+    barriers: gl.tuple,
+    slot: gl.tensor,
+    phase: gl.tensor,
+    corner: gl.tuple,
+    depths: gl.tuple,
+    TILE: gl.constexpr,
+) -> gl.tuple:
+    """Fill slots with a tile's operands, from the first of `depths` to the second.
+
+    Start at phase 1: waiting on the phase before a fresh barrier's returns at once, so every slot starts out free.
+    """
+    filled, drained = barriers
+    row, column = corner
+    for k in range(depths[0], depths[1], TILE.depth):
+        mbarrier.wait(drained.index(slot), phase)
+        arrived = filled.index(slot)
+        mbarrier.expect(arrived, (TILE.rows + TILE.columns + TILE.edge) * TILE.depth * 2)
+        copy_in(operands[0], [row, k] if TILE.a_along_k else [k, row], arrived, rings[0].index(slot))
+        copy_in(operands[1], [column, k] if TILE.b_along_k else [k, column], arrived, rings[1].index(slot))
+        if TILE.edge:
+            copy_in(operands[2], [column + TILE.columns, k], arrived, rings[2].index(slot))
+        slot, phase = advance(slot, phase, TILE.stages)
+    return slot, phase
+
+
+@gluon.jit
 def zeros(ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
     """An accumulator in the matrix instruction's layout: each warp owns whole rows, 16 at a time."""
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, COLUMNS, 16])

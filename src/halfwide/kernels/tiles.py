@@ -8,7 +8,7 @@ BAND = tl.constexpr(8)  # 132 tiles of 128 x 256 in flight then cover 1024 rows 
 
 @triton.jit
 def rounded(value: tl.tensor, DIVISOR: tl.constexpr) -> tl.tensor:
-    """A 16-byte load needs multiples of 8, and Triton notices only those of 16. This changes nothing, and tells it."""
+    """Changes no multiple of DIVISOR, but shows the compiler that loads can be wide. It notices only those of 16."""
     return value // DIVISOR * DIVISOR
 
 
@@ -26,6 +26,56 @@ def tile_position(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, BAND:
     within = tile % (BAND * tiles_n)
     height = tl.minimum(tiles_m - first, BAND)
     return first + within % height, within // height
+
+
+@triton.jit
+def tile_product(
+    a: tl.tensor,
+    b: tl.tensor,
+    rows_inside: tl.tensor,
+    columns_inside: tl.tensor,
+    a_stride: tl.tensor,
+    b_stride: tl.tensor,
+    first: tl.tensor,
+    depth: tl.tensor,
+    CHUNK: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    SWAP: tl.constexpr,
+) -> tl.tensor:
+    """Multiply `depth` steps of K from `first` on. `a` and `b` are tiles of pointers at K = 0."""
+    BLOCK_K: tl.constexpr = a.shape[1]
+    steps = tl.arange(0, BLOCK_K)
+    a += first * a_stride
+    b += first * b_stride
+    if SWAP:
+        total = tl.zeros((b.shape[1], a.shape[0]), tl.float32)
+    else:
+        total = tl.zeros((a.shape[0], b.shape[1]), tl.float32)
+    added_out = tl.zeros_like(total)
+    for done in range(0, depth, BLOCK_K):
+        if EVEN_K:
+            left = tl.load(a, rows_inside, other=0.0)
+            right = tl.load(b, columns_inside, other=0.0)
+        else:
+            left = tl.load(a, rows_inside & (steps[None, :] < depth - done), other=0.0)
+            right = tl.load(b, columns_inside & (steps[:, None] < depth - done), other=0.0)
+        # Hopper's matrix instruction reads shared memory directly, but needs 64 rows. At decode the weight has them.
+        if SWAP:
+            total = tl.dot(right.T, left.T, total)
+        else:
+            total = tl.dot(left, right, total)
+        # In the one loop, because a loop for each chunk would drain the pipeline of loads each time.
+        if CHUNK:
+            if (done + BLOCK_K) % CHUNK == 0:
+                added_out += total
+                total = tl.zeros_like(total)
+        a += BLOCK_K * a_stride
+        b += BLOCK_K * b_stride
+    if CHUNK:
+        total += added_out
+    if SWAP:
+        total = total.T
+    return total
 
 
 @triton.jit

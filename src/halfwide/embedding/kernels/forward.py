@@ -14,7 +14,6 @@ from halfwide.embedding.kernels.common import (
     Directory,
     Shape,
     Table,
-    aligned,
     checked,
     clipped,
     count_faults,
@@ -27,6 +26,7 @@ from halfwide.embedding.kernels.common import (
     tables_of,
     unsigned,
 )
+from halfwide.kernels.tiles import rounded
 from halfwide.kernels.workarounds import widened
 
 
@@ -257,7 +257,7 @@ def pool_bags(
     _walk(
         _pool,
         Pooling(
-            Rows(weights, lines, slots, aligned(line_width, VECTOR)), indices, offsets, sample_weights, out, faults, KEY
+            Rows(weights, lines, slots, rounded(line_width, VECTOR)), indices, offsets, sample_weights, out, faults, KEY
         ),
         Directory(fields, entries),
         Shape(blocks, size, ranks, out_width),
@@ -297,7 +297,7 @@ def dot_bags(
     follow(CHAINED)
     _walk(
         _dots,
-        Dotting(Rows(weights, lines, slots, aligned(line_width, VECTOR)), keys, offsets, gradient, dots, limit),
+        Dotting(Rows(weights, lines, slots, rounded(line_width, VECTOR)), keys, offsets, gradient, dots, limit),
         Directory(fields, entries),
         Shape(blocks, size, ranks, out_width),
         program_after(first_program),

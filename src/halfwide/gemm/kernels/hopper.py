@@ -9,9 +9,8 @@ powers of two, and widths such as 128 + 32 are what fills 132 multiprocessors ev
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from halfwide.kernels.ring import advance, buffers_for, copy_in, new_barriers, product, zeros
+from halfwide.kernels.ring import buffers_for, fetch, new_barriers, product, zeros
 from halfwide.kernels.tiles import store_result, tile_position
 
 STRIP = gl.constexpr(32)  # columns stored at a time: 128 rows of them fit in the shared memory that the ring leaves
@@ -33,22 +32,10 @@ def _work_item(item: gl.tensor, sizes: gl.tuple, TILE: gl.constexpr) -> gl.tuple
 
 @gluon.jit
 def _fetch(operands: gl.tuple, rings: gl.tuple, barriers: gl.tuple, sizes: gl.tuple, TILE: gl.constexpr) -> None:
-    filled, drained = barriers
-    # Waiting on the phase before a fresh barrier's returns at once: every slot starts out free.
     slot, phase = gl.to_tensor(0), gl.to_tensor(1)
     for item in range(gl.program_id(0), sizes[3], gl.num_programs(0)):
         row, column, first, last = _work_item(item, sizes, TILE)
-        for k in range(first, last, TILE.depth):
-            mbarrier.wait(drained.index(slot), phase)
-            arrived = filled.index(slot)
-            mbarrier.expect(arrived, (TILE.rows + TILE.columns + TILE.edge) * TILE.depth * 2)
-            at = [row, k] if TILE.a_along_k else [k, row]
-            copy_in(operands[0], at, arrived, rings[0].index(slot))
-            at = [column, k] if TILE.b_along_k else [k, column]
-            copy_in(operands[1], at, arrived, rings[1].index(slot))
-            if TILE.edge:
-                copy_in(operands[2], [column + TILE.columns, k], arrived, rings[2].index(slot))
-            slot, phase = advance(slot, phase, TILE.stages)
+        slot, phase = fetch(operands, rings, barriers, slot, phase, (row, column), (first, last), TILE)
 
 
 @gluon.jit

@@ -9,57 +9,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from halfwide.kernels.tiles import die_order, store_result, tile_position
-
-
-@triton.jit
-def tile_product(
-    a: tl.tensor,
-    b: tl.tensor,
-    rows_inside: tl.tensor,
-    columns_inside: tl.tensor,
-    a_stride: tl.tensor,
-    b_stride: tl.tensor,
-    first: tl.tensor,
-    depth: tl.tensor,
-    CHUNK: tl.constexpr,
-    EVEN_K: tl.constexpr,
-    SWAP: tl.constexpr,
-) -> tl.tensor:
-    """Multiply `depth` steps of K from `first` on. `a` and `b` are tiles of pointers at K = 0."""
-    BLOCK_K: tl.constexpr = a.shape[1]
-    steps = tl.arange(0, BLOCK_K)
-    a += first * a_stride
-    b += first * b_stride
-    if SWAP:
-        total = tl.zeros((b.shape[1], a.shape[0]), tl.float32)
-    else:
-        total = tl.zeros((a.shape[0], b.shape[1]), tl.float32)
-    added_out = tl.zeros_like(total)
-    for done in range(0, depth, BLOCK_K):
-        if EVEN_K:
-            left = tl.load(a, rows_inside, other=0.0)
-            right = tl.load(b, columns_inside, other=0.0)
-        else:
-            left = tl.load(a, rows_inside & (steps[None, :] < depth - done), other=0.0)
-            right = tl.load(b, columns_inside & (steps[:, None] < depth - done), other=0.0)
-        # Hopper's matrix instruction reads shared memory directly, but needs 64 rows. At decode the weight has them.
-        if SWAP:
-            total = tl.dot(right.T, left.T, total)
-        else:
-            total = tl.dot(left, right, total)
-        # In the one loop, because a loop for each chunk would drain the pipeline of loads each time.
-        if CHUNK:
-            if (done + BLOCK_K) % CHUNK == 0:
-                added_out += total
-                total = tl.zeros_like(total)
-        a += BLOCK_K * a_stride
-        b += BLOCK_K * b_stride
-    if CHUNK:
-        total += added_out
-    if SWAP:
-        total = total.T
-    return total
+from halfwide.kernels.tiles import die_order, rounded, store_result, tile_position, tile_product
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -93,15 +43,14 @@ def matmul(
     INDEX: tl.constexpr,
     DIES: tl.constexpr,
 ) -> None:
-    # A 16-byte load needs multiples of 8. Triton notices only multiples of 16, and none in M, which is not specialised
-    # so that a new batch size never compiles. Rounding down to a known divisor changes nothing, and tells it.
-    M = M // MULTIPLE_OF.m * MULTIPLE_OF.m
-    N = N // MULTIPLE_OF.n * MULTIPLE_OF.n
-    K = K // MULTIPLE_OF.k * MULTIPLE_OF.k
-    a_row_stride = a_row_stride // MULTIPLE_OF.a_row * MULTIPLE_OF.a_row
-    a_column_stride = a_column_stride // MULTIPLE_OF.a_column * MULTIPLE_OF.a_column
-    b_row_stride = b_row_stride // MULTIPLE_OF.b_row * MULTIPLE_OF.b_row
-    b_column_stride = b_column_stride // MULTIPLE_OF.b_column * MULTIPLE_OF.b_column
+    # M is not specialised, so that a new batch size never compiles.
+    M = rounded(M, MULTIPLE_OF.m)
+    N = rounded(N, MULTIPLE_OF.n)
+    K = rounded(K, MULTIPLE_OF.k)
+    a_row_stride = rounded(a_row_stride, MULTIPLE_OF.a_row)
+    a_column_stride = rounded(a_column_stride, MULTIPLE_OF.a_column)
+    b_row_stride = rounded(b_row_stride, MULTIPLE_OF.b_row)
+    b_column_stride = rounded(b_column_stride, MULTIPLE_OF.b_column)
 
     tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
     tile_m, tile_n = tile_position(die_order(tl.program_id(0), tiles_m * tiles_n, DIES), tiles_m, tiles_n)

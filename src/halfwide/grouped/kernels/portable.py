@@ -6,9 +6,8 @@ Loads are masked at both ends of an expert's rows, so another expert's NaN is ne
 import triton
 import triton.language as tl
 
-from halfwide.gemm.kernels.portable import tile_product
 from halfwide.grouped.kernels.common import pick, row_bounds
-from halfwide.kernels.tiles import die_order, rounded, store_result, tile_position
+from halfwide.kernels.tiles import die_order, rounded, store_result, tile_position, tile_product
 
 
 @triton.jit

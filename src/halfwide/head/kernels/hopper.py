@@ -5,10 +5,10 @@ The count of tiles follows the count of live tokens, which every warp reads on t
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from halfwide.head.kernels.common import gradient_tile, load_slopes, logits_of, whole_lines, write_sums
-from halfwide.kernels.ring import advance, buffers_for, copy_in, new_barriers, product, zeros
+from halfwide.kernels.ring import buffers_for, fetch, new_barriers, product, zeros
 from halfwide.kernels.staging import prefetch, write
 from halfwide.kernels.tiles import tile_position
 
@@ -17,27 +17,6 @@ from halfwide.kernels.tiles import tile_position
 def _corner(tile: gl.tensor, grid: gl.tuple, TILE: gl.constexpr) -> gl.tuple:
     tile_m, tile_n = tile_position(tile, grid[0], grid[1], TILE.band)
     return tile_m * TILE.rows, tile_n * TILE.columns
-
-
-@gluon.jit
-def _fetch_steps(
-    operands: gl.tuple,
-    pipe: gl.tuple,
-    slot: gl.tensor,
-    phase: gl.tensor,
-    corner: gl.tuple,
-    K: gl.tensor,
-    TILE: gl.constexpr,
-) -> gl.tuple:
-    rings, filled, drained, row, column = pipe[0], pipe[1][0], pipe[1][1], corner[0], corner[1]
-    for k in range(0, K, TILE.depth):
-        mbarrier.wait(drained.index(slot), phase)
-        arrived = filled.index(slot)
-        mbarrier.expect(arrived, (TILE.rows + TILE.columns) * TILE.depth * 2)
-        copy_in(operands[0], [row, k] if TILE.a_along_k else [k, row], arrived, rings[0].index(slot))
-        copy_in(operands[1], [column, k] if TILE.b_along_k else [k, column], arrived, rings[1].index(slot))
-        slot, phase = advance(slot, phase, TILE.stages)
-    return slot, phase
 
 
 @gluon.jit
@@ -50,13 +29,12 @@ def _fetch(
     RANK: gl.constexpr,
     TILE: gl.constexpr,
 ) -> None:
-    # Waiting on the phase before a fresh barrier's returns at once: every slot starts out free.
     slot, phase = gl.to_tensor(0), gl.to_tensor(1)
     for tile in range(gl.program_id(0), grid[0] * grid[1], gl.num_programs(0)):
         corner = _corner(tile, grid, TILE)
-        slot, phase = _fetch_steps(operands, pipe, slot, phase, corner, K, TILE)
+        slot, phase = fetch(operands, pipe[0], pipe[1], slot, phase, corner, (0, K), TILE)
         if RANK:
-            slot, phase = _fetch_steps(adapter, pipe, slot, phase, corner, RANK, TILE)
+            slot, phase = fetch(adapter, pipe[0], pipe[1], slot, phase, corner, (0, RANK), TILE)
 
 
 @gluon.jit

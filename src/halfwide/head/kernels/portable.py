@@ -7,7 +7,6 @@ once. Sizes are never specialised, so that no batch or chunk compiles anything n
 import triton
 import triton.language as tl
 
-from halfwide.gemm.kernels.portable import tile_product
 from halfwide.head.kernels.common import (
     LEAST_EXPONENT,
     LINE,
@@ -20,7 +19,7 @@ from halfwide.head.kernels.common import (
     whole_lines,
     write_sums,
 )
-from halfwide.kernels.tiles import die_order, rounded, tile_position
+from halfwide.kernels.tiles import die_order, rounded, tile_position, tile_product
 from halfwide.kernels.workarounds import widened
 
 
