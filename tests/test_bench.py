@@ -5,6 +5,7 @@ import pytest
 import halfwide as hw
 from halfwide.cli import timing
 from halfwide.cli.grouped import workloads
+from halfwide.cli.shapes import measure as shapes
 from tests.support.commands import run
 
 
@@ -42,6 +43,25 @@ def test_the_loss_is_checked_and_reported(tmp_path, monkeypatch):
     logprobs = hw.logprobs
     monkeypatch.setattr(hw, "logprobs", lambda *args, **kwargs: logprobs(*args, **kwargs).bfloat16().float())
     assert "WRONG" in run("bench", "logprobs", "--small", "--save", tmp_path / "run.json", status=1).stdout
+
+
+@pytest.mark.parametrize(
+    ("family", "function"),
+    [("mm", "logits"), ("logprobs", "logprobs"), ("grouped", "grouped_mm"), ("bags", None)],
+)
+def test_other_shapes_are_checked_and_set_beside_their_rivals(tmp_path, monkeypatch, family, function):
+    module = shapes.FAMILIES[family]
+    monkeypatch.setattr(shapes, "FAMILIES", {family: module})
+    monkeypatch.setattr(module, "SHAPES", dict([next(iter(module.SHAPES.items()))]))
+    run("bench", "shapes", "--save", tmp_path / "run.json")
+    rows = json.loads((tmp_path / "run.json").read_text())["shapes"]["rows"]
+    assert all(row["right"] and row["floor_microseconds"] > 0 for row in rows)
+    assert family != "grouped" or "blas route" in rows[0]["microseconds"]
+
+    owner, name = (hw, function) if function else (hw.nn.EmbeddingBags, "forward")
+    sound = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **kwargs: sound(*args, **kwargs) * 1.02)
+    assert "WRONG" in run("bench", "shapes", "--save", tmp_path / "run.json", status=1).stdout
 
 
 def test_the_loads_are_uneven():

@@ -16,26 +16,37 @@ from halfwide.cli.embedding import measure as bag_measure
 from halfwide.cli.gemm import measure, peers, workloads
 from halfwide.cli.grouped import measure as expert_measure
 from halfwide.cli.head import measure as logprob_measure
+from halfwide.cli.models import curves, prompt
+from halfwide.cli.models import measure as model_measure
+from halfwide.cli.shapes import measure as shape_measure
 
 REPORT_VERSION = 1
 _SECTIONS: dict[str, Any] = {
+    # First, because these count the host's time, and a profiler that has once been started slows every launch.
+    "models": model_measure,
+    "prompt": prompt,
+    "curves": curves,
     "logprobs": logprob_measure,
     "experts": expert_measure,
     "bags": bag_measure,
     "cache": cache_measure,
+    "shapes": shape_measure,
 }
+_Names = Annotated[
+    list[str] | None, typer.Argument(help=f"Any of {', '.join([*workloads.SUITES, *_SECTIONS])}. Default: all.")
+]
 
 
 def _rows(report: dict[str, Any]) -> list[dict[str, Any]]:
-    tables = [*report["suites"].values(), report["logprobs"], report["bags"], report["cache"]]
+    tables = [*report["suites"].values(), *(report[name] for name in _SECTIONS if name != "experts")]
     tables += report["experts"]["parts"].values() if report["experts"] else []
     return [row for table in tables if table for row in table["rows"]]
 
 
 def _run(names: list[str] | None, small: bool) -> dict[str, Any]:
     device = hardware.default_device()
-    products = [name for name in names or workloads.SUITES if name not in workloads.UNTUNED]
-    chosen = workloads.select(products, small, device, also=workloads.UNTUNED) if products else {}
+    products = [name for name in names or workloads.SUITES if name not in _SECTIONS]
+    chosen = workloads.select(products, small, device, also=list(_SECTIONS)) if products else {}
     limits = meters.ceilings(device, small or device.type != "cuda")
     suites: dict[str, Any] = {}
     skipped: list[str] = []
@@ -50,11 +61,11 @@ def _run(names: list[str] | None, small: bool) -> dict[str, Any]:
     host = measure.host_times(device) if suites else []
     sections = {
         name: _SECTIONS[name].run(device, small, limits, skipped) if not names or name in names else None
-        for name in workloads.UNTUNED
+        for name in _SECTIONS
     }
     results = {"ceilings": limits, "suites": suites, "skipped": skipped, "host": host, **sections}
     if not _rows(results):
-        raise ValueError("no shape fits in this device's free memory; try --small")
+        raise ValueError("everything was skipped; where the device's memory is short, try --small")
     return {"version": REPORT_VERSION} | output.environment() | results
 
 
@@ -100,7 +111,7 @@ def _print(report: dict[str, Any]) -> None:
 
 
 def bench(
-    suites: workloads.BenchNames = None,
+    suites: _Names = None,
     save: Annotated[Path, typer.Option(help="The JSON report; the plot goes beside it.")] = Path("halfwide-bench.json"),
     small: workloads.Small = False,
     as_json: output.AsJson = False,

@@ -21,6 +21,11 @@ def ceilings(device: torch.device, small: bool) -> dict[str, float]:
     return {"read_gb_per_s": data.nbytes / times["read"] / 1e3, "tflops": 2 * side**3 / times["matrix"] / 1e6}
 
 
+def floor_microseconds(limits: dict[str, float], moved_bytes: float, operations: float = 0) -> float:
+    """Moving the bytes or doing the arithmetic, whichever takes longer at the ceilings."""
+    return max(moved_bytes / limits["read_gb_per_s"] / 1e3, operations / limits["tflops"] / 1e6)
+
+
 def with_extra_bytes(call: Callable[[], T], device: torch.device) -> tuple[T, int | None]:
     """A call's result, and the most device memory that it held beyond that result."""
     if device.type != "cuda":

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import halfwide as hw
 from halfwide.cli import output, timing
-from halfwide.cli.embedding import measure, oracle, verdicts, workloads
+from halfwide.cli.embedding import measure, workloads
 from halfwide.cli.embedding.measure import OURS, PEER, PEER_V2, Batches
 from halfwide.cli.embedding.workloads import Workload
 
@@ -206,9 +206,7 @@ def _measure(name: str, workload: Workload, drawn: Batches, device: torch.device
         if library:  # both kernels draw from one rotation, or the second would find the first one's rows
             steps |= {who: measure.with_kernel(modules[PEER], who == PEER_V2, steps[PEER]) for who in (PEER, PEER_V2)}
         row["step"] = measure.race(steps, device, _floor(modules[OURS], workload, batches[0][0], bus))
-    last, passes = len(workload.widths) - 1, [(oracle.Batch(*drawn[-1]), gradient)]
-    verdict = verdicts.judge_step(modules[OURS], oracle.Model(workload.tables, range(last + 1)), passes, [0, last])
-    return row | measure.describe_verdict(verdict)
+    return row | measure.describe_verdict(measure.judge(modules[OURS], drawn[-1], gradient))
 
 
 def run(device: torch.device, small: bool, limits: dict[str, float], skipped: list[str]) -> dict[str, Any]:

@@ -81,20 +81,21 @@ def stepper(bags: Bags, batches: Batches, gradient: Tensor) -> Callable[[], None
     return lambda: bags(*next(turns)).backward(gradient)
 
 
-def _reader(bags: Bags, batches: Batches) -> Callable[[], Tensor]:
+def reader(bags: Bags, batches: Batches) -> Callable[[], Tensor]:
     turns = itertools.cycle(batches)
     return torch.no_grad()(lambda: bags(*next(turns)))
 
 
-def _floors(workload: Workload, indices: Tensor, gradient: Tensor, limits: dict[str, float]) -> dict[str, float]:
+def moved_bytes(workload: Workload, batches: Batches, gradient: Tensor) -> dict[str, int]:
     """Each distinct row is read in the forward pass, then read and written. All else moves once in each pass."""
+    indices = batches[0][0]
     by_table = zip(indices.view(len(workload.widths), -1), workload.widths, strict=True)
     rows = sum(len(own.unique()) * width for own, width in by_table) * workload.dtype.itemsize
-    rest, rate = gradient.nbytes + indices.nbytes, limits["read_gb_per_s"] * 1e3
-    return {"step": (3 * rows + 2 * rest) / rate, "forward": (rows + rest) / rate}
+    rest = gradient.nbytes + indices.nbytes
+    return {"step": 3 * rows + 2 * rest, "forward": rows + rest}
 
 
-def _rivals(name: str, workload: Workload, ours: Bags, device: torch.device) -> dict[str, Bags]:
+def rivals_of(name: str, workload: Workload, ours: Bags, device: torch.device) -> dict[str, Bags]:
     rivals, (library, _) = {OURS: ours}, find_fbgemm(device)
     if library:
         theirs = make_fbgemm(library, workload, device)
@@ -113,6 +114,12 @@ def race(runs: dict[str, Callable[[], object]], device: torch.device, floor: flo
     return {"microseconds": times, "peer_microseconds": peer, "floor_microseconds": floor, "speedup": speedup}
 
 
+def judge(bags: hw.nn.EmbeddingBags, batch: tuple[Tensor, Tensor], gradient: Tensor) -> judging.Verdict:
+    """One step, against float64 on the first and the last table."""
+    count, passes = len(bags.tables), [(oracle.Batch(*batch), gradient)]
+    return verdicts.judge_step(bags, oracle.Model(bags.tables, range(count)), passes, tables=[0, count - 1])
+
+
 def describe_verdict(verdict: judging.Verdict) -> dict[str, Any]:
     calls = [{"op": call.op, "route": call.route, "config": call.config and str(call.config)} for call in verdict.calls]
     return {"calls": calls, "right": verdict.fault is None, "fault": verdict.fault}
@@ -120,23 +127,23 @@ def describe_verdict(verdict: judging.Verdict) -> dict[str, Any]:
 
 def _measure(name: str, workload: Workload, device: torch.device, limits: dict[str, float]) -> dict[str, Any]:
     ours, batches = make_ours(workload, device), workloads.make_batches(workload, device)
-    gradient, last = make_gradient(workload, device), len(workload.widths) - 1
-    model = oracle.Model(workload.tables, range(last + 1))
-    verdict = verdicts.judge_step(ours, model, [(oracle.Batch(*batches[0]), gradient)], tables=[0, last])
-    rivals, floors = _rivals(name, workload, ours, device), _floors(workload, batches[0][0], gradient, limits)
+    gradient = make_gradient(workload, device)
+    verdict, rivals = judge(ours, batches[0], gradient), rivals_of(name, workload, ours, device)
+    moved = moved_bytes(workload, batches, gradient)
+    floors = {part: meters.floor_microseconds(limits, count) for part, count in moved.items()}
     steps = {who: stepper(bags, batches, gradient) for who, bags in rivals.items()}
     return {
         "workload": name,
         "lookups": workload.lookups,
         **describe_verdict(verdict),
         "step": race(dict(steps), device, floors["step"]),
-        "forward": race({who: _reader(bags, batches) for who, bags in rivals.items()}, device, floors["forward"]),
+        "forward": race({who: reader(bags, batches) for who, bags in rivals.items()}, device, floors["forward"]),
     }
 
 
 def _eager(workload: Workload, device: torch.device) -> dict[str, Any]:
     batches, gradient = workloads.make_batches(workload, device), make_gradient(workload, device)
-    rivals = _rivals(workloads.EAGER, workload, make_ours(workload, device), device)
+    rivals = rivals_of(workloads.EAGER, workload, make_ours(workload, device), device)
     steps = {who: stepper(bags, batches, gradient) for who, bags in rivals.items()}
     times = timing.host_microseconds(steps, device, waits=True)
     peer = min((times[name] for name in (PEER, PEER_V2) if name in times), default=None)

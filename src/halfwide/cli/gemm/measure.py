@@ -24,9 +24,9 @@ _HOST_CALLS = {
 }
 
 
-def _floor(case: Case, limits: dict[str, float]) -> float:
-    moved = 2 * case.k * (case.m + case.n) + 4 * case.m * case.n
-    return max(moved / limits["read_gb_per_s"] / 1e3, 2 * case.m * case.n * case.k / limits["tflops"] / 1e6)
+def work(case: Case) -> tuple[int, int]:
+    """The fewest bytes moved, and the operations."""
+    return 2 * case.k * (case.m + case.n) + 4 * case.m * case.n, 2 * case.m * case.n * case.k
 
 
 def measure(case: Case, suite: Suite, device: torch.device, limits: dict[str, float]) -> dict[str, Any]:
@@ -60,7 +60,7 @@ def measure(case: Case, suite: Suite, device: torch.device, limits: dict[str, fl
         "peer_error": peer_error,
         "extra_bytes": extra_bytes,
         "microseconds": times,
-        "floor_microseconds": _floor(case, limits),
+        "floor_microseconds": meters.floor_microseconds(limits, *work(case)),
         "peer": peer,
         "speedup": times[peer] / times["halfwide"],
     }

@@ -48,8 +48,6 @@ SUITES = {
 }
 
 SuiteNames = Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(SUITES)}. Default: all.")]
-UNTUNED = "logprobs", "experts", "bags", "cache"  # suites of `bench` alone: `tune` has no choices for them
-BenchNames = Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join([*SUITES, *UNTUNED])}. Default: all.")]
 Small = Annotated[bool, typer.Option("--small", help="Shrink the shapes, as is done on a CPU.")]
 
 

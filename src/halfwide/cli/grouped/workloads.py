@@ -12,6 +12,7 @@ class Workload:
     in_features: int
     out_features: int
     multiple: int = 8  # of every size: torch's grouped call takes no other weight gradient
+    spread: float = 0.6  # of the logarithm of an expert's load
 
 
 TRAINING = {
@@ -29,13 +30,13 @@ DECODING = {
 
 
 def shrunk(workload: Workload) -> Workload:
-    widths = {name: getattr(workload, name) // 256 * 8 for name in ("in_features", "out_features")}
+    widths = {name: -(-getattr(workload, name) // 256) * 8 for name in ("in_features", "out_features")}
     return replace(workload, experts=min(workload.experts, 16), tokens=min(workload.tokens, 512), **widths)
 
 
 def uneven_sizes(workload: Workload) -> list[int]:
     """Log-normal loads, with every sixteenth expert idle."""
-    loads = torch.exp(0.6 * torch.randn(workload.experts, generator=torch.Generator().manual_seed(0)))
+    loads = torch.exp(workload.spread * torch.randn(workload.experts, generator=torch.Generator().manual_seed(0)))
     loads[15::16] = 0
     units = torch.round(loads / loads.sum() * workload.tokens / workload.multiple)
     return [int(count) * workload.multiple for count in units]

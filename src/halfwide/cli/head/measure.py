@@ -33,23 +33,23 @@ class Batch(NamedTuple):
     targets: Tensor
 
 
-def _batch(tokens: int, vocabulary: int, features: int, device: torch.device) -> Batch:
+def make_batch(tokens: int, vocabulary: int, features: int, device: torch.device) -> Batch:
     """Logits have a trained model's spread, of about 3."""
     hidden, weight = (torch.randn(rows, features, dtype=torch.bfloat16, device=device) for rows in (tokens, vocabulary))
     weight *= 3 / features**0.5
     return Batch(hidden.requires_grad_(), weight.requires_grad_(), torch.randint(vocabulary, (tokens,), device=device))
 
 
-def _step(loss: Loss, batch: Batch) -> Callable[[], object]:
+def stepper(loss: Loss, batch: Batch) -> Callable[[], object]:
     trained = [tensor for tensor in batch if tensor.requires_grad]
     return lambda: torch.autograd.grad(loss(*batch), trained, allow_unused=True)
 
 
-def _scoring(loss: Loss, batch: Batch) -> Callable[[], object]:
+def scorer(loss: Loss, batch: Batch) -> Callable[[], object]:
     return torch.no_grad()(lambda: loss(*batch))
 
 
-def _errors(batch: Batch, recompute: bool) -> dict[str, float]:
+def errors_of(batch: Batch, recompute: bool) -> dict[str, float]:
     """Of a whole step, against float64. Only some tokens, spread over the batch, get an upstream gradient."""
     hidden, weight, targets = batch
     some = slice(None, None, max(1, len(hidden) // _CHECKED_TOKENS))
@@ -66,21 +66,28 @@ def _errors(batch: Batch, recompute: bool) -> dict[str, float]:
         }
 
 
+def are_small(errors: dict[str, float]) -> bool:
+    return all(error < _BOUNDS[name] for name, error in errors.items())
+
+
 def _liger_version(device: torch.device) -> str | None:
     found = device.type == "cuda" and importlib.util.find_spec("liger_kernel")
     return importlib.metadata.version("liger_kernel") if found else None
 
 
-def _peers(device: torch.device) -> dict[str, Loss]:
-    if device.type != "cuda":
+def liger(device: torch.device) -> dict[str, Loss]:
+    if not _liger_version(device):
         return {}
-    found: dict[str, Loss] = {
-        COMPILED: torch.compile(lambda x, w, y: F.cross_entropy(F.linear(x, w).float(), y), dynamic=False)
-    }
-    if _liger_version(device):
-        fused = importlib.import_module("liger_kernel.ops.fused_linear_cross_entropy")
-        found[LIGER] = lambda x, w, y: fused.LigerFusedLinearCrossEntropyFunction.apply(x, w, y)[0]
-    return found
+    fused = importlib.import_module("liger_kernel.ops.fused_linear_cross_entropy")
+    return {LIGER: lambda x, w, y: fused.LigerFusedLinearCrossEntropyFunction.apply(x, w, y)[0]}
+
+
+def narrow_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(F.linear(hidden, weight).float(), targets)
+
+
+def _peers(device: torch.device) -> dict[str, Loss]:
+    return {COMPILED: torch.compile(narrow_loss, dynamic=False), **liger(device)} if device.type == "cuda" else {}
 
 
 def _variants(batch: Batch) -> dict[str, tuple[Loss, Batch]]:
@@ -103,8 +110,8 @@ def _variants(batch: Batch) -> dict[str, tuple[Loss, Batch]]:
 
 
 def _race(losses: dict[str, tuple[Loss, Batch]], device: torch.device) -> dict[str, dict[str, Any]]:
-    steps = {name: _step(*both) for name, both in losses.items()}
-    forward = timing.sustained_microseconds({name: _scoring(*both) for name, both in losses.items()}, device)
+    steps = {name: stepper(*both) for name, both in losses.items()}
+    forward = timing.sustained_microseconds({name: scorer(*both) for name, both in losses.items()}, device)
     whole = timing.sustained_microseconds(steps, device)
     return {
         name: {"forward": forward[name], "step": whole[name], "peak_bytes": meters.peak_bytes(step, device)}
@@ -114,18 +121,18 @@ def _race(losses: dict[str, tuple[Loss, Batch]], device: torch.device) -> dict[s
 
 def _measure(shape: tuple[int, ...], device: torch.device, limits: dict[str, float], varied: bool) -> dict[str, Any]:
     tokens, vocabulary, features = shape
-    batch = _batch(tokens, vocabulary, features, device)
+    batch = make_batch(tokens, vocabulary, features, device)
     with hw.trace() as calls:
-        errors = {OURS: _errors(batch, True), KEEPING: _errors(batch, False)}
+        errors = {OURS: errors_of(batch, True), KEEPING: errors_of(batch, False)}
     losses: dict[str, Loss] = {OURS: hw.cross_entropy, KEEPING: functools.partial(hw.cross_entropy, recompute=False)}
     losses |= _peers(device)
     ways = _race({name: (loss, batch) for name, loss in losses.items()}, device)
-    bare = {OURS: _scoring(hw.logprobs, batch)}
+    bare = {OURS: scorer(hw.logprobs, batch)}
     if vendor := peers.available(device, torch.bfloat16).get(peers.VENDOR):
-        bare[GEMM] = _scoring(lambda x, w, y: vendor(x, w), batch)
-    cast = _step(lambda x, w, y: F.cross_entropy(F.linear(x.float(), w.float()), y), batch)
-    many = _batch(10 * tokens, 1, features, device)._replace(weight=batch.weight, targets=batch.targets.repeat(10))
-    slow = {peers.CAST: cast, "halfwide, ten times the tokens": _step(hw.cross_entropy, many)}
+        bare[GEMM] = scorer(lambda x, w, y: vendor(x, w), batch)
+    cast = stepper(lambda x, w, y: F.cross_entropy(F.linear(x.float(), w.float()), y), batch)
+    many = make_batch(10 * tokens, 1, features, device)._replace(weight=batch.weight, targets=batch.targets.repeat(10))
+    slow = {peers.CAST: cast, "halfwide, ten times the tokens": stepper(hw.cross_entropy, many)}
     for name, step in slow.items():
         ways[name] = {"peak_bytes": meters.peak_bytes(step, device), "step": timing.once_microseconds(step, device)}
     return {
@@ -133,8 +140,8 @@ def _measure(shape: tuple[int, ...], device: torch.device, limits: dict[str, flo
         "route": calls[0].route,
         "config": calls[0].config and str(calls[0].config),
         "errors": errors,
-        "right": all(error < _BOUNDS[name] for own in errors.values() for name, error in own.items()),
-        "product_floor_microseconds": 2 * tokens * vocabulary * features / limits["tflops"] / 1e6,
+        "right": all(map(are_small, errors.values())),
+        "product_floor_microseconds": meters.floor_microseconds(limits, 0, 2 * tokens * vocabulary * features),
         "gradient_bytes": batch.hidden.nbytes + batch.weight.nbytes,
         "gradient_bytes_at_ten_times": many.hidden.nbytes + batch.weight.nbytes,
         "forward_microseconds": timing.sustained_microseconds(bare, device),

@@ -1,0 +1,1 @@
+"""`halfwide bench shapes`: looking for cliffs, on shapes far from those of the other benchmarks."""
