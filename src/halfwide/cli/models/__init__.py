@@ -1,0 +1,1 @@
+"""Whole models, each beside the stock way: `halfwide bench models`, `prompt` and `curves`."""
