@@ -4,9 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from halfwide.cli.output import describe_environment, mebibytes, microseconds
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+DPI = 110
 
 
 def _draw(axes: Any, suite: dict[str, Any]) -> None:
@@ -28,7 +33,6 @@ def _draw(axes: Any, suite: dict[str, Any]) -> None:
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_title(suite["title"])
     axes.set_ylabel(f"speed relative to {suite['rows'][0]['peer']}")
-    axes.spines[["top", "right"]].set_visible(False)
 
 
 def _draw_times(axes: Any, title: str, rows: list[dict[str, Any]], series: dict[str, list[Any]]) -> None:
@@ -43,7 +47,6 @@ def _draw_times(axes: Any, title: str, rows: list[dict[str, Any]], series: dict[
     axes.set_title(title)
     axes.set_ylabel("ms")
     axes.legend(fontsize=8, frameon=False)
-    axes.spines[["top", "right"]].set_visible(False)
 
 
 def _draw_bags(title: str, floor: str, axes: Any, bags: dict[str, Any]) -> None:
@@ -62,32 +65,55 @@ def _draw_experts(axes: Any, part: dict[str, Any]) -> None:
     _draw_times(axes, part["title"], rows, series | {"floor": [row["floor_microseconds"] for row in rows]})
 
 
-def _draw_loss(axes: Any, row: dict[str, Any]) -> None:
+def _draw_ways(title: str, time: str, axes: Any, row: dict[str, Any]) -> None:
     ways = {name: way for name, way in row["ways"].items() if "ten times" not in name}
     colors = ["C0" if name.startswith("halfwide") else "C7" for name in ways]
-    bars = axes.barh(list(ways), [way["step"] / 1000 for way in ways.values()], color=colors)
-    labels = [f" {microseconds(way['step'])}  {mebibytes(way['peak_bytes'])}" for way in ways.values()]
+    bars = axes.barh(list(ways), [way[time] / 1000 for way in ways.values()], color=colors)
+    labels = [f" {microseconds(way[time])}  {mebibytes(way['peak_bytes'])}" for way in ways.values()]
     axes.bar_label(bars, labels, fontsize=8)
     axes.invert_yaxis()
     axes.margins(x=0.5)
-    axes.set_title(f"Loss of {row['workload']}, forward and backward")
+    axes.set_title(title.format(row["workload"]))
     axes.set_xlabel("ms")
-    axes.spines[["top", "right"]].set_visible(False)
 
 
-def save(report: dict[str, Any], path: Path) -> None:
+def _draw_curves(axes: Any, row: dict[str, Any]) -> None:
+    """The curves should lie on each other, so each is thinner than the one below it."""
+    for number, (name, way) in enumerate(reversed(row["ways"].items())):
+        axes.plot(way["losses"], label=name, color=("0.8", "C1", "C0")[number], linewidth=(5, 2.5, 1)[number])
+    axes.set(title=row["workload"], xlabel="step", ylabel="loss")
+    axes.legend(fontsize=8, frameon=False)
+
+
+def _draw_shapes(axes: Any, shapes: dict[str, Any]) -> None:
+    raced = [row for row in shapes["rows"] if row["rival"]]
+    axes.scatter([row["speedup"] for row in raced], [row["family"] for row in raced], alpha=0.6)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(title="Other shapes", xlabel="speed relative to the fastest rival", xscale="log")
+
+
+def draw(report: dict[str, Any]) -> "Figure":
     from matplotlib.figure import Figure
 
     panels: list[tuple[Callable[[Any, Any], None], Any]] = [(_draw, suite) for suite in report["suites"].values()]
-    panels += [(_draw_loss, row) for row in report["logprobs"]["rows"][:1]] if report.get("logprobs") else []
+    rows_of = {name: (report.get(name) or {}).get("rows", []) for name in ("logprobs", "models", "prompt", "curves")}
+    panels += [(partial(_draw_ways, "Loss of {}, with backward", "step"), row) for row in rows_of["logprobs"][:1]]
     if report.get("experts") and "accumulate" in report["experts"]["parts"]:
         panels.append((_draw_experts, report["experts"]["parts"]["accumulate"]))
     for name, title, floor in (("bags", "Embedding bags", "memory floor"), ("cache", "Tables in host memory", "floor")):
         panels += [(partial(_draw_bags, f"{title}, a training step", floor), report[name])] if report.get(name) else []
+    panels += [(_draw_shapes, report["shapes"])] if report.get("shapes") else []
+    panels += [(partial(_draw_ways, "{}", "microseconds"), row) for row in rows_of["models"] + rows_of["prompt"]]
+    panels += [(_draw_curves, row) for row in rows_of["curves"]]
     columns = min(len(panels), 3) or 1
     rows = -(-len(panels) // columns) or 1
     figure = Figure(figsize=(max(8, 4.6 * columns), 3.8 * rows), layout="constrained")
-    for index, (draw, section) in enumerate(panels, 1):
-        draw(figure.add_subplot(rows, columns, index), section)
+    for index, (fill, section) in enumerate(panels, 1):
+        fill(axes := figure.add_subplot(rows, columns, index), section)
+        axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(describe_environment(report), fontsize=10)
-    figure.savefig(path, dpi=110)
+    return figure
+
+
+def save(report: dict[str, Any], path: Path) -> None:
+    draw(report).savefig(path, dpi=DPI)
