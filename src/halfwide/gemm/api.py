@@ -1,52 +1,47 @@
 """`mm` and `linear`."""
 
 import math
-import numbers
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from halfwide.dispatch.arguments import as_float, check_tensor, check_tensors
 from halfwide.dispatch.options import active
 from halfwide.gemm import ops
 from halfwide.gemm.autograd import product
 from halfwide.gemm.problem import HALF_TYPES, OUTPUT_TYPES, Request
 
+Weight = TypeVar("Weight", bound=Tensor | Sequence[Tensor])
+
 _any_autocast = torch._C._is_any_autocast_enabled
-
-
-def as_float(name: str, value: float) -> float:
-    if not isinstance(value, (float, numbers.Real, torch.SymFloat)):
-        raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
-    return float(value)
-
-
-def check_tensor(name: str, value: Tensor) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-    if value.layout is not torch.strided:
-        raise TypeError(f"{name} must be a dense tensor, got layout {value.layout}")
-
-
-def check_tensors(names: tuple[str, str], first: Tensor, second: Tensor, bias: Tensor | None) -> None:
-    if not (
-        isinstance(first, Tensor) and isinstance(second, Tensor) and first.layout is second.layout is torch.strided
-    ):
-        check_tensor(names[0], first)
-        check_tensor(names[1], second)
-    if bias is not None:
-        check_tensor("bias", bias)
 
 
 def autocasting(tensor: Tensor) -> bool:
     return _any_autocast() and not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
 
 
-def autocast(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """A 16-bit `b` sets the type, so that a weight is never copied or rounded again. Otherwise autocast does."""
-    if not (autocasting(a) and a.dtype in OUTPUT_TYPES and b.dtype in OUTPUT_TYPES):
-        return a, b
-    dtype = b.dtype if b.dtype in HALF_TYPES else torch.get_autocast_dtype(a.device.type)
-    return a.to(dtype), b.to(dtype)
+def autocast_dtype(x: Tensor, weight: Tensor) -> torch.dtype | None:
+    """The type that autocast gives a product's operands, or None where it leaves them alone.
+
+    A 16-bit weight sets the type, so that it is never copied or rounded again.
+    """
+    if not (autocasting(x) and x.dtype in OUTPUT_TYPES and weight.dtype in OUTPUT_TYPES):
+        return None
+    return weight.dtype if weight.dtype in HALF_TYPES else torch.get_autocast_dtype(x.device.type)
+
+
+def autocast(x: Tensor, weight: Weight) -> tuple[Tensor, Weight]:
+    """Both in their `autocast_dtype`. The weight may be a list, with one for each expert."""
+    first = weight if isinstance(weight, Tensor) else weight[0]
+    dtype = autocast_dtype(x, first)
+    if dtype is None:
+        return x, weight
+    if dtype == first.dtype:
+        return x.to(dtype), weight
+    cast: Any = weight.to(dtype) if isinstance(weight, Tensor) else [member.to(dtype) for member in weight]
+    return x.to(dtype), cast
 
 
 def mm(

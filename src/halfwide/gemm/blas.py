@@ -63,10 +63,9 @@ def probe(problem: Problem) -> str | None:
     return probe_out_dtype(problem.device, problem.a.dtype)
 
 
-def build(problem: Problem, config: None, widened: bool = False) -> Launch:
-    """With `widened`, a 16-bit result goes through FP32 even where the vendor could write it."""
+def build(problem: Problem, config: None) -> Launch:
     m, n, dtype, device = problem.m, problem.n, problem.out.dtype, problem.device
-    transpose_b, narrow = problem.transpose_b, stays_narrow(problem) and not widened
+    transpose_b, narrow = problem.transpose_b, stays_narrow(problem)
     bare = is_one_pass(problem) and dtype == torch.float32 and problem.k > 0
 
     def launch_narrow(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: Request) -> Tensor:

@@ -1,6 +1,8 @@
 """Megatron's protocol for a weight whose gradient is added straight into its `main_grad`."""
 
+import contextlib
 import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,14 +29,28 @@ def _shared_dummy(shape: torch.Size, dtype: torch.dtype, device: torch.device) -
     return torch.zeros(shape, dtype=dtype, device=device)
 
 
-def dummy_gradient(weight: Any, large: bool) -> Tensor | None:
-    """Megatron's DDP wants a gradient on each weight, and is told by a flag not to add it."""
-    if not hasattr(weight, "grad_added_to_main_grad"):
-        return None
-    weight.grad_added_to_main_grad = True
+def _dummy(weight: Any, large: bool) -> Tensor:
     if getattr(weight, "zero_out_wgrad", False):  # another use's gradient is added to this one, so it can't be shared
         zero: Tensor = weight.new_zeros(()).expand_as(weight)
         return zero
     if large:  # a head, or all experts together: a dense one would cost what main_grad saves
         return torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device, layout=torch.sparse_coo)
     return _shared_dummy(weight.shape, weight.dtype, weight.device).detach()  # autograd copies any but a new alias
+
+
+@contextlib.contextmanager
+def adding_to(weights: Sequence[Any], large: bool) -> Iterator[list[Tensor | None]]:
+    """Around the writes to `main_grad`. Megatron's DDP wants a gradient on each weight, and a flag not to add it.
+
+    These dummy gradients are allocated first, and the flags are set only if the block succeeds. A weight may be None.
+    """
+    dummies = [_dummy(weight, large) if hasattr(weight, "grad_added_to_main_grad") else None for weight in weights]
+    yield dummies
+    for weight, dummy in zip(weights, dummies, strict=True):
+        if dummy is not None:
+            weight.grad_added_to_main_grad = True
+
+
+def dummy_gradient(weight: Any, large: bool) -> Tensor | None:
+    with adding_to([weight], large) as (dummy,):
+        return dummy

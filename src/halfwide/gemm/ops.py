@@ -6,10 +6,11 @@ from torch import Tensor
 
 from halfwide import hardware
 from halfwide.dispatch import library, plans, toolchain
+from halfwide.dispatch.aliasing import check_no_alias
 from halfwide.dispatch.launcher import tensor_key
 from halfwide.dispatch.options import decode
 from halfwide.dispatch.trace import Call, open_traces, record
-from halfwide.gemm.problem import Problem, Request, check_no_alias, describe, validate
+from halfwide.gemm.problem import Problem, Request, describe, validate
 from halfwide.gemm.routes import MM
 
 REQUEST_SCHEMA = (
@@ -39,7 +40,7 @@ def run(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: 
         key, plans.make(MM, _problem(a, b, bias, out, request), request.options)
     )
     if out is not None:
-        check_no_alias(call.problem, a, b, bias, out)
+        check_no_alias("out", out, {"a": a, "b": b, "bias": bias})
     try:
         result: Tensor | None = launch(a, b, bias, out, request)
     except plans.OutOfScratch as error:

@@ -1,6 +1,6 @@
 """The description of one matrix product, and the checks that its arguments must pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -162,23 +162,11 @@ def rounded_rows(rows: int) -> int:
     return rows and 1 << (rows - 1).bit_length()
 
 
-def overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """Unless each dimension steps over all that the finer ones cover, two elements may share an address."""
-    covered = 0
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size > 1 and stride <= covered:
-            return 0 not in shape
-        covered += (size - 1) * stride
-    return False
-
-
 def describe(
     a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: Request, hardware: Hardware
 ) -> Problem:
     m, n = validate(a, b, bias, out, request)
     result = Matrix(m, n, n, 1, request.out_dtype, True) if out is None else matrix_of(out)
-    if out is not None and overlaps_itself(out.shape, out.stride()):
-        raise ValueError(f"out's rows overlap each other: it has shape {tuple(out.shape)} and strides {out.stride()}")
     return Problem(
         a=matrix_of(a),
         b=matrix_of(b, request.transpose_b),
@@ -193,15 +181,3 @@ def describe(
         hardware=hardware,
         device=a.device,
     )
-
-
-def check_no_alias(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    """Addresses change from call to call, so this can't be left to the plan."""
-    first = out.data_ptr()
-    end = first + problem.out.span * out.itemsize
-    bias_span = (problem.n - 1) * problem.bias_stride + 1
-    for name, tensor, span in (("a", a, problem.a.span), ("b", b, problem.b.span), ("bias", bias, bias_span)):
-        if tensor is not None:
-            start = tensor.data_ptr()
-            if max(first, start) < min(end, start + span * tensor.itemsize):
-                raise ValueError(f"out shares memory with {name}, which would be overwritten while it is read")

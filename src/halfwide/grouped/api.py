@@ -6,12 +6,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from halfwide.dispatch.arguments import check_tensor
 from halfwide.dispatch.options import active
-from halfwide.gemm.api import autocasting, check_tensor
-from halfwide.gemm.problem import HALF_TYPES, OUTPUT_TYPES
+from halfwide.gemm.api import autocast, autocasting
 from halfwide.grouped import ops
 from halfwide.grouped.autograd import product
-from halfwide.grouped.problem import Matrices, Operands, Request, any_member, stacked_shape
+from halfwide.grouped.problem import Matrices, Operands, Request, stacked_shape
 from halfwide.grouped.sizes import Sizes, as_sizes
 
 Out = TypeVar("Out", bound=Matrices)
@@ -41,17 +41,6 @@ def _members(name: str, tensors: Matrices) -> Iterable[Tensor]:
 def _check_no_gradient(what: str, tensors: Iterable[Tensor | None]) -> None:
     if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
         raise ValueError(f"{what} records no gradient, but an argument requires one; use torch.no_grad()")
-
-
-def autocast(x: Tensor, weight: Matrices) -> tuple[Tensor, Matrices]:
-    """A 16-bit weight sets the type, so that it is never copied or rounded again. Otherwise autocast does."""
-    given = any_member(weight).dtype
-    if not (autocasting(x) and x.dtype in OUTPUT_TYPES and given in OUTPUT_TYPES):
-        return x, weight
-    if given in HALF_TYPES:
-        return x.to(given), weight
-    dtype = torch.get_autocast_dtype(x.device.type)
-    return x.to(dtype), weight.to(dtype) if isinstance(weight, Tensor) else [member.to(dtype) for member in weight]
 
 
 def stack(biases: Sequence[Tensor]) -> Tensor:

@@ -56,10 +56,16 @@ def _one_product(problem: Problem, matrix: gemm.Matrix) -> gemm.Problem:
     )
 
 
-def _widens(problem: Problem) -> bool:
+def _is_staged(problem: Problem) -> bool:
     """The vendor may round a 16-bit result twice when it adds to it, or on unaligned rows. Those go through FP32."""
     aligned = all(matrix.vectorized for matrix in (problem.x, problem.y, *problem.experts.layouts))
-    return problem.hardware.is_gpu and (problem.accumulate or problem.bias is not None or not aligned)
+    rounds_twice = problem.accumulate or problem.bias is not None or not aligned
+    return problem.hardware.is_gpu and rounds_twice and problem.written.dtype != torch.float32
+
+
+def _as_launched(problem: Problem) -> gemm.Problem:
+    product = _one_product(problem, problem.experts.matrix)
+    return replace(product, out=replace(product.out, dtype=torch.float32)) if _is_staged(problem) else product
 
 
 def refuse(problem: Problem) -> str | None:
@@ -71,8 +77,7 @@ def refuse(problem: Problem) -> str | None:
 
 
 def probe(problem: Problem) -> str | None:
-    product = _one_product(problem, problem.experts.matrix)
-    return blas.probe(replace(product, out=replace(product.out, dtype=torch.float32)) if _widens(problem) else product)
+    return blas.probe(_as_launched(problem))
 
 
 @functools.cache
@@ -100,21 +105,39 @@ def _side_by_side(calls: Sequence[Callable[[], object]], device: torch.device) -
 
 
 def _each_expert(problem: Problem) -> Launch:
-    multiply = blas.build(_one_product(problem, problem.experts.matrix), None, widened=_widens(problem))
-    request = gemm.Request(problem.written.dtype, False, False, False, "", beta=float(problem.accumulate))
+    product, staged = _as_launched(problem), _is_staged(problem)
+    multiply = blas.build(product, None)
+    request = gemm.Request(product.out.dtype, False, False, False, "", beta=float(problem.accumulate))
+
+    def one(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, stage: Tensor | None) -> None:
+        if stage is None:
+            multiply(a, b, bias, out, request)
+        else:
+            wide = stage[: out.numel()].view(out.shape)
+            out.copy_(multiply(a, b, bias, wide.copy_(out) if problem.accumulate else wide, request))
 
     def launch(x: Tensor, y: Tensor, matrices: Matrices, sizes: Sizes, bias: Tensor | None) -> None:
-        ranges, calls = row_ranges(sizes, len(x)), []
+        ranges = row_ranges(sizes, len(x))
+        busy = [(expert, rows) for expert, rows in enumerate(ranges) if rows.start < rows.stop]
+        products = [
+            (y[rows].t(), x[rows], None, matrices[expert])
+            if problem.wgrad
+            else (x[rows], matrices[expert], None if bias is None else bias[expert], y[rows])
+            for expert, rows in busy
+        ]
+        # A stage for each stream, before the first write: running out of memory then leaves the output whole.
+        stages = [
+            x.new_empty(max(out.numel() for *_, out in products[turn::STREAMS]), dtype=torch.float32)
+            if staged
+            else None
+            for turn in range(min(STREAMS, len(products)))
+        ]
         if not problem.wgrad and ranges[-1].stop < len(y):
             y[ranges[-1].stop :].zero_()
-        for expert, rows in enumerate(ranges):
-            if rows.start < rows.stop and problem.wgrad:
-                calls.append(functools.partial(multiply, y[rows].t(), x[rows], None, matrices[expert], request))
-            elif rows.start < rows.stop:
-                own_bias = None if bias is None else bias[expert]
-                calls.append(functools.partial(multiply, x[rows], matrices[expert], own_bias, y[rows], request))
-            elif problem.wgrad and not problem.accumulate:
+        for expert, rows in enumerate(ranges) if problem.wgrad and not problem.accumulate else ():
+            if rows.start == rows.stop:
                 matrices[expert].zero_()
+        calls = [functools.partial(one, *own, stages[turn % STREAMS]) for turn, own in enumerate(products)]
         _side_by_side(calls, problem.device)
 
     return launch

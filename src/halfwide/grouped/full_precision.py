@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halfwide.dispatch.aliasing import check_no_alias
+from halfwide.dispatch.library import unobserved
 from halfwide.grouped.problem import Operands, Request
 from halfwide.grouped.sizes import Sizes, checked, row_ranges
 
@@ -17,6 +19,8 @@ def _ranges(sizes: Sizes, x: Tensor, experts: int) -> list[slice]:
 def multiply(operands: Operands, request: Request) -> Tensor:
     """As `ops.multiply`, but autograd can follow it."""
     x, y, matrices, sizes, bias = operands
+    if y is not None and unobserved(x, y):
+        check_no_alias("out", y, {"x": x, "weight": matrices, "bias": bias})
     weights = [weight.t() if request.transposed else weight for weight in matrices]
     lengths = [rows.stop - rows.start for rows in _ranges(sizes, x, len(weights))]
     *groups, rest = x.split([*lengths, len(x) - sum(lengths)])
@@ -27,11 +31,15 @@ def multiply(operands: Operands, request: Request) -> Tensor:
 def write_wgrad(operands: Operands, request: Request) -> None:
     x, y, matrices, sizes, _ = operands
     assert y is not None
-    shape = y.shape[1], x.shape[1]
-    if wrong := [out for out in matrices if out.shape != shape]:
-        raise ValueError(f"each expert's out must have shape {shape}, got {tuple(wrong[0].shape)}")
+    product = x.new_empty(y.shape[1], x.shape[1])  # before the first write
+    for out in matrices:
+        if not out.is_floating_point():
+            raise TypeError(f"each expert's out must be of a floating-point type, got {out.dtype}")
+        if (out.shape, out.device) != (product.shape, x.device):
+            wanted, got = (f"shape {tuple(tensor.shape)} on {tensor.device}" for tensor in (product, out))
+            raise ValueError(f"each expert's out must have {wanted}, got {got}")
     for out, rows in zip(matrices, _ranges(sizes, x, len(matrices)), strict=True):
-        (out.add_ if request.accumulate else out.copy_)(y[rows].t() @ x[rows])
+        (out.add_ if request.accumulate else out.copy_)(torch.mm(y[rows].t(), x[rows], out=product))
 
 
 def bias_gradient(grad: Tensor, sizes: Sizes) -> Tensor:

@@ -1,18 +1,25 @@
-"""Weight gradients that go around autograd: into each weight's `main_grad`, at once or when they are asked for."""
+"""Weight gradients that go around autograd: into each weight's `main_grad`, at once or when they are asked for.
+
+Whatever a pass returns is allocated before `main_grad` is written or work is queued, so running out of memory can't
+make a repeated pass count twice.
+"""
 
 import itertools
 from collections import deque
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from halfwide.gemm.main_grad import buffer_of, dummy_gradient, missing_buffer
+from halfwide.dispatch.aliasing import check_no_alias
+from halfwide.dispatch.library import computes
+from halfwide.gemm.api import autocast
+from halfwide.gemm.main_grad import adding_to, buffer_of, missing_buffer
 from halfwide.gemm.problem import HALF_TYPES
 from halfwide.grouped import full_precision, ops
-from halfwide.grouped.api import autocast
 from halfwide.grouped.autograd import bias_gradient
 from halfwide.grouped.problem import Matrices, Operands, Request
 from halfwide.grouped.sizes import Sizes, row_ranges
@@ -50,10 +57,6 @@ def _products(x: Tensor) -> Any:
     return ops if x.dtype in HALF_TYPES else full_precision
 
 
-def _trained_weights(work: Work) -> list[Any]:
-    return list(itertools.compress(work.job.weights, work.trained))
-
-
 def _without_frozen_experts(work: Work) -> tuple[Tensor, Tensor, Sizes]:
     """A frozen expert has no buffer to write to. Closing up the others' rows keeps it to one launch, with no wait."""
     _, trained, x, grad, sizes = work
@@ -81,15 +84,17 @@ def _main_grad(weight: Any, job: Job) -> Tensor:
 
 def _add_to_main_grad(work: Work) -> None:
     job, trained, x, grad, sizes = work
-    weights = _trained_weights(work)
+    weights = list(itertools.compress(job.weights, trained))
     buffers = [_main_grad(weight, job) for weight in weights]
+    if computes(buffers[0], x):
+        check_no_alias("main_grad", buffers, {"weight": job.weights})
+    if not all(trained):
+        x, grad, sizes = _without_frozen_experts(work)
     overwritten = [job.first_microbatch or getattr(weight, "overwrite_main_grad", False) for weight in weights]
     accumulate = not all(overwritten)
     if accumulate:
         for buffer in itertools.compress(buffers, overwritten):
             buffer.zero_()
-    if not all(trained):
-        x, grad, sizes = _without_frozen_experts(work)
     operands = Operands(x, grad, buffers[0] if job.stacked else buffers, sizes)
     try:
         _products(x).write_wgrad(operands, Request(job.options, accumulate=accumulate))
@@ -105,24 +110,27 @@ def _fresh_gradients(work: Work) -> Sequence[Tensor | None]:
     return [out] if job.stacked else [one if wanted else None for one, wanted in zip(out, trained, strict=True)]
 
 
+def _adding(work: Work) -> AbstractContextManager[list[Tensor | None]]:
+    job = work.job
+    pairs = zip(job.weights, work.trained, strict=True)
+    return adding_to([weight if trained and job.fused else None for weight, trained in pairs], job.stacked)
+
+
 def _weight_gradients(work: Work) -> Sequence[Tensor | None]:
     """Do or queue the work, and return what autograd is to see of it."""
     job = work.job
-    wanted = work.trained
-    if job.queue is not None:
+    if job.queue is None and not job.fused:
+        return _fresh_gradients(work)
+    with _adding(work) as dummies:
+        if job.queue is None:
+            _add_to_main_grad(work)
+            return dummies
         sizes = work.sizes.clone() if isinstance(work.sizes, Tensor) else work.sizes
         job.queue.append(Delayed(work._replace(sizes=sizes), (work.x._version, work.grad._version)))
-        if not job.fused:
-            return [None] * len(wanted)
-    elif job.fused:
-        _add_to_main_grad(work)
-    else:
-        return _fresh_gradients(work)
-    dummies = [dummy_gradient(w, job.stacked) if on else None for w, on in zip(job.weights, wanted, strict=True)]
-    if job.queue is None:
-        return dummies
     # An earlier microbatch's dummy may still be waiting for its hook, and autograd would add this one to it.
-    return [dummy if weight.grad is None else None for weight, dummy in zip(job.weights, dummies, strict=True)]
+    return [
+        None if dummy is None or w.grad is not None else dummy for w, dummy in zip(job.weights, dummies, strict=True)
+    ]
 
 
 def finish(delayed: Delayed) -> None:
@@ -133,11 +141,15 @@ def finish(delayed: Delayed) -> None:
     if (work.x._version, work.grad._version) != delayed.versions:
         raise RuntimeError("a GroupedLinear's input or its output's gradient was changed in place before backward_dw")
     if work.job.fused:
-        _add_to_main_grad(work)
-        for weight in _trained_weights(work):  # an earlier microbatch's hook may have taken the flag and the dummy
-            dummy = dummy_gradient(weight, work.job.stacked)
-            if dummy is not None and weight.grad is None:
-                weight.grad = dummy.contiguous() if dummy.layout is torch.strided else dummy
+        with _adding(work) as dummies:  # an earlier microbatch's hook may have taken the flag and the dummy
+            due = [
+                (weight, dummy.contiguous() if dummy.layout is torch.strided else dummy)
+                for weight, dummy in zip(work.job.weights, dummies, strict=True)
+                if dummy is not None and weight.grad is None
+            ]
+            _add_to_main_grad(work)
+        for weight, dummy in due:
+            weight.grad = dummy
         return
     for weight, gradient in zip(work.job.weights, _fresh_gradients(work), strict=True):
         if gradient is not None:
@@ -149,6 +161,9 @@ class Product(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, sizes: Sizes, job: Job, *weights: Tensor) -> Tensor:
+        if job.dgrad_out is not None and computes(job.dgrad_out, x):
+            check_no_alias("dgrad_out", job.dgrad_out, {"inp": x, "weight": weights, "bias": bias})
+        ctx.dtypes = x.dtype, None if bias is None else bias.dtype
         # Cast in here, so that an FP32 weight's gradient is never rounded on its way back.
         x, matrices = autocast(x, weights[0] if job.stacked else weights)
         out: Tensor = _products(x).multiply(Operands(x, job.out, matrices, sizes, bias), Request(job.options))
@@ -173,6 +188,8 @@ class Product(torch.autograd.Function):
             grad_bias = bias_gradient(grad, sizes, grad.dtype, job.options)
         elif ctx.needs_input_grad[1]:
             grad_bias = full_precision.bias_gradient(grad, sizes)
+        # Autograd would cast these, but only once `main_grad` is written.
+        grad_x, grad_bias = (g if g is None else g.to(t) for g, t in zip((grad_x, grad_bias), ctx.dtypes, strict=True))
         if x is not None:
             return grad_x, grad_bias, None, None, *_weight_gradients(Work(job, trained, x, grad, sizes))
         if job.queue is not None:

@@ -9,9 +9,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from halfwide.dispatch.arguments import check_integer, check_tensor
 from halfwide.dispatch.library import outside_graph
 from halfwide.dispatch.options import active
-from halfwide.gemm.api import autocasting, check_tensor
+from halfwide.gemm.api import autocast_dtype
 from halfwide.gemm.problem import HALF_TYPES
 from halfwide.grouped import checkpoint, full_precision, main_grad
 from halfwide.grouped.api import grouped_mm, stack
@@ -25,13 +26,6 @@ def _default_device() -> torch.device:
     """TransformerEngine's is the GPU. `with torch.device("meta")` is followed, and a machine may have no GPU."""
     device = torch.get_default_device()
     return torch.device("cuda") if device.type == "cpu" and torch.cuda.is_available() else device
-
-
-def _check_count(name: str, value: int, least: int) -> None:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
 
 
 def _share(name: str, features: int, ranks: int) -> int:
@@ -96,10 +90,10 @@ class GroupedLinear(torch.nn.Module):
         if tp_group is not None:
             tp_size = torch.distributed.get_world_size(tp_group)
         params_dtype = torch.get_default_dtype() if params_dtype is None else params_dtype
-        _check_count("num_gemms", num_gemms, 1)
-        _check_count("in_features", in_features, 0)
-        _check_count("out_features", out_features, 0)
-        _check_count("tp_size", tp_size, 1)
+        check_integer("num_gemms", num_gemms, 1)
+        check_integer("in_features", in_features, 0)
+        check_integer("out_features", out_features, 0)
+        check_integer("tp_size", tp_size, 1)
         if num_gemms > MAX_EXPERTS:
             raise ValueError(f"num_gemms must be at most {MAX_EXPERTS}, got {num_gemms}")
         if params_dtype not in (*HALF_TYPES, torch.float32, torch.float64):
@@ -210,9 +204,8 @@ class GroupedLinear(torch.nn.Module):
         self.tp_group = tp_group
 
     def _activation_dtype(self, inp: Tensor, weight: Tensor) -> torch.dtype:
-        """As for `halfwide.linear`, under autocast a 16-bit weight sets the type."""
-        if autocasting(inp) and inp.is_floating_point() and torch.float64 not in (inp.dtype, weight.dtype):
-            return weight.dtype if weight.dtype in HALF_TYPES else torch.get_autocast_dtype(inp.device.type)
+        if dtype := autocast_dtype(inp, weight):
+            return dtype
         if inp.dtype != weight.dtype:
             raise TypeError(f"inp is {inp.dtype}, but the weights are {weight.dtype}; cast it, or use torch.autocast")
         return inp.dtype
@@ -275,8 +268,13 @@ class GroupedLinear(torch.nn.Module):
         """Compute the oldest delayed weight gradient, then call the hooks. With none waiting, do nothing."""
         if not self._delayed:
             return
-        with torch.no_grad():
-            main_grad.finish(self._delayed.popleft())
+        oldest = self._delayed.popleft()
+        try:
+            with torch.no_grad():
+                main_grad.finish(oldest)
+        except torch.OutOfMemoryError:  # nothing was written, so the next call can do it
+            self._delayed.appendleft(oldest)
+            raise
         for hook in self.wgrad_accumulation_and_reduce_hooks:
             hook()
 

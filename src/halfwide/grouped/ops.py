@@ -10,20 +10,12 @@ from torch import Tensor
 
 from halfwide import hardware
 from halfwide.dispatch import library, plans, toolchain
+from halfwide.dispatch.aliasing import check_no_alias
 from halfwide.dispatch.launcher import tensor_key
 from halfwide.dispatch.options import decode
 from halfwide.dispatch.trace import Call, open_traces, record
 from halfwide.gemm.problem import rounded_rows
-from halfwide.grouped.aliasing import check_no_alias
-from halfwide.grouped.problem import (
-    Matrices,
-    Operands,
-    Problem,
-    Request,
-    any_member,
-    describe,
-    validate,
-)
+from halfwide.grouped.problem import Matrices, Operands, Problem, Request, any_member, describe, validate
 from halfwide.grouped.routes import GROUPED_MM, GROUPED_WGRAD
 from halfwide.grouped.sizes import checked
 
@@ -76,11 +68,9 @@ def _run(operands: Operands, request: Request, wgrad: bool) -> Tensor:
     if y is None:
         y = torch.empty(x.shape[0], problem.y.columns, dtype=problem.y.dtype, device=problem.device)
     else:
-        out = matrices if wgrad else y
-        inputs: dict[str, Matrices] = {"x": x, "bias": () if bias is None else bias}
-        inputs["sizes"] = sizes if isinstance(sizes, Tensor) else ()
-        inputs |= {"grad_output": y} if wgrad else {"weight": matrices}
-        check_no_alias(out, not problem.experts.mixed, inputs)
+        out, name, factor = (matrices, "grad_output", y) if wgrad else (y, "weight", matrices)
+        inputs = {"x": x, name: factor, "bias": bias, "sizes": sizes if isinstance(sizes, Tensor) else None}
+        check_no_alias("out", out, inputs, uniform=not problem.experts.mixed)
         torch.autograd.graph.increment_version(out)  # autograd can't see a kernel's writes
     launch(x, y, matrices, sizes, bias)
     if open_traces:

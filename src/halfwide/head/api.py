@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfwide.dispatch.arguments import as_float, check_tensors
 from halfwide.dispatch.options import active
-from halfwide.gemm.api import as_float, check_tensors, project
+from halfwide.gemm.api import project
 from halfwide.gemm.problem import Request
 from halfwide.head import sharding
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from halfwide.gemm.api import as_float, check_tensor
+from halfwide.dispatch.arguments import as_float, check_integer, check_tensor
 from halfwide.gemm.problem import HALF_TYPES, OUTPUT_TYPES
 from halfwide.head.api import as_positive
 from halfwide.head.lora import LoRA
@@ -82,12 +82,6 @@ def as_outputs(outputs: Collection[str]) -> tuple[str, ...]:
     return tuple([name for name in OPTIONAL if name in outputs])
 
 
-def as_integer(name: str, value: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    return value
-
-
 def real_rows(sizes: tuple[int, ...], vocab_size: int | None) -> tuple[int, ...]:
     """How many of each rank's rows lie within the vocabulary."""
     rows = sizes[0] if len(sizes) == 1 else sum(sizes)
@@ -95,6 +89,7 @@ def real_rows(sizes: tuple[int, ...], vocab_size: int | None) -> tuple[int, ...]
         raise ValueError(f"the vocabulary must have 1 to {MAX_SIZE} rows of weight, got {rows}")
     if vocab_size is None:
         return sizes
-    if not 0 < as_integer("vocab_size", vocab_size) <= rows:
+    check_integer("vocab_size", vocab_size)
+    if not 0 < vocab_size <= rows:
         raise ValueError(f"vocab_size must be between 1 and the {rows} rows of weight, got {vocab_size}")
     return tuple([max(0, min(size, vocab_size - sum(sizes[:rank]))) for rank, size in enumerate(sizes)])

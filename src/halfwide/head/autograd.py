@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from halfwide.gemm.main_grad import buffer_of, dummy_gradient, missing_buffer
-from halfwide.gemm.problem import overlaps_itself
+from halfwide.dispatch.aliasing import check_no_alias
+from halfwide.dispatch.library import computes
+from halfwide.gemm.main_grad import adding_to, buffer_of, missing_buffer
 from halfwide.head import ops, sharding
-from halfwide.head.problem import Operands, Request, Wanted
+from halfwide.head.problem import MainGrad, Operands, Request, Wanted
 
 
 class Job(NamedTuple):
@@ -31,21 +32,25 @@ def check_main_grad(buffer: Tensor, weight: Tensor) -> None:
     if (buffer.shape, buffer.device) != (weight.shape, weight.device):
         wanted, got = (f"shape {tuple(tensor.shape)} on {tensor.device}" for tensor in (weight, buffer))
         raise ValueError(f"main_grad must have the weight's {wanted}, got {got}")
-    if overlaps_itself(buffer.shape, buffer.stride()):
-        raise ValueError(f"main_grad's rows overlap each other: it has strides {buffer.stride()}")
 
 
-def _main_grad(destination: Destination) -> Tensor:
+def _check_apart(buffer: Tensor, weight: Tensor, operands: Operands) -> None:
+    """Under autocast the parameter `weight` is not the operand."""
+    if computes(buffer, operands.hidden):
+        inputs = {"hidden": operands.hidden, "weight": weight, "bias": operands.bias, "lora.b": operands.up}
+        check_no_alias("main_grad", buffer, inputs)
+
+
+def _main_grad(destination: Destination, operands: Operands) -> MainGrad:
     weight, buffer = destination
+    if buffer is not None:
+        return MainGrad(buffer, overwritten=False)
+    buffer = buffer_of(weight)
     if buffer is None:
-        buffer = buffer_of(weight)
-        if buffer is None:
-            raise missing_buffer("main_grad=True", "weight")
-        check_main_grad(buffer, weight)
-        if getattr(weight, "overwrite_main_grad", False):
-            buffer.zero_()
-    torch.autograd.graph.increment_version(buffer)  # autograd can't see a kernel's writes
-    return buffer
+        raise missing_buffer("main_grad=True", "weight")
+    check_main_grad(buffer, weight)
+    _check_apart(buffer, weight, operands)
+    return MainGrad(buffer, getattr(weight, "overwrite_main_grad", False))
 
 
 def evaluate(operands: Operands, temperatures: Tensor, job: Job) -> tuple[list[Tensor], ops.Saved]:
@@ -73,6 +78,8 @@ class Statistics(torch.autograd.Function):
         destination: Destination | None,
     ) -> tuple[Tensor, ...]:
         operands = Operands(hidden, weight, bias, low, up, targets)
+        if destination is not None and destination.buffer is not None:
+            _check_apart(destination.buffer, destination.weight, operands)
         outputs, saved = evaluate(operands, temperatures, job)
         ctx.save_for_backward(*operands, *saved)
         ctx.request, ctx.destination = job.request, destination
@@ -85,11 +92,13 @@ class Statistics(torch.autograd.Function):
         tensors, count = ctx.saved_tensors, len(Operands._fields)
         operands, saved = Operands(*tensors[:count]), ops.Saved(*tensors[count:])
         request, wanted = ctx.request, Wanted(*ctx.needs_input_grad[:5])
-        main_grad = None if ctx.destination is None or not wanted.weight else _main_grad(ctx.destination)
-        if main_grad is not None:
+        main_grad = weight = None
+        if ctx.destination is not None and wanted.weight:
+            main_grad, weight = _main_grad(ctx.destination, operands), ctx.destination.weight
             wanted = wanted._replace(weight=False)
-        found = ops.gradients_of(operands, saved, [logprob, logsumexp, *optional], main_grad, wanted, request)
+        with adding_to([weight], large=True) as (dummy,):
+            found = ops.gradients_of(operands, saved, [logprob, logsumexp, *optional], main_grad, wanted, request)
         gradients = [gradient if wants else None for gradient, wants in zip(found, wanted, strict=True)]
         if main_grad is not None:
-            gradients[1] = dummy_gradient(ctx.destination.weight, large=True)
+            gradients[1] = dummy
         return *gradients, None, None, None, None

@@ -13,7 +13,7 @@ from halfwide.dispatch.options import decode
 from halfwide.dispatch.trace import Call, open_traces, record
 from halfwide.gemm.problem import rounded_rows
 from halfwide.head import statistics, sweeps
-from halfwide.head.problem import LOW_CAP, Kept, Operands, Problem, Request, Wanted, describe
+from halfwide.head.problem import LOW_CAP, Kept, MainGrad, Operands, Problem, Request, Wanted, describe
 from halfwide.head.routes import LOGPROBS
 
 _OPERANDS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor? low, Tensor? up, Tensor targets"
@@ -154,7 +154,12 @@ def sums_of(operands: Operands, temperatures: Tensor, request: Request) -> tuple
 
 
 def gradients_of(
-    operands: Operands, saved: Saved, upstream: list[Tensor], main_grad: Tensor | None, wanted: Wanted, request: Request
+    operands: Operands,
+    saved: Saved,
+    upstream: list[Tensor],
+    main_grad: MainGrad | None,
+    wanted: Wanted,
+    request: Request,
 ) -> list[Tensor]:
     """No operator mutates: only eager code spends what was kept, and a call with `main_grad` is never compiled."""
     if main_grad is not None or library.unobserved(operands.hidden, operands.weight):

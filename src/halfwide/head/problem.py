@@ -51,6 +51,13 @@ class Wanted(NamedTuple):
     up: bool
 
 
+class MainGrad(NamedTuple):
+    """Takes the weight's gradient in place of a new tensor."""
+
+    buffer: Tensor
+    overwritten: bool  # and not added to
+
+
 class Kept(NamedTuple):
     """2^t in 16 bits, for packed tokens, where t is relative to the top of its own run of the vocabulary."""
 

@@ -147,6 +147,7 @@ def _add_to_classes(
     for classes in pieces(len(out), _PANEL_ROWS * _PANEL_COLUMNS // max(b.shape[1], 1) or 1):
         product = _multiply(a[classes], b).mul_(1.0 if gain is None else gain)
         out[classes] = product.add_(out[classes]) if accumulate else product
+        del product  # or the second piece would need more memory than the first, which is already written
 
 
 def build(problem: Problem, config: None) -> Steps:

@@ -2,18 +2,30 @@
 
 import bisect
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from halfwide.gemm.problem import overlaps_itself
-from halfwide.grouped.problem import Matrices, any_member
-
+Tensors = Tensor | Sequence[Tensor]
 Layout = tuple[tuple[int, ...], tuple[int, ...]]  # shape and strides
+
+
+def _overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """Unless each dimension steps over all that the finer ones cover, two elements may share an address."""
+    covered = 0
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride <= covered:
+            return True
+        covered += (size - 1) * stride
+    return False
 
 
 def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     return 0 if 0 in shape else sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]) + 1
+
+
+def _bytes(tensor: Tensor) -> int:
+    return tensor.nbytes if tensor.is_contiguous() else _span(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
 def _interleave(layout: Layout, distance: int) -> bool:
@@ -24,15 +36,15 @@ def _interleave(layout: Layout, distance: int) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _extents(starts: tuple[int, ...], layouts: tuple[Layout, ...], itemsize: int) -> tuple[list[int], list[int]]:
+def _extents(name: str, starts: tuple[int, ...], layouts: tuple[Layout, ...], itemsize: int) -> tuple[list[int], ...]:
     """The starts and ends of the byte ranges that outputs cover, merged and in order. Raises if two of them meet."""
     firsts: list[int] = []
     ends: list[int] = []
     neighbours: list[int] = []  # the outputs in the last range
     for index in sorted(range(len(starts)), key=starts.__getitem__):
         start, layout = starts[index], layouts[index]
-        if overlaps_itself(*layout):
-            raise ValueError(f"out's rows overlap each other: it has shape {tuple(layout[0])} and strides {layout[1]}")
+        if _overlaps_itself(*layout):
+            raise ValueError(f"{name}'s rows overlap each other: it has shape {tuple(layout[0])}, strides {layout[1]}")
         if not ends or start >= ends[-1]:
             firsts.append(start)
             ends.append(start)
@@ -40,30 +52,26 @@ def _extents(starts: tuple[int, ...], layouts: tuple[Layout, ...], itemsize: int
         for other in neighbours:
             distance = (start - starts[other]) // itemsize
             if distance < _span(*layouts[other]) and not (layout == layouts[other] and _interleave(layout, distance)):
-                raise ValueError(f"out[{index}] shares memory with out[{other}]")
+                raise ValueError(f"{name}[{index}] shares memory with {name}[{other}]")
         neighbours.append(index)
         ends[-1] = max(ends[-1], start + _span(*layout) * itemsize)
     return firsts, ends
 
 
-def _members(tensors: Matrices) -> list[Tensor]:
-    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
-
-
-def check_no_alias(out: Matrices, uniform: bool, inputs: Mapping[str, Matrices]) -> None:
-    """`uniform` says that the members of `out` all have the same strides."""
-    first, members = any_member(out), _members(out)
+def check_no_alias(name: str, out: Tensors, inputs: Mapping[str, Tensors | None], uniform: bool = False) -> None:
+    """`uniform` says that the members of `out` all have the same strides. Meta tensors have no addresses to give."""
+    members = (out,) if isinstance(out, Tensor) else out
+    first = members[0]
     if not first.numel():
         return
-    if uniform:
+    if uniform or first is out:
         layouts = ((first.shape, first.stride()),) * len(members)
     else:
         layouts = tuple([(member.shape, member.stride()) for member in members])
-    firsts, ends = _extents(tuple(map(Tensor.data_ptr, members)), layouts, first.itemsize)
-    for name, tensors in inputs.items():
-        for tensor in _members(tensors):
+    firsts, ends = _extents(name, tuple(map(Tensor.data_ptr, members)), layouts, first.itemsize)
+    for other, tensors in inputs.items():
+        for tensor in () if tensors is None else (tensors,) if isinstance(tensors, Tensor) else tensors:
             start = tensor.data_ptr()
-            size = tensor.nbytes if tensor.is_contiguous() else _span(tensor.shape, tensor.stride()) * tensor.itemsize
             after = bisect.bisect_right(ends, start)
-            if size and after < len(firsts) and firsts[after] < start + size:
-                raise ValueError(f"out shares memory with {name}, which would be overwritten while it is read")
+            if after < len(firsts) and firsts[after] < start + (size := _bytes(tensor)) and size:
+                raise ValueError(f"{name} shares memory with {other}, which writing to it would change")
