@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from halfwide.dispatch import descriptors
-from halfwide.dispatch.toolchain import interpreting, triton_version
+from halfwide.dispatch.toolchain import first_use, interpreting, triton_version
 
 _ROCM = torch.version.hip is not None
 
@@ -82,7 +82,8 @@ def make_launcher(
             with torch.cuda.device(index):
                 launch(programs, *leading)
         elif not known or getattr(hook, "calls", hook):
-            launch_through_triton(programs, leading, sizes)  # the first launch, or a profiler is listening
+            with first_use:  # or a profiler is listening
+                launch_through_triton(programs, leading, sizes)
         else:
             run, head, encode, stream_of, ordinal = known
             run(programs, grid_rows, 1, stream_of(ordinal), *head, *(encode(leading) if encode else leading), *trailing)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import threading
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 
@@ -109,6 +110,7 @@ class _Active:
         self.token = encode(base)
         # Blocks on different threads may end in any order, so each removes its own entry.
         self.blocks: dict[object, str] = {None: self.token}
+        self.lock = threading.Lock()
 
 
 active = _Active(from_environment(os.environ))
@@ -139,9 +141,11 @@ def options(
     if log is not None:
         settings = replace(settings, log=bool(log))
     block = object()
-    active.token = active.blocks[block] = encode(settings)
+    with active.lock:
+        active.token = active.blocks[block] = encode(settings)
     try:
         yield
     finally:
-        del active.blocks[block]
-        active.token = list(active.blocks.values())[-1]
+        with active.lock:
+            del active.blocks[block]
+            active.token = list(active.blocks.values())[-1]

@@ -1,7 +1,6 @@
 """Plans: a chosen route with its launcher, cached under a plain tuple."""
 
 import sys
-import threading
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import torch
 from halfwide import hardware
 from halfwide.dispatch.options import decode
 from halfwide.dispatch.routes import Op, P, RouteError, choose, warn_once
+from halfwide.dispatch.toolchain import first_use
 from halfwide.dispatch.trace import Call
 
 MAX_PLANS = 4096  # a few kB each; a server sees one per weight shape and batch size
@@ -26,17 +26,17 @@ class OutOfScratch(Exception):
 
 
 cache: dict[Hashable, Plan] = {}
-_writing = threading.Lock()
 
 
 def make(op: Op[P], problem: P, token: str, failed: Mapping[str, str] | None = None) -> Plan:
     options = decode(token)
-    call, warning = choose(op, problem, options, failed)
-    if warning:
-        warn_once(warning)
-    if options.log:
-        print(f"halfwide {call}", file=sys.stderr)
-    return Plan(call, op.routes[call.route].build(problem, call.config))
+    with first_use:
+        call, warning = choose(op, problem, options, failed)
+        if warning:
+            warn_once(warning)
+        if options.log:
+            print(f"halfwide {call}", file=sys.stderr)
+        return Plan(call, op.routes[call.route].build(problem, call.config))
 
 
 def explain(op: Op[Any], problem: Any, token: str) -> Call:
@@ -58,7 +58,7 @@ def after_out_of_scratch(op: Op[Any], call: Call, token: str, error: OutOfScratc
 
 def remember(key: Hashable, plan: Plan) -> Plan:
     """Cache a plan, dropping the oldest when full: making one again costs less than tracking use on every hit."""
-    with _writing:
+    with first_use:
         if len(cache) >= MAX_PLANS:
             del cache[next(iter(cache))]
         cache[key] = plan

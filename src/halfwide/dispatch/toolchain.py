@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import sys
+import threading
 
 import torch
 
@@ -12,6 +13,9 @@ from halfwide.hardware import Hardware
 
 OLDEST_TRITON = (3, 6)
 NEWEST_GLUON = (3, 9)
+
+# Held to make a plan and to launch through Triton, which can hand one thread a kernel that another is still loading.
+first_use = threading.RLock()
 
 
 @functools.cache
@@ -38,9 +42,9 @@ def has_gluon() -> bool:
 
 def driver_arch() -> str | None:
     """The architecture of the Triton driver in use, without starting one. Tests put a stand-in there."""
-    runtime = sys.modules.get("triton.runtime")
-    driver = getattr(runtime.driver, "_active", None) if runtime else None
-    if driver is None or driver is getattr(runtime.driver, "_default", None):  # type: ignore[union-attr]
+    config = getattr(sys.modules.get("triton.runtime"), "driver", None)  # another thread may be importing it
+    driver = getattr(config, "_active", None)
+    if driver is None or driver is getattr(config, "_default", None):
         return None
     target = driver.get_current_target()
     return f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch)
