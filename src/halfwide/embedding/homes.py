@@ -9,7 +9,7 @@ from torch import Tensor
 from halfwide.embedding import formulas
 from halfwide.embedding.host.settings import CacheTensors
 from halfwide.embedding.layout import FIELD, LOCATIONS, Layout
-from halfwide.embedding.picking import Picked, pick, read, write
+from halfwide.embedding.picking import Journal, Picked, pick, read, write
 
 
 class Rows(NamedTuple):
@@ -78,9 +78,10 @@ def scatter(
     new: Tensor,
     rounded: Callable[[Tensor, torch.dtype], Tensor],
     wanted: Tensor,
+    journal: Journal,
 ) -> None:
     for home in _homes(rows, stores, new.shape[1]):
         there = pick(home.holds[own.at] & own.real)
         narrow = rounded(new, home.flat.dtype)
         picked = (narrow.view(torch.uint8) if narrow.element_size() == 1 else narrow)[there.at]
-        write(home.flat, there.of(home.starts[own.at]), picked, there.real.any() & wanted)
+        write(home.flat, there.of(home.starts[own.at]), picked, there.real.any() & wanted, journal)

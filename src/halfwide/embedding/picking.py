@@ -3,10 +3,14 @@
 Off the CPU no shape depends on a tensor's values, so nothing waits for the device.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+Journal = list[tuple[Tensor, Tensor, Tensor]]  # of each write: the windows, the starts, and the old rows
 
 
 class Picked(NamedTuple):
@@ -36,14 +40,29 @@ def read(flat: Tensor, starts: Tensor, width: int) -> Tensor:
     return _windows(flat, width)[starts].view(flat.dtype).float()
 
 
-def write(flat: Tensor, starts: Tensor, rows: Tensor, wanted: Tensor) -> None:
+@contextlib.contextmanager
+def all_or_nothing() -> Iterator[Journal]:
+    """Should the block fail, as when memory runs out, undo the writes that were given this journal."""
+    journal: Journal = []
+    try:
+        yield journal
+    except BaseException:
+        for windows, starts, old in reversed(journal):
+            windows[starts] = old
+        raise
+
+
+def write(flat: Tensor, starts: Tensor, rows: Tensor, wanted: Tensor, journal: Journal | None = None) -> None:
     """Rows with the same start must be equal."""
     windows = _windows(flat, rows.shape[1])
-    windows[starts] = torch.where(wanted, rows.view(windows.dtype), windows[starts])
+    old = windows[starts]
+    if journal is not None:
+        journal.append((windows, starts, old))
+    windows[starts] = torch.where(wanted, rows.view(windows.dtype), old)
 
 
-def put(flat: Tensor, places: Tensor, values: Tensor, mask: Tensor) -> None:
+def put(flat: Tensor, places: Tensor, values: Tensor, mask: Tensor, journal: Journal | None = None) -> None:
     """`flat[places[mask]] = values[mask]`"""
     own = pick(mask)
     if flat.numel():
-        write(flat, own.of(places), values.expand(len(mask))[own.at, None].to(flat.dtype), own.real.any())
+        write(flat, own.of(places), values.expand(len(mask))[own.at, None].to(flat.dtype), own.real.any(), journal)

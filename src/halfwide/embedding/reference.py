@@ -14,7 +14,7 @@ from halfwide.embedding.batch import Batch, blocks
 from halfwide.embedding.host.settings import COUNTER, MARKS
 from halfwide.embedding.layout import FIELD, Layout
 from halfwide.embedding.optimizers import MOMENTS, ROW, Rule
-from halfwide.embedding.picking import pick, put, read, write
+from halfwide.embedding.picking import Journal, all_or_nothing, pick, put, read, write
 from halfwide.embedding.problem import Gradient, Host, Inputs, Lookups, Result, State
 
 
@@ -167,11 +167,20 @@ def _rounder(state: State, rule: Rule, keys: Tensor) -> Callable[[Tensor, torch.
 
 
 def update(layout: Layout, state: State, directory: Tensor, gradient: Gradient, rule: Rule) -> None:
-    values, lookups = gradient
-    keys, host, cache = lookups.sorted_keys, state.host, state.host.cache if state.host else None
-    going = torch.ones((), dtype=torch.bool, device=keys.device) if lookups.halt is None else lookups.halt == 0
+    halt = gradient.lookups.halt
+    going = torch.ones((), dtype=torch.bool, device=directory.device) if halt is None else halt == 0
+    stepped = state if state.steps is None else state._replace(steps=state.steps + going)
+    with all_or_nothing() as journal:
+        _update_rows(layout, stepped, directory, gradient, rule, going, journal)
     if state.steps is not None:
         state.steps.add_(going)
+
+
+def _update_rows(
+    layout: Layout, state: State, directory: Tensor, gradient: Gradient, rule: Rule, going: Tensor, journal: Journal
+) -> None:
+    values, lookups = gradient
+    keys, host, cache = lookups.sorted_keys, state.host, state.host.cache if state.host else None
     step = formulas.Step(rule, lookups.learning_rate, state.steps)  # type: ignore[arg-type]  # unused if None
     rows = homes.find(layout, directory, keys, cache)
     by_key = rows._replace(start=keys.long(), on_host=torch.zeros_like(rows.on_host))
@@ -182,7 +191,7 @@ def update(layout: Layout, state: State, directory: Tensor, gradient: Gradient, 
     )
     starts_run = keys.diff(prepend=keys[:1] - 1) != 0
     if cache is not None:
-        put(cache.dirty, rows.line, step.number % MARKS + 1, starts_run & (rows.line >= 0) & going)
+        put(cache.dirty, rows.line, step.number % MARKS + 1, starts_run & (rows.line >= 0) & going, journal)
     for width in _widths(layout, values, len(keys)):
         own, heads = pick(rows.width == width), pick(starts_run & (rows.width == width))
         positions, run = lookups.order[own.at], (starts_run & (rows.width == width)).cumsum(0) - 1
@@ -199,4 +208,4 @@ def update(layout: Layout, state: State, directory: Tensor, gradient: Gradient, 
         news = formulas.BY_RULE[rule.name](w, summed, m, v, step)
         for flats, (where, _), new in zip(stores, places, news, strict=True):
             if new is not None:
-                homes.scatter(where, flats, heads, new, _rounder(state, rule, heads.of(keys)), going)
+                homes.scatter(where, flats, heads, new, _rounder(state, rule, heads.of(keys)), going, journal)
