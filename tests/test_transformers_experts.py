@@ -248,6 +248,111 @@ def test_a_whole_model_compiles_to_one_graph_for_any_length():
         torch.testing.assert_close(trained(compiled, tokens), trained(model, tokens))
 
 
+def fused_experts(kind, device="cpu"):
+    return experts_of(use_experts(moe_model(kind, device=device), fuse_wgrad_accumulation=True))
+
+
+def with_main_grads(experts):
+    weights = [experts.gate_up_proj, experts.down_proj]
+    for weight in weights:
+        weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
+    return weights
+
+
+def backward(experts, hidden, ids, weights, upstream):
+    hidden = hidden.detach().requires_grad_()
+    experts(hidden, ids, weights).backward(upstream)
+    return hidden.grad
+
+
+@MODELS
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_microbatches_add_up_in_main_grad(kind, dtype, device):
+    model, batches = use_experts(moe_model(kind, dtype, device)), [routed(dtype, device) for _ in range(3)]
+    plain, fused = experts_of(model), experts_of(use_experts(copy.deepcopy(model), fuse_wgrad_accumulation=True))
+    weights, names = with_main_grads(fused), [name for name, _ in plain.named_parameters()]
+    with torch.autocast(device, torch.bfloat16, enabled=dtype == torch.float32), default_route(device):
+        each = [both_ways(plain, *batch) for batch in batches]
+        for batch, want in zip(batches, each, strict=True):
+            assert torch.equal(backward(fused, *batch), want[1])
+    for name, *parts in zip(names, *(want[3:] for want in each), strict=True):
+        parameter = getattr(fused, name)
+        got = parameter.grad if name.endswith("bias") else parameter.main_grad
+        assert relative_error(got, sum(part.double() for part in parts)) < 2**-8
+    for weight in weights:
+        assert weight.grad is None
+        assert not weight.main_grad[-1].any()
+
+
+def test_main_grad_is_never_rounded_to_16_bits(device):
+    experts = fused_experts("qwen3_moe", device)
+    batch, (weight, _) = routed(torch.bfloat16, device), with_main_grads(experts)
+    backward(experts, *batch)
+    once = weight.main_grad.clone()
+    assert relative_error(once.bfloat16(), once.double()) > 2**-10
+    weight.main_grad = once * 1024  # a wrapper may move its buffers between passes
+    backward(experts, *batch)
+    assert relative_error(weight.main_grad, once.double() * 1025) < 2**-22
+
+
+def test_megatrons_flags_are_followed():
+    experts, batch = fused_experts("gpt_oss"), routed(torch.bfloat16, "cpu")
+    weight, _ = with_main_grads(experts)
+    backward(experts, *batch)
+    once = weight.main_grad.clone()
+    weight.overwrite_main_grad, weight.grad_added_to_main_grad = True, False
+    backward(experts, *batch)
+    assert torch.equal(weight.main_grad, once)
+    assert weight.grad_added_to_main_grad
+    assert not weight.grad.to_dense().any()
+
+
+def test_a_frozen_weight_needs_no_main_grad():
+    experts = fused_experts("mixtral")
+    frozen, trained = with_main_grads(experts)
+    del frozen.requires_grad_(False).main_grad
+    backward(experts, *routed(torch.bfloat16, "cpu"))
+    assert trained.main_grad.any()
+
+
+def test_main_grad_is_left_alone_unless_it_is_asked_for():
+    experts = experts_of(use_experts(use_experts(moe_model("mixtral"), fuse_wgrad_accumulation=True)))
+    weights = with_main_grads(experts)
+    backward(experts, *routed(torch.bfloat16, "cpu"))
+    assert all(weight.grad.any() and not weight.main_grad.any() for weight in weights)
+
+
+def test_a_main_grad_that_is_gone_or_misshapen_is_named():
+    experts, batch = fused_experts("mixtral"), routed(torch.bfloat16, "cpu")
+    _, weight = with_main_grads(experts)
+    weight.main_grad = weight.main_grad[:, 1:]
+    with pytest.raises(ValueError, match="main_grad of the experts' weight"):
+        backward(experts, *batch)
+    out = experts(*batch[:3])
+    del weight.main_grad
+    with pytest.raises(RuntimeError, match="weight has none"):
+        out.backward(batch[3])
+
+
+@pytest.mark.usefixtures("stock_torch")
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize("how", ["compiled", "checkpointed", "checkpointed, reentrant", "gated in place"])
+def test_main_grad_gets_each_gradient_once(how):
+    torch.compiler.reset()
+    model, tokens = use_experts(moe_model("mixtral")).train(), torch.randint(96, (2, 5))
+    if how == "compiled":
+        experts_of(model).compile(backend="eager")
+    if "checkpointed" in how:
+        model.gradient_checkpointing_enable({"use_reentrant": "reentrant" in how})
+    if how == "gated in place":
+        experts_of(model)._apply_gate = lambda rows: rows.relu_()[:, ::2]
+    model(tokens, labels=tokens, use_cache=False).loss.backward()  # so a compiled graph has to notice the change
+    weights = with_main_grads(experts_of(use_experts(model, fuse_wgrad_accumulation=True)))
+    model(tokens, labels=tokens, use_cache=False).loss.backward()
+    for weight in weights:
+        assert relative_error(weight.main_grad, weight.grad.double()) < 2**-7
+
+
 def test_the_name_can_be_given_when_loading_and_is_not_saved(tmp_path):
     use_experts(moe_model("qwen3_moe")).save_pretrained(tmp_path)
     assert "halfwide" not in (tmp_path / "config.json").read_text()

@@ -4,13 +4,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.autograd.function import once_differentiable
 
 import halfwide as hw
 from halfwide.gemm.api import autocasting
+from halfwide.gemm.main_grad import adding_to, buffer_of, missing_buffer
 from halfwide.gemm.modules import Model
 from halfwide.gemm.problem import HALF_TYPES
 
 NAME = "halfwide"
+
+_FUSED = "_halfwide_fuse_wgrad_accumulation"  # set on each layer of experts
 
 
 class _Gather(torch.autograd.Function):
@@ -33,13 +38,51 @@ class _Gather(torch.autograd.Function):
         return grad, None, None, None
 
 
+class _IntoMainGrad(torch.autograd.Function):
+    """Passes on the product of a detached weight. Backward adds that weight's gradient to its `main_grad`."""
+
+    @staticmethod
+    def forward(ctx: Any, product: Tensor, weight: Tensor, rows: Tensor, sizes: Tensor, transposed: bool) -> Tensor:
+        ctx.save_for_backward(rows, sizes)
+        ctx.mark_dirty(product)  # otherwise it comes back as a view, which a gate could not change in place
+        ctx.weight, ctx.transposed = weight, transposed  # a saved tensor may come back without its attributes
+        return product
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, sizes), weight = ctx.saved_tensors, ctx.weight
+        buffer = buffer_of(weight)
+        if buffer is None:
+            raise missing_buffer("fuse_wgrad_accumulation", "weight")
+        grad, rows = grad.contiguous(), rows.to(grad.dtype)  # as autocast did
+        left, right = (rows, grad) if ctx.transposed else (grad, rows)
+        accumulate = not getattr(weight, "overwrite_main_grad", False)
+        try:
+            with adding_to([weight], large=True) as (dummy,):
+                hw.grouped_wgrad(left, right, sizes, out=buffer, accumulate=accumulate)
+        except (TypeError, ValueError) as error:
+            error.add_note("`out` here is the main_grad of the experts' weight")
+            raise
+        return grad, dummy, None, None, None
+
+
+@_disable_dynamo  # a compiled graph can't fetch a buffer during its backward pass
+def _project_into_main_grad(rows: Tensor, weight: Tensor, sizes: Tensor, bias: Tensor | None, transposed: bool) -> Any:
+    product = hw.grouped_mm(rows, weight.detach(), sizes, bias, transposed=transposed)
+    return _IntoMainGrad.apply(product, weight, rows.detach(), sizes, transposed)
+
+
 def _first_projection(experts: Any) -> str:
     return "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj"
 
 
 def _project(experts: Any, name: str, rows: Tensor, sizes: Tensor) -> Tensor:
-    bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
-    return hw.grouped_mm(rows, getattr(experts, name), sizes, bias, transposed=experts.is_transposed)
+    weight, bias = getattr(experts, name), getattr(experts, f"{name}_bias") if experts.has_bias else None
+    if getattr(experts, _FUSED, False) and weight.requires_grad and torch.is_grad_enabled():
+        product: Tensor = _project_into_main_grad(rows, weight, sizes, bias, experts.is_transposed)
+        return product
+    return hw.grouped_mm(rows, weight, sizes, bias, transposed=experts.is_transposed)
 
 
 def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -78,8 +121,11 @@ def register_experts() -> None:
     ExpertsInterface.register(NAME, experts_forward)
 
 
-def use_experts(model: Model) -> Model:
-    """Run a model's experts through halfwide, in place. The choice is not saved: call it again after loading."""
+def use_experts(model: Model, *, fuse_wgrad_accumulation: bool = False) -> Model:
+    """Run a model's experts through halfwide, in place. The choice is not saved: call it again after loading.
+
+    fuse_wgrad_accumulation: add each weight's gradient straight to its `main_grad`, and not to `.grad`.
+    """
     if not hasattr(model, "set_experts_implementation"):
         raise TypeError(f"model must be a transformers or PEFT model, got {type(model).__name__}")
     layers: list[Any] = [layer for layer in model.modules() if {"is_transposed", "has_bias"} <= vars(layer).keys()]
@@ -97,4 +143,6 @@ def use_experts(model: Model) -> Model:
             f"{type(model).__name__} can't change all its experts once it is built; call register_experts(), "
             f'then load it with experts_implementation="{NAME}"'
         )
+    for layer in layers:
+        setattr(layer, _FUSED, fuse_wgrad_accumulation)
     return model
