@@ -14,10 +14,14 @@ MEGATRON := 0.19.2
 VLLM := 0.33.0
 TRL ?= 1.20.0
 
-.PHONY: demo test lint test-interpreter test-simulator test-newest-triton test-fbgemm test-torchrec test-megatron test-vllm test-trl
+.PHONY: demo docs test lint test-interpreter test-simulator test-newest-triton test-fbgemm test-torchrec test-megatron test-vllm test-trl
 
 demo: .venv/plot.ready
 	$(RUN) halfwide demo
+
+# The manual's figures and plots, from the reports in docs/results.
+docs: .venv/test.ready
+	$(RUN) scripts.performance_page
 
 test: lint test-interpreter
 	$(RUN) pytest -q -n $(JOBS) -m "not interpreter and not simulator and not fbgemm and not torchrec and not megatron and not vllm and not trl"
