@@ -89,7 +89,10 @@ def _draw_shapes(axes: Any, shapes: dict[str, Any]) -> None:
     raced = [row for row in shapes["rows"] if row["rival"]]
     axes.scatter([row["speedup"] for row in raced], [row["family"] for row in raced], alpha=0.6)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(title="Other shapes", xlabel="speed relative to the fastest rival", xscale="log")
+    axes.set(title="Other shapes", xlabel="speed relative to the fastest rival")
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.margins(y=0.2)
 
 
 def draw(report: dict[str, Any]) -> "Figure":
