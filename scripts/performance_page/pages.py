@@ -1,0 +1,57 @@
+"""Filling the templates."""
+
+import re
+from pathlib import Path
+
+import jinja2
+
+from halfwide.cli.embedding import cache_measure
+from halfwide.cli.embedding import workloads as bag_workloads
+from halfwide.cli.grouped import workloads as expert_workloads
+from scripts.performance_page import formats, losses, races, reports, targets
+
+PAGE = "docs/performance.md"
+PARTS = {"README.md": "headlines", "docs/logprobs.md": "gap", "docs/recommender.md": "movielens"}
+_BETWEEN_MARKERS = re.compile(r"(?<=<!-- `make docs` writes from here -->\n).*?(?=<!-- to here -->)", re.DOTALL)
+
+
+def _templates(saved: reports.Reports) -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters |= {
+        name: own for name, own in vars(formats).items() if getattr(own, "__module__", "") == formats.__name__
+    }
+    series = races.gather(saved)
+    templates.globals |= {
+        "reports": saved,
+        "benches": reports.of_bench(saved),
+        "suites_of": reports.suites_of,
+        "model_rows": {section: reports.model_rows(saved, section) for section in ("models", "prompt", "curves")},
+        "wrong_rows": list(reports.wrong_rows(saved)),
+        "races": races,
+        "series": series,
+        "targets": targets.gather(saved, series),
+        "losses_of_time": list(losses.of_time(series)),
+        "other_losses": list(losses.others(series)),
+        "expert_workloads": expert_workloads.TRAINING,
+        "bag_workloads": bag_workloads,
+        "cache_measure": cache_measure,
+    }
+    return templates
+
+
+def render(saved: reports.Reports) -> dict[Path, str]:
+    """The whole text of each page that holds measured figures."""
+    templates = _templates(saved)
+    pages = {reports.ROOT / PAGE: templates.get_template("performance.md.jinja").render()}
+    for page, part in PARTS.items():
+        pieces = _BETWEEN_MARKERS.split((reports.ROOT / page).read_text(encoding="utf-8"))
+        if len(pieces) != 2:
+            raise ValueError(f"{page} needs one pair of markers for its figures, and has {len(pieces) - 1}")
+        pages[reports.ROOT / page] = templates.get_template(f"{part}.md.jinja").render().join(pieces)
+    return pages
