@@ -1,8 +1,5 @@
 """A few steps of each trainer, against the same steps on full FP32 logits."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import halfwide as hw
 from halfwide.integrations.trl import restore_trl, use_fp32_logprobs
 from tests.support.fp32_head import VOCABULARY, assert_close_as_vectors, small_model
+from tests.support.manual import run_examples
 from tests.trl.trainers import TRAINERS, build, dataset, reference_heads, tokenizer, train
 
 pytestmark = pytest.mark.trl
@@ -98,9 +96,8 @@ def test_the_manuals_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *args, **kwargs: model)
     monkeypatch.setattr(AutoTokenizer, "from_pretrained", lambda *args, **kwargs: tokenizer())
-    page = (Path(__file__).parents[2] / "docs" / "trl.md").read_text(encoding="utf-8")
     with hw.trace() as calls:
-        exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+        run_examples("docs/trl.md")
     assert {call.op for call in calls} == {"logprobs", "mm"}
 
 
