@@ -9,6 +9,7 @@ import torch
 
 from halfwide import hardware
 from halfwide.dispatch import files
+from halfwide.dispatch.arguments import check_kind
 from halfwide.dispatch.trace import Call
 from halfwide.gemm import records
 from halfwide.gemm.problem import Problem
@@ -21,6 +22,11 @@ def save_trace(calls: Iterable[Call], path: str | os.PathLike[str]) -> None:
 
     Calls of ops that have nothing to tune are left out.
     """
+    check_kind("calls", calls, Iterable, "the list of a halfwide.trace")
+    check_kind("path", path, str | os.PathLike, "a string or a path")
+    calls = list(calls)
+    for call in calls:
+        check_kind("each of calls", call, Call, "a halfwide.Call")
     counts = Counter((call.op, call.problem) for call in calls if call.op == "mm")
     listed = [
         {"op": op, "count": count, "problem": records.to_record(problem)}

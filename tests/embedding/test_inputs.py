@@ -119,7 +119,7 @@ INDICES, OFFSETS = torch.tensor([0, 1, 2]), torch.tensor([0, 1, 3])
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"indices": [0, 1, 2]}, TypeError, "must be tensors"),
+        ({"indices": [0, 1, 2]}, TypeError, "indices must be a tensor"),
         ({"indices": INDICES.float()}, TypeError, "indices.*float32"),
         ({"indices": INDICES[None]}, ValueError, r"indices.*\(1, 3\)"),
         ({"indices": INDICES.to("meta")}, ValueError, "indices is on meta"),

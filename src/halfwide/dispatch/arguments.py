@@ -1,6 +1,9 @@
 """Checks that an argument is of the right kind. Whether it fits the others is for each op to say."""
 
 import numbers
+import operator
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,11 +15,35 @@ def as_float(name: str, value: float) -> float:
     return float(value)
 
 
-def check_integer(name: str, value: int, least: int = -(2**63)) -> None:
-    if isinstance(value, bool | Tensor) or not (isinstance(value, int | torch.SymInt) or hasattr(value, "__index__")):
+def as_integer(name: str, value: Any, least: int = -(2**63)) -> int:
+    """Python's own, since Triton takes no other kind. A tensor is refused: reading it would wait for its GPU."""
+    is_plain = isinstance(value, int | torch.SymInt)
+    if isinstance(value, bool | Tensor) or not (is_plain or hasattr(value, "__index__")):
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    if value < least:
+    integer: int = value if is_plain else operator.index(value)
+    if integer < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
+    if integer >= 2**63:
+        raise ValueError(f"{name} must fit in 64 bits, got {value}")
+    return integer
+
+
+def as_device(device: Any) -> torch.device:
+    """None is torch's default."""
+    try:
+        return torch.get_default_device() if device is None else torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"device must be one that torch knows, got {device!r}: {error}") from None
+
+
+def check_kind(name: str, value: object, kind: Any, described: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be {described}, got {value!r}")
+
+
+def check_group(name: str, group: object) -> None:
+    if group is not None:
+        check_kind(name, group, torch.distributed.ProcessGroup, "a process group that holds this rank, or None")
 
 
 def check_tensor(name: str, value: Tensor) -> None:
@@ -34,3 +61,8 @@ def check_tensors(names: tuple[str, str], first: Tensor, second: Tensor, bias: T
         check_tensor(names[1], second)
     if bias is not None:
         check_tensor("bias", bias)
+
+
+def check_no_gradient(what: str, tensors: Iterable[Tensor | None]) -> None:
+    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
+        raise ValueError(f"{what} records no gradient, but an argument requires one; use torch.no_grad()")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
+from halfwide.dispatch.arguments import check_kind
 from halfwide.dispatch.trace import Call
 
 _library = torch.library.Library("halfwide", "DEF")
@@ -82,6 +83,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call:
 
     Meta tensors will do. Under `options(target=...)` the answer is that GPU's, wherever the tensors are.
     """
+    check_kind("function", function, Callable, "callable")
     mode = _Explaining()
     try:
         with mode:

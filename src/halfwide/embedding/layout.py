@@ -16,6 +16,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from halfwide.dispatch.arguments import check_kind
+
 MAX_WIDTH = 4096
 POOLINGS = ("sum", "mean", "none")
 LOCATIONS = ("device", "host", "cached")
@@ -168,8 +170,7 @@ def _table(number: int, table: Sequence[int]) -> tuple[int, int]:
 
 
 def _locations(locations: str | Iterable[str], tables: int) -> tuple[str, ...]:
-    if not isinstance(locations, Iterable):
-        raise TypeError(f"locations must be one of {LOCATIONS}, or one for each table; got {locations!r}")
+    check_kind("locations", locations, Iterable, f"one of {LOCATIONS}, or one for each table")
     each = (locations,) * tables if isinstance(locations, str) else tuple(locations)
     if len(each) != tables or any(location not in LOCATIONS for location in each):
         raise ValueError(f"locations must be one of {LOCATIONS}, or one for each of {tables} tables; got {locations!r}")
@@ -183,6 +184,7 @@ def make(
     out_dtype: torch.dtype,
     locations: str | Iterable[str] = "device",
 ) -> Layout:
+    check_kind("tables", tables, Iterable, "a list of (rows, width)")
     shapes = tuple(_table(number, table) for number, table in enumerate(tables))
     owners = tuple(range(len(shapes))) if features is None else _integers("features", features)
     if not shapes:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfwide.dispatch.arguments import as_integer, check_kind, check_tensor, check_tensors
 from halfwide.dispatch.library import computes, outside_graph
 from halfwide.embedding import batch, calls, gradients, homes, layout, ops, optimizers
 from halfwide.embedding import bounds as bounds_checks
@@ -42,15 +43,18 @@ def _check_settings(
 def _check_cache(shape: layout.Layout, optimizer: Optimizer | None, cache: Cache | None) -> None:
     if optimizer is None and any(shape.on_host):
         raise ValueError("tables in host memory need a fused optimizer, since their gradient would be as large as they")
-    if not isinstance(cache, Cache | None):
-        raise TypeError(f"cache must be a halfwide.Cache or None, got {cache!r}")
+    check_kind("cache", cache, Cache | None, "a halfwide.Cache or None")
     if cache is not None and "cached" not in shape.locations:
         raise ValueError(f"cache is given, but no table has the location 'cached': got {sorted(set(shape.locations))}")
 
 
-def _check_tensors(indices: Tensor, offsets: Tensor) -> None:
-    if not isinstance(indices, Tensor) or not isinstance(offsets, Tensor):
-        raise TypeError(f"indices and offsets must be tensors, got {type(indices)} and {type(offsets)}")
+def _check_learning_rate(rate: Tensor, own: Tensor) -> None:
+    """Its value is not looked at, which would wait for its GPU."""
+    check_tensor("learning_rate", rate)
+    if rate.is_complex() or rate.dtype == torch.bool:
+        raise TypeError(f"learning_rate must be a real number, got {rate.dtype}")
+    if rate.numel() != 1 or (rate.is_meta and not own.is_meta):
+        raise ValueError(f"learning_rate must hold one value, got shape {tuple(rate.shape)} on {rate.device}")
 
 
 class EmbeddingBags(Storage):
@@ -95,8 +99,7 @@ class EmbeddingBags(Storage):
         )
         _check_settings(shape, optimizer, dtype, bounds, accumulate, sparse)
         _check_cache(shape, optimizer, cache)
-        if not isinstance(seed, int | None):
-            raise TypeError(f"seed must be an integer or None, got {seed!r}")
+        check_kind("seed", seed, int | None, "an integer or None")
         self._layout, self._rule, self._optimizer = layout.encode(shape), optimizers.encode(rule), optimizer
         self._features, self._mean, self._bounds, self._sparse = len(shape.features), pooling == "mean", bounds, sparse
         self._pending = [] if accumulate else None
@@ -123,6 +126,7 @@ class EmbeddingBags(Storage):
     def set_learning_rate(self, learning_rate: float | Tensor) -> None:
         """Takes effect from the next forward pass, in a compiled or captured one too."""
         if isinstance(learning_rate, Tensor):
+            _check_learning_rate(learning_rate, self.learning_rate)
             self.learning_rate.copy_(learning_rate.detach().reshape(()), non_blocking=learning_rate.is_cuda)
         else:
             self.learning_rate.fill_(optimizers.check_number("learning_rate", learning_rate))
@@ -146,14 +150,14 @@ class EmbeddingBags(Storage):
         batch_sizes: a batch size for each feature and rank. The result is then flat: by rank, feature and sample.
         unique_rows: at least the count of distinct rows. It shortens a sparse gradient.
         """
-        _check_tensors(indices, offsets)
+        check_tensors(("indices", "offsets"), indices, offsets)
         if per_sample_weights is not None:
-            if not isinstance(per_sample_weights, Tensor) or not per_sample_weights.is_floating_point():
-                kind = getattr(per_sample_weights, "dtype", type(per_sample_weights))
-                raise TypeError(f"per_sample_weights must be a floating-point tensor, got {kind}")
+            check_tensor("per_sample_weights", per_sample_weights)
+            if not per_sample_weights.is_floating_point():
+                raise TypeError(f"per_sample_weights must be a floating-point tensor, got {per_sample_weights.dtype}")
             per_sample_weights = per_sample_weights.float()
-        if unique_rows is not None and unique_rows < 0:
-            raise ValueError(f"unique_rows can't be negative, got {unique_rows}")
+        if unique_rows is not None:
+            unique_rows = as_integer("unique_rows", unique_rows, 0)
         request = self._request(None if batch_sizes is None else batch.flatten_sizes(batch_sizes, self._features))
         given = indices, offsets, per_sample_weights, request, unique_rows
         out: Tensor = outside_graph(self._look_up_on_host, *given) if self._has_host else self._look_up(*given)
@@ -220,9 +224,8 @@ class EmbeddingBags(Storage):
 
         It starts after what is now in the current stream, and overlaps what is added to it later.
         """
-        _check_tensors(indices, offsets)
-        if not isinstance(stream, torch.cuda.Stream | None):
-            raise TypeError(f"stream must be a torch.cuda.Stream or None, got {stream!r}")
+        check_tensors(("indices", "offsets"), indices, offsets)
+        check_kind("stream", stream, torch.cuda.Stream | None, "a torch.cuda.Stream or None")
         if stream is not None and stream.device != self._weights.device:
             raise ValueError(f"stream is on {stream.device}, but the tables are on {self._weights.device}")
         request = self._request(None if batch_sizes is None else batch.flatten_sizes(batch_sizes, self._features))

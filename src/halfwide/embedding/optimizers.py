@@ -46,7 +46,7 @@ def decode(token: str) -> Rule:
 
 
 def check_number(name: str, value: object, below: float = math.inf) -> float:
-    if isinstance(value, bool) or not hasattr(value, "__float__"):
+    if isinstance(value, bool) or not hasattr(value, "__float__") or math.prod(getattr(value, "shape", ())) != 1:
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not 0 <= (number := float(value)) < below:
         raise ValueError(f"{name} must be at least 0 and below {below}, got {value!r}")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from halfwide import hardware
 from halfwide.dispatch import options
+from halfwide.dispatch.arguments import as_device
 from halfwide.dispatch.library import computes, outside_graph
 from halfwide.embedding import bounds, calls, checkpoint, gradients, layout, optimizers
 from halfwide.embedding.calls import Request
@@ -57,7 +58,7 @@ class Storage(nn.Module):
     def _allocate(self, dtype: torch.dtype, device: torch.device | str | int | None) -> None:
         shape, names = layout.decode(self._layout), self.storage_names
         self._has_host = any(shape.on_host)
-        place = torch.empty(0, device=device).device
+        place = torch.empty(0, device=as_device(device)).device
         self._with_cache(dtype, place)  # its limits are checked before any table is made
         size = (shape.no_key, *shape.widths) if self._sparse else (shape.elements[0],)
         weights = torch.empty(size, dtype=dtype, device=place)

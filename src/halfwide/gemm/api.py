@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from halfwide.dispatch.arguments import as_float, check_tensor, check_tensors
+from halfwide.dispatch.arguments import as_float, check_no_gradient, check_tensor, check_tensors
 from halfwide.dispatch.options import active
 from halfwide.gemm import ops
 from halfwide.gemm.autograd import product
@@ -75,8 +75,7 @@ def mm(
     check_tensor("out", out)
     if out_dtype not in (torch.float32, out.dtype):
         raise TypeError(f"out_dtype is {out_dtype}, but out is {out.dtype}")
-    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in (a, b, bias, out)):
-        raise ValueError("out= records no gradient, but an argument requires one; drop out=, or use torch.no_grad()")
+    check_no_gradient("out=", (a, b, bias, out))
     return ops.multiply(a, b, bias, out, Request(out.dtype, False, precise, batch_invariant, active.token, alpha, beta))
 
 

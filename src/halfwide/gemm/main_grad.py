@@ -49,8 +49,3 @@ def adding_to(weights: Sequence[Any], large: bool) -> Iterator[list[Tensor | Non
     for weight, dummy in zip(weights, dummies, strict=True):
         if dummy is not None:
             weight.grad_added_to_main_grad = True
-
-
-def dummy_gradient(weight: Any, large: bool) -> Tensor | None:
-    with adding_to([weight], large) as (dummy,):
-        return dummy

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halfwide.dispatch.arguments import as_device, as_integer, check_kind
 from halfwide.gemm.api import autocasting, linear
-from halfwide.gemm.problem import HALF_TYPES
+from halfwide.gemm.problem import HALF_TYPES, OUTPUT_TYPES, check_parameter_dtype
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -20,6 +21,11 @@ class RoutedLinear(torch.nn.Linear):
 
     precise: bool = False
     batch_invariant: bool = False
+
+    def __init__(self, in_features: int, out_features: int, bias: bool, device: Any, dtype: torch.dtype | None) -> None:
+        check_parameter_dtype("dtype", dtype)
+        features = as_integer("in_features", in_features, 0), as_integer("out_features", out_features, 0)
+        super().__init__(*features, bias, as_device(device), dtype)
 
     def _is_full_precision(self, x: Tensor, weight: Tensor) -> bool:
         """A layer that was cast to FP32 or FP64 has nothing to widen, and is left to torch."""
@@ -51,6 +57,8 @@ class Linear(RoutedLinear):
         precise: bool = False,
         batch_invariant: bool = False,
     ) -> None:
+        if out_dtype not in (None, *OUTPUT_TYPES):
+            raise TypeError(f"out_dtype must be float32, float16, bfloat16 or None, got {out_dtype!r}")
         super().__init__(in_features, out_features, bias, device, dtype)
         self.out_dtype, self.precise, self.batch_invariant = out_dtype, precise, batch_invariant
 
@@ -88,8 +96,7 @@ def convert(model: Model, *, precise: bool = False, batch_invariant: bool = Fals
 
     Layers with a class or a weight type of their own, such as quantised ones, are left alone with a warning.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    check_kind("model", model, torch.nn.Module, "a torch.nn.Module")
     uncalled = torch.nn.modules.linear.NonDynamicallyQuantizableLinear  # MultiheadAttention only reads its weight
     # Inside a head that keeps FP32, an adapter's layers must not go back to 16-bit outputs.
     heads = [module for module in model.modules() if vars(module).get(KEEPS_FP32)]

@@ -13,7 +13,7 @@ HALF_TYPES = (torch.float16, torch.bfloat16)
 OUTPUT_TYPES = (torch.float32, *HALF_TYPES)
 
 DECODE_ROWS = 64  # up to here a product's time is that of reading the weight
-HEAD_COLUMNS = 16384  # from here a weight has tiles for several waves, even in a batch of one
+HEAD_COLUMNS = 16000  # from here a weight has tiles for two waves, even in a batch of one
 
 
 class Request(NamedTuple):
@@ -113,14 +113,24 @@ class Problem:
         return f"{', '.join(parts)} on {self.hardware.arch}"
 
 
+def check_half(name: str, operand: Tensor) -> None:
+    if operand.dtype not in HALF_TYPES:
+        raise TypeError(f"{name} must be float16 or bfloat16, got {operand.dtype}; cast it, or use torch.autocast")
+
+
+def check_parameter_dtype(name: str, dtype: torch.dtype | None) -> None:
+    """A layer in FP32 or FP64 is left to torch."""
+    if dtype not in (None, *OUTPUT_TYPES, torch.float64):
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {dtype!r}")
+
+
 def validate(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: Request) -> tuple[int, int]:
     """Raise on arguments that no route could take, and return the result's shape. Sizes may be symbolic."""
     left, right = ("the input", "weight") if request.transpose_b else ("a", "b")
     for name, operand in ((left, a), (right, b)):
         if operand.dim() != 2:
             raise ValueError(f"{name} must have 2 dimensions, got shape {tuple(operand.shape)}")
-        if operand.dtype not in HALF_TYPES:
-            raise TypeError(f"{name} must be float16 or bfloat16, got {operand.dtype}; cast it, or use torch.autocast")
+        check_half(name, operand)
     if a.dtype != b.dtype:
         raise TypeError(f"{left} and {right} must have the same dtype, got {a.dtype} and {b.dtype}")
     if request.out_dtype not in OUTPUT_TYPES:
@@ -138,7 +148,7 @@ def validate(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, requ
         if bias.dtype not in OUTPUT_TYPES:
             raise TypeError(f"bias must be float32, float16 or bfloat16, got {bias.dtype}")
         if bias.shape != (n,):
-            raise ValueError(f"bias must have shape ({n},), got {tuple(bias.shape)}")
+            raise ValueError(f"bias must have shape ({n},), got {tuple(bias.shape)}; {right} is {tuple(b.shape)}")
     if out is None:
         if request.beta:
             raise ValueError(f"beta={request.beta} scales the old value of out, so out must be given")

@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from halfwide.dispatch.arguments import check_tensor
+from halfwide.dispatch.arguments import check_no_gradient, check_tensor
 from halfwide.dispatch.options import active
 from halfwide.gemm.api import autocast, autocasting
 from halfwide.grouped import ops
@@ -36,11 +36,6 @@ def _members(name: str, tensors: Matrices) -> Iterable[Tensor]:
         if not isinstance(member, Tensor) or member.layout is not torch.strided:
             check_tensor(f"{name}[{index}]", member)
     return tensors
-
-
-def _check_no_gradient(what: str, tensors: Iterable[Tensor | None]) -> None:
-    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
-        raise ValueError(f"{what} records no gradient, but an argument requires one; use torch.no_grad()")
 
 
 def stack(biases: Sequence[Tensor]) -> Tensor:
@@ -87,7 +82,7 @@ def grouped_mm(
     _check_rows("out", out)
     if out_dtype not in (None, out.dtype):
         raise TypeError(f"out_dtype is {out_dtype}, but out is {out.dtype}")
-    _check_no_gradient("out=", (x, bias, out, *members))
+    check_no_gradient("out=", (x, bias, out, *members))
     return ops.multiply(Operands(x, out, weight, sizes, bias), Request(active.token, None, bool(transposed)))
 
 
@@ -103,7 +98,7 @@ def grouped_wgrad(
     """
     _check_rows("grad_output", grad_output)
     _check_rows("x", x)
-    _check_no_gradient("grouped_wgrad", (grad_output, x, *_members("out", out)))
+    check_no_gradient("grouped_wgrad", (grad_output, x, *_members("out", out)))
     request = Request(active.token, accumulate=bool(accumulate), precise=bool(precise))
     ops.write_wgrad(Operands(x, grad_output, out, as_sizes(sizes)), request)
     return out

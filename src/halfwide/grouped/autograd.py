@@ -9,7 +9,7 @@ from torch import Tensor
 from halfwide.gemm.autograd import lift_for_fp16
 from halfwide.grouped import ops
 from halfwide.grouped.problem import Matrices, Operands, Request
-from halfwide.grouped.sizes import Sizes
+from halfwide.grouped.sizes import Sizes, tensor_of
 
 _ONES = 16  # the fewest columns that a matrix instruction takes
 
@@ -25,7 +25,7 @@ def product(x: Tensor, weight: Matrices, sizes: Sizes, bias: Tensor | None, requ
 
 def _save(ctx: Any, sizes: Sizes, *tensors: Tensor | None) -> None:
     ctx.counts = None if isinstance(sizes, Tensor) else sizes
-    ctx.save_for_backward(sizes if isinstance(sizes, Tensor) else None, *tensors)
+    ctx.save_for_backward(tensor_of(sizes), *tensors)
 
 
 def _saved(ctx: Any) -> tuple[Any, ...]:

@@ -7,12 +7,13 @@ from torch import Tensor
 from halfwide.dispatch.aliasing import check_no_alias
 from halfwide.dispatch.library import unobserved
 from halfwide.grouped.problem import Operands, Request
-from halfwide.grouped.sizes import Sizes, checked, row_ranges
+from halfwide.grouped.sizes import Sizes, check_device, checked, row_ranges, tensor_of
 
 
 def _ranges(sizes: Sizes, x: Tensor, experts: int) -> list[slice]:
     if len(sizes) != experts:
         raise ValueError(f"sizes has {len(sizes)} counts, but there are {experts} experts")
+    check_device(sizes, x)
     return row_ranges(checked(sizes, x), len(x))
 
 
@@ -20,7 +21,7 @@ def multiply(operands: Operands, request: Request) -> Tensor:
     """As `ops.multiply`, but autograd can follow it."""
     x, y, matrices, sizes, bias = operands
     if y is not None and unobserved(x, y):
-        check_no_alias("out", y, {"x": x, "weight": matrices, "bias": bias})
+        check_no_alias("out", y, {"x": x, "weight": matrices, "bias": bias, "sizes": tensor_of(sizes)})
     weights = [weight.t() if request.transposed else weight for weight in matrices]
     lengths = [rows.stop - rows.start for rows in _ranges(sizes, x, len(weights))]
     *groups, rest = x.split([*lengths, len(x) - sum(lengths)])
@@ -38,6 +39,8 @@ def write_wgrad(operands: Operands, request: Request) -> None:
         if (out.shape, out.device) != (product.shape, x.device):
             wanted, got = (f"shape {tuple(tensor.shape)} on {tensor.device}" for tensor in (product, out))
             raise ValueError(f"each expert's out must have {wanted}, got {got}")
+    if unobserved(x, y):
+        check_no_alias("out", matrices, {"x": x, "grad_output": y})
     for out, rows in zip(matrices, _ranges(sizes, x, len(matrices)), strict=True):
         (out.add_ if request.accumulate else out.copy_)(torch.mm(y[rows].t(), x[rows], out=product))
 

@@ -22,7 +22,7 @@ from halfwide.gemm.problem import HALF_TYPES
 from halfwide.grouped import full_precision, ops
 from halfwide.grouped.autograd import bias_gradient
 from halfwide.grouped.problem import Matrices, Operands, Request
-from halfwide.grouped.sizes import Sizes, row_ranges
+from halfwide.grouped.sizes import Sizes, row_ranges, tensor_of
 
 
 class Job(NamedTuple):
@@ -86,8 +86,6 @@ def _add_to_main_grad(work: Work) -> None:
     job, trained, x, grad, sizes = work
     weights = list(itertools.compress(job.weights, trained))
     buffers = [_main_grad(weight, job) for weight in weights]
-    if computes(buffers[0], x):
-        check_no_alias("main_grad", buffers, {"weight": job.weights})
     if not all(trained):
         x, grad, sizes = _without_frozen_experts(work)
     overwritten = [job.first_microbatch or getattr(weight, "overwrite_main_grad", False) for weight in weights]
@@ -162,14 +160,16 @@ class Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, sizes: Sizes, job: Job, *weights: Tensor) -> Tensor:
         if job.dgrad_out is not None and computes(job.dgrad_out, x):
-            check_no_alias("dgrad_out", job.dgrad_out, {"inp": x, "weight": weights, "bias": bias})
+            check_no_alias(
+                "dgrad_out", job.dgrad_out, {"inp": x, "weight": weights, "bias": bias, "m_splits": tensor_of(sizes)}
+            )
         ctx.dtypes = x.dtype, None if bias is None else bias.dtype
         # Cast in here, so that an FP32 weight's gradient is never rounded on its way back.
         x, matrices = autocast(x, weights[0] if job.stacked else weights)
         out: Tensor = _products(x).multiply(Operands(x, job.out, matrices, sizes, bias), Request(job.options))
         needs = ctx.needs_input_grad
         members = ([matrices] if isinstance(matrices, Tensor) else matrices) if needs[0] else ()
-        ctx.save_for_backward(sizes if isinstance(sizes, Tensor) else None, x if any(needs[4:]) else None, *members)
+        ctx.save_for_backward(tensor_of(sizes), x if any(needs[4:]) else None, *members)
         ctx.job, ctx.counts = job._replace(out=None), None if isinstance(sizes, Tensor) else sizes
         return out if job.out is None else out.detach()  # the caller's buffer stays free of this pass's graph
 

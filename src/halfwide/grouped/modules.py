@@ -9,11 +9,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from halfwide.dispatch.arguments import check_integer, check_tensor
+from halfwide.dispatch.arguments import as_device, as_integer, check_group, check_kind, check_tensor
 from halfwide.dispatch.library import outside_graph
 from halfwide.dispatch.options import active
 from halfwide.gemm.api import autocast_dtype
-from halfwide.gemm.problem import HALF_TYPES
+from halfwide.gemm.problem import HALF_TYPES, check_parameter_dtype
 from halfwide.grouped import checkpoint, full_precision, main_grad
 from halfwide.grouped.api import grouped_mm, stack
 from halfwide.grouped.problem import MAX_EXPERTS, Operands, Request
@@ -40,7 +40,7 @@ def _check_buffer(name: str, buffer: Tensor | None, x: Tensor, columns: int, dty
     check_tensor(name, buffer)
     given, wanted = (tuple(buffer.shape), buffer.dtype, buffer.device), ((x.shape[0], columns), dtype, x.device)
     if given != wanted:
-        raise ValueError("{} must be {} of {} on {}, got {} of {} on {}".format(name, *wanted, *given))
+        raise ValueError("{} must be {} of {} on {}, got {} of {} on {}; it goes by inp".format(name, *wanted, *given))
     if buffer.requires_grad:
         raise ValueError(f"{name} must not require a gradient; pass {name}.detach()")
 
@@ -87,17 +87,16 @@ class GroupedLinear(torch.nn.Module):
         use_grouped_tensor: bool | None = None,
     ) -> None:
         super().__init__()
-        if tp_group is not None:
-            tp_size = torch.distributed.get_world_size(tp_group)
-        params_dtype = torch.get_default_dtype() if params_dtype is None else params_dtype
-        check_integer("num_gemms", num_gemms, 1)
-        check_integer("in_features", in_features, 0)
-        check_integer("out_features", out_features, 0)
-        check_integer("tp_size", tp_size, 1)
+        check_group("tp_group", tp_group)
+        check_parameter_dtype("params_dtype", params_dtype)
+        check_kind("init_method", init_method, Callable | None, "callable or None")
+        check_kind("get_rng_state_tracker", get_rng_state_tracker, Callable | None, "callable or None")
+        num_gemms = as_integer("num_gemms", num_gemms, 1)
+        in_features = as_integer("in_features", in_features, 0)
+        out_features = as_integer("out_features", out_features, 0)
+        tp_size = as_integer("tp_size", tp_size, 1) if tp_group is None else torch.distributed.get_world_size(tp_group)
         if num_gemms > MAX_EXPERTS:
             raise ValueError(f"num_gemms must be at most {MAX_EXPERTS}, got {num_gemms}")
-        if params_dtype not in (*HALF_TYPES, torch.float32, torch.float64):
-            raise TypeError(f"params_dtype must be float16, bfloat16, float32 or float64, got {params_dtype!r}")
         if parallel_mode not in (None, "column", "row"):
             raise ValueError(f'parallel_mode must be None, "column" or "row", got {parallel_mode!r}')
         if ub_overlap_rs or ub_overlap_ag:
@@ -105,7 +104,7 @@ class GroupedLinear(torch.nn.Module):
         if bias and tp_size > 1:
             raise ValueError(f"bias must be False with tp_size={tp_size}: summing the ranks would add it once for each")
 
-        self.num_gemms, self.params_dtype, self.name = num_gemms, params_dtype, name
+        self.num_gemms, self.params_dtype, self.name = num_gemms, params_dtype or torch.get_default_dtype(), name
         self.in_features = _share("in_features", in_features, tp_size if parallel_mode == "row" else 1)
         self.out_features = _share("out_features", out_features, tp_size if parallel_mode == "column" else 1)
         self.tp_group, self.tp_size, self.parallel_mode = tp_group, tp_size, parallel_mode
@@ -120,7 +119,7 @@ class GroupedLinear(torch.nn.Module):
         self.wgrad_accumulation_and_reduce_hooks: list[Callable[[], object]] = []
         self._delayed: deque[main_grad.Delayed] = deque()
 
-        device = _default_device() if device is None else torch.device(device)
+        device = _default_device() if device is None else as_device(device)
         self._make_parameters(device)
         self.reset_parameters(defer_init=device.type == "meta")
 
@@ -152,6 +151,8 @@ class GroupedLinear(torch.nn.Module):
 
     def parameter_attributes(self, kind: str) -> dict[str, object]:
         """What Megatron reads from each "weight" or "bias"."""
+        if kind not in ("weight", "bias"):
+            raise ValueError(f'kind must be "weight" or "bias", got {kind!r}')
         attributes: dict[str, object] = {"skip_backward_post_hook": True} if self.delay_wgrad_compute else {}
         by_row = self.parallel_mode == "row"
         if kind == "weight" or self.parallel_mode == "column":
@@ -201,6 +202,7 @@ class GroupedLinear(torch.nn.Module):
         self._mark_parameters()
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        check_group("tp_group", tp_group)
         self.tp_group = tp_group
 
     def _activation_dtype(self, inp: Tensor, weight: Tensor) -> torch.dtype:
@@ -262,6 +264,7 @@ class GroupedLinear(torch.nn.Module):
 
     def register_wgrad_accumulation_and_reduce_hooks(self, hook: Callable[[], object]) -> None:
         """Call `hook()` each time `backward_dw` has computed a gradient."""
+        check_kind("hook", hook, Callable, "callable")
         self.wgrad_accumulation_and_reduce_hooks.append(hook)
 
     def backward_dw(self) -> None:

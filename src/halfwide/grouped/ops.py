@@ -17,7 +17,7 @@ from halfwide.dispatch.trace import Call, open_traces, record
 from halfwide.gemm.problem import rounded_rows
 from halfwide.grouped.problem import Matrices, Operands, Problem, Request, any_member, describe, validate
 from halfwide.grouped.routes import GROUPED_MM, GROUPED_WGRAD
-from halfwide.grouped.sizes import checked
+from halfwide.grouped.sizes import checked, tensor_of
 
 _OPS = {False: GROUPED_MM, True: GROUPED_WGRAD}
 COMPILES_LISTS = torch.__version__ >= "2.13"  # of outputs
@@ -69,7 +69,7 @@ def _run(operands: Operands, request: Request, wgrad: bool) -> Tensor:
         y = torch.empty(x.shape[0], problem.y.columns, dtype=problem.y.dtype, device=problem.device)
     else:
         out, name, factor = (matrices, "grad_output", y) if wgrad else (y, "weight", matrices)
-        inputs = {"x": x, name: factor, "bias": bias, "sizes": sizes if isinstance(sizes, Tensor) else None}
+        inputs = {"x": x, name: factor, "bias": bias, "sizes": tensor_of(sizes)}
         check_no_alias("out", out, inputs, uniform=not problem.experts.mixed)
         torch.autograd.graph.increment_version(out)  # autograd can't see a kernel's writes
     launch(x, y, matrices, sizes, bias)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from halfwide.gemm.problem import HALF_TYPES, OUTPUT_TYPES, Matrix, matrix_of, rounded_rows
-from halfwide.grouped.sizes import Sizes
+from halfwide.gemm.problem import OUTPUT_TYPES, Matrix, check_half, matrix_of, rounded_rows
+from halfwide.grouped.sizes import Sizes, check_device
 from halfwide.hardware import Hardware
 
 MAX_EXPERTS = 4096  # a kernel holds all the sizes in registers at once
@@ -119,8 +119,7 @@ def any_member(matrices: Matrices) -> Tensor:
 
 def _validate_types(operands: Operands, request: Request, wgrad: bool) -> None:
     x, y, matrices, _, bias = operands
-    if x.dtype not in HALF_TYPES:
-        raise TypeError(f"x must be float16 or bfloat16, got {x.dtype}; cast it, or use torch.autocast")
+    check_half("x", x)
     y_dtype, matrix_dtype = (request.out_dtype or x.dtype) if y is None else y.dtype, any_member(matrices).dtype
     name, read, written = ("grad_output", y_dtype, matrix_dtype) if wgrad else ("weight", matrix_dtype, y_dtype)
     if read != x.dtype:
@@ -137,12 +136,10 @@ def validate(operands: Operands, request: Request, wgrad: bool) -> tuple[int, in
     y_name, matrices_name = ("grad_output", "out") if wgrad else ("out", "weight")
     shape = stacked_shape(matrices_name, matrices)
     _validate_types(operands, request, wgrad)
-    placed = {y_name: y, matrices_name: any_member(matrices), "bias": bias}
-    if isinstance(sizes, Tensor) and not sizes.is_cpu:
-        placed["sizes"] = sizes
-    for name, tensor in placed.items():
+    for name, tensor in ((y_name, y), (matrices_name, any_member(matrices)), ("bias", bias)):
         if tensor is not None and tensor.device != x.device:
             raise ValueError(f"{name} is on {tensor.device}, but x is on {x.device}")
+    check_device(sizes, x)
 
     experts, width, depth = (shape[0], shape[2], shape[1]) if request.transposed else shape
     if not 0 < experts <= MAX_EXPERTS:

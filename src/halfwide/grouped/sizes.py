@@ -1,22 +1,14 @@
 """How many rows each expert has. Counts on the host are checked; counts on the device are clamped."""
 
 import itertools
-import operator
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from halfwide.dispatch.arguments import as_integer
+
 Sizes = Sequence[int] | Tensor
-_INTEGERS = (int, torch.SymInt)
-
-
-def _count(size: object) -> int:
-    if isinstance(size, _INTEGERS) and not isinstance(size, bool):
-        return size  # type: ignore[return-value]
-    if isinstance(size, bool | Tensor) or not hasattr(size, "__index__"):  # reading a tensor would wait for its GPU
-        raise TypeError(f"sizes must hold integers, got {size!r}")
-    return operator.index(size)
 
 
 def as_sizes(sizes: Sizes) -> Sizes:
@@ -29,7 +21,16 @@ def as_sizes(sizes: Sizes) -> Sizes:
         return sizes
     if not isinstance(sizes, list | tuple):
         raise TypeError(f"sizes must be a list of counts or a tensor, got {type(sizes).__name__}")
-    return tuple([size if type(size) is int else _count(size) for size in sizes])
+    return tuple([size if type(size) is int else as_integer("each of sizes", size) for size in sizes])
+
+
+def tensor_of(sizes: Sizes) -> Tensor | None:
+    return sizes if isinstance(sizes, Tensor) else None
+
+
+def check_device(sizes: Sizes, x: Tensor) -> None:
+    if isinstance(sizes, Tensor) and not sizes.is_cpu and sizes.device != x.device:
+        raise ValueError(f"sizes is on {sizes.device}, but x is on {x.device}")
 
 
 def checked(sizes: Sizes, x: Tensor) -> Sizes:

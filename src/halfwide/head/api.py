@@ -48,8 +48,7 @@ def logits(
     check_tensors(("hidden", "weight"), hidden, weight, bias)
     scale, softcap = as_float("scale", scale), as_softcap(softcap)
     request = Request(torch.float32, True, precise, batch_invariant, active.token, 1.0, 0.0, scale, softcap)
-    if group is None:
-        if shard_sizes is not None:
-            raise ValueError(f"shard_sizes={list(shard_sizes)} needs a group")
+    if group is None and shard_sizes is None:
         return project(hidden, weight, bias, request)
+    shard_sizes = sharding.as_shard_sizes(shard_sizes, group)
     return sharding.gather(project(sharding.share(hidden, group), weight, bias, request), group, shard_sizes)

@@ -5,8 +5,8 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from halfwide.dispatch.arguments import as_float, check_integer, check_tensor
-from halfwide.gemm.problem import HALF_TYPES, OUTPUT_TYPES
+from halfwide.dispatch.arguments import as_float, as_integer, check_kind, check_tensor
+from halfwide.gemm.problem import HALF_TYPES, OUTPUT_TYPES, check_half
 from halfwide.head.api import as_positive
 from halfwide.head.lora import LoRA
 from halfwide.head.statistics import OPTIONAL
@@ -34,9 +34,8 @@ def check_head(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | N
     if hidden.dim() == 0 or weight.dim() != 2:
         got = f"{tuple(hidden.shape)} and {tuple(weight.shape)}"
         raise ValueError(f"hidden and weight must have shapes [..., features] and [vocabulary, features], got {got}")
-    for name, operand in (("hidden", hidden), ("weight", weight)):
-        if operand.dtype not in HALF_TYPES:
-            raise TypeError(f"{name} must be float16 or bfloat16, got {operand.dtype}; cast it, or use torch.autocast")
+    check_half("hidden", hidden)
+    check_half("weight", weight)
     if hidden.dtype != weight.dtype:
         raise TypeError(f"hidden and weight must have the same dtype, got {hidden.dtype} and {weight.dtype}")
     if hidden.shape[-1] != weight.shape[1]:
@@ -76,6 +75,7 @@ def as_lora(lora: LoRA, hidden: Tensor, weight: Tensor) -> LoRA:
 
 
 def as_outputs(outputs: Collection[str]) -> tuple[str, ...]:
+    check_kind("outputs", outputs, Collection, "a list of names")
     always = ("logprob", "logsumexp", "is_top")
     if isinstance(outputs, str) or any(name not in (*always, *OPTIONAL) for name in outputs):
         raise ValueError(f"outputs must list some of {', '.join(OPTIONAL)}, got {outputs!r}")
@@ -89,7 +89,7 @@ def real_rows(sizes: tuple[int, ...], vocab_size: int | None) -> tuple[int, ...]
         raise ValueError(f"the vocabulary must have 1 to {MAX_SIZE} rows of weight, got {rows}")
     if vocab_size is None:
         return sizes
-    check_integer("vocab_size", vocab_size)
+    vocab_size = as_integer("vocab_size", vocab_size)
     if not 0 < vocab_size <= rows:
         raise ValueError(f"vocab_size must be between 1 and the {rows} rows of weight, got {vocab_size}")
     return tuple([max(0, min(size, vocab_size - sum(sizes[:rank]))) for rank, size in enumerate(sizes)])

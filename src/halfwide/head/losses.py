@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from halfwide.dispatch.arguments import as_float, check_integer, check_tensor, check_tensors
+from halfwide.dispatch.arguments import as_float, as_integer, check_tensor, check_tensors
 from halfwide.dispatch.library import outside_graph
 from halfwide.dispatch.options import active
 from halfwide.gemm.api import autocast
@@ -71,8 +71,8 @@ def token_statistics(
     asked, temperatures = arguments.as_outputs(outputs), arguments.as_temperatures(temperature, targets)
     scale, softcap = as_float("scale", scale), as_softcap(softcap)
     lora = None if lora is None else arguments.as_lora(lora, hidden, weight)
-    check_integer("ignore_index", ignore_index)
-    destination = _destination(main_grad, parameter)
+    ignore_index, destination = as_integer("ignore_index", ignore_index), _destination(main_grad, parameter)
+    shard_sizes = sharding.as_shard_sizes(shard_sizes, group)
     sizes = sharding.sizes_of(weight.shape[0], hidden.device, group, shard_sizes)
     counts, rank = arguments.real_rows(sizes, vocab_size), 0 if group is None else dist.get_rank(group)
 

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halfwide.dispatch.arguments import as_float
 from halfwide.gemm.modules import RoutedLinear
 from halfwide.head import losses, sharding
-from halfwide.head.api import logits
+from halfwide.head.api import as_softcap, logits
 
 
 class LMHead(RoutedLinear):
@@ -38,6 +39,8 @@ class LMHead(RoutedLinear):
         batch_invariant: bool = False,
         shard_sizes: Sequence[int] | None = None,
     ) -> None:
+        scale, softcap = as_float("scale", scale), as_softcap(softcap)
+        shard_sizes = sharding.as_shard_sizes(shard_sizes, group)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.scale, self.softcap, self.group, self.shard_sizes = scale, softcap, group, shard_sizes
         self.precise, self.batch_invariant = precise, batch_invariant

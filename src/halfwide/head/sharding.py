@@ -1,12 +1,14 @@
 """A vocabulary split over a process group, in rank order."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+
+from halfwide.dispatch.arguments import as_integer, check_group, check_kind
 
 
 class _Share(torch.autograd.Function):
@@ -38,6 +40,16 @@ class _Gather(torch.autograd.Function):
         return grad.narrow(-1, ctx.start, ctx.size), None, None
 
 
+def as_shard_sizes(sizes: Sequence[int] | None, group: Any) -> tuple[int, ...] | None:
+    check_group("group", group)
+    if sizes is None:
+        return None
+    check_kind("shard_sizes", sizes, Iterable, "a list with each rank's number of rows")
+    if group is None:
+        raise ValueError(f"shard_sizes={list(sizes)} needs a group")
+    return tuple([as_integer("each of shard_sizes", size, 0) for size in sizes])
+
+
 def share(hidden: Tensor, group: Any) -> Tensor:
     """Mark hidden states that every rank holds a copy of: their gradient is summed over the group."""
     shared: Tensor = _Share.apply(hidden, group)
@@ -54,8 +66,6 @@ def from_all(local: Tensor, group: Any) -> Tensor:
 def sizes_of(mine: int, device: torch.device, group: Any, sizes: Sequence[int] | None) -> tuple[int, ...]:
     """Each rank's count of rows. Without `sizes`, ask the ranks, which waits for the device."""
     if group is None:
-        if sizes is not None:
-            raise ValueError(f"shard_sizes={list(sizes)} needs a group")
         return (mine,)
     ranks = dist.get_world_size(group)
     if sizes is None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from halfwide.dispatch.arguments import as_integer
 from halfwide.embedding.layout import KERNEL_TYPES, Geometry, Layout
 from halfwide.embedding.optimizers import check_number
 from halfwide.hardware import Hardware
@@ -45,10 +46,8 @@ class Cache:
         if self.dtype not in (None, *KERNEL_TYPES):
             raise TypeError(f"a cache's dtype must be one of {KERNEL_TYPES} or None, got {self.dtype!r}")
         for name, value in (("sets", self.sets), ("max_bytes", self.max_bytes)):
-            if isinstance(value, bool) or not isinstance(value, int | None):
-                raise TypeError(f"{name} must be an integer or None, got {value!r}")
-            if value is not None and value < 1:
-                raise ValueError(f"{name} must be at least 1, got {value}")
+            if value is not None:
+                object.__setattr__(self, name, as_integer(name, value, 1))
 
 
 class CacheStatistics(NamedTuple):

@@ -1,0 +1,1 @@
+"""What holds for every op: docs/guarantees.md."""

@@ -1,0 +1,113 @@
+"""A sound call of every public function, constructor and method, for `test_bad_input` to spoil."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+import halfwide as hw
+from tests.support.checks import rand
+
+
+class PublicCall(NamedTuple):
+    function: Callable
+    arguments: dict
+    outputs: tuple = ()  # the arguments that it writes to
+    unchecked: tuple = ()  # arguments that may be anything, besides the flags
+
+
+def _products(new):
+    x, weight, bias = new(4, 8), new(6, 8), new(6).float()
+    mm = {"a": x, "b": new(8, 6), "bias": bias, "out": new(4, 6).float()}
+    layer = hw.nn.Linear(8, 6, device=x.device, dtype=x.dtype)
+    return {
+        "mm": PublicCall(hw.mm, mm, ("out",)),
+        "linear": PublicCall(hw.linear, {"x": x, "weight": weight, "bias": bias}),
+        "nn.Linear": PublicCall(hw.nn.Linear, {"in_features": 8, "out_features": 6}),
+        "nn.Linear.forward": PublicCall(layer.forward, {"input": x}),
+        "nn.convert": PublicCall(hw.nn.convert, {"model": torch.nn.Linear(8, 6)}),
+    }
+
+
+def _head(new):
+    hidden = new(4, 8)
+    tokens = {"hidden": hidden, "targets": torch.arange(4, device=hidden.device)}
+    logits = {"hidden": hidden, "weight": new(6, 8).requires_grad_(), "bias": new(6).float()}
+    loss = tokens | logits | {"temperature": new(4).float().exp(), "main_grad": new(6, 8).float()}
+    head = hw.nn.LMHead(8, 6, device=hidden.device, dtype=hidden.dtype)
+
+    def adapted(**parts):
+        return hw.logprobs(weight=logits["weight"], lora=hw.LoRA(**parts), **tokens)
+
+    functools.update_wrapper(adapted, hw.LoRA, updated=())
+    losses = "token_statistics", "logprobs", "cross_entropy"
+    return {name: PublicCall(getattr(hw, name), loss, ("main_grad",)) for name in losses} | {
+        "logits": PublicCall(hw.logits, logits),
+        "LoRA": PublicCall(adapted, {"a": new(2, 8), "b": new(6, 2), "input": new(4, 8)}),
+        "nn.LMHead": PublicCall(hw.nn.LMHead, {"in_features": 8, "out_features": 6}),
+        "nn.LMHead.forward": PublicCall(head.forward, {"input": hidden}),
+        "nn.LMHead.logprobs": PublicCall(head.logprobs, tokens),
+        "nn.LMHead.cross_entropy": PublicCall(head.cross_entropy, tokens),
+    }
+
+
+def _experts(new):
+    x = new(4, 8)
+    sizes = torch.tensor([1, 3], device=x.device)
+    mm = {"x": x, "weight": new(2, 6, 8), "sizes": sizes, "bias": new(2, 6), "out": new(4, 6)}
+    wgrad = {"grad_output": new(4, 6), "x": x, "sizes": sizes, "out": new(2, 6, 8).float()}
+    shape = {"num_gemms": 2, "in_features": 8, "out_features": 6, "device": x.device}
+    forward = {"inp": x, "m_splits": sizes, "out": new(4, 6), "dgrad_out": new(4, 8)}
+    layer, wide_layer = (hw.nn.GroupedLinear(**shape, params_dtype=dtype) for dtype in (x.dtype, torch.float32))
+    wide = {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in forward.items()}
+    hooks = "register_wgrad_accumulation_and_reduce_hooks"
+    return {
+        "grouped_mm": PublicCall(hw.grouped_mm, mm, ("out",)),
+        "grouped_wgrad": PublicCall(hw.grouped_wgrad, wgrad, ("out",)),
+        "nn.GroupedLinear": PublicCall(hw.nn.GroupedLinear, shape, unchecked=("name", "ub_name", "rng_tracker_name")),
+        "nn.GroupedLinear.forward": PublicCall(layer.forward, forward, ("out", "dgrad_out")),
+        "nn.GroupedLinear.forward in FP32": PublicCall(wide_layer.forward, wide, ("out", "dgrad_out")),
+        "nn.GroupedLinear.parameter_attributes": PublicCall(layer.parameter_attributes, {"kind": "weight"}),
+        "nn.GroupedLinear.set_tensor_parallel_group": PublicCall(layer.set_tensor_parallel_group, {"tp_group": None}),
+        f"nn.GroupedLinear.{hooks}": PublicCall(getattr(layer, hooks), {"hook": print}),
+        "nn.GroupedLinear.set_extra_state": PublicCall(layer.set_extra_state, {"state": None}, unchecked=("state",)),
+    }
+
+
+def _embeddings(new):
+    weights, tables = new(6).float(), [(9, 4), (7, 8)]
+    device = weights.device
+    batch = {"indices": torch.arange(6, device=device), "offsets": torch.tensor([0, 1, 3, 4, 6], device=device)}
+    bags = hw.nn.EmbeddingBags(tables, hw.optim.Adam(), locations=["device", "cached"], device=device)
+    return {f"optim.{name}": PublicCall(getattr(hw.optim, name), {}) for name in hw.optim.__all__} | {
+        "Cache": PublicCall(hw.Cache, {}),
+        "nn.EmbeddingBags": PublicCall(hw.nn.EmbeddingBags, {"tables": tables}),
+        "nn.EmbeddingBags.forward": PublicCall(bags.forward, batch | {"per_sample_weights": weights}),
+        "nn.EmbeddingBags.prefetch": PublicCall(bags.prefetch, batch),
+        "nn.EmbeddingBags.set_learning_rate": PublicCall(bags.set_learning_rate, {"learning_rate": weights[0].exp()}),
+    }
+
+
+def _routing(new, folder):
+    @functools.wraps(hw.options)
+    def enter_options(**settings):
+        with hw.options(**settings):
+            pass
+
+    @functools.wraps(hw.explain)
+    def explain(function):
+        return hw.explain(function, new(4, 8), new(8, 6))
+
+    return {
+        "options": PublicCall(enter_options, {}),
+        "explain": PublicCall(explain, {"function": hw.mm}),
+        "save_trace": PublicCall(hw.save_trace, {"calls": [], "path": Path(folder, "trace.json")}),
+    }
+
+
+def public_calls(device, folder):
+    """By their names under `hw`. Nothing has been called yet."""
+    new = functools.partial(rand, device=device)
+    return _products(new) | _head(new) | _experts(new) | _embeddings(new) | _routing(new, folder)
