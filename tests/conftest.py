@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from torch.utils._device import _device_constructors
 
 import halfwide as hw
 from halfwide.dispatch import plans, routes, tables, toolchain
@@ -13,6 +14,9 @@ if toolchain.interpreting():
     from tests.support.interpreter import repair
 
     repair()
+
+# `with torch.device(...)` lists torch's constructors once. Within a test, it would miss the real `empty`.
+_device_constructors()
 
 
 def pytest_runtest_setup(item):
