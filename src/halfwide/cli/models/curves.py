@@ -24,7 +24,7 @@ STEPS = 40
 _CPU = torch.device("cpu")
 # The largest gap between the losses, as a share of the reference's fall; and of the worst weight, the distance from
 # where the reference took it, as a share of the way that it went.
-_BOUNDS = {"curve": 0.02, "weights": 0.2}
+_BOUNDS = {"curve": 0.02, "weights": 0.1}
 _SMOOTHED_STEPS = 5
 
 
@@ -63,16 +63,18 @@ def _sentences(vocabulary: int, *shape: int) -> Tensor:
 
 
 def _language_learner(model: Any) -> Learner:
+    """At twice this rate some runs turn chaotic, and then any rounding takes them far from the reference."""
     masters = mixed.make_masters(model)
-    return Learner(functools.partial(mixed.step, model, torch.optim.SGD(masters, lr=0.1)), masters)
+    return Learner(functools.partial(mixed.step, model, torch.optim.SGD(masters, lr=0.04)), masters)
 
 
 def _language(workload: str, device: torch.device, shrunk: bool, skipped: list[str]) -> Iterator[rows.Row]:
     has_experts = workload == "Mixture of experts"
     stock = qwen.build(qwen.QWEN3_MOE if has_experts else qwen.QWEN3_8B, True, _CPU).to(device)
-    models = {rows.OURS: use_fused_loss(copy.deepcopy(stock)), NARROW: stock, REFERENCE: copy.deepcopy(stock).float()}
+    ours = use_fused_loss(hw.nn.convert(copy.deepcopy(stock)))
+    models = {rows.OURS: ours, NARROW: stock, REFERENCE: copy.deepcopy(stock).float()}
     if has_experts:
-        use_experts(models[rows.OURS])
+        use_experts(ours, fuse_wgrad_accumulation=True)
         models[REFERENCE].set_experts_implementation("eager")
     batches = _sentences(stock.config.vocab_size, STEPS, 1 + has_experts, 4, 16).to(device)
     description = f"{qwen.describe('Qwen3' + '-MoE' * has_experts, stock, False)}, learning a Markov chain"
@@ -82,20 +84,20 @@ def _language(workload: str, device: torch.device, shrunk: bool, skipped: list[s
 def _dlrm(device: torch.device, shrunk: bool, skipped: list[str]) -> Iterator[rows.Row]:
     """A sample's label is the sign of the sum of hidden scores, one for each row that it looks up."""
     torch.manual_seed(0)
-    counts, width = [min(count, 100) for count in dlrm.ROWS[:8]], 16
+    counts, width = [32] * 4, 16
     scores, batches = [torch.randn(count) for count in counts], []
     for _ in range(STEPS):
-        batch = dlrm.make_batch(counts, 256, _CPU)
+        batch = dlrm.make_batch(counts, 1024, _CPU, skew=0)  # a hot row would make SGD chaotic at any useful rate
         total = torch.stack([own[bags].sum(1) for own, bags in zip(scores, batch.bags, strict=True)]).sum(0)
         batches.append(tree_map(lambda own: own.to(device), batch._replace(labels=(total > total.median()).float())))
-    dense, given = dlrm.Dense(len(counts), width), ([(count, width) for count in counts], 10.0, device)
+    dense, given = dlrm.Dense(len(counts), width), ([(count, width) for count in counts], 25.0, device)
     with torch.random.fork_rng([]):  # tables on a CPU draw from its generator, and those on a GPU don't
         ways = {rows.OURS: dlrm.our_tables(*given)} | {name: dlrm.torch_tables(*given) for name in (NARROW, REFERENCE)}
     dlrm.initialise(list(ways.values()), _CPU)
     learners = {}
     for name, tables in ways.items():
         own = copy.deepcopy(dense).to(device)
-        step = dlrm.stepper(tables, own, 0.1, autocast=name != REFERENCE)
+        step = dlrm.stepper(tables, own, 0.02, autocast=name != REFERENCE)
         learners[name] = Learner(step, [*tables.weights, *own.parameters()])
     yield _compare("DLRM", f"DLRM with {len(counts)} tables of width {width}, learning rows' scores", learners, batches)
 

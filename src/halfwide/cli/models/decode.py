@@ -2,20 +2,21 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from halfwide.cli import judging, meters, output
+from halfwide.cli.gemm import peers
 from halfwide.cli.models import qwen, rows
 from halfwide.integrations.transformers import use_fp32_head
 
-NARROW, CAST, COPY = "BF16 logits", "FP32 cast", "FP32 copy"
-BATCHES = 1, 32
+COPY = "FP32 copy"
 
+_BATCHES = 1, 32
 _BOUNDS = {"logits": 1e-4}  # relative, in L2. Rounding to BF16 gives 1.7e-3.
 
 Step = Callable[[], tuple[Tensor, Tensor]]  # gives the head's input and its logits
@@ -24,43 +25,44 @@ Step = Callable[[], tuple[Tensor, Tensor]]  # gives the head's input and its log
 class FullCache:
     """A static cache whose last place each step writes, so that every step is the same and needs no mask.
 
-    With a mask, as under its own StaticCache, transformers copies all keys for each query head, which no server does.
+    With a mask, as under its StaticCache, transformers may copy all keys for each query head, which no server does.
     """
 
     def __init__(self, model: Any, batch: int, length: int) -> None:
         config = model.config
         shape = config.num_hidden_layers, 2, batch, config.num_key_value_heads, length, config.head_dim
         self.tensor = torch.randn(shape, dtype=model.dtype, device=model.device)
+        self.layers = [layer.unbind() for layer in self.tensor]
 
-    def get_seq_length(self, *_: Any) -> int:
-        return self.tensor.shape[-2] - 1
-
-    def update(self, key: Tensor, value: Tensor, layer: int, *_: Any) -> tuple[Tensor, Tensor]:
-        keys, values = self.tensor[layer]
+    def update(self, key: Tensor, value: Tensor, layer: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        keys, values = self.layers[layer]
         keys[:, :, -1:], values[:, :, -1:] = key, value
         return keys, values
 
 
-def _cast_head(weight: Tensor, hidden: Tensor) -> Tensor:
-    return F.linear(hidden.float(), weight.float())
+def _apply_head(peer: peers.Peer, weight: Tensor, hidden: Tensor) -> Tensor:
+    return peer(hidden[:, 0], weight)[:, None]
 
 
 def _models(stock: Any) -> dict[str, Any]:
-    models = {rows.OURS: use_fp32_head(qwen.twin(stock))} | {name: qwen.twin(stock) for name in (NARROW, CAST, COPY)}
+    heads = peers.available(stock.device, stock.dtype)
+    heads[COPY] = heads[peers.CAST]
+    models = {rows.OURS: use_fp32_head(qwen.twin(stock))} | {name: qwen.twin(stock) for name in heads}
     models[COPY].lm_head.weight = torch.nn.Parameter(stock.lm_head.weight.detach().float())
-    for name in CAST, COPY:
-        models[name].lm_head.forward = functools.partial(_cast_head, models[name].lm_head.weight)
+    for name, peer in heads.items():
+        models[name].lm_head.forward = functools.partial(_apply_head, peer, models[name].lm_head.weight)
     return models
 
 
 def stepper(model: Any, tokens: Tensor, cache: FullCache) -> Step:
-    positions = torch.full_like(tokens, cache.get_seq_length())
+    cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # by version
+    inputs = {"position_ids": torch.full_like(tokens, cache.tensor.shape[-2] - 1), cache_name: cache}
 
     @torch.no_grad()
     def step() -> tuple[Tensor, Tensor]:
         seen: list[Tensor] = []
-        with model.lm_head.register_forward_pre_hook(lambda head, inputs: seen.extend(inputs)):
-            found = model(tokens, {"full_attention": None}, position_ids=positions, past_key_values=cache)
+        with model.lm_head.register_forward_pre_hook(lambda head, given: seen.extend(given)):
+            found = model(tokens, {"full_attention": None}, **inputs)
         return seen[0][:, 0], found.logits[:, 0].float()
 
     return step
@@ -112,7 +114,7 @@ def measure(device: torch.device, shrunk: bool, skipped: list[str]) -> Iterator[
     stock = qwen.build(qwen.QWEN3_8B, shrunk, device).eval()
     models, weight, length = _models(stock), stock.lm_head.weight, 16 if shrunk else 1024
     description = f"{qwen.describe('Qwen3-8B', stock, shrunk)}, on a static cache of {length} tokens a sequence."
-    for batch in BATCHES:
+    for batch in _BATCHES:
         tokens, cache = qwen.random_tokens(stock, batch, 1), FullCache(stock, batch, length)
         steps = {name: stepper(model, tokens, cache) for name, model in models.items()}
         ways = {

@@ -4,7 +4,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,11 +25,10 @@ ROWS += [_MOST, _MOST, _MOST, 590152, 12973, 108, 36]
 BAGS = 3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1
 
 _BATCHES = 8192, 65536  # MLPerf's for one GPU and for all
-_SKEW = 1.05
 _CHECKED_TABLES = 0, 5, 21  # a large one, one whose three rows take a whole batch, and one with long bags
-_LEARNING_RATE = 1.0
-# In L2. A step is so small beside its row that FP32 holds it to about three digits.
-_BOUNDS = {"pooled": 1e-5, "update": 2**-7}
+_LEARNING_RATE = 1e-3
+_CHECKED_MOVE = 2**-12  # of a row, for one lookup. A real step moves a rare row by less than FP32 can show.
+_BOUNDS = {"pooled": 1e-5, "update": 2**-10}  # in L2. Rounding the gradient to 8 bits would give 1.7e-3.
 
 
 class Batch(NamedTuple):
@@ -47,9 +46,9 @@ class Tables(NamedTuple):
     update: Callable[[], object] = lambda: None  # fused ones update in the backward pass
 
 
-def make_batch(counts: Sequence[int], size: int, device: torch.device) -> Batch:
+def make_batch(counts: Sequence[int], size: int, device: torch.device, skew: float = 1.05) -> Batch:
     """Rows are drawn by Zipf's law, and the popular ones are scattered over their table, as hashed ids are."""
-    chances = ((torch.randperm(count, device=device) + 1).double() ** -_SKEW for count in counts)
+    chances = ((torch.randperm(count, device=device) + 1).double() ** -skew for count in counts)
     bags = [own.multinomial(size * bag, True).view(size, bag) for own, bag in zip(chances, BAGS, strict=False)]
     offsets = F.pad(torch.tensor([own.shape[1] for own in bags]).repeat_interleave(size).cumsum(0), (1, 0)).to(device)
     dense, labels = torch.rand(size, DENSE_FEATURES, device=device), torch.rand(size, device=device).round()
@@ -96,8 +95,12 @@ def initialise(ways: Sequence[Tables], device: torch.device) -> None:
 
 
 def _mlp(*widths: int) -> torch.nn.Sequential:
-    layers = [(torch.nn.Linear(*pair), torch.nn.ReLU()) for pair in itertools.pairwise(widths)]
-    return torch.nn.Sequential(*itertools.chain.from_iterable(layers))
+    layers = torch.nn.Sequential()
+    for pair in itertools.pairwise(widths):
+        linear = torch.nn.Linear(*pair)
+        torch.nn.init.xavier_normal_(linear.weight)  # under torch's default, hardly any gradient reaches the tables
+        layers.extend([linear, torch.nn.ReLU()])
+    return layers
 
 
 class Dense(torch.nn.Module):
@@ -138,12 +141,19 @@ def stepper(tables: Tables, dense: Dense, lr: float, autocast: bool = True) -> C
 
 
 def _check(tables: Tables, dense: Dense, step: Callable[[Batch], Tensor], batch: Batch) -> rows.Errors:
-    """Of some tables, against float64, from the gradient that the dense part gave them."""
-    before, seen = {index: tables.weights[index].double() for index in _CHECKED_TABLES}, []
+    """Of some tables, against float64, from their gradient, enlarged. They are put back afterwards."""
+    before = {index: tables.weights[index].double() for index in _CHECKED_TABLES}
+    seen: list[Tensor] = []
+
+    def enlarge(grad: Tensor) -> Tensor:
+        gains = grad.new_ones(len(BAGS), 1)
+        gains[[*_CHECKED_TABLES]] = _CHECKED_MOVE / _LEARNING_RATE / float(grad.std())
+        seen.append((grad.unflatten(1, (len(BAGS), -1)) * gains).flatten(1))
+        return seen[-1].clone()
 
     def watch(module: Dense, inputs: tuple[Tensor, Tensor]) -> None:
         seen.append(inputs[1].detach())
-        inputs[1].register_hook(lambda grad: seen.append(grad.clone()))
+        inputs[1].register_hook(enlarge)
 
     with dense.register_forward_pre_hook(watch):
         step(batch)
@@ -154,11 +164,12 @@ def _check(tables: Tables, dense: Dense, step: Callable[[Batch], Tensor], batch:
         (gradient,) = torch.autograd.grad(exact, old, upstream[:, index].double())
         update = judging.relative_error(old - tables.weights[index], _LEARNING_RATE * gradient)
         errors.append((judging.relative_error(pooled[:, index], exact), update))
+        tables.weights[index].copy_(old.detach())
     return dict(zip(_BOUNDS, map(rows.worst, zip(*errors, strict=True)), strict=True))
 
 
 def _way(tables: Tables, dense: Dense, batches: list[Batch]) -> rows.Way:
-    step, turns = stepper(tables, dense, _LEARNING_RATE / 100), itertools.cycle(batches)
+    step, turns = stepper(tables, dense, _LEARNING_RATE), itertools.cycle(batches)
     check = functools.partial(_check, tables, dense, step, batches[0])
     return rows.Way(lambda: step(next(turns)), check, rows.bytes_of(tables.module, tables.weights, dense))
 

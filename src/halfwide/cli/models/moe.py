@@ -1,7 +1,6 @@
 """A training step of a mixture of experts: several microbatches into FP32 gradients, then AdamW."""
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,8 +17,9 @@ _BOUNDS = {"output": 2**-6, "gradients": 2**-6}  # in L2. Each has been through 
 _CHECKED_TOKENS = 32  # of each microbatch, for the output
 
 
-def _exact_share(expert: int, first: Tensor, second: Tensor, hidden: Tensor, ids: Tensor, gains: Tensor) -> Tensor:
+def _exact_share(expert: int, weights: Sequence[Tensor], hidden: Tensor, ids: Tensor, gains: Tensor) -> Tensor:
     """What one expert adds to the layer's output, in float64."""
+    first, second = weights
     gate, up = F.linear(hidden.double(), first.double()).chunk(2, 1)
     return F.linear(F.silu(gate) * up, second.double()) * (gains * (ids == expert)).sum(1, keepdim=True).double()
 
@@ -41,11 +41,11 @@ def _check(model: Any, optimizer: torch.optim.Optimizer, microbatches: Tensor) -
     weights = experts.gate_up_proj, experts.down_proj
     some = slice(None, None, max(1, len(calls[0][0]) // _CHECKED_TOKENS))
     pairs = enumerate(zip(*(weight.detach() for weight in weights), strict=True))
-    exact = torch.stack([_exact_share(expert, *pair, hidden[some], ids[some], gains[some]) for expert, pair in pairs])
+    exact = torch.stack([_exact_share(expert, pair, hidden[some], ids[some], gains[some]) for expert, pair in pairs])
 
     busiest = int(ids.flatten().bincount().argmax())
-    first, second = own = [weight[busiest].detach().double().requires_grad_() for weight in weights]
-    wanted = torch.autograd.grad(_exact_share(busiest, first, second, hidden, ids, gains), own, torch.cat(upstream))
+    own = [weight[busiest].detach().double().requires_grad_() for weight in weights]
+    wanted = torch.autograd.grad(_exact_share(busiest, own, hidden, ids, gains), own, torch.cat(upstream))
     errors = map(judging.relative_error, [weight.main_grad[busiest] for weight in weights], wanted)
     return {"output": judging.relative_error(out[some], exact.sum(0)), "gradients": rows.worst(errors)}
 
@@ -56,10 +56,9 @@ def measure(device: torch.device, shrunk: bool, skipped: list[str]) -> Iterator[
     masters, microbatches = mixed.make_masters(stock), qwen.random_tokens(stock, count, 1, length)
     optimizer = torch.optim.AdamW(masters, lr=1e-6, fused=True)  # so low that the routing stays as it is
     held = rows.bytes_of(stock) + 4 * rows.bytes_of(masters)  # with their gradients and AdamW's two moments
-    ways = {
-        name: rows.Way(*(functools.partial(run, model, optimizer, microbatches) for run in (mixed.step, _check)), held)
-        for name, model in {rows.OURS: use_fused_loss(use_experts(qwen.twin(stock))), STOCK: stock}.items()
-    }
+    ours = use_fused_loss(use_experts(qwen.twin(stock), fuse_wgrad_accumulation=True))
+    given = {rows.OURS: (ours, optimizer, microbatches), STOCK: (stock, optimizer, microbatches)}
+    ways = {name: rows.way_of(mixed.step, _check, own, held) for name, own in given.items()}
     config = stock.config
     description = (
         f"{qwen.describe('Qwen3-30B-A3B', stock, shrunk)}, and {config.num_experts_per_tok} of {config.num_experts} "

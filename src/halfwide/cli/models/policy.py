@@ -7,11 +7,14 @@ from collections.abc import Callable, Iterator
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 import halfwide as hw
 from halfwide.cli import judging
+from halfwide.cli.gemm.peers import CAST, NARROW
 from halfwide.cli.models import qwen, rows
-from halfwide.cli.models.decode import CAST, NARROW
+
+CHUNKED = f"{NARROW}, chunked"
 
 _CLIP = 0.2
 # Of the old policy's log-probs from the new. Two are clipped, and none is so near the edge that rounding decides.
@@ -27,8 +30,14 @@ def _from_logits(dtype: torch.dtype, hidden: Tensor, weight: Tensor, targets: Te
     return -F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(targets)
 
 
+def _in_chunks(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """The usual way to save memory: one sequence's logits at a time, made again in the backward pass."""
+    chunks = zip(hidden.split(1), targets.split(1), strict=True)
+    return torch.cat([checkpoint(_from_logits, hidden.dtype, x, weight, y, use_reentrant=False) for x, y in chunks])
+
+
 def measure(device: torch.device, shrunk: bool, skipped: list[str]) -> Iterator[rows.Row]:
-    model, (sequences, length) = qwen.build(qwen.QWEN3_8B, shrunk, device), (4, 16) if shrunk else (8, 1024)
+    model, (sequences, length) = qwen.build(qwen.QWEN3_8B, shrunk, device), (4, 16 if shrunk else 1024)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # only the newest have its successor
         model.gradient_checkpointing_enable()
     for weight in model.parameters():
@@ -38,6 +47,7 @@ def measure(device: torch.device, shrunk: bool, skipped: list[str]) -> Iterator[
     heads: dict[str, Logprobs] = {
         CAST: functools.partial(_from_logits, torch.float32),  # first, as the others are checked against it
         NARROW: functools.partial(_from_logits, torch.bfloat16),
+        CHUNKED: _in_chunks,
         rows.OURS: hw.logprobs,
     }
 
@@ -66,10 +76,7 @@ def measure(device: torch.device, shrunk: bool, skipped: list[str]) -> Iterator[
         return {"log-probs": float((found["log-probs"] - reference["log-probs"]).abs().max()), **errors}
 
     held = rows.bytes_of(model, [weight.grad for weight in model.parameters()])
-    ways = {
-        name: rows.Way(functools.partial(step, logprobs), functools.partial(check, logprobs), held)
-        for name, logprobs in heads.items()
-    }
+    ways = {name: rows.way_of(step, check, [logprobs], held) for name, logprobs in heads.items()}
     description = (
         f"{qwen.describe('Qwen3-8B', model, shrunk)}, checkpointed: forward and backward on {sequences} sequences of "
         f"{length} tokens, added to BF16 gradients, with no optimizer."

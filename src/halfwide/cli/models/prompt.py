@@ -14,7 +14,7 @@ from halfwide.cli.models import qwen, rows
 
 ON, OFF, STOCK = f"{rows.OURS}, widen on", f"{rows.OURS}, widen off", "unconverted"
 
-_OPTIONS: dict[str, dict[str, Any]] = {rows.OURS: {}, ON: {"route": "mm=widen"}, OFF: {"avoid": "mm=widen"}}
+_OPTIONS: dict[str, dict[str, Any]] = {rows.OURS: {}, ON: {"route": "mm=widen"}, OFF: {"avoid": "mm=widen"}, STOCK: {}}
 _TYPES = {"Prompt, BF16": torch.bfloat16, "Prompt, FP16": torch.float16}
 _CHECKED_TOKENS = 8
 
@@ -46,12 +46,8 @@ def _measure(workload: str, device: torch.device, shrunk: bool, skipped: list[st
     stock = qwen.build(qwen.QWEN3_1_7B, shrunk, device, _TYPES[workload]).eval()
     converted, (prompts, length) = hw.nn.convert(qwen.twin(stock)), (4, 32 if shrunk else 1024)
     tokens, held = qwen.random_tokens(stock, prompts, length), rows.bytes_of(stock)
-    given = {name: (converted, tokens, options) for name, options in _OPTIONS.items()} | {STOCK: (stock, tokens, {})}
-    ways = {
-        name: rows.Way(functools.partial(_read, *own), functools.partial(_check, *own), held)
-        for name, own in given.items()
-    }
-    found = rows.race(ways, device)
+    given = {name: (stock if name == STOCK else converted, tokens, options) for name, options in _OPTIONS.items()}
+    found = rows.race({name: rows.way_of(_read, _check, own, held) for name, own in given.items()}, device)
     for way in found.values():
         way["tokens_per_second"] = tokens.numel() / way["microseconds"] * 1e6
     description = f"{qwen.describe('Qwen3-1.7B', stock, shrunk)}, on {prompts} prompts of {length} tokens."

@@ -6,7 +6,7 @@ import importlib.metadata
 import importlib.util
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ Row = dict[str, Any]
 Errors = dict[str, float]
 Workload = Callable[[torch.device, bool, list[str]], Iterator[Row]]  # (device, shrunk, skipped)
 
-_SECONDS = 0.5  # of timing for each way, within these counts of rounds
+_SECONDS = 0.4  # of timing for each way, within these counts of rounds
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 30
 
 
@@ -29,6 +29,10 @@ class Way(NamedTuple):
     step: Callable[[], object]
     check: Callable[[], Errors]  # runs the same code as `step`, and so warms it up
     held_bytes: int  # what it keeps between steps. Ways share much of it, so the allocator can't say.
+
+
+def way_of(step: Callable[..., object], check: Callable[..., Errors], given: Sequence[Any], held_bytes: int) -> Way:
+    return Way(functools.partial(step, *given), functools.partial(check, *given), held_bytes)
 
 
 def bytes_of(*holders: torch.nn.Module | Iterable[Tensor]) -> int:
@@ -68,10 +72,11 @@ def race(ways: Mapping[str, Way], device: torch.device, repeats: int = 1) -> dic
     def take_turn(name: str) -> None:
         times[name].append(_wall_microseconds(ways[name].step, device, repeats))
 
-    deadline = time.perf_counter() + _SECONDS * len(ways)
-    for index in range(_MOST_ROUNDS if device.type == "cuda" else 1):
+    on_gpu, deadline = device.type == "cuda", time.perf_counter() + _SECONDS * len(ways)
+    for index in range(_MOST_ROUNDS if on_gpu else 1):
         for name in list(ways)[:: -1 if index % 2 else 1]:
-            added = meters.peak_bytes(functools.partial(take_turn, name), device)
+            turn = functools.partial(take_turn, name)
+            added = meters.peak_bytes(turn, device) if on_gpu else turn()  # the first may make an optimizer's state
             found[name]["peak_bytes"] = None if added is None else ways[name].held_bytes + added
         if index + 1 >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
             break
