@@ -10,7 +10,7 @@ import torch
 
 import halfwide as hw
 from halfwide import hardware
-from halfwide.cli.models import curves, decode, dlrm, measure, moe, policy, prompt, qwen, rows
+from halfwide.cli.models import curves, decode, dlrm, moe, policy, prompt, qwen, rows
 from tests.support.commands import run
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -183,9 +183,7 @@ def test_a_nan_or_a_way_that_never_called_halfwide_is_wrong(error, routes):
 
 def test_without_transformers_only_dlrm_runs(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    result, found = bench("models", tmp_path)
-    assert all(workload.startswith("DLRM") for workload in found)
-    assert result.stderr.count("pip install") == 3
+    assert [row["workload"] for row in curves.run(CPU, True, {}, [])["rows"]] == ["DLRM"]
     assert "pip install" in run("bench", "prompt", "--save", tmp_path / "run.json", status=2).stderr
 
 
@@ -195,5 +193,5 @@ def test_a_model_that_does_not_fit_is_skipped(monkeypatch):
 
     monkeypatch.setattr(qwen, "build", too_large)
     skipped = []
-    assert len(measure.run(CPU, True, {}, skipped)["rows"]) == 2
-    assert skipped == ["Decode", "Policy gradient", "Mixture of experts"]
+    assert not prompt.run(CPU, True, {}, skipped)["rows"]
+    assert skipped == ["Prompt, BF16", "Prompt, FP16"]
