@@ -12,6 +12,7 @@ from halfwide.embedding.layout import Layout
 
 MAX_LOOKUPS = 2**31 - 2**16  # positions are 32-bit, and kernels count up to a tile past the last
 INDEX_TYPES = (torch.int32, torch.int64)
+LENGTHS = 2, 6, 48, 192, 1536, 2**31  # between the usual lengths of a bag, so that few jobs straddle one
 
 _captured: list[Tensor] = []  # host memory that a CUDA graph copies from at each replay
 
@@ -25,9 +26,12 @@ class Batch(NamedTuple):
     out_shape: tuple[int, ...]
 
     @property
-    def length(self) -> str:
-        """The mean length of a bag, as coarsely as tiles depend on it."""
-        return "short" if self.lookups <= 2 * self.bags else "medium" if self.lookups < 128 * self.bags else "long"
+    def length(self) -> int:
+        """The mean length of a bag, rounded up as coarsely as tiles depend on it."""
+        for most in LENGTHS:
+            if self.lookups <= most * self.bags:
+                return most
+        return most
 
     @property
     def source_dtype(self) -> torch.dtype:

@@ -87,7 +87,7 @@ def measure_inputs(inputs: Inputs, request: Request) -> Batch:
 
 def _forward_problem(inputs: Inputs, batch: Batch, request: Request, training: bool) -> Problem:
     check_tables(layout.decode(request.layout), inputs.weights, inputs.directory)
-    return _problem(inputs.weights, request, batch.lookups, bags=batch.length, training=training)
+    return _problem(inputs.weights, request, batch.lookups, length=batch.length, training=training)
 
 
 def explain_forward(inputs: Inputs, request: Request, training: bool) -> Call:
@@ -174,7 +174,7 @@ def sample_grad(
     clips = rule.max_gradient is not None
 
     def describe() -> Problem:
-        return _problem(weights, request, batch.lookups, bags=batch.length, clips=clips)
+        return _problem(weights, request, batch.lookups, length=batch.length, clips=clips)
 
     key = _ceiling(batch.lookups), batch.length, clips, batch.sizes is None
     plan = _plan(SAMPLE_GRAD, key, describe, request, weights, host)

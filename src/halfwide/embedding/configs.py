@@ -19,6 +19,8 @@ LINE_BYTES = 128
 WIDEST_NARROW = 512  # a wider row would not fit in one wave's registers beside its gradient and its moments
 WIDE_THREADS = 256
 MAX_WINDOW = 128
+LONGEST_UNSHARED = 48  # past this mean length, a program's lanes share one bag
+THREADS_ON_A_BAG = {192: 32, 1536: 128, 2**31: 512}  # by mean length
 # A GPU translates host addresses a page at a time, one page after another, and remembers about this many bytes' worth.
 PAGE_BYTES = 2**16
 TRANSLATED_BYTES = 2**29
@@ -32,11 +34,12 @@ class BagTile:
     block: int  # the padded width
     chunk: int  # the elements of a row that one load instruction covers
     bags: int
-    depth: int  # lookups of each bag that are in flight together
+    strands: int  # sums that run side by side: one for each bag, or many for a single bag
+    depth: int  # lookups of each strand that are in flight together
     features: int  # that have this padded width
 
     def __str__(self) -> str:
-        return f"{self.bags}x{self.depth}x{self.block}"
+        return f"{self.strands}x{self.depth}x{self.block}{' on one bag' * (self.strands > self.bags)}"
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ class Group(Generic[Tile]):
     tiles: tuple[Tile, ...]
     on_host: bool
     most_programs: int | None  # in one launch
+    registers: int | None  # a cap for each thread
 
     def __str__(self) -> str:
         return f"{', '.join(map(str, self.tiles))} in {self.threads} threads{' for the host' * self.on_host}"
@@ -71,7 +75,6 @@ class Group(Generic[Tile]):
 class ForwardConfig:
     groups: tuple[Group[BagTile], ...]
     sort: str | None  # "merge", "radix" or "torch", for a backward pass or a cache
-    registers: int | None  # a cap for each thread of a one-wave program
 
     def __str__(self) -> str:
         return "; ".join(map(str, self.groups)) + (f"; {self.sort} sort" if self.sort else "")
@@ -82,7 +85,6 @@ class UpdateConfig:
     groups: tuple[Group[RowTile], ...]
     window: int  # sorted lookups in one program
     reach: int  # how many more it takes, to finish a run
-    registers: int | None
 
     def __str__(self) -> str:
         return f"{'; '.join(map(str, self.groups))}; windows of {self.window}"
@@ -123,19 +125,23 @@ def _outgrow_translations(problem: Problem, location: str) -> bool:
     return elements * problem.dtype.itemsize > TRANSLATED_BYTES
 
 
-def _groups(problem: Problem, make_tile: Callable[[int, int, int, int], Tile]) -> tuple[Group[Tile], ...]:
-    """A program is one wave, which needs no barrier and waits for no other, unless the rows are wide."""
+def _groups(
+    problem: Problem, make_tile: Callable[[int, int, int, int], Tile], registers: int | None, fewest_threads: int = 1
+) -> tuple[Group[Tile], ...]:
+    """Where it can be, a program is one wave, which needs no barrier and waits for no other."""
     layout, groups = problem.layout, []
     counts = collections.Counter(
         (layout.on_host[table], block_of(layout.tables[table][1])) for table in layout.features
     )
     by_launch = itertools.groupby(sorted(counts), lambda kind: (kind[0], kind[1] > WIDEST_NARROW))
     for (on_host, is_wide), kinds in by_launch:
-        threads = WIDE_THREADS if is_wide else wave_size(problem)
+        threads = max(fewest_threads, WIDE_THREADS if is_wide else wave_size(problem))
         size = max(problem.dtype.itemsize, layout.cache.dtype.itemsize if on_host and layout.cache else 0)
         tiles = tuple(make_tile(block, counts[on_host, block], threads, size) for _, block in kinds)
         limited = on_host and _outgrow_translations(problem, "host")
-        groups.append(Group(threads, tiles, on_host, DIRECT_PROGRAMS if limited else None))
+        groups.append(
+            Group(threads, tiles, on_host, DIRECT_PROGRAMS if limited else None, None if is_wide else registers)
+        )
     return tuple(groups)
 
 
@@ -145,31 +151,48 @@ def _sort(problem: Problem) -> str:
     return "merge" if is_small(problem) else "radix" if runs_ptx(problem) else "torch"
 
 
+def _shares_bags(problem: Problem) -> bool:
+    return problem.length > LONGEST_UNSHARED and problem.layout.pooling != "none"
+
+
 def _loads(problem: Problem) -> tuple[int, int]:
-    """A lane's loads in flight: for one lookup of each of its bags, and how many lookups deep."""
-    if problem.bags == "short" or problem.layout.pooling == "none":
+    """A lane's loads in flight: for one lookup of each of its strands, and how many lookups deep."""
+    if problem.length <= 2 or problem.layout.pooling == "none":
         return 4, 1
-    if problem.bags == "long":  # there are few, so each must keep many loads in flight
-        return 1, 16
+    if problem.length <= 6:
+        return 4, 2
+    if _shares_bags(problem):
+        return 1, 4 if THREADS_ON_A_BAG[problem.length] == 32 else 8
+    if (row_bytes := problem.layout.widths[-1] * problem.dtype.itemsize) <= 2 * LOAD_BYTES:
+        return 1, 8 if row_bytes <= LOAD_BYTES else 4  # a wave has many strands as it is
     if problem.dtype.itemsize == 4 or problem.most_lookups <= 4 * MOST_SMALL:
         return 1, 4
     return 2 if len(problem.layout.widths) == 1 else 4, 2  # 16-bit rows need twice the arithmetic for each address
 
 
-def for_forward(problem: Problem) -> ForwardConfig:
+def _forward_registers(problem: Problem) -> int | None:
+    """Unless it is told of more registers, NVIDIA's compiler saves a few by making these loads wait for each other."""
     loads, depth = _loads(problem)
+    if not runs_ptx(problem) or depth == 1:
+        return None
+    if _shares_bags(problem):
+        return 80 if depth == 4 else 128
+    return 80 if loads * depth == 4 and problem.layout.vector == 8 else None
+
+
+def for_forward(problem: Problem) -> ForwardConfig:
+    (loads, depth), shares = _loads(problem), _shares_bags(problem)
 
     def make_tile(block: int, features: int, threads: int, size: int) -> BagTile:
         one_load = threads * min(LOAD_BYTES // size, problem.layout.vector)
-        bags = max(1, min(threads, loads * one_load // block))
+        strands = max(1, min(threads, loads * one_load // block))
         fitting = min(depth, max(2, MOST_LOADS * one_load // block))
-        return BagTile(block, min(block, max(LINE_BYTES // size, one_load // bags)), bags, fitting, features)
+        chunk = min(block, max(LINE_BYTES // size, one_load // strands))
+        return BagTile(block, chunk, 1 if shares else strands, strands, fitting, features)
 
-    # Unless it is told of more registers, NVIDIA's compiler saves a few by making these loads wait for each other.
-    registers = 80 if runs_ptx(problem) and (loads, depth, problem.layout.vector) == (2, 2, 8) else None
-    return ForwardConfig(
-        _groups(problem, make_tile), _sort(problem) if problem.training or problem.layout.cache else None, registers
-    )
+    groups = _groups(problem, make_tile, _forward_registers(problem), THREADS_ON_A_BAG[problem.length] if shares else 1)
+    sort = _sort(problem) if problem.training or problem.layout.cache else None
+    return ForwardConfig(groups, sort)
 
 
 def for_update(problem: Problem) -> UpdateConfig:
@@ -190,7 +213,7 @@ def for_update(problem: Problem) -> UpdateConfig:
     window, reach = (24, 8) if is_small(problem) else (longest - 16, 16)
     # Left alone, NVIDIA's compiler takes twice the registers for several widths, and so halves the waves in flight.
     registers = 80 if runs_ptx(problem) and not heavy else None
-    return UpdateConfig(_groups(problem, make_tile), window, reach, registers)
+    return UpdateConfig(_groups(problem, make_tile, registers), window, reach)
 
 
 def for_cache(problem: Problem) -> CacheConfig:

@@ -21,7 +21,7 @@ class Problem:
     most_lookups: int
     hardware: Hardware
     device: torch.device
-    bags: str = "medium"  # their mean length: see `Batch.length`
+    length: int = 0  # of a bag: see `Batch.length`
     training: bool = False
     rule: str | None = None
     clips: bool = False

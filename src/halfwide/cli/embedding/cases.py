@@ -119,6 +119,7 @@ CASES = (
     BagCase(_PAIR, "adam", repeats=(7, 8, 9, 127, 128, 129, 1), resumed=True, steps=1),
     BagCase(((4, 36),), repeats=(2150,), steps=1),  # more windows than a kernel looks through at once
     BagCase(((300, 36),), bags=2, length=150, pooling="mean", steps=1),
+    BagCase(((300, 36), (9, 4)), batch_sizes=((1, 1), (0, 1)), length=200, weighted=True, faulty=True, steps=1),
     # Bad input that is repaired.
     BagCase(_PAIR, "rowwise_adagrad", faulty=True),
     BagCase(((9, 36), (0, 36), (5, 36)), pooling="mean", weighted=True, faulty=True, index_dtype=_INT32),
@@ -147,6 +148,7 @@ GPU_CASES = (
     BagCase(((5000, 36), (70_000, 36)), "sgd", 20_000, 8, pooling="mean", weighted=True, faulty=True),
     BagCase(((30_000, 64), (999, 1000)), "rowwise_lamb", 500, 20, dtype=_BF16, index_dtype=_INT32, repeats=(9000,)),
     BagCase(((50_000, 64),), "sgd", 300, 250, pooling="none"),
+    BagCase(((50_000, 128), (900, 8), (70, 600)), "sgd", 7, 3000, pooling="mean", dtype=_FP16, weighted=True),
     BagCase(((9000, 320), (80, 32)), "lars", batch_sizes=((3000, 0, 2500), (1, 4000, 77)), length=8),
     BagCase(((40_000, 64), (9, 64)), None, 5000, 8, sparse=True),
     BagCase(((300_000, 128), (50, 128)), "rowwise_adagrad", 3000, 12, dtype=_FP16, locations="cached", sets=997),

@@ -1,7 +1,7 @@
 """Pooling rows into bags, copying them unpooled, and the gradient of the per-sample weights.
 
-A tile is [bags, depth, chunks, chunk]. Lanes lie along a chunk and then across bags, so a sum over the depth stays
-within each lane.
+A tile is [strands, depth, chunks, chunk]. Lanes lie along a chunk and then across strands, so a sum over the depth
+stays within each lane. A strand sums a bag, or its share of a long one.
 """
 
 from typing import NamedTuple
@@ -100,11 +100,9 @@ def _sum_rows(
     column: tl.tensor,
     STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    """Each slot of [bags, depth] reads position `at`, then every STRIDE-th after it, among the `left` that remain."""
-    total, bad = (
-        tl.zeros((at.shape[0], column.shape[1], column.shape[2]), tl.float32),
-        tl.zeros((at.shape[0],), tl.int32),
-    )
+    """Each slot of [strands, depth] reads position `at`, then every STRIDE-th after it, of the `left` that remain."""
+    total = tl.zeros((at.shape[0], column.shape[1], column.shape[2]), tl.float32)
+    bad = tl.zeros(at.shape, tl.int32)
     index, slot = tl.load(job.indices + at, left > 0, -1), load_slots(job.rows.slots, at, left > 0)
     for done in range(0, longest, STRIDE):
         row, live, fault = checked(index, table, job.key_type)
@@ -115,9 +113,14 @@ def _sum_rows(
         if job.sample_weights is not None:
             rows *= tl.load(job.sample_weights + at + done, live, 0.0)[:, :, None, None]
         total += tl.sum(rows, 1)
-        bad += tl.sum(fault.to(tl.int32), 1)
+        bad += fault.to(tl.int32)
     count_faults(job.faults, bad)
     return total
+
+
+@triton.jit
+def _slots(STRANDS: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, STRANDS)[:, None] * DEPTH + tl.arange(0, DEPTH)[None, :]
 
 
 @triton.jit
@@ -127,17 +130,17 @@ def _pool_in_turn(
     bags: Bags,
     column: tl.tensor,
     BAGS: tl.constexpr,
+    STRANDS: tl.constexpr,
     DEPTH: tl.constexpr,
     MEAN: tl.constexpr,
 ) -> None:
     """Each bag gets the whole tile."""
-    slot = tl.arange(0, BAGS)[:, None] * DEPTH + tl.arange(0, DEPTH)[None, :]
+    slot = _slots(STRANDS, DEPTH)
     for bag in range(0, tl.minimum(bags.count, BAGS)):
         start = tl.load(job.offsets + bags.first + bag)
         length = tl.load(job.offsets + bags.first + bag + 1) - start
-        total = tl.sum(
-            _sum_rows(job, table, start + slot, length - slot, length, column, BAGS * DEPTH), 0, keep_dims=True
-        )
+        sums = _sum_rows(job, table, start + slot, length - slot, length, column, STRANDS * DEPTH)
+        total = tl.sum(sums, 0, keep_dims=True)
         if MEAN:
             total = tl.div_rn(total, tl.maximum(length, 1).to(tl.float32))
         tl.store(job.out + bags.source + tl.cast(bag, tl.int64) * bags.pitch + column, total, column < table.width)
@@ -150,16 +153,21 @@ def _pool(
     bags: Bags,
     column: tl.tensor,
     BAGS: tl.constexpr,
+    STRANDS: tl.constexpr,
     DEPTH: tl.constexpr,
     MEAN: tl.constexpr,
 ) -> None:
     """Side by side, bags take as long as the longest. In turn, each costs about a round more to sum across lanes."""
     start, length = _extents(job.offsets, bags, BAGS)
     longest = tl.max(length)
-    if BAGS > 1 and BAGS <= 8 and DEPTH > 1 and tl.sum(tl.cdiv(length, BAGS * DEPTH)) + BAGS < tl.cdiv(longest, DEPTH):
-        _pool_in_turn(job, table, bags, column, BAGS, DEPTH, MEAN)
+    if STRANDS > BAGS:  # decided at compile time, unlike the next test
+        _pool_in_turn(job, table, bags, column, BAGS, STRANDS, DEPTH, MEAN)
+    elif (
+        BAGS > 1 and BAGS <= 8 and DEPTH > 1 and tl.sum(tl.cdiv(length, BAGS * DEPTH)) + BAGS < tl.cdiv(longest, DEPTH)
+    ):
+        _pool_in_turn(job, table, bags, column, BAGS, STRANDS, DEPTH, MEAN)
     else:
-        step = tl.arange(0, DEPTH)[None, :]
+        step = _slots(1, DEPTH)
         total = _sum_rows(job, table, start[:, None] + step, length[:, None] - step, longest, column, DEPTH)
         if MEAN:
             total = tl.div_rn(total, tl.maximum(length, 1).to(tl.float32)[:, None, None])
@@ -174,15 +182,16 @@ def _dots(
     bags: Bags,
     column: tl.tensor,
     BAGS: tl.constexpr,
+    STRANDS: tl.constexpr,
     DEPTH: tl.constexpr,
     MEAN: tl.constexpr,
 ) -> None:
     start, length = _extents(job.offsets, bags, BAGS)
     places, inside = _outputs(job.gradient, table, bags, column, BAGS)
     upstream = clipped(tl.load(places, inside, 0.0), job.limit)
-    step = tl.arange(0, DEPTH)[None, :]
+    step = _slots(STRANDS // BAGS, DEPTH)
     at, left = start[:, None] + step, length[:, None] - step
-    for done in range(0, tl.max(length), DEPTH):
+    for done in range(0, tl.max(length), STRANDS // BAGS * DEPTH):
         row = tl.load(job.keys + at + done, left > done, 0) - table.first_key
         live = (left > done) & (row < table.rows)
         rows = _rows(job.rows, table, row, load_slots(job.rows.slots, at + done, left > done), live, column)
@@ -212,15 +221,8 @@ def _walk(
             later = program - TILES[number].features * shape.ranks * tl.cdiv(shape.size, TILES[number].bags)
         if (program >= 0) & (later < 0):
             table, bags = find_bags(directory, shape, first_entry, program, TILES[number].bags, VECTOR)
-            BODY(
-                job,
-                table,
-                bags,
-                _columns(TILES[number].block, TILES[number].chunk),
-                TILES[number].bags,
-                TILES[number].depth,
-                MEAN,
-            )
+            column = _columns(TILES[number].block, TILES[number].chunk)
+            BODY(job, table, bags, column, TILES[number].bags, TILES[number].strands, TILES[number].depth, MEAN)
         program = later
         first_entry += TILES[number].features
 

@@ -45,7 +45,7 @@ def launcher(
     can_chain = configs.runs_ptx(problem) and int(problem.hardware.arch.removeprefix("sm_")) >= 90
     if chained := can_chain and (brief or configs.is_small(problem)):
         options["launch_pdl"] = True
-    if registers and options["num_warps"] == 1:
+    if registers:
         options["maxnreg"] = registers
     arguments = _layout_arguments(problem.layout) | fixed | {"CHAINED": chained}
     if most_programs is None:

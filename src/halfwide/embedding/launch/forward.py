@@ -38,7 +38,7 @@ def _bag_walker(kernel: Any, problem: Problem, config: ForwardConfig) -> Launch:
         # The kernel doesn't read the last count of features, which would only multiply its binaries.
         tiles = *group.tiles[:-1], replace(group.tiles[-1], features=0)
         own: dict[str, Any] = fixed | {"first_entry": first_entry, "TILES": tiles, "most_programs": group.most_programs}
-        launch = launcher(kernel, problem, group.threads, registers=config.registers, **own)
+        launch = launcher(kernel, problem, group.threads, registers=group.registers, **own)
         launches.append((launch, group.tiles, group.on_host))
         first_entry += sum(tile.features for tile in group.tiles)
 

@@ -75,12 +75,11 @@ def build_update(problem: Problem, config: UpdateConfig) -> Callable[..., Callab
             "WINDOW": block_of(window + config.reach),
             "most_programs": group.most_programs,
         }
-        opener = launcher(update_windows, problem, group.threads, registers=config.registers, **fixed, **sizes)
+        opener = launcher(update_windows, problem, group.threads, registers=group.registers, **fixed, **sizes)
         deeper = tuple(replace(tile, depth=4) for tile in group.tiles)
+        closer = launcher(finish_rows, problem, group.threads, **fixed, TILES=deeper, EDGES=edges)
         openers.append((opener, group.on_host))
-        closers.append(
-            (launcher(finish_rows, problem, group.threads, **fixed, TILES=deeper, EDGES=edges), group.on_host)
-        )
+        closers.append((closer, group.on_host))
 
     def prepare(state: State, directory: Tensor, lookups: Lookups, rule: Rule) -> Callable[[Tensor], None]:
         """All scratch comes before the first launch, so running out of memory leaves the tables whole."""
