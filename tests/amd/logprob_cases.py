@@ -50,7 +50,7 @@ def _check_far_apart() -> None:
     weight, main_grad = (moved(t.detach(), (2**29, 1)) for t in (operands.inputs["weight"], operands.main_grad))
     inputs = operands.inputs | {"weight": weight.requires_grad_()}
     check_operands(FAR_APART, operands._replace(inputs=inputs, main_grad=main_grad), "triton")
-    assert "global" in tensor_accesses(driver.active.launches[0])
+    assert "global" in tensor_accesses(next(own for own in driver.active.launches if own.name == "logit_tiles"))
 
 
 def shared_cases(target: str) -> list[LogprobCase]:

@@ -22,6 +22,7 @@ from tests.test_targets import INSTRUCTIONS
 pytestmark = pytest.mark.compiler
 
 PLAIN = logprobs(600, 1030, 512, outputs=ENTROPY)
+PRODUCTS = "logit_tiles", "gradient_product"
 LOADED = statistics(600, 1030, 512, torch.float16, EVERY, scale=2.0, softcap=5.0, bias=torch.float32, rank=8)
 
 
@@ -42,7 +43,7 @@ def spilling(found):
 @pytest.mark.parametrize("target", [*TARGETS, *NVIDIA])
 def test_products_use_matrix_instructions_and_wide_loads_and_nothing_spills(target):
     found = launches(target, PLAIN)
-    products = [launch for launch in found if launch.name != "join_tiles"]
+    products = [launch for launch in found if launch.name in PRODUCTS]
     assert len(products) == 4  # the logits twice, and two gradients
     for launch in products:
         assert re.search(INSTRUCTIONS[target], launch.assembly), launch.name
@@ -59,7 +60,7 @@ def test_every_feature_at_once_fits_and_spills_nothing(target):
 def test_few_tokens_an_odd_width_and_kept_exponentials(target):
     """The simulator's tests do this for AMD."""
     found = launches(target, logprobs(3, 130, ODD, recompute=False, frozen=("hidden",), main_grad=True))
-    assert re.search(INSTRUCTIONS[target], found[0].assembly)
+    assert re.search(INSTRUCTIONS[target], next(launch for launch in found if launch.name in PRODUCTS).assembly)
 
 
 @pytest.mark.parametrize("target", ["gfx942", "sm_90"])

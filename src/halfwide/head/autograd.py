@@ -10,7 +10,7 @@ from halfwide.dispatch.aliasing import check_no_alias
 from halfwide.dispatch.library import computes
 from halfwide.gemm.main_grad import adding_to, buffer_of, missing_buffer
 from halfwide.head import ops, sharding
-from halfwide.head.problem import MainGrad, Operands, Request, Wanted
+from halfwide.head.problem import MainGrad, Operands, Request, Saved, Wanted
 
 
 class Job(NamedTuple):
@@ -34,14 +34,14 @@ def check_main_grad(buffer: Tensor, weight: Tensor) -> None:
         raise ValueError(f"main_grad must have the weight's {wanted}, got {got}")
 
 
-def _check_apart(buffer: Tensor, weight: Tensor, operands: Operands) -> None:
+def _check_apart(buffer: Tensor, weight: Tensor, operands: Operands, temperatures: Tensor) -> None:
     """Under autocast the parameter `weight` is not the operand."""
     if computes(buffer, operands.hidden):
         inputs = {"hidden": operands.hidden, "weight": weight, "bias": operands.bias, "lora.b": operands.up}
-        check_no_alias("main_grad", buffer, inputs)
+        check_no_alias("main_grad", buffer, inputs | {"targets": operands.targets, "temperature": temperatures})
 
 
-def _main_grad(destination: Destination, operands: Operands) -> MainGrad:
+def _main_grad(destination: Destination, operands: Operands, temperatures: Tensor) -> MainGrad:
     weight, buffer = destination
     if buffer is not None:
         return MainGrad(buffer, overwritten=False)
@@ -49,18 +49,17 @@ def _main_grad(destination: Destination, operands: Operands) -> MainGrad:
     if buffer is None:
         raise missing_buffer("main_grad=True", "weight")
     check_main_grad(buffer, weight)
-    _check_apart(buffer, weight, operands)
+    _check_apart(buffer, weight, operands, temperatures)
     return MainGrad(buffer, getattr(weight, "overwrite_main_grad", False))
 
 
-def evaluate(operands: Operands, temperatures: Tensor, job: Job) -> tuple[list[Tensor], ops.Saved]:
-    request = job.request
-    sums, kept = ops.sums_of(operands, temperatures, request)
-    parts = sums[None] if job.group is None else sharding.from_all(sums, job.group)
-    sums, *outputs = ops.outputs_of(
-        parts, job.counts, temperatures, operands.targets != request.ignore_index, ops.asked_by(request)
-    )
-    return outputs, ops.Saved(temperatures, sums, *kept)
+def evaluate(operands: Operands, temperatures: Tensor, job: Job) -> tuple[list[Tensor], Saved]:
+    outputs, saved = ops.forward_of(operands, temperatures, job.request)
+    if job.group is None:
+        return outputs, saved
+    parts, counted = sharding.from_all(saved.sums, job.group), operands.targets != job.request.ignore_index
+    sums, *outputs = ops.outputs_of(parts, job.counts, temperatures, counted, job.request.asked)
+    return outputs, saved._replace(sums=sums)
 
 
 class Statistics(torch.autograd.Function):
@@ -79,7 +78,7 @@ class Statistics(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         operands = Operands(hidden, weight, bias, low, up, targets)
         if destination is not None and destination.buffer is not None:
-            _check_apart(destination.buffer, destination.weight, operands)
+            _check_apart(destination.buffer, destination.weight, operands, temperatures)
         outputs, saved = evaluate(operands, temperatures, job)
         ctx.save_for_backward(*operands, *saved)
         ctx.request, ctx.destination = job.request, destination
@@ -90,11 +89,11 @@ class Statistics(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, logprob: Tensor, logsumexp: Tensor, _: Tensor, *optional: Tensor) -> tuple[Any, ...]:
         tensors, count = ctx.saved_tensors, len(Operands._fields)
-        operands, saved = Operands(*tensors[:count]), ops.Saved(*tensors[count:])
+        operands, saved = Operands(*tensors[:count]), Saved(*tensors[count:])
         request, wanted = ctx.request, Wanted(*ctx.needs_input_grad[:5])
         main_grad = weight = None
         if ctx.destination is not None and wanted.weight:
-            main_grad, weight = _main_grad(ctx.destination, operands), ctx.destination.weight
+            main_grad, weight = _main_grad(ctx.destination, operands, saved.temperatures), ctx.destination.weight
             wanted = wanted._replace(weight=False)
         with adding_to([weight], large=True) as (dummy,):
             found = ops.gradients_of(operands, saved, [logprob, logsumexp, *optional], main_grad, wanted, request)

@@ -23,6 +23,14 @@ _TILES = {
 }
 _SAFE_TILE = portable(32, 128, 32, 4, 2)  # fits in 48 KiB
 
+# Hopper's tiles for the products with the logits' gradient, each with its nanoseconds per step of K on an H100.
+_PRODUCT_TILES = {
+    Config("hopper", 128, 256, 64, 8, 4): 10.0,
+    Config("hopper", 128, 192, 64, 8, 4): 7.9,
+    Config("hopper", 128, 128, 64, 8, 6): 5.6,
+}
+WAVES_OF_PARTS = 2  # at most: see `kernels.parts`
+
 
 def _runs_gluon(hardware: Hardware, *matrices: Matrix) -> bool:
     return hardware.family == "hopper" and has_gluon() and all(matrix.suits_copy_engine for matrix in matrices)
@@ -38,13 +46,27 @@ def configure(problem: Problem) -> Config:
     return narrow if few and not problem.batch_invariant else wide  # here a tile's height changes how a row is summed
 
 
-def for_product(hardware: Hardware, rows: int, b: Matrix, out: Matrix) -> Config:
-    """The tile for a product with the logits' gradient, whose result has about `rows` rows."""
-    if _runs_gluon(hardware, b, out):
-        for tile in (Config("hopper", 128, 256, 64, 8, 4), Config("hopper", 128, 128, 64, 8, 6)):
-            tiles = ceil_div(rows, tile.block_m) * ceil_div(out.columns, tile.block_n)
-            if out.columns > tile.block_n // 2 and 4 * tiles >= 3 * hardware.compute_units:
-                return tile
+def _hopper_product(hardware: Hardware, out: Matrix, to_classes: bool) -> Config:
+    if out.columns <= 64:
         return Config("hopper", 64, 64, 128, 4, 6)
-    ladder = tiles_for(hardware)
-    return next(tile for most, tile in ladder if (rows if out.columns > 64 else 64) <= most)
+    if out.rows <= DECODE_ROWS:
+        return Config("hopper", 64, 256, 64, 4, 5)
+
+    def time(tile: Config) -> float:
+        """On the way to the tokens the kernel fills its last wave, by cutting tiles into parts."""
+        tiles = ceil_div(out.rows, tile.block_m) * ceil_div(out.columns, tile.block_n)
+        return _PRODUCT_TILES[tile] * max(tiles, hardware.compute_units * to_classes)
+
+    return min(_PRODUCT_TILES, key=time)
+
+
+def for_product(hardware: Hardware, b: Matrix, out: Matrix, to_classes: bool) -> Config:
+    """The tile for a product with the logits' gradient."""
+    if _runs_gluon(hardware, b, out):
+        return _hopper_product(hardware, out, to_classes)
+    return next(tile for most, tile in tiles_for(hardware) if (out.rows if out.columns > 64 else 64) <= most)
+
+
+def spare_elements(hardware: Hardware) -> int:
+    """The slots for the parts of the largest tile."""
+    return WAVES_OF_PARTS * hardware.compute_units * 128 * 256 if _runs_gluon(hardware) else 0

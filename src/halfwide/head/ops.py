@@ -1,7 +1,7 @@
 """Running a pass over a head's logits through its cached plan, directly or as a `torch.library` operator."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from halfwide.dispatch.options import decode
 from halfwide.dispatch.trace import Call, open_traces, record
 from halfwide.gemm.problem import rounded_rows
 from halfwide.head import statistics, sweeps
-from halfwide.head.problem import LOW_CAP, Kept, MainGrad, Operands, Problem, Request, Wanted, describe
+from halfwide.head.problem import LOW_CAP, MainGrad, Operands, Problem, Request, Saved, Wanted, describe
 from halfwide.head.routes import LOGPROBS
 
 _OPERANDS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor? low, Tensor? up, Tensor targets"
@@ -22,19 +22,6 @@ _REQUEST = (
     "bool entropy, bool mean_logprob, bool log_collision, bool batch_invariant, bool keeps"
 )
 _COUNT = len(Operands._fields)
-
-
-class Saved(NamedTuple):
-    """What a backward pass needs besides the operands."""
-
-    temperatures: Tensor
-    sums: Tensor  # over all ranks
-    exponentials: Tensor
-    tops: Tensor
-
-
-def asked_by(request: Request) -> tuple[str, ...]:
-    return tuple([name for name in statistics.OPTIONAL if getattr(request, name)])
 
 
 def _problem(operands: Operands, request: Request, backward: bool) -> Problem:
@@ -63,30 +50,18 @@ def _run(operands: Operands, request: Request, backward: bool, *arguments: Any) 
     return result
 
 
-def _require(sound: Tensor, values: Tensor, rule: str) -> None:
-    """Reading a GPU's answer would wait for it. There a breach is a device-side assertion, as in torch's own loss."""
-    if not sound.is_cpu:
-        torch._assert_async(sound.all(), rule)
-    elif not sound.all():
-        token = int(sound.int().argmin())
-        raise ValueError(f"{rule}, got {values[token].item()} for token {token}")
+def _forward(*arguments: Any) -> list[Tensor]:
+    found: list[Tensor] = _run(
+        Operands(*arguments[:_COUNT]), Request(*arguments[_COUNT + 1 :]), False, arguments[_COUNT]
+    )
+    return found
 
 
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    operands, request = Operands(*arguments[:_COUNT]), Request(*arguments[_COUNT + 1 :])
-    targets, temperatures, vocabulary = operands.targets, arguments[_COUNT], request.vocabulary
-    ignored = targets == request.ignore_index
-    rule = f"targets must be in [0, {vocabulary}) or be ignore_index={request.ignore_index}"
-    _require(ignored | (targets.clamp(0, vocabulary - 1) == targets), targets, rule)
-    _require(ignored | (temperatures.log().abs() < torch.inf), temperatures, "temperature must be positive and finite")
-    sums, kept = _run(operands, request, False, statistics.rates_of(temperatures))
-    return sums, kept.exponentials, kept.tops
-
-
-def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
-    hidden, request = arguments[0], Request(*arguments[_COUNT + 1 :])
-    sums = hidden.new_empty(hidden.shape[0], len(statistics.Sums._fields), dtype=torch.float32)
-    return sums, *sweeps.new_kept(hidden, request)
+def _fake_forward(*arguments: Any) -> list[Tensor]:
+    (hidden, *_, targets), request = arguments[:_COUNT], Request(*arguments[_COUNT + 1 :])
+    dtypes = torch.float32, torch.float32, torch.bool, *[torch.float32] * len(request.asked)
+    outputs = [targets.new_empty(targets.shape, dtype=dtype) for dtype in dtypes]
+    return [statistics.new_sums(hidden), *sweeps.new_kept(hidden, request), *outputs]
 
 
 def _explain(*arguments: Any) -> Call:
@@ -94,26 +69,14 @@ def _explain(*arguments: Any) -> Call:
     return plans.explain(LOGPROBS, _problem(Operands(*arguments[:_COUNT]), request, False), request.options)
 
 
-def _gradients(
-    operands: Operands, saved: Saved, upstream: Sequence[Tensor], wanted: Wanted, request: Request, *writes: Any
-) -> list[Tensor]:
-    """`writes` says whether the kept exponentials may be overwritten, and gives `main_grad`."""
-    temperatures, sums, exponentials, tops = saved
-    names = ["logprob", "logsumexp", *asked_by(request)]
-    counted, by_name = operands.targets != request.ignore_index, dict(zip(names, upstream, strict=True))
-    slopes = statistics.slopes(sums, temperatures, counted, request.vocabulary, request.scale, by_name)
-    found: list[Tensor] = _run(operands, request, True, slopes, Kept(exponentials, tops), *writes, wanted)
+def _backward(*arguments: Any) -> list[Tensor]:
+    operands, (saved, upstream, wanted, *fields) = Operands(*arguments[:_COUNT]), arguments[_COUNT:]
+    found: list[Tensor] = _run(operands, Request(*fields), True, Saved(*saved), upstream, False, None, Wanted(*wanted))
     return found
 
 
-def _backward(*arguments: Any) -> list[Tensor]:
-    saved, upstream, wanted, *fields = arguments[_COUNT:]
-    operands = Operands(*arguments[:_COUNT])
-    return _gradients(operands, Saved(*saved), upstream, Wanted(*wanted), Request(*fields), False, None)
-
-
 _logprobs = library.define(
-    f"logprobs({_OPERANDS}, Tensor temperatures, {_REQUEST}) -> (Tensor, Tensor, Tensor)",
+    f"logprobs({_OPERANDS}, Tensor temperatures, {_REQUEST}) -> Tensor[]",
     _forward,
     _fake_forward,
     _explain,
@@ -147,10 +110,11 @@ def outputs_of(
     return found
 
 
-def sums_of(operands: Operands, temperatures: Tensor, request: Request) -> tuple[Tensor, Kept]:
+def forward_of(operands: Operands, temperatures: Tensor, request: Request) -> tuple[list[Tensor], Saved]:
+    """The outputs and the sums are over this rank's rows."""
     run = _forward if library.unobserved(operands.hidden, operands.weight) else _logprobs
-    sums, exponentials, tops = run(*operands, temperatures, *request)
-    return sums, Kept(exponentials, tops)
+    found = run(*operands, temperatures, *request)
+    return found[3:], Saved(temperatures, *found[:3])
 
 
 def gradients_of(
@@ -164,6 +128,7 @@ def gradients_of(
     """No operator mutates: only eager code spends what was kept, and a call with `main_grad` is never compiled."""
     if main_grad is not None or library.unobserved(operands.hidden, operands.weight):
         is_last = not torch._C._autograd._get_current_graph_task_keep_graph()
-        return _gradients(operands, saved, upstream, wanted, request, is_last, main_grad)
-    found: list[Tensor] = _logprobs_backward(*operands, list(saved), upstream, list(wanted), *request)
+        found: list[Tensor] = _run(operands, request, True, saved, upstream, is_last, main_grad, wanted)
+    else:
+        found = _logprobs_backward(*operands, list(saved), upstream, list(wanted), *request)
     return found

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from halfwide.gemm.problem import Matrix, matrix_of, rounded_rows
 from halfwide.hardware import Hardware
+from halfwide.head.statistics import OPTIONAL
 
 LINE = 128  # blocks and chunks are multiples of this, and kept exponentials have a top for each run of it
 LOW_CAP = 64  # up to here a soft cap takes a cheaper tanh
@@ -30,6 +31,10 @@ class Request(NamedTuple):
     log_collision: bool
     batch_invariant: bool
     keeps: bool  # the exponentials, so that backward need not make the logits again
+
+    @property
+    def asked(self) -> tuple[str, ...]:
+        return tuple([name for name in OPTIONAL if getattr(self, name)])
 
 
 class Operands(NamedTuple):
@@ -65,6 +70,24 @@ class Kept(NamedTuple):
     tops: Tensor  # [tokens, runs of LINE columns]
 
 
+class Saved(NamedTuple):
+    """What a backward pass needs besides the operands."""
+
+    temperatures: Tensor
+    sums: Tensor  # over all ranks
+    exponentials: Tensor
+    tops: Tensor
+
+
+class Packing(NamedTuple):
+    """Rows for all tokens, of which the first `live` hold those that count."""
+
+    order: Tensor  # each row's token
+    targets: Tensor
+    table: Tensor  # the rates in the forward pass, and the Slopes in the backward pass
+    live: Tensor  # one int32 on the device
+
+
 class Chunk(NamedTuple):
     """Some rows of the head."""
 
@@ -75,27 +98,43 @@ class Chunk(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Some packed tokens. Rows past `live` repeat a live one."""
+    """Some rows of a Packing, with their states. Those are zero past `live`."""
 
     hidden: Tensor
     low: Tensor | None
+    order: Tensor
     targets: Tensor
-    table: Tensor  # the rates in the forward pass, and the Slopes in the backward pass
-    live: Tensor  # one int32 on the device
+    table: Tensor
+    live: Tensor
+
+
+class TokenSteps(NamedTuple):
+    # (targets, temperatures, request, whether to check their values)
+    pack: Callable[[Tensor, Tensor, Request, bool], Packing]
+    # (matrix, order, live, out): out[row] = matrix[order[row]], or zero past `live`
+    gather: Callable[[Tensor, Tensor, Tensor, Tensor], None]
+    # (total, order, gain, out, room): out[order[row]] = gain * total[row]. It may spend `total` and a 16-bit `room`.
+    scatter: Callable[[Tensor, Tensor, Tensor | None, Tensor, Tensor], None]
+    # (sums, targets, temperatures, request) -> as `statistics.outputs`
+    outputs: Callable[[Tensor, Tensor, Tensor, Request], list[Tensor]]
+    # (sums, temperatures, the outputs' gradients, packing, request) -> [rows, Slopes], zero past `live`
+    slopes: Callable[[Tensor, Tensor, list[Tensor], Packing, Request], Tensor]
 
 
 class Steps(NamedTuple):
     """What a route builds. The sweeps over blocks and chunks are the same for all."""
 
-    # (block, chunk, request, kept) -> [tokens, Sums]
-    sums: Callable[[Block, Chunk, Request, Kept | None], Tensor]
+    tokens: TokenSteps
+    # (block, chunk, request, kept, out): out[block.order] = the Sums
+    sums: Callable[[Block, Chunk, Request, Kept | None, Tensor], None]
     # (block, chunk, request, kept, out): the logits' gradient, with zeros in padding and up to a LINE of dead rows
     gradient: Callable[[Block, Chunk, Request, Kept | None, Tensor], None]
-    # (gradient, b, out, live): out += gradient @ b
-    add_to_tokens: Callable[[Tensor, Tensor, Tensor, Tensor], None]
+    # (gradient, b, out, live, spare): out += gradient @ b
+    add_to_tokens: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
     # (gradient, b, out, live, gain, accumulate): out (+)= gain * gradient.T @ b
     add_to_classes: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, bool], None]
     overwrites_kept: bool = False  # the gradient's `out` may be the kept exponentials themselves
+    spare: int = 0  # FP32 elements of scratch for `add_to_tokens`
 
 
 @dataclass(frozen=True)

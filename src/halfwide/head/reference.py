@@ -9,7 +9,7 @@ from torch import Tensor
 from halfwide.dispatch.options import Options, encode
 from halfwide.gemm import ops
 from halfwide.gemm import problem as gemm
-from halfwide.head import statistics
+from halfwide.head import statistics, tokens
 from halfwide.head.blocking import pieces, whole_lines
 from halfwide.head.problem import KEPT_LIFT, LINE, Block, Chunk, Kept, Problem, Request, Steps
 from halfwide.head.statistics import LEAST_EXPONENT, NO_TOP, Slopes, Sums
@@ -78,7 +78,7 @@ def _row_groups(count: int, request: Request) -> list[slice]:
     return pieces(count, 1 if request.batch_invariant else _PANEL_ROWS)
 
 
-def _sums(block: Block, chunk: Chunk, request: Request, kept: Kept | None) -> Tensor:
+def _sums(block: Block, chunk: Chunk, request: Request, kept: Kept | None, out: Tensor) -> None:
     sums, panels = (
         statistics.of_nothing(len(block.hidden), block.live.device),
         pieces(len(chunk.weight), _PANEL_COLUMNS),
@@ -95,7 +95,7 @@ def _sums(block: Block, chunk: Chunk, request: Request, kept: Kept | None) -> Te
             if kept is not None:
                 _keep(logits, rates, kept, rows, columns)
         sums[rows] = statistics.merged(torch.stack(parts), [panel.stop - panel.start for panel in panels], rates)
-    return sums
+    out.index_copy_(0, block.order, sums)
 
 
 def _recalled(kept: Kept, rows: slice, columns: slice, slopes: Slopes, is_target: Tensor) -> tuple[Tensor, Tensor]:
@@ -131,7 +131,7 @@ def _gradient(block: Block, chunk: Chunk, request: Request, kept: Kept | None, o
             out[rows, columns] = gradient.masked_fill_(dead, 0)
 
 
-def _add_to_tokens(gradient: Tensor, b: Tensor, out: Tensor, live: Tensor) -> None:
+def _add_to_tokens(gradient: Tensor, b: Tensor, out: Tensor, live: Tensor, spare: Tensor) -> None:
     count = _live_rows(live, len(out))
     _multiply(gradient[:count, : len(b)], b, out[:count], accumulate=True)
 
@@ -140,7 +140,7 @@ def _add_to_classes(
     gradient: Tensor, b: Tensor, out: Tensor, live: Tensor, gain: Tensor | None, accumulate: bool
 ) -> None:
     count = _live_rows(live, len(b))
-    a, b = gradient[:count, : len(out)].t(), b[:count] if live.is_cpu else torch.where(live > 0, b, 0)
+    a, b = gradient[:count, : len(out)].t(), b[:count]
     if gain is None and out.dtype == torch.float32:  # the vendor may sum a 16-bit result in 16 bits
         _multiply(a, b, out, accumulate)
         return
@@ -151,4 +151,4 @@ def _add_to_classes(
 
 
 def build(problem: Problem, config: None) -> Steps:
-    return Steps(_sums, _gradient, _add_to_tokens, _add_to_classes)
+    return Steps(tokens.STEPS, _sums, _gradient, _add_to_tokens, _add_to_classes)

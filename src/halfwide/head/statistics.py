@@ -57,6 +57,10 @@ class TokenStatistics(NamedTuple):
     log_collision: Tensor | None = None  # the log of the sum of squared probabilities
 
 
+def new_sums(hidden: Tensor) -> Tensor:
+    return hidden.new_empty(hidden.shape[0], len(Sums._fields), dtype=torch.float32)
+
+
 def of_nothing(tokens: int, device: torch.device) -> Tensor:
     sums = torch.zeros(tokens, len(Sums._fields), dtype=torch.float32, device=device)
     sums[:, 0], sums[:, -1] = NO_TOP, -math.inf
@@ -106,9 +110,7 @@ def rates_of(temperatures: Tensor) -> Tensor:
     return (1 / LN2) / temperatures
 
 
-def slopes(
-    table: Tensor, temperatures: Tensor, kept: Tensor, vocabulary: int, scale: float, upstream: dict[str, Tensor]
-) -> Tensor:
+def slopes(table: Tensor, temperatures: Tensor, vocabulary: int, scale: float, upstream: dict[str, Tensor]) -> Tensor:
     """[tokens, Slopes], from the upstream gradient of each output by its name."""
     sums, at_target = Sums(*table.unbind(1)), upstream["logprob"]
     per_p = upstream["logsumexp"] - at_target
@@ -122,4 +124,4 @@ def slopes(
         per_p, per_p_squared = per_p - twice, twice * sums.total.square() / sums.squares
     factors = torch.stack([per_p, per_p_log_p, per_p_squared, constant, at_target], 1) * (scale / temperatures)[:, None]
     place = torch.stack([rates_of(temperatures), sums.top, sums.total.log2()], 1)
-    return torch.where(kept[:, None], torch.cat([place, factors, sums.chosen[:, None]], 1), 0)
+    return torch.cat([place, factors, sums.chosen[:, None]], 1)

@@ -13,15 +13,31 @@ from torch import Tensor
 
 from halfwide.gemm.autograd import lift_for_fp16
 from halfwide.head import blocking, lora, statistics
-from halfwide.head.problem import LINE, Block, Chunk, Kept, MainGrad, Operands, Problem, Request, Steps, Wanted
+from halfwide.head.problem import (
+    LINE,
+    Block,
+    Chunk,
+    Kept,
+    MainGrad,
+    Operands,
+    Packing,
+    Problem,
+    Request,
+    Saved,
+    Steps,
+    Wanted,
+)
 
 _FACTORS = slice(statistics.Slopes._fields.index("per_p"), statistics.Slopes._fields.index("chosen"))
 
 
-class Packing(NamedTuple):
-    tokens: Block  # all of them, not yet packed
-    order: Tensor  # each packed row's token
-    sources: Tensor  # the same, but the rows of ignored tokens repeat the first: a NaN of theirs must meet no zero
+class _Source(NamedTuple):
+    """All tokens, and room to pack a block of them in."""
+
+    packing: Packing
+    states: Sequence[Tensor | None]  # the hidden states, and the adapter's
+    rooms: Sequence[Tensor | None]
+    live: Tensor
 
 
 class Rider(NamedTuple):
@@ -31,26 +47,21 @@ class Rider(NamedTuple):
     out: Tensor
 
 
-def _pack(operands: Operands, low: Tensor | None, table: Tensor, ignore_index: int) -> Packing:
-    ignored, order = (operands.targets == ignore_index).to(torch.uint8).sort(stable=True)
-    counted = ignored == 0
-    tokens = Block(operands.hidden, low, operands.targets.int(), table, counted.sum(0, True, dtype=torch.int32))
-    return Packing(tokens, order, torch.where(counted, order, order[:1]))
+def _source(packing: Packing, hidden: Tensor, low: Tensor | None, height: int) -> _Source:
+    rooms = [None if state is None else state.new_empty(height, state.shape[1]) for state in (hidden, low)]
+    return _Source(packing, (hidden, low), rooms, torch.empty_like(packing.live))
 
 
-def _new_block(packing: Packing, height: int) -> Block:
-    parts = [None if part is None else part.new_empty(height, *part.shape[1:]) for part in packing.tokens[:-1]]
-    return Block._make([*parts, torch.empty_like(packing.tokens.live)])
-
-
-def _block(packing: Packing, rows: slice, room: Block) -> Block:
-    """Pack these rows into `room`, which may be higher."""
-    sources, height = packing.sources[rows], rows.stop - rows.start
-    parts = [
-        None if part is None or out is None else torch.index_select(part, 0, sources, out=out[:height])
-        for part, out in zip(packing.tokens[:-1], room, strict=False)
-    ]
-    return Block._make([*parts, torch.sub(packing.tokens.live, rows.start, out=room.live).clamp_(0, height)])
+def _block(steps: Steps, source: _Source, rows: slice) -> Block:
+    packing, rooms, height = source.packing, source.rooms, rows.stop - rows.start
+    if height < packing.order.numel():
+        live = torch.sub(packing.live, rows.start, out=source.live).clamp_(0, height)
+        packing = Packing._make([*(part[rows] for part in packing[:-1]), live])
+        rooms = [None if room is None else room[:height] for room in rooms]
+    for state, room in zip(source.states, rooms, strict=True):
+        if state is not None and room is not None:
+            steps.tokens.gather(state, packing.order, packing.live, room)
+    return Block._make([*rooms, *packing])
 
 
 def _head(operands: Operands, request: Request) -> tuple[Chunk, Tensor | None]:
@@ -78,19 +89,20 @@ def _kept_part(kept: Kept, rows: slice, columns: slice) -> Kept:
 
 
 def forward(
-    problem: Problem, steps: Steps, scratch: int, operands: Operands, rates: Tensor, request: Request
-) -> tuple[Tensor, Kept]:
-    """Each token's Sums over this rank's rows. Those of an ignored token mean nothing."""
-    tokens = len(operands.hidden)
-    sums, kept = statistics.of_nothing(tokens, problem.device), new_kept(operands.hidden, request)
+    problem: Problem, steps: Steps, scratch: int, operands: Operands, temperatures: Tensor, request: Request
+) -> list[Tensor]:
+    """Each token's Sums over this rank's rows, what is Kept, and the outputs as if there were no other rank."""
+    hidden, targets, tokens = operands.hidden, operands.targets, operands.targets.numel()
+    packing, kept = steps.tokens.pack(targets, temperatures, request, True), new_kept(hidden, request)
     if tokens and request.columns:
         (head, low), blocks = _head(operands, request), blocking.forward_blocks(problem, tokens, scratch)
-        packing = _pack(operands, low, rates, request.ignore_index)
-        room = _new_block(packing, blocks[0].stop)
+        sums, source = statistics.new_sums(hidden), _source(packing, hidden, low, blocks[0].stop)
         for rows in blocks:
             own = _kept_part(kept, rows, slice(0, request.columns)) if request.keeps else None
-            sums.index_copy_(0, packing.order[rows], steps.sums(_block(packing, rows, room), head, request, own))
-    return sums, kept
+            steps.sums(_block(steps, source, rows), head, request, own, sums)
+    else:
+        sums = statistics.of_nothing(tokens, problem.device)
+    return [sums, *kept, *steps.tokens.outputs(sums, targets, temperatures, request)]
 
 
 class _Backward(NamedTuple):
@@ -100,13 +112,13 @@ class _Backward(NamedTuple):
     request: Request
     head: Chunk
     gain: Tensor | None  # undoes the lift on the slopes
-    packing: Packing
+    source: _Source
     kept: Kept
     chunks: list[slice]
-    # For one block: its tokens, a chunk of its logits' gradient, and FP32 sums for each product that goes to tokens.
-    room: Block
+    # For one block: a chunk of its logits' gradient, and FP32 sums for each product that goes to tokens.
     buffer: Tensor
     totals: list[Tensor]
+    spare: Tensor
 
 
 class _Sweep(NamedTuple):
@@ -118,11 +130,13 @@ class _Sweep(NamedTuple):
 
 def _add_block(work: _Backward, sweep: _Sweep, rows: slice, columns: slice, outs: Sequence[Tensor]) -> None:
     steps, request, chunk = work.steps, work.request, _chunk(work.head, columns)
-    block = sweep.only_block or _block(work.packing, rows, work.room)
+    block = sweep.only_block or _block(steps, work.source, rows)
     gradient = work.buffer[: len(block.hidden), : blocking.whole_lines(len(chunk.weight))]
     steps.gradient(block, chunk, request, _kept_part(work.kept, rows, columns) if request.keeps else None, gradient)
     for factor, total in sweep.to_tokens if rows == sweep.blocks[0] else ():
-        steps.add_to_tokens(gradient, (work.head.weight if factor is None else factor)[columns], total, block.live)
+        steps.add_to_tokens(
+            gradient, chunk.weight if factor is None else factor[columns], total, block.live, work.spare
+        )
     for (factor, _), out in zip(sweep.to_classes, outs, strict=True):
         own = block.hidden if factor is None else factor[rows]
         steps.add_to_classes(gradient, own, out, block.live, work.gain, out.dtype == torch.float32)
@@ -144,13 +158,13 @@ def _sweep(work: _Backward, blocks: Sequence[slice], to_tokens: Sequence[Rider],
     """Make the logits' gradient of `blocks`, a chunk at a time. `to_tokens` get that of the first block alone."""
     height = blocks[0].stop - blocks[0].start
     totals = [Rider(factor, total[:height].zero_()) for (factor, _), total in zip(to_tokens, work.totals, strict=True)]
-    only_block = _block(work.packing, blocks[0], work.room) if len(blocks) == 1 else None
+    only_block = _block(work.steps, work.source, blocks[0]) if len(blocks) == 1 else None
     for columns in work.chunks:
         _add_chunk(work, _Sweep(blocks, only_block, totals, to_classes), columns)
+    order, room = work.source.packing.order[blocks[0]], work.source.rooms[0]
+    assert room is not None
     for (_, out), (_, total) in zip(to_tokens, totals, strict=True):
-        total = total if work.gain is None else total.mul_(work.gain)
-        rounded = total if out.dtype == total.dtype else work.room.hidden[:height].copy_(total)
-        out.index_copy_(0, work.packing.order[blocks[0]], rounded)
+        work.steps.tokens.scatter(total, order, work.gain, out, room[:height])
 
 
 @contextlib.contextmanager
@@ -168,14 +182,13 @@ def _writing(main_grad: MainGrad | None) -> Iterator[None]:
         raise
 
 
-def _lifted(slopes: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """One power of two for the whole call: the weight's gradient sums over tokens, so they must share it."""
-    if dtype == torch.bfloat16 or not len(slopes):
-        return slopes, None
+def _lift(slopes: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """Return what undoes it. One power of two serves the whole call, as the weight's gradient sums over tokens."""
+    if dtype == torch.bfloat16:
+        return None
     lift = lift_for_fp16(slopes[:, _FACTORS].abs().sum(1).nan_to_num(0, 0, 0), 0)
-    slopes = slopes.clone()
     slopes[:, _FACTORS] *= lift
-    return slopes, 1 / lift
+    return 1 / lift
 
 
 def new_gradients(operands: Operands, wanted: Wanted) -> list[Tensor]:
@@ -192,22 +205,23 @@ def backward(
     steps: Steps,
     scratch: int,
     operands: Operands,
-    slopes: Tensor,
-    kept: Kept,
+    saved: Saved,
+    upstream: list[Tensor],
     spends_kept: bool,
     main_grad: MainGrad | None,
     wanted: Wanted,
     request: Request,
 ) -> list[Tensor]:
     """The wanted gradients. That of the weight is added to `main_grad` in its place, if there is one."""
-    hidden, weight, _, low, up, _ = operands
+    (hidden, weight, _, low, up, targets), kept = operands, Kept(saved.exponentials, saved.tops)
     tokens, dtype, device = len(hidden), hidden.dtype, hidden.device
     found = grad_hidden, grad_weight, grad_bias, grad_low, grad_up = new_gradients(operands, wanted)
     if not (tokens and request.columns):
         with _writing(main_grad):
             return [gradient.zero_() for gradient in found]
-    (head, low_terms), (slopes, gain) = _head(operands, request), _lifted(slopes, dtype)
-    packing = _pack(operands, low_terms, slopes, request.ignore_index)
+    packing = steps.tokens.pack(targets, saved.temperatures, request, False)
+    packing = packing._replace(table=steps.tokens.slopes(saved.sums, saved.temperatures, upstream, packing, request))
+    (head, low_terms), gain = _head(operands, request), _lift(packing.table, dtype)
 
     def new_sums(rows: int, factor: Tensor) -> Tensor:
         return torch.zeros(rows, factor.shape[1], dtype=torch.float32, device=device)
@@ -221,7 +235,8 @@ def backward(
         factor, up_lift = lora.narrowed(up[: request.columns], dtype)
         to_tokens["low"] = Rider(factor, new_sums(tokens, factor))
     if wanted.up and low is not None:
-        factor, low_lift = lora.narrowed(low.index_select(0, packing.sources), dtype)
+        steps.tokens.gather(low, packing.order, packing.live, packed := low.new_empty(low.shape))
+        factor, low_lift = lora.narrowed(packed, dtype)
         to_classes["up"] = Rider(factor, new_sums(len(weight), factor))
     if wanted.weight or main_grad is not None:
         to_classes["weight"] = Rider(None, grad_weight if main_grad is None else main_grad.buffer)
@@ -234,8 +249,9 @@ def backward(
     chunks = [slice(0, request.columns)] if in_place else chunks
     tokenwise, classwise, height = list(to_tokens.values()), list(to_classes.values()), blocks[0].stop
     buffer = kept.exponentials if in_place else hidden.new_empty(height, blocking.whole_lines(chunks[0].stop))
-    totals = [slopes.new_empty(height, rider.out.shape[1]) for rider in tokenwise]
-    work = _Backward(steps, request, head, gain, packing, kept, chunks, _new_block(packing, height), buffer, totals)
+    totals = [packing.table.new_empty(height, rider.out.shape[1]) for rider in tokenwise]
+    source, spare = _source(packing, hidden, low_terms, height), packing.table.new_empty(steps.spare * bool(tokenwise))
+    work = _Backward(steps, request, head, gain, source, kept, chunks, buffer, totals, spare)
     if in_place:  # should the pass be interrupted, autograd then refuses to run it again
         torch.autograd.graph.increment_version(buffer)
     with _writing(main_grad):

@@ -54,7 +54,8 @@ def fetch(
         copy_in(operands[0], [row, k] if TILE.a_along_k else [k, row], arrived, rings[0].index(slot))
         copy_in(operands[1], [column, k] if TILE.b_along_k else [k, column], arrived, rings[1].index(slot))
         if TILE.edge:
-            copy_in(operands[2], [column + TILE.columns, k], arrived, rings[2].index(slot))
+            beside = column + TILE.columns
+            copy_in(operands[2], [beside, k] if TILE.b_along_k else [k, beside], arrived, rings[2].index(slot))
         slot, phase = advance(slot, phase, TILE.stages)
     return slot, phase
 
@@ -81,7 +82,8 @@ def product(
         # This step's instructions stay in flight while the step before finishes and hands its slot back.
         running = hopper.warpgroup_mma(left, right, main, is_async=True)
         if TILE.edge:
-            beside = hopper.warpgroup_mma(left, rings[2].index(slot).permute((1, 0)), edge, is_async=True)
+            rim = rings[2].index(slot).permute((1, 0)) if TILE.b_along_k else rings[2].index(slot)
+            beside = hopper.warpgroup_mma(left, rim, edge, is_async=True)
             main, edge = hopper.warpgroup_mma_wait(2, deps=(running, beside))
         else:
             main = hopper.warpgroup_mma_wait(1, deps=(running,))

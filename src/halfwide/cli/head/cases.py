@@ -84,6 +84,7 @@ GPU_CASES = (
     logprobs(8, 151936, 256, outputs=ENTROPY, frozen=("hidden", "weight"), batch_invariant=True),
     cross_entropy(9000, 2056, 264, _FP16, upstream=2.0**-4, main_grad=True),
     logprobs(520, 4104, 4096),
+    logprobs(8, 50257, 576, recompute=False),  # three tiles, each in many parts
     logprobs(1100, 9001, 515, offset=300.0),
 )
 

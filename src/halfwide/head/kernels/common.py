@@ -48,18 +48,18 @@ def write_sums(
     rate: tl.tensor,
     target: tl.tensor,
     partial: tl.tensor,
-    sums: tl.tensor,
+    chosen: tl.tensor,
     tops: tl.tensor,
     FORM: tl.constexpr,
 ) -> tl.tensor:
-    """Write the tile's sums to `partial`, and a target's logit to `sums`. Return the exponentials, for keeping.
+    """Write the tile's sums to `partial`, and a target's logit to `chosen`. Return the exponentials, for keeping.
 
     `columns` count from `column`. `partial` is [tokens, tiles, FORM.fields], and holds only what is asked for.
     """
     WIDTH: tl.constexpr = logits.shape[1]
     alive, token = rows < live, rows.to(tl.int64)
     is_target = columns[None, :] == tl.where(alive & (target < classes), target - column, -1)[:, None]
-    tl.store((sums + token * SUMS + (SUMS - 1))[:, None] + 0 * columns[None, :], logits, is_target)
+    tl.store(chosen + rows[:, None] + 0 * columns[None, :], logits, is_target)
     if column + WIDTH > classes:
         logits = tl.where(columns[None, :] < classes - column, logits, MASKED)
     top = tl.maximum(tl.max(logits, 1), NO_TOP)

@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from halfwide.head.kernels.common import gradient_tile, load_slopes, logits_of, whole_lines, write_sums
+from halfwide.head.kernels.parts import cut
 from halfwide.kernels.ring import buffers_for, fetch, new_barriers, product, zeros
 from halfwide.kernels.staging import prefetch, write
 from halfwide.kernels.tiles import tile_position
@@ -16,11 +17,11 @@ from halfwide.kernels.tiles import tile_position
 @gluon.jit
 def _corner(tile: gl.tensor, grid: gl.tuple, TILE: gl.constexpr) -> gl.tuple:
     tile_m, tile_n = tile_position(tile, grid[0], grid[1], TILE.band)
-    return tile_m * TILE.rows, tile_n * TILE.columns
+    return tile_m * TILE.rows, tile_n * (TILE.columns + TILE.edge)
 
 
 @gluon.jit
-def _fetch(
+def _fetch_factors(
     operands: gl.tuple,
     adapter: gl.tuple,
     pipe: gl.tuple,
@@ -35,11 +36,6 @@ def _fetch(
         slot, phase = fetch(operands, pipe[0], pipe[1], slot, phase, corner, (0, K), TILE)
         if RANK:
             slot, phase = fetch(adapter, pipe[0], pipe[1], slot, phase, corner, (0, RANK), TILE)
-
-
-@gluon.jit
-def _new_pipe(a: gl.tensor, b: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
-    return (buffers_for(a, STAGES), buffers_for(b, STAGES)), new_barriers(STAGES)
 
 
 @gluon.jit
@@ -97,7 +93,7 @@ def logit_tiles(
     table: gl.tensor,
     live: gl.tensor,
     partial: gl.tensor,
-    sums: gl.tensor,
+    chosen: gl.tensor,
     tops: gl.tensor,
     scale: gl.tensor,
     softcap: gl.tensor,
@@ -113,10 +109,9 @@ def logit_tiles(
     count = gl.load(live)
     covered = gl.minimum(whole_lines(count), tokens) if FORM.backward else count
     grid = gl.cdiv(covered, TILE.rows), gl.cdiv(classes, TILE.columns)
-    pipe, outlet = (
-        _new_pipe(hidden, weight, gl.constexpr(TILE.stages)),
-        (out, buffers_for(out, gl.constexpr(TILE.buffers))),
-    )
+    STAGES: gl.constexpr = TILE.stages
+    pipe = (buffers_for(hidden, STAGES), buffers_for(weight, STAGES)), new_barriers(STAGES)
+    outlet = out, buffers_for(out, gl.constexpr(TILE.buffers))
     depth = gl.cdiv(K, TILE.depth) * TILE.depth + RANK
     gl.warp_specialize(
         [
@@ -128,13 +123,13 @@ def logit_tiles(
                     grid,
                     depth,
                     (bias, targets, table),
-                    (partial, sums, tops),
+                    (partial, chosen, tops),
                     (count, classes, first, scale, softcap),
                     FORM,
                     TILE,
                 ),
             ),
-            (_fetch, ((hidden, weight), (low, up), pipe, grid, K, RANK, TILE)),
+            (_fetch_factors, ((hidden, weight), (low, up), pipe, grid, K, RANK, TILE)),
         ],
         [1],
         [24],
@@ -142,19 +137,63 @@ def logit_tiles(
 
 
 @gluon.jit
+def _work_item(item: gl.tensor, work: gl.tuple, TILE: gl.constexpr) -> gl.tuple:
+    """An item's corner, its range of K, and its slot. Whole tiles come first, and their slots are negative."""
+    tiles_m, tiles_n, K, cut_tiles, parts, _ = work
+    whole = tiles_m * tiles_n - cut_tiles
+    tile, first, last, slot = item, gl.to_tensor(0), K, item - whole
+    if slot >= 0:
+        part, steps = slot // cut_tiles, gl.cdiv(K, TILE.depth)
+        tile, each, longer = whole + slot % cut_tiles, steps // parts, steps % parts
+        first = (part * each + gl.minimum(part, longer)) * TILE.depth
+        last = gl.minimum(first + (each + (part < longer).to(gl.int32)) * TILE.depth, K)
+    row, column = _corner(tile, work, TILE)
+    return row, column, first, last, slot
+
+
+@gluon.jit
+def _fetch_items(operands: gl.tuple, pipe: gl.tuple, work: gl.tuple, TILE: gl.constexpr) -> None:
+    slot, phase = gl.to_tensor(0), gl.to_tensor(1)
+    for item in range(gl.program_id(0), work[5], gl.num_programs(0)):
+        row, column, first, last, _ = _work_item(item, work, TILE)
+        slot, phase = fetch(operands, pipe[0], pipe[1], slot, phase, (row, column), (first, last), TILE)
+
+
+@gluon.jit
+def _write_tile(
+    total: gl.tensor, edge: gl.tensor, outlet: gl.tuple, turn: gl.tensor, corner: gl.tuple, TILE: gl.constexpr
+) -> gl.tensor:
+    turn = write(total, (), outlet, turn, corner, TILE)
+    if TILE.edge:
+        turn = write(edge, (), outlet, turn, (corner[0], corner[1] + TILE.columns), TILE)
+    return turn
+
+
+@gluon.jit
 def _multiply(
-    pipe: gl.tuple, outlet: gl.tuple, grid: gl.tuple, K: gl.tensor, gain: gl.tensor, old: gl.tuple, TILE: gl.constexpr
+    pipe: gl.tuple,
+    outlets: gl.tuple,
+    work: gl.tuple,
+    gain: gl.tensor,
+    old: gl.tuple,
+    TILE: gl.constexpr,
+    PART: gl.constexpr,
 ) -> None:
+    out, slots, staging = outlets
     slot, phase, turn = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
-    for tile in range(gl.program_id(0), grid[0] * grid[1], gl.num_programs(0)):
-        corner, total = _corner(tile, grid, TILE), zeros(TILE.rows, TILE.columns)
-        if K > 0:
-            total, _, slot, phase = product(pipe[0], pipe[1], slot, phase, K, TILE)
+    for item in range(gl.program_id(0), work[5], gl.num_programs(0)):
+        row, column, first, last, place = _work_item(item, work, TILE)
+        total, edge = zeros(TILE.rows, TILE.columns), zeros(TILE.rows, TILE.edge or 16)
+        if last > first:
+            total, edge, slot, phase = product(pipe[0], pipe[1], slot, phase, last - first, TILE)
         if gain is not None:
-            total *= gl.load(gain)
-        if TILE.add_in_l2:
-            prefetch(old[0], corner[0], corner[1], old[1], old[2], old[3], TILE)
-        turn = write(total, (), outlet, turn, corner, TILE)
+            total, edge = total * gl.load(gain), edge * gl.load(gain)
+        if TILE.a_along_k and place >= 0:
+            turn = _write_tile(total, edge, (slots, staging), turn, (place * TILE.rows, gl.to_tensor(0)), PART)
+        else:
+            if TILE.add_in_l2:
+                prefetch(old[0], row, column, old[1], old[2], old[3], TILE)
+            turn = _write_tile(total, edge, (out, staging), turn, (row, column), TILE)
     tma.store_wait(0)
 
 
@@ -162,7 +201,9 @@ def _multiply(
 def gradient_product(
     gradient: gl.tensor,
     b: gl.tensor,
+    b_edge: gl.tensor,
     out: gl.tensor,
+    slots: gl.tensor,
     start: gl.tensor,
     live: gl.tensor,
     gain: gl.tensor,
@@ -170,19 +211,27 @@ def gradient_product(
     N: gl.tensor,
     row_stride: gl.tensor,
     TILE: gl.constexpr,
+    PART: gl.constexpr,
 ) -> None:
-    """As `portable.gradient_product`. The first three arguments are descriptors, and `start` points into `out`."""
+    """As `portable.gradient_product`, but that on the way to the tokens `parts.add_parts` must follow.
+
+    The first five arguments are descriptors, and `start` points into `out`. PART is TILE for writing to a slot.
+    """
     count = gl.load(live)
     M, K = (count, classes) if TILE.a_along_k else (classes, count)
-    grid = gl.cdiv(M, TILE.rows), gl.cdiv(N, TILE.columns)
-    pipe, outlet = (
-        _new_pipe(gradient, b, gl.constexpr(TILE.stages)),
-        (out, buffers_for(out, gl.constexpr(TILE.buffers))),
-    )
+    tiles_m, tiles_n = gl.cdiv(M, TILE.rows), gl.cdiv(N, TILE.columns + TILE.edge)
+    cut_tiles, parts = gl.to_tensor(0), gl.to_tensor(1)
+    if TILE.a_along_k:
+        cut_tiles, parts = cut(tiles_m * tiles_n, gl.cdiv(K, TILE.depth), gl.num_programs(0))
+    work = tiles_m, tiles_n, K, cut_tiles, parts, tiles_m * tiles_n + cut_tiles * (parts - 1)
+    operands = (gradient, b, b_edge) if TILE.edge else (gradient, b)
+    STAGES: gl.constexpr = TILE.stages
+    pipe = [buffers_for(operand, STAGES) for operand in operands], new_barriers(STAGES)
+    outlets = out, slots, buffers_for(out, gl.constexpr(TILE.buffers))
     gl.warp_specialize(
         [
-            (_multiply, (pipe, outlet, grid, K, gain, (start, M, N, row_stride), TILE)),
-            (_fetch, ((gradient, b), (), pipe, grid, K, 0, TILE)),
+            (_multiply, (pipe, outlets, work, gain, (start, M, N, row_stride), TILE, PART)),
+            (_fetch_items, (operands, pipe, work, TILE)),
         ],
         [1],
         [24],

@@ -10,6 +10,7 @@ import triton.language as tl
 from halfwide.head.kernels.common import (
     LEAST_EXPONENT,
     LINE,
+    MASKED,
     NO_TOP,
     SUMS,
     gradient_tile,
@@ -56,7 +57,7 @@ def logit_tiles(
     table: tl.tensor,
     live: tl.tensor,
     partial: tl.tensor,
-    sums: tl.tensor,
+    chosen: tl.tensor,
     tops: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
@@ -100,56 +101,58 @@ def logit_tiles(
             rate = tl.load(table + rows, rows < live, other=1.0)
             column = tile_n * LINE
             result = write_sums(
-                logits, rows, tl.arange(0, LINE), column, live, classes, rate, target, partial, sums, tops, FORM
+                logits, rows, tl.arange(0, LINE), column, live, classes, rate, target, partial, chosen, tops, FORM
             )
         if FORM.backward or FORM.keeps:
             cells = out + far_rows[:, None] * rounded(pitch, LINE) + columns[None, :]
             tl.store(cells, result.to(out.dtype.element_ty), rows[:, None] < covered)
 
 
-@triton.jit(do_not_specialize=["classes"])
+@triton.jit(do_not_specialize=["classes", "first"])
 def join_tiles(
     partial: tl.tensor,
+    chosen: tl.tensor,
+    order: tl.tensor,
+    targets: tl.tensor,
     rates: tl.tensor,
     live: tl.tensor,
     sums: tl.tensor,
     classes: tl.tensor,
+    first: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
-    """Join one token's sums over its tiles of WIDTH classes. No batch can change the order."""
-    token = tl.program_id(0).to(tl.int64)
-    if token < tl.load(live):
-        tiles, lanes, rate = tl.cdiv(classes, WIDTH), tl.arange(0, BLOCK), tl.load(rates + token)
-        partial += token * tiles * FORM.fields
-        tops = tl.full((BLOCK,), NO_TOP, tl.float32)
-        for done in range(0, tiles, BLOCK):
-            tops = tl.maximum(tops, tl.load(partial + (done + lanes) * FORM.fields, done + lanes < tiles, other=NO_TOP))
-        top = tl.max(tops, 0)
-        total, weighted, exponents, squares = (
-            tl.zeros_like(tops),
-            tl.zeros_like(tops),
-            tl.zeros_like(tops),
-            tl.zeros_like(tops),
-        )
-        for done in range(0, tiles, BLOCK):
-            fields, inside = partial + (done + lanes) * FORM.fields, done + lanes < tiles
-            shift = tl.where(inside, (tl.load(fields, inside, other=0.0) - top) * rate, 0.0)
-            factor, own = tl.exp2(shift), widened(tl.load(fields + 1, inside, other=0.0))
-            total += factor * own
-            if FORM.entropy:
-                weighted += factor * (
-                    widened(tl.load(fields + 2, inside, other=0.0)) + own * tl.maximum(shift, LEAST_EXPONENT)
-                )
-            if FORM.mean_logprob:
-                count = tl.minimum(classes - (done + lanes) * WIDTH, WIDTH).to(tl.float32)
-                exponents += widened(tl.load(fields + 2 + FORM.entropy, inside, other=0.0)) + count * shift
-            if FORM.log_collision:
-                squares += factor * factor * tl.load(fields + FORM.fields - 1, inside, other=0.0)
-        found = top, tl.sum(total, 0), tl.sum(weighted, 0), tl.sum(exponents, 0), tl.sum(squares, 0)
-        for field in tl.static_range(SUMS - 1):
-            tl.store(sums + token * SUMS + field, found[field])
+    """Join one row's sums over its tiles of WIDTH classes, for its token. No batch can change the order."""
+    row = tl.program_id(0).to(tl.int64)
+    alive, rate, target = row < tl.load(live), tl.load(rates + row), tl.load(targets + row) - first
+    tiles, lanes = tl.where(alive, tl.cdiv(classes, WIDTH), 0), tl.arange(0, BLOCK)
+    partial += row * tiles * FORM.fields
+    tops = tl.full((BLOCK,), NO_TOP, tl.float32)
+    for done in range(0, tiles, BLOCK):
+        tops = tl.maximum(tops, tl.load(partial + (done + lanes) * FORM.fields, done + lanes < tiles, other=NO_TOP))
+    top = tl.max(tops, 0)
+    total, weighted = tl.zeros_like(tops), tl.zeros_like(tops)
+    exponents, squares = tl.zeros_like(tops), tl.zeros_like(tops)
+    for done in range(0, tiles, BLOCK):
+        fields, inside = partial + (done + lanes) * FORM.fields, done + lanes < tiles
+        shift = tl.where(inside, (tl.load(fields, inside, other=0.0) - top) * rate, 0.0)
+        factor, own = tl.exp2(shift), widened(tl.load(fields + 1, inside, other=0.0))
+        total += factor * own
+        if FORM.entropy:
+            weighted += factor * (
+                widened(tl.load(fields + 2, inside, other=0.0)) + own * tl.maximum(shift, LEAST_EXPONENT)
+            )
+        if FORM.mean_logprob:
+            count = tl.minimum(classes - (done + lanes) * WIDTH, WIDTH).to(tl.float32)
+            exponents += widened(tl.load(fields + 2 + FORM.entropy, inside, other=0.0)) + count * shift
+        if FORM.log_collision:
+            squares += factor * factor * tl.load(fields + FORM.fields - 1, inside, other=0.0)
+    logit = tl.load(chosen + row, alive & (target >= 0) & (target < classes), other=MASKED)
+    found = top, tl.sum(total, 0), tl.sum(weighted, 0), tl.sum(exponents, 0), tl.sum(squares, 0), logit
+    sums += tl.load(order + row) * SUMS
+    for field in tl.static_range(SUMS):
+        tl.store(sums + field, found[field])
 
 
 @triton.jit(

@@ -68,7 +68,7 @@ def bind_product(
     }
     launch = make_launcher(portable.gradient_product, problem.device, fixed, launch_options(problem.hardware, config))
 
-    def multiply(gradient: Tensor, b: Tensor, out: Tensor, live: Tensor, gain: Tensor | None) -> None:
+    def multiply(gradient: Tensor, b: Tensor, out: Tensor, live: Tensor, gain: Tensor | None, spare: Any) -> None:
         programs = ceil_div(len(out), config.block_m) * ceil_div(out.shape[1], config.block_n)
         launch(programs, gradient, b, out, live, gain, len(out if to_classes else b), gradient.stride(0))
 

@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwide.dispatch.launcher import ceil_div, make_launcher
+from halfwide.dispatch.buffers import make_allocator
+from halfwide.dispatch.launcher import ceil_div
 from halfwide.dispatch.toolchain import probe_triton, refuse_triton
 from halfwide.gemm.problem import Matrix, matrix_of, rounded_rows
 from halfwide.gemm.tiles import Config
-from halfwide.head import configs, statistics
-from halfwide.head.launch import hopper, portable
+from halfwide.head import configs
+from halfwide.head.launch import hopper, portable, tokens
 from halfwide.head.problem import KEPT_LIFT, LINE, Block, Chunk, Kept, Problem, Request, Steps
 
-_THREADS, _JOIN_BLOCK, _RECALL_ROWS = 128, 256, 32  # of the two kernels that multiply nothing
+_JOIN_BLOCK, _RECALL_ROWS = 256, 32
 
 
 @dataclass(frozen=True)
@@ -62,20 +63,15 @@ def _products(problem: Problem) -> Callable[..., None]:
     bound: dict[Hashable, Callable[..., None]] = {}
 
     def multiply(
-        to_classes: bool,
-        gradient: Tensor,
-        b: Tensor,
-        out: Tensor,
-        live: Tensor,
-        gain: Any = None,
-        accumulate: bool = True,
+        gradient: Tensor, b: Tensor, out: Tensor, live: Tensor, gain: Any, accumulate: bool = True, spare: Any = None
     ) -> None:
+        to_classes = spare is None
         kind = _layout(b), _layout(out), to_classes, accumulate
         if (key := (kind, gain is None)) not in bound:
-            config = configs.for_product(problem.hardware, kind[1].rows, *kind[:2])
+            config = configs.for_product(problem.hardware, *kind[:3])
             bind = hopper.bind_product if config.kernel == "hopper" else portable.bind_product
             bound[key] = bind(problem, config, *kind)
-        bound[key](gradient, b, out, live, gain)
+        bound[key](gradient, b, out, live, gain, spare)
 
     return multiply
 
@@ -83,11 +79,9 @@ def _products(problem: Problem) -> Callable[..., None]:
 def build(problem: Problem, config: Config) -> Steps:
     from halfwide.head.kernels.portable import join_tiles, recall_gradient
 
-    form, device, multiply = _form(problem), problem.device, _products(problem)
-    options = {"num_warps": _THREADS // problem.hardware.wave_size, "enable_fp_fusion": False}
-    fixed = {"WIDTH": config.block_n, "BLOCK": _JOIN_BLOCK, "BLOCK_M": _RECALL_ROWS, "FORM": form}
-    join = make_launcher(join_tiles, device, fixed, options)
-    recall = make_launcher(recall_gradient, device, fixed, options)
+    form, multiply, new = _form(problem), _products(problem), make_allocator(problem.device)
+    fixed: dict[str, Any] = {"WIDTH": config.block_n, "BLOCK": _JOIN_BLOCK, "BLOCK_M": _RECALL_ROWS, "FORM": form}
+    join, recall = (tokens.small_launcher(kernel, problem, **fixed) for kernel in (join_tiles, recall_gradient))
 
     @functools.cache
     def bind_logits(rank: int) -> Callable[..., None]:
@@ -96,27 +90,26 @@ def build(problem: Problem, config: Config) -> Steps:
 
     def make_logits(block: Block, chunk: Chunk, request: Request, out: Tensor | None, *results: Tensor | None) -> None:
         operands = block.hidden, chunk.weight, block.low, chunk.up, out, chunk.bias, block.targets, block.table
-        numbers = request.scale, request.softcap, len(block.hidden), len(chunk.weight), chunk.first
+        numbers = request.scale, request.softcap, block.hidden.shape[0], chunk.weight.shape[0], chunk.first
         bind_logits(0 if block.low is None else block.low.shape[1])(*operands, block.live, *results, *numbers)
 
-    def sums(block: Block, chunk: Chunk, request: Request, kept: Kept | None) -> Tensor:
-        tokens, classes = len(block.hidden), len(chunk.weight)
-        found = statistics.of_nothing(tokens, device)
-        partial = torch.empty(
-            tokens, ceil_div(classes, config.block_n), form.fields, dtype=torch.float32, device=device
-        )
-        make_logits(block, chunk, request, kept and kept.exponentials, partial, found, kept and kept.tops)
-        join(tokens, partial, block.table, block.live, found, classes)
-        return found
+    def sums(block: Block, chunk: Chunk, request: Request, kept: Kept | None, out: Tensor) -> None:
+        rows, classes = block.hidden.shape[0], chunk.weight.shape[0]
+        partial = new((rows * ceil_div(classes, config.block_n) * form.fields,), (1,), torch.float32)
+        chosen = new((rows,), (1,), torch.float32)
+        make_logits(block, chunk, request, kept and kept.exponentials, partial, chosen, kept and kept.tops)
+        join(rows, partial, chosen, block.order, block.targets, block.table, block.live, out, classes, chunk.first)
 
     def gradient(block: Block, chunk: Chunk, request: Request, kept: Kept | None, out: Tensor) -> None:
         if kept is None:
             return make_logits(block, chunk, request, out, None, None, None)
-        tokens, classes = len(block.hidden), len(chunk.weight)
-        numbers = request.softcap, tokens, classes, chunk.first, out.stride(0), kept.exponentials.stride(0)
-        programs = ceil_div(tokens, _RECALL_ROWS) * ceil_div(classes, LINE)
+        rows, classes = block.hidden.shape[0], chunk.weight.shape[0]
+        numbers = request.softcap, rows, classes, chunk.first, out.stride(0), kept.exponentials.stride(0)
+        programs = ceil_div(rows, _RECALL_ROWS) * ceil_div(classes, LINE)
         return recall(programs, *kept, out, block.targets, block.table, block.live, *numbers)
 
-    return Steps(
-        sums, gradient, functools.partial(multiply, False), functools.partial(multiply, True), overwrites_kept=True
-    )
+    def add_to_tokens(gradient: Tensor, b: Tensor, out: Tensor, live: Tensor, spare: Tensor) -> None:
+        multiply(gradient, b, out, live, None, spare=spare)
+
+    spare = configs.spare_elements(problem.hardware)
+    return Steps(tokens.build(problem), sums, gradient, add_to_tokens, multiply, overwrites_kept=True, spare=spare)
