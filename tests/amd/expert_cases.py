@@ -17,6 +17,7 @@ from halfwide.cli.grouped.cases import add_wgrad, dgrad, forward, wgrad
 from halfwide.cli.grouped.operands import ExpertCase, Operands, make
 from halfwide.gemm.configs import PRECISE_CHUNK, has_registers
 from halfwide.gemm.tiles import Config, tiles_for
+from halfwide.grouped.configs import InPieces
 from tests.amd.targets import TARGETS, simulate, tensor_accesses
 from tests.support.checks import moved
 from tests.support.experts import check_operands, in_large_storages
@@ -74,7 +75,8 @@ def simulated(case: ExpertCase, operands: Operands, target: str) -> tuple[Config
 def _check(case: ExpertCase, target: str, tile: Config | None = None) -> None:
     config, launches = simulated(case, make(case, "cpu"), target)
     assert tile in (None, config)
-    assert len(launches) <= 1
+    assert isinstance(config, InPieces) == (case in cases.IN_PIECES)
+    assert len(launches) <= (3 if case in cases.IN_PIECES else 1)
     assert not tile or ".vgpr_spill_count: 0\n" in launches[0].assembly
 
 
@@ -98,4 +100,5 @@ def checks_for(target: str) -> dict[str, Callable[[], None]]:
     tiles = {f"experts {case}": functools.partial(_check, case, target, tile) for case, tile in tile_cases(target)}
     large = {f"experts over 2 GiB {case}": functools.partial(_check_large, case, target) for case in LARGE}
     large |= {f"experts far apart {case}": functools.partial(_check_far_apart, case, target) for case in FAR_APART}
-    return large | tiles | {f"experts {case}": functools.partial(_check, case, target) for case in shared_cases(target)}
+    others = cases.IN_PIECES[0], *shared_cases(target)
+    return large | tiles | {f"experts {case}": functools.partial(_check, case, target) for case in others}

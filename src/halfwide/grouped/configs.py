@@ -1,15 +1,28 @@
 """Which kernel and tile the `triton` route uses for a grouped problem."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
 from halfwide.dispatch.launcher import ceil_div
 from halfwide.dispatch.toolchain import has_gluon
 from halfwide.gemm.configs import PRECISE_CHUNK, has_registers
-from halfwide.gemm.problem import DECODE_ROWS
 from halfwide.gemm.tiles import Config, portable, tiles_for
 from halfwide.grouped.problem import Problem
+
+LONG_EXPERT = 8192  # rows, from which a weight gradient's second and third launch may pay
+_SHORTEST_PIECE = 2048
+_WIDE_GRADIENT = Config("hopper", 128, 256, 32, 8, 8)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InPieces(Config):
+    """See `kernels.pieces`."""
+
+    pieces: int
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, in {self.pieces} pieces"
 
 
 def tokens_per_expert(problem: Problem) -> int:
@@ -47,16 +60,27 @@ def _suits_hopper(problem: Problem) -> bool:
 def _hopper(problem: Problem) -> Config:
     if not problem.wgrad:
         # With few rows the time is that of reading the weights, and runs of 256 bytes stream best.
-        few_rows = tokens_per_expert(problem) <= DECODE_ROWS
+        few_rows = tokens_per_expert(problem) <= 128
         return Config("hopper", 64, 128, 128, 4, 4) if few_rows else Config("hopper", 128, 256, 64, 8, 4)
     wide_tiles = problem.experts.count * ceil_div(problem.y.columns, 128) * ceil_div(problem.x.columns, 256)
-    if problem.precise or wide_tiles < problem.hardware.compute_units:
+    adds_in_l2 = problem.accumulate and problem.written.dtype == torch.float32
+    waits_for_memory = adds_in_l2 and tokens_per_expert(problem) <= 128  # small tiles spread their stores more evenly
+    if problem.precise or waits_for_memory or wide_tiles < problem.hardware.compute_units:
         return Config("hopper", 128, 128, 64, 8, 5, chunk=PRECISE_CHUNK if problem.precise else 0)
-    if problem.accumulate and problem.written.dtype == torch.float32:
-        return Config("hopper", 128, 256, 32, 8, 6)  # leaves room to stage half a tile
-    return Config("hopper", 128, 256, 32, 8, 8)
+    return replace(_WIDE_GRADIENT, stages=6) if adds_in_l2 else _WIDE_GRADIENT  # leaves room to stage half a tile
+
+
+def _in_pieces(problem: Problem, config: Config) -> InPieces | None:
+    """Two waves of tiles, if whole experts would fill less than half of one."""
+    tile = _WIDE_GRADIENT if config.kernel == "hopper" and not problem.precise else config
+    tiles = ceil_div(problem.y.columns, tile.block_m) * ceil_div(problem.x.columns, tile.block_n)
+    experts, room = problem.experts.count, 2 * problem.hardware.compute_units // max(tiles, 1)
+    if not tiles or room < 4 * experts or tokens_per_expert(problem) < LONG_EXPERT:
+        return None
+    return InPieces(**vars(tile), pieces=min(room, experts + problem.x.rows // _SHORTEST_PIECE))
 
 
 def configure(problem: Problem) -> Config:
     problem = oriented(problem)
-    return _hopper(problem) if _suits_hopper(problem) else _portable(problem)
+    config = _hopper(problem) if _suits_hopper(problem) else _portable(problem)
+    return (problem.wgrad and _in_pieces(problem, config)) or config

@@ -30,6 +30,11 @@ UNEVEN = 70, 0, 1, 133, 64  # an idle expert, one token, more than a tile, and e
 FEW = 3, 0, 17, 1
 AROUND_A_STEP = 63, 64, 65, 127, 128, 129
 MANY = tuple(expert * 7 % 5 if expert % 12 == 11 or expert > 293 else 0 for expert in range(300))
+# So few tiles for so many rows that the experts are cut into pieces.
+IN_PIECES = (
+    add_wgrad((2100, 0), 24, 40, 8200, storage="reversed"),
+    wgrad((0, 1026), 19, 23, 8200, _FP16, storage="separate", layouts=("columns", "shifted"), given="list"),
+)
 
 # Each has 90 rows to share out.
 BAD_SIZES: tuple[tuple[tuple[int, ...], Any], ...] = (
@@ -112,6 +117,8 @@ CASES = (
     forward(FEW, 24, 2104, fp32=True),
     add_wgrad((2104, 0, 1024, 3), 24, 40, 3140, precise=True, infected=(2,)),
     wgrad((1025, 2047), 19, 23, dtype=_FP16, fp32=True, precise=True, storage="separate"),
+    *IN_PIECES,
+    add_wgrad((8200, 2**31 - 1), 24, 40, 16000, given="strided", layouts=("columns",), infected=(1,), precise=True),
     # Empty sizes.
     *(op((0, 0), *ALIGNED, given=given) for op in (forward, wgrad, add_wgrad) for given in ("list", "int64")),
     wgrad((4, -1), *ALIGNED, 0, fp32=True, storage="reversed"),

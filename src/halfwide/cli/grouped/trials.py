@@ -9,6 +9,7 @@ from torch import Tensor
 
 import halfwide as hw
 from halfwide.cli import judging, output
+from halfwide.cli.gemm.cases import Case, tolerance
 from halfwide.cli.grouped import workloads
 from halfwide.cli.grouped.workloads import Workload
 
@@ -16,7 +17,6 @@ OURS, SEPARATE = "halfwide", "separate views"
 GRAPHED, GROUPED, GROUPED_THEN_ADD = "4 streams, graphed", "torch._grouped_mm", "torch._grouped_mm + add_"
 
 _CHECKED_FEATURES = 256  # at each end of a result, for two experts
-_ERROR_BOUNDS = {torch.float32: 2e-5, torch.bfloat16: 2**-8}
 
 Run = Callable[[], Any]
 
@@ -103,7 +103,9 @@ def _error(layer: Layer, pair: Callable[[int, slice], tuple[Tensor, Tensor, Tens
 def _trial(runs: dict[str, Run], layer: Layer, written: Tensor, error: float, matrix_bytes: float) -> Trial:
     """At the least, a product moves the rows once and `matrix_bytes`."""
     moved, operations = layer.x.nbytes + layer.grad.nbytes + matrix_bytes, 2 * layer.x.numel() * layer.grad.shape[1]
-    return Trial(runs, error, error < _ERROR_BOUNDS[written.dtype], moved, operations)
+    longest_sum = max(layer.counts) if written.dim() == 3 else max(layer.shape[1:])
+    bound = tolerance(Case(0, 0, longest_sum, out_dtype=written.dtype), "triton")
+    return Trial(runs, error, error < bound, moved, operations)
 
 
 def _busy_share(layer: Layer) -> float:

@@ -1,7 +1,9 @@
-"""Finding an expert's rows from the sizes. Every program does so for itself, which saves a launch."""
+"""Finding an expert's rows and its matrix. Every program does so for itself, which saves a launch."""
 
 import triton
 import triton.language as tl
+
+from halfwide.kernels.tiles import rounded
 
 
 @triton.jit
@@ -22,3 +24,26 @@ def row_bounds(
 @triton.jit
 def pick(values: tl.tensor, lanes: tl.tensor, lane: tl.tensor) -> tl.tensor:
     return tl.sum(tl.where(lanes == lane, values, 0), 0)
+
+
+@triton.jit
+def find_matrix(
+    first: tl.tensor,
+    table: tl.tensor,
+    expert: tl.tensor,
+    stride: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """An expert's matrix and its strides. `table` holds each one's address, then its strides if they differ."""
+    if table is None:
+        start = first + expert.to(tl.int64) * rounded(stride, FORM.stride)
+    else:
+        start = tl.load(table + expert).to(first.dtype)
+        if FORM.aligned:
+            start = tl.multiple_of(start, 16)
+    if FORM.mixed:
+        row_stride = tl.load(table + FORM.experts + 2 * expert)
+        column_stride = tl.load(table + FORM.experts + 2 * expert + 1)
+    return start, rounded(row_stride, FORM.row), rounded(column_stride, FORM.column)

@@ -7,6 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from halfwide.grouped.kernels.common import pick
 from halfwide.grouped.kernels.windows import matrix_at, rows_at
 from halfwide.kernels.ring import advance, copy_in
 from halfwide.kernels.tiles import tile_position
@@ -56,10 +57,18 @@ def _fetch(
 
 
 @gluon.jit
-def _count(sizes: gl.tensor, expert: gl.tensor, rows_left: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
-    """An expert's rows, whatever `sizes` holds. The group after the last expert takes all that are left."""
-    asked = gl.load(sizes + expert.to(gl.int64) * TILE.sizes_stride, expert < TILE.experts, other=rows_left)
-    return gl.minimum(gl.maximum(asked, 0), rows_left).to(gl.int32)
+def _asked(sizes: gl.tensor, expert: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
+    """The group after the last expert asks for all rows that are left."""
+    return gl.load(sizes + expert.to(gl.int64) * TILE.sizes_stride, expert < TILE.experts, other=2**31 - 1)
+
+
+@gluon.jit
+def _bounds(asked: gl.tensor, used: gl.tensor, tokens: gl.tensor) -> gl.tuple:
+    """The first rows and the counts of groups that follow `used` rows. Whatever they ask, all lie within `tokens`."""
+    asked = gl.minimum(gl.maximum(asked, 0), tokens).to(gl.int64)
+    ends = used + gl.associative_scan(asked, 0, _add)
+    starts = gl.minimum(ends - asked, tokens).to(gl.int32)
+    return starts, gl.minimum(ends, tokens).to(gl.int32) - starts
 
 
 @gluon.jit
@@ -83,15 +92,22 @@ def feed_products(
     K: gl.tensor,
     TILE: gl.constexpr,
 ) -> None:
-    """All tiles cost the same, so the programs simply take turns."""
+    """All tiles cost the same, so the programs simply take turns. A lane looks after a group, 32 at a time."""
     # Waiting on the phase before a fresh barrier's returns at once: every slot starts out free.
     slot, phase = gl.to_tensor(0), gl.to_tensor(1)
-    tile, start, tiles_n = gl.program_id(0), gl.to_tensor(0), gl.cdiv(N, TILE.columns)
-    for group in range(TILE.experts + 1):
-        count = _count(sizes, group, tokens - start, TILE)
-        tiles_m = gl.cdiv(count, TILE.rows)
-        while tile < tiles_m * tiles_n:
-            tile_m, tile_n = tile_position(tile, tiles_m, tiles_n, TILE.band)
+    tile, used, tiles_n = gl.program_id(0), gl.to_tensor(0), gl.cdiv(N, TILE.columns)
+    lanes = gl.arange(0, 32, _ONE_WARP)
+    asked = _asked(sizes, lanes, TILE)
+    for first in range(0, TILE.experts + 1, 32):
+        starts, counts = _bounds(asked, used, tokens)
+        asked = _asked(sizes, first + 32 + lanes, TILE)
+        ends = gl.associative_scan(gl.cdiv(counts, TILE.rows) * tiles_n, 0, _add)
+        total = gl.max(ends, 0)
+        while tile < total:
+            lane = gl.sum((ends <= tile).to(gl.int32), 0)
+            group, start, count = first + lane, pick(starts, lanes, lane), pick(counts, lanes, lane)
+            own = tile - pick(ends, lanes, lane - 1)
+            tile_m, tile_n = tile_position(own, gl.cdiv(count, TILE.rows), tiles_n, TILE.band)
             row, column = tile_m * TILE.rows, tile_n * TILE.columns
             # The rows past the last group take one step, in which both windows show nothing but zeros.
             is_expert = group < TILE.experts
@@ -104,24 +120,21 @@ def feed_products(
                 weight = matrix_at(offset, column, k) if TILE.b_along_k else matrix_at(offset, k, column)
                 slot, phase = _fetch(operands, (rows_at(start, shown, row, k), weight), pipe, slot, phase, TILE)
             tile += gl.num_programs(0)
-        tile -= tiles_m * tiles_n
-        start += count
+        tile -= total
+        used += gl.sum(counts, 0)
     _finish(pipe, slot, phase)
 
 
 @gluon.jit
 def _census(sizes: gl.tensor, tokens: gl.tensor, mean: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
     """How many experts have work, and how many of them have more rows than `mean`."""
-    busy, heavy, used = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0).to(gl.int64)
+    busy, heavy, used = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     for first in range(0, TILE.experts, 128):
         experts = first + gl.arange(0, 128, gl.BlockedLayout([4], [32], [1], [0]))
-        asked = gl.load(sizes + experts.to(gl.int64) * TILE.sizes_stride, experts < TILE.experts, other=0)
-        asked = gl.minimum(gl.maximum(asked, 0), tokens).to(gl.int64)
-        ends = used + gl.associative_scan(asked, 0, _add)
-        counts = gl.minimum(ends, tokens) - gl.minimum(ends - asked, tokens)
+        counts = _bounds(_asked(sizes, experts, TILE), used, tokens)[1]
         busy += gl.sum(((counts >= TILE.fewest_rows) & (experts < TILE.experts)).to(gl.int32), 0)
-        heavy += gl.sum((counts > mean).to(gl.int32), 0)
-        used += gl.sum(asked, 0)
+        heavy += gl.sum(((counts > mean) & (experts < TILE.experts)).to(gl.int32), 0)
+        used += gl.sum(counts, 0)
     return busy, heavy
 
 
@@ -145,7 +158,7 @@ def _seek(
     while (reached < rank) & (expert < TILE.experts - 1):
         expert += 1
         start += count
-        count = _count(sizes, expert, tokens - start, TILE)
+        count = gl.minimum(gl.maximum(_asked(sizes, expert, TILE), 0), tokens - start).to(gl.int32)
         reached += ((least <= count) & (count <= most)).to(gl.int32)
     return expert, start, count, reached
 

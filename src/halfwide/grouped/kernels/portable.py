@@ -6,31 +6,8 @@ Loads are masked at both ends of an expert's rows, so another expert's NaN is ne
 import triton
 import triton.language as tl
 
-from halfwide.grouped.kernels.common import pick, row_bounds
+from halfwide.grouped.kernels.common import find_matrix, pick, row_bounds
 from halfwide.kernels.tiles import die_order, rounded, store_result, tile_position, tile_product
-
-
-@triton.jit
-def _matrix(
-    first: tl.tensor,
-    table: tl.tensor,
-    expert: tl.tensor,
-    stride: tl.tensor,
-    row_stride: tl.tensor,
-    column_stride: tl.tensor,
-    FORM: tl.constexpr,
-) -> tl.tuple:
-    """An expert's matrix and its strides. `table` holds each one's address, then its strides if they differ."""
-    if table is None:
-        start = first + expert.to(tl.int64) * rounded(stride, FORM.stride)
-    else:
-        start = tl.load(table + expert).to(first.dtype)
-        if FORM.aligned:
-            start = tl.multiple_of(start, 16)
-    if FORM.mixed:
-        row_stride = tl.load(table + FORM.experts + 2 * expert)
-        column_stride = tl.load(table + FORM.experts + 2 * expert + 1)
-    return start, rounded(row_stride, FORM.row), rounded(column_stride, FORM.column)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -80,7 +57,7 @@ def grouped_matmul(
 
         # The rows past the last group take no step of K, and no bias.
         is_expert, expert = group < FORM.experts, tl.minimum(group, FORM.experts - 1)
-        weight, weight_row, weight_step = _matrix(first, table, expert, stride, row_stride, column_stride, FORM)
+        weight, weight_row, weight_step = find_matrix(first, table, expert, stride, row_stride, column_stride, FORM)
         x_row, x_step = rounded(x_row_stride, FORM.x_row), tl.cast(rounded(x_column_stride, FORM.x_column), INDEX)
         weight_step = tl.cast(weight_step, INDEX)
         a = x + start * x_row + (rows * x_row + tl.arange(0, BLOCK_K)[None, :] * x_step)
@@ -141,6 +118,6 @@ def grouped_wgrad(
         a = y + start * y_step + (rows * y_column_stride + tl.arange(0, BLOCK_K)[None, :] * y_step)
         b = x + start * x_step + (tl.arange(0, BLOCK_K)[:, None] * x_step + columns * x_column_stride)
         result = tile_product(a, b, rows_inside, columns_inside, y_step, x_step, 0, count, CHUNK, False, False)
-        out, out_row, out_column = _matrix(first, table, expert, stride, row_stride, column_stride, FORM)
+        out, out_row, out_column = find_matrix(first, table, expert, stride, row_stride, column_stride, FORM)
         cells = out + (rows * out_row + columns * out_column)
         store_result(result, cells, None, rows_inside, columns_inside, 0, 1.0, 1.0 if ACCUMULATE else None, 1.0, None)

@@ -31,17 +31,14 @@ class Form:
     column: int
 
 
-def bind(problem: Problem, config: Config) -> Kernel:
-    import triton.language as tl
-
-    from halfwide.grouped.kernels import portable
-
+def layout_arguments(problem: Problem) -> dict[str, Any]:
+    """A kernel gets those of them that it names."""
     x, y, experts, matrix, bias = problem.x, problem.y, problem.experts, problem.experts.matrix, problem.bias
     strides = (1, 1) if experts.mixed else (matrix.row_stride, matrix.column_stride)
     values = (y.columns, x.columns, x.row_stride, x.column_stride, y.row_stride, experts.stride or 0, *strides)
     divisors = [8 if value % 8 == 0 else 1 for value in values]
     lanes = 1 << experts.count.bit_length()
-    fixed: dict[str, Any] = {
+    return {
         "N": y.columns,
         "K": x.columns,
         "x_row_stride": x.row_stride,
@@ -53,14 +50,24 @@ def bind(problem: Problem, config: Config) -> Kernel:
         "column_stride": strides[1],
         "bias_row_stride": bias.row_stride if bias else 0,
         "bias_column_stride": bias.column_stride if bias else 0,
+        "ACCUMULATE": int(problem.accumulate),
+        "FORM": Form(experts.count, lanes, problem.sizes_stride, matrix.aligned, experts.mixed, *divisors),
+    }
+
+
+def bind(problem: Problem, config: Config) -> Kernel:
+    import triton.language as tl
+
+    from halfwide.grouped.kernels import portable
+
+    x, y, experts, matrix, bias = problem.x, problem.y, problem.experts, problem.experts.matrix, problem.bias
+    fixed = layout_arguments(problem) | {
         "BLOCK_M": config.block_m,
         "BLOCK_N": config.block_n,
         "BLOCK_K": config.block_k,
         "CHUNK": config.chunk,
         "SWAP": config.swap,
         "EVEN_K": x.columns % config.block_k == 0,
-        "ACCUMULATE": int(problem.accumulate),
-        "FORM": Form(experts.count, lanes, problem.sizes_stride, matrix.aligned, experts.mixed, *divisors),
         "INDEX": tl.int64 if experts.mixed else index_type((x, y, matrix, bias or x), config),
         "DIES": problem.hardware.dies,
     }

@@ -6,7 +6,7 @@ from halfwide.dispatch.buffers import upload
 from halfwide.dispatch.toolchain import probe_triton, refuse_triton
 from halfwide.gemm.tiles import Config
 from halfwide.grouped import configs
-from halfwide.grouped.launch import hopper, portable
+from halfwide.grouped.launch import hopper, pieces, portable
 from halfwide.grouped.problem import Launch, Matrices, Problem
 from halfwide.grouped.sizes import Sizes
 
@@ -25,7 +25,8 @@ def probe(problem: Problem) -> str | None:
 
 def build(problem: Problem, config: Config) -> Launch:
     experts, device, oriented = problem.experts, problem.device, configs.oriented(problem)
-    kernel = (hopper if config.kernel == "hopper" else portable).bind(oriented, config)
+    bind = hopper.bind if config.kernel == "hopper" else portable.bind
+    kernel = pieces.bind(oriented, config, bind) if isinstance(config, configs.InPieces) else bind(oriented, config)
     swapped, draws_tickets = oriented is not problem, problem.wgrad and config.kernel == "hopper"
     order = -1 if oriented.transposed else 1
 
