@@ -41,6 +41,11 @@ def _may_split(problem: Problem) -> bool:
     return 0 < ceil_div(problem.k, chunk_length(problem)) * problem.m * problem.n * 4 <= MAX_PARTIAL_BYTES
 
 
+def is_router(problem: Problem) -> bool:
+    """A weight with a few hundred long rows."""
+    return problem.n <= 512 and problem.b.row_stride == 1 and _may_split(problem)
+
+
 def tile_count(problem: Problem, config: Config) -> int:
     return ceil_div(problem.m, config.block_m) * ceil_div(problem.n, config.block_n)
 
@@ -68,7 +73,7 @@ def _hopper_kernel_times(problem: Problem, chunk: int) -> dict[Config, float]:
     """Each config of the Hopper kernel that can take the problem, with its estimated time."""
     if not has_gluon() or problem.out.column_stride != 1:
         return {}
-    # The kernel fetches an edge only from a `b` whose K is dense, as a weight's is.
+    # Most edges are narrower than a line, and so need a `b` whose K is dense, as a weight's is.
     edges = problem.b.column_stride != 1
     return {
         (config := replace(tile, chunk=chunk, split=split)): _hopper_time(problem, config, step_ns)
@@ -80,6 +85,8 @@ def _hopper_kernel_times(problem: Problem, chunk: int) -> dict[Config, float]:
 
 def _hopper_config(problem: Problem, chunk: int) -> Config | None:
     m, n, k = problem.m, problem.n, problem.k
+    if DECODE_ROWS // 2 < m <= 2 * DECODE_ROWS and is_router(problem):
+        return replace(portable(16 if m <= DECODE_ROWS else 32, 64, 128, 4, 4, swap=True), split=True)
     # Up to 32 rows plain loads win: the copy engine is slow on a block that is mostly past the end.
     if m <= DECODE_ROWS // 2:
         if _may_split(problem):

@@ -38,8 +38,11 @@ def prefer(problem: Problem) -> Preference:
     if problem.precise or problem.batch_invariant:
         return Preference(("triton", "widen", "blas"), "our kernels keep precise and batch_invariant on tensor cores")
     if hardware.family not in ("unknown", "turing") and problem.a.vectorized and problem.b.vectorized:
-        if problem.m <= DECODE_ROWS and problem.n >= HEAD_COLUMNS and problem.b.row_stride == 1:
+        few_rows = problem.m <= (2 * DECODE_ROWS if hardware.family == "hopper" else DECODE_ROWS)
+        if few_rows and problem.n >= HEAD_COLUMNS and problem.b.row_stride == 1:
             return Preference(_TRITON, "a head at decode size is bound by memory, and our kernel streams the weight")
+        if few_rows and hardware.family == "hopper" and configs.is_router(problem):
+            return Preference(_TRITON, "a router at decode size is bound by latency, and our kernel splits K finely")
         if hardware.vendor == "nvidia" and problem.n >= HEAD_COLUMNS and not problem.out.vectorized:
             return Preference(_TRITON, "the vendor drops to a slow kernel when the output's rows are not aligned")
         if hardware.family == "hopper" and not blas.is_one_pass(problem):
