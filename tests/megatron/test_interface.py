@@ -3,16 +3,17 @@
 import contextlib
 import functools
 import inspect
-import re
 import sys
 import types
-from pathlib import Path
 
 import pytest
 import torch
 
 from halfwide.integrations import megatron as ours
+from halfwide.integrations.hosts import MEGATRON
 from tests.megatron.moe import EXPERTS, make_config
+from tests.support.hosts import raises_changed
+from tests.support.manual import run_examples
 
 pytestmark = [pytest.mark.megatron, pytest.mark.filterwarnings("ignore:::megatron")]
 
@@ -65,9 +66,7 @@ def test_a_specs_own_activation_is_kept(experts):
 
 
 def test_the_manuals_example_builds_a_spec():
-    page = (Path(__file__).parents[2] / "docs" / "megatron.md").read_text(encoding="utf-8")
-    names = {}
-    exec(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1], names)
+    names = run_examples("docs/megatron.md")
     assert experts_in(names["layer_spec"]).keywords["submodules"].linear_fc1 is ours.ColumnParallelGroupedLinear
 
 
@@ -115,19 +114,27 @@ def test_what_only_transformer_engine_does_is_refused(setting):
 
 
 def test_a_changed_megatron_is_named_with_what_changed(experts, monkeypatch):
-    changed = r"written for megatron-core 0\.19, and in 0\.19\S* "
-    with pytest.raises(RuntimeError, match=changed + "an expert layer is also given stride"):
+    with raises_changed(MEGATRON, "an expert layer is also given stride"):
         build(make_config(), stride=2)
+    with raises_changed(MEGATRON, "forward is also given scales"):
+        build(make_config())(torch.ones(2, 8), [1, 1], scales=None)
     renamed = types.SimpleNamespace(**vars(make_config()))
     del renamed.gradient_accumulation_fusion
-    with pytest.raises(RuntimeError, match=changed + ".* has no gradient_accumulation_fusion"):
+    with raises_changed(MEGATRON, "has no gradient_accumulation_fusion"):
         build(renamed)
     monkeypatch.setattr(experts, "GroupedMLPSubmodules", lambda up, down: None)
-    with pytest.raises(RuntimeError, match=changed + "GroupedMLPSubmodules takes no linear_fc1"):
+    with raises_changed(MEGATRON, "takes no linear_fc1"):
         ours.experts_spec()
     monkeypatch.delattr(experts, "TEGroupedMLP")
-    with pytest.raises(RuntimeError, match=changed + r"there is no megatron\.core\.transformer\.moe\.experts\.TEGroup"):
+    with raises_changed(MEGATRON, r"there is no megatron\.core\.transformer\.moe\.experts\.TEGroup"):
         ours.experts_spec()
-    monkeypatch.setitem(sys.modules, "megatron.core", None)
-    with pytest.raises(ImportError, match="needs megatron-core"):
-        ours.experts_spec()
+
+
+def test_a_ddp_that_no_longer_reads_a_parameters_mark_is_an_error(monkeypatch):
+    name = "megatron.core.distributed.distributed_data_parallel"
+    source = inspect.getsource(sys.modules[name]).replace("allreduce", "reduce_densely")
+    renamed = types.ModuleType(name)
+    renamed.__loader__ = types.SimpleNamespace(get_code=lambda name: compile(source, name, "exec"))
+    monkeypatch.setitem(sys.modules, name, renamed)
+    with raises_changed(MEGATRON, "distributed_data_parallel does not use allreduce"):
+        build(make_config())

@@ -3,16 +3,15 @@
 import concurrent.futures
 import copy
 import inspect
-import re
-import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import pytest
 import torch
 
 import halfwide as hw
+from halfwide.integrations.hosts import FBGEMM, TORCHREC
+from tests.support.hosts import raises_changed
+from tests.support.manual import run_examples
 from tests.support.ranks import joined
 from tests.torchrec import models
 from tests.torchrec.models import CACHED, Setup, Table, batch, build, tables_of, train
@@ -66,10 +65,8 @@ def test_the_sharders_are_torchrecs_and_take_its_arguments(pooled):
 
 
 def test_the_manuals_example_runs(capsys):
-    page = (Path(__file__).parents[2] / "docs" / "torchrec.md").read_text(encoding="utf-8")
-    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     with models.only_halfwide(*models.TRAINING_OPS):
-        exec(example, {})
+        run_examples("docs/torchrec.md")
     assert "batches=1" in capsys.readouterr().out
 
 
@@ -165,7 +162,7 @@ def test_tables_that_torchrec_builds_another_way_are_an_error(kernels, monkeypat
             return kernels.BatchedFusedEmbeddingBag(**arguments)
 
     monkeypatch.setattr(embedding_lookup, "BatchedFusedEmbeddingBag", bypassing)
-    with pytest.raises(RuntimeError, match=r"written for TorchRec 1\.8.*tables \['a'\] were built as fbgemm_gpu"):
+    with raises_changed(TORCHREC, r"tables \['a'\] were built as fbgemm_gpu"):
         build(SETUP)
 
 
@@ -174,14 +171,28 @@ def test_a_name_that_torchrec_no_longer_has_is_an_error(kernels, monkeypatch, na
     sharder = models.sharder(SETUP)
     with monkeypatch.context() as patch:
         patch.delattr(kernels, name)
-        with pytest.raises(RuntimeError, match=f"written for TorchRec 1.8.*there is no .*{name}"):
+        with raises_changed(TORCHREC, f"there is no .*{name}"):
             sharder.shard(models.collection(SETUP), models.table_plan(SETUP), None)
 
 
-def test_without_torchrec_the_error_says_what_to_install():
-    program = "import sys; sys.modules['torchrec'] = None\nfrom halfwide.integrations.torchrec import *"
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "ImportError: halfwide.integrations.torchrec needs torchrec 1.8" in result.stderr
+def test_an_argument_that_only_a_newer_fbgemm_takes_is_an_error(kernels, monkeypatch):
+    monkeypatch.setattr(kernels.SplitTableBatchedEmbeddingBagsCodegen, "__init__", lambda self, **anything: None)
+    with raises_changed(FBGEMM, "constructor has other arguments.*row_alignment"):
+        shard(FUSED.given(row_alignment=4))
+
+
+def test_a_new_argument_to_the_tables_forward_is_an_error():
+    for tables in tables_of(build(SETUP)):
+        with raises_changed(TORCHREC, "forward is also given row_scales"):
+            tables(indices=torch.zeros(1, dtype=torch.long), offsets=torch.arange(2), row_scales=None)
+
+
+def test_a_collection_that_reshards_under_another_name_is_an_error(monkeypatch):
+    from halfwide.integrations.torchrec import sharded
+
+    monkeypatch.delattr(sharded._Bags, "update_shards")
+    with raises_changed(TORCHREC, "has no update_shards"):
+        sharded._minding_caches(sharded._Bags)
 
 
 def test_a_copy_trains_apart_from_its_original():

@@ -1,15 +1,15 @@
 """Each output of the fused head, the settings, and the refusals."""
 
-import sys
-
 import pytest
 import torch
 from peft import LoraConfig
 
 import halfwide as hw
+from halfwide.integrations.hosts import TRL
 from halfwide.integrations.transformers import check_fp32_head, use_fused_loss
 from halfwide.integrations.trl import restore_trl, use_fp32_logprobs
 from tests.support.fp32_head import VOCABULARY, assert_close_as_vectors, gradients, small_model
+from tests.support.hosts import raises_changed
 from tests.trl.trainers import add_reference_head, build
 
 pytestmark = pytest.mark.trl
@@ -131,8 +131,8 @@ def test_heads_that_cannot_be_served_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("target", "value", "message"),
     [
-        ("trl.trainer.utils.add_fused_lm_head", lambda model, top_k: None, "add_fused_lm_head takes"),
-        ("trl.kernels.ChunkedLogProbFunction.forward", lambda ctx, hidden: None, "forward takes"),
+        ("trl.trainer.utils.add_fused_lm_head", lambda model, top_k: None, r"takes \(model, top_k\)"),
+        ("trl.kernels.ChunkedLogProbFunction.forward", lambda ctx, hidden: None, r"takes \(ctx, hidden\)"),
         ("trl.kernels.chunked_logprob.OPTIONAL_OUTPUTS", ("is_top1", "entropy"), "optional outputs"),
         ("trl.trainer.rloo_trainer.add_fused_lm_head", None, "no trl.trainer.rloo_trainer.add_fused_lm_head"),
     ],
@@ -142,15 +142,24 @@ def test_a_changed_trl_is_refused_and_left_alone(target, value, message, monkeyp
 
     stock = sft_trainer.add_fused_lm_head
     monkeypatch.delattr(target) if value is None else monkeypatch.setattr(target, value)
-    with pytest.raises(RuntimeError, match=rf"written for TRL 1\.16.*{message}"):
+    with raises_changed(TRL, message):
         use_fp32_logprobs()
     assert sft_trainer.add_fused_lm_head is stock
 
 
-def test_without_trl(monkeypatch):
-    monkeypatch.setitem(sys.modules, "trl", None)
-    with pytest.raises(ImportError, match="needs TRL"):
-        use_fp32_logprobs()
+def test_a_fused_head_that_goes_around_ours_is_an_error(utils, monkeypatch):
+    def add(model, temperature=1.0, cast_lm_head_to_fp32=False, outputs=()):
+        if temperature == 1.0:
+            model.forward = lambda *args, fused_lm_head=False, **kwargs: None
+
+    monkeypatch.setattr(utils, "add_fused_lm_head", add)
+    use_fp32_logprobs()
+    model = small_model()
+    with raises_changed(TRL, "no forward that takes fused_lm_head"):
+        utils.add_fused_lm_head(model, temperature=2.0)
+    utils.add_fused_lm_head(model)
+    with raises_changed(TRL, "the fused forward does not give"):
+        score(model, torch.full((3, 9), 5))
 
 
 def test_a_colocated_vllm_is_asked_for_an_fp32_head(monkeypatch):

@@ -2,14 +2,18 @@
 
 import gc
 import logging
+import shlex
 import sys
 import weakref
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 import halfwide as hw
+from halfwide.integrations.hosts import VLLM
 from halfwide.integrations.vllm import host, register, warm_up
+from tests.support.manual import blocks, run_examples
 from tests.vllm.scenarios import SCENARIOS, assert_exact, served
 from tests.vllm.support import ENVIRONMENT, load_plugins, make_head, make_processor, states, tensor_parallel
 
@@ -69,6 +73,34 @@ def assert_one_warning(said, *words):
 def test_scenario(scenario, monkeypatch):
     load_plugins(monkeypatch)
     scenario()
+
+
+def test_the_manuals_examples_ask_for_a_head_that_is_served(tmp_path, monkeypatch):
+    """As far as the engine's arguments. The model is a folder of the same name, which holds only a config."""
+    from transformers import Qwen3Config
+    from vllm import EngineArgs, LLMEngine
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    Qwen3Config(architectures=["Qwen3ForCausalLM"], dtype="bfloat16").save_pretrained("Qwen/Qwen3-8B")
+    monkeypatch.setattr(LLMEngine, "from_engine_args", start := Mock(side_effect=InterruptedError))
+    with pytest.raises(InterruptedError):
+        run_examples("docs/vllm.md")
+    given = start.call_args.kwargs["engine_args"]
+
+    (command,) = blocks("docs/vllm.md", "sh")
+    setting, _, _, *arguments = shlex.split(command.content)
+    parsed = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(["--model", *arguments])
+    assert (parsed.model, parsed.hf_overrides) == (given.model, given.hf_overrides)
+
+    head_dtype = given.create_model_config().head_dtype
+    monkeypatch.setenv(*setting.split("="))
+    load_plugins(monkeypatch)
+    (head, weight, _), hidden = make_head(), states(3)
+    with served(head, 3, batch_invariant=True):
+        assert_exact(make_processor(head_dtype)(head, hidden), hidden.double() @ weight.T)
 
 
 def test_loading_twice_wraps_once(layer, stock, said, monkeypatch):
@@ -195,11 +227,12 @@ def test_another_plugins_patch_wins(layer, stock, said, monkeypatch):
 
 
 CHANGES = {
-    "no method _apply_head": lambda patch, layer: patch.delattr(layer, "_apply_head"),
+    "has no _apply_head": lambda patch, layer: patch.delattr(layer, "_apply_head"),
     "takes (self, lm_head, hidden)": lambda patch, layer: patch.setattr(
         layer, "_apply_head", lambda self, lm_head, hidden: None
     ),
-    "does not call _apply_head": lambda patch, layer: patch.setattr(layer, "_get_logits", lambda self: None),
+    "does not use _apply_head": lambda patch, layer: patch.setattr(layer, "_get_logits", lambda self: None),
+    "does not use _get_logits": lambda patch, layer: patch.setattr(layer, "forward", lambda self: None),
     "VLLM_BATCH_INVARIANT": lambda patch, layer: patch.delitem(
         sys.modules["vllm.envs"].environment_variables, "VLLM_BATCH_INVARIANT"
     ),
@@ -216,7 +249,7 @@ def test_a_changed_vllm_gets_a_warning_and_no_patch(words, layer, said, monkeypa
     load_plugins(monkeypatch)
     register()
     assert dict(vars(layer)) == before
-    assert_one_warning(said, f"written for vLLM {host.WRITTEN_FOR}, and in vLLM 0.33.0", words)
+    assert_one_warning(said, "vLLM has changed", words, VLLM.versions())
 
 
 def test_a_renamed_head_dtype_gets_a_warning(layer, stock, said, monkeypatch):

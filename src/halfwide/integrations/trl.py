@@ -5,7 +5,6 @@ module gives it a handle in the weight's place, and takes the place of the kerne
 """
 
 import functools
-import importlib
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,15 +13,15 @@ import torch
 from torch import Tensor
 
 import halfwide as hw
+from halfwide.integrations.hosts import TRL
 from halfwide.integrations.transformers.deferred import Squash
 from halfwide.integrations.transformers.head import use_fp32_head
 from halfwide.integrations.transformers.layers import Head, Outputs, read_head, run_head
-from halfwide.integrations.transformers.shadow import shadowed
+from halfwide.integrations.transformers.shadow import shadowed, wrap_forward
 
 __all__ = ["restore_trl", "use_fp32_logprobs"]
 
-WRITTEN_FOR = "1.16 to 1.20"
-
+_KERNEL = "_ChunkedLogProbFunction"
 _TRAINERS = ("sft", "dpo", "kto", "grpo", "rloo")
 _ADD_TAKES = ("model", "temperature", "cast_lm_head_to_fp32", "outputs")
 _KERNEL_TAKES = (
@@ -51,7 +50,7 @@ class _Handle(torch.nn.Module):
 
     def __init__(self, head: Head, settings: _Settings, device: torch.device) -> None:
         super().__init__()
-        self.head, self.settings, self.device = head, settings, device
+        self.head, self.settings, self.device, self.used = head, settings, device, False
 
     @property
     def weight(self) -> "_Handle":
@@ -60,11 +59,6 @@ class _Handle(torch.nn.Module):
 
 class _NoLayer:
     """Takes the place of the class by which the trainers refuse an adapter on the head."""
-
-
-def _changed(what: str) -> RuntimeError:
-    found = importlib.import_module("trl").__version__
-    return RuntimeError(f"halfwide's log-probs are written for TRL {WRITTEN_FOR}, and in {found} {what}")
 
 
 def _statistics(
@@ -97,6 +91,7 @@ class _Kernel:
                 raise ValueError(f"halfwide scores one target over the whole vocabulary, and takes no {given[0]}")
             squash = Squash.of(weight.head).then(scale, softcap)
             found = _statistics(weight, hidden, targets, temperature, squash, outputs)
+            weight.used = True
             return (*found, None) if lists_of_ids else found
         if _replaced:
             raise RuntimeError(
@@ -112,7 +107,10 @@ def _forward(forward: Callable[..., Any], model: Any, settings: _Settings, /, *a
     head = read_head(model.get_output_embeddings())
     # An offloaded weight is not where it will be used, so the hidden states move only once the head's hooks have run.
     handle = _Handle(head, settings, kwargs["labels" if kwargs.get("labels") is not None else "shift_labels"].device)
-    return shadowed(model, "get_output_embeddings", lambda: handle, lambda: forward(*args, **kwargs))
+    output = shadowed(model, "get_output_embeddings", lambda: handle, lambda: forward(*args, **kwargs))
+    if not handle.used:
+        raise TRL.changed(f"the fused forward does not give get_output_embeddings().weight to {_KERNEL}")
+    return output
 
 
 def _add_head(
@@ -126,14 +124,14 @@ def _add_head(
     if cast_lm_head_to_fp32:
         raise ValueError("use_fp32_logprobs gives FP32 logits from the 16-bit head; set cast_lm_head_to_fp32=False")
     if unknown := set(outputs) - {"log_probs", *_OUTPUTS}:
-        raise _changed(f"a trainer asks for {sorted(unknown)}")
+        raise TRL.changed(f"a trainer asks for {sorted(unknown)}")
     head = read_head(model.get_output_embeddings())
     # Generation runs a LoRA's factors in the vendor's SGEMM, which can't promise invariance.
     use_fp32_head(model, batch_invariant=settings.batch_invariant and head.lora is None)
     stock(model, temperature=temperature, outputs=outputs)
-    forward = model.forward
-    model.forward = functools.partial(_forward, forward, model, settings)
-    model.forward.__wrapped__ = forward  # generate and Trainer read the signature
+    if "fused_lm_head" not in inspect.signature(model.forward, follow_wrapped=False).parameters:
+        raise TRL.changed("add_fused_lm_head gives the model no forward that takes fused_lm_head")
+    wrap_forward(model, _forward, model, settings)
 
 
 def _hash_module(stock: Callable[..., str], module: torch.nn.Module) -> str:
@@ -145,40 +143,30 @@ def _fp32_engine(stock: Callable[..., Any], *args: Any, hf_overrides: Any = None
     return stock(*args, hf_overrides={"head_dtype": "float32", **(hf_overrides or {})}, **kwargs)
 
 
-def _find(module: str, name: str) -> tuple[Any, Any]:
-    try:
-        host = importlib.import_module(f"trl.{module}")
-    except ModuleNotFoundError as error:
-        if not (error.name or "").startswith("trl."):
-            raise
-        raise _changed(f"there is no trl.{module}") from error
-    if not hasattr(host, name):
-        raise _changed(f"there is no trl.{module}.{name}")
-    return host, getattr(host, name)
-
-
-def _check_takes(name: str, function: Any, expected: tuple[str, ...], later: tuple[str, ...] = ()) -> None:
-    if (found := tuple(inspect.signature(function).parameters)) not in (expected, expected + later):
-        raise _changed(f"{name} takes {found}, not {expected}")
+def _hook(path: str, name: str) -> tuple[Any, Any]:
+    """A module of TRL's, and a global of it that is worth replacing because the module's own code still uses it."""
+    module, found = TRL.module(path), TRL.find(path, name)
+    TRL.check_uses(module, name)
+    return module, found
 
 
 def _replacements(settings: _Settings) -> list[tuple[Any, str, Any]]:
-    utils, add = _find("trainer.utils", "add_fused_lm_head")
-    _check_takes("add_fused_lm_head", add, _ADD_TAKES)
+    add = TRL.find("trainer.utils", "add_fused_lm_head")
+    TRL.check_signature(add, _ADD_TAKES)
     add_head = functools.partial(_add_head, add, settings)
-    found: list[tuple[Any, str, Any]] = [(utils, "add_fused_lm_head", add_head)]
+    found: list[tuple[Any, str, Any]] = [(TRL.module("trainer.utils"), "add_fused_lm_head", add_head)]
     for trainer in _TRAINERS:
-        module, _ = _find(f"trainer.{trainer}_trainer", "add_fused_lm_head")
+        module, _ = _hook(f"trainer.{trainer}_trainer", "add_fused_lm_head")
         found.append((module, "add_fused_lm_head", add_head))
         if hasattr(module, "BaseTunerLayer"):  # only with PEFT installed
             found.append((module, "BaseTunerLayer", _NoLayer))
     for trainer in ("dpo", "kto"):
-        module, stock = _find(f"trainer.{trainer}_trainer", "hash_module")
+        module, stock = _hook(f"trainer.{trainer}_trainer", "hash_module")
+        TRL.check_signature(stock, ("module",))
         found.append((module, "hash_module", functools.partial(_hash_module, stock)))
-    generation, has_vllm = _find("generation.vllm_generation", "is_vllm_available")
-    if has_vllm():
-        _, engine = _find("generation.vllm_generation", "LLM")
-        found.append((generation, "LLM", functools.partial(_fp32_engine, engine)))
+    if TRL.find("generation.vllm_generation", "is_vllm_available")():
+        module, engine = _hook("generation.vllm_generation", "LLM")
+        found.append((module, "LLM", functools.partial(_fp32_engine, engine)))
     return found
 
 
@@ -190,21 +178,17 @@ def use_fp32_logprobs(*, batch_invariant: bool = False, recompute: bool = True) 
 
     batch_invariant, recompute: as in `halfwide.logprobs`. batch_invariant covers the head, not the layers below it.
     """
-    try:
-        importlib.import_module("trl")
-    except ImportError as error:
-        raise ImportError(f"halfwide.integrations.trl needs TRL {WRITTEN_FOR}: {error}") from error
     restore_trl()
-    utils, kernel = _find("trainer.utils", "_ChunkedLogProbFunction")
+    utils, kernel = _hook("trainer.utils", _KERNEL)
     kernel = kernel.stock if isinstance(kernel, _Kernel) else kernel
-    _check_takes("ChunkedLogProbFunction.forward", kernel.forward, _KERNEL_TAKES, _LISTS_OF_IDS)
-    _, outputs = _find("kernels.chunked_logprob", "OPTIONAL_OUTPUTS")
+    TRL.check_signature(TRL.read(kernel, "forward"), _KERNEL_TAKES, _KERNEL_TAKES + _LISTS_OF_IDS)
+    outputs = TRL.find("kernels.chunked_logprob", "OPTIONAL_OUTPUTS")
     if tuple(outputs) != tuple(_OUTPUTS):
-        raise _changed(f"the kernel's optional outputs are {outputs}")
+        raise TRL.changed(f"the kernel's optional outputs are {outputs}")
     for module, name, value in _replacements(_Settings(batch_invariant, recompute)):
         _replaced.append((module, name, getattr(module, name)))
         setattr(module, name, value)
-    utils._ChunkedLogProbFunction = _Kernel(kernel)
+    setattr(utils, _KERNEL, _Kernel(kernel))
 
 
 def restore_trl() -> None:

@@ -20,6 +20,7 @@ from halfwide.integrations.fbgemm.enums import (
     WeightDecayMode,
     member_of,
 )
+from halfwide.integrations.hosts import FBGEMM
 
 BOUNDS_VARIABLE = "FBGEMM_TBE_BOUNDS_CHECK_MODE"
 
@@ -83,7 +84,7 @@ def check_optimizer_extras(config: object, state_dtypes: Mapping[str, object] | 
     """Both arguments are accepted as long as they ask for what happens anyway."""
     for name, value in ({} if config is None else vars(config)).items():
         if value:
-            raise NotImplementedError(f"extra_optimizer_config.{name} is not implemented")
+            raise NotImplementedError(f"extra_optimizer_config.{name} is not implemented {FBGEMM.versions()}")
     for name, precision in (state_dtypes or {}).items():
         implemented(SparseType, precision, f"optimizer_state_dtypes[{name!r}]", [SparseType.FP32])
 

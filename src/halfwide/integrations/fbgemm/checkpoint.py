@@ -8,6 +8,7 @@ from torch import Tensor
 
 from halfwide.integrations.fbgemm.enums import EmbeddingLocation
 from halfwide.integrations.fbgemm.layout import PLACES, SUFFIXES, Layout, Placement
+from halfwide.integrations.hosts import FBGEMM
 
 Checkpoint = Mapping[str, Tensor]
 
@@ -52,7 +53,9 @@ def check_keys(saved: Iterable[str], own: Iterable[str], module: str) -> None:
     missing, unexpected = (wanted & required) - given, given - wanted - {*CACHE_KEYS, *STREAMING_KEYS}
     if missing or unexpected:
         keys = f"missing {sorted(missing)}, unexpected {sorted(unexpected)}"
-        raise RuntimeError(f"nothing was loaded into {module}: {keys}; strict=False loads what fits")
+        raise RuntimeError(
+            f"nothing was loaded into {module}: {keys}; strict=False loads what fits {FBGEMM.versions()}"
+        )
 
 
 def check_shapes(saved: Checkpoint, expected: Checkpoint) -> None:

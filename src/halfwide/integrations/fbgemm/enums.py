@@ -5,6 +5,8 @@ from typing import TypeVar
 
 import torch
 
+from halfwide.integrations.hosts import FBGEMM
+
 Member = TypeVar("Member", bound=enum.Enum)
 
 
@@ -130,7 +132,7 @@ def member_of(kind: type[Member], value: object, argument: str) -> Member:
     # The class's name counts too: four of these enums have a member called NONE.
     if isinstance(value, enum.Enum) and type(value).__name__ == kind.__name__:
         if value.name not in kind.__members__:
-            raise NotImplementedError(f"{argument}={kind.__name__}.{value.name} is not implemented")
+            raise NotImplementedError(f"{argument}={kind.__name__}.{value.name} is not implemented {FBGEMM.versions()}")
         return kind[value.name]
     if type(value) is int and issubclass(kind, int) and value in list(kind):
         return kind(value)

@@ -8,23 +8,40 @@ import torch
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.integrations.megatron import host
+from halfwide.integrations.hosts import MEGATRON
 
 Init = Callable[[Tensor], object]
+
+# What Megatron looks for on a layer and its parameters, and where. It has a default for most of these, so under a new
+# name it would reduce or save them as those of a dense layer.
+_HOOKS = {
+    "distributed.distributed_data_parallel": (
+        *("allreduce", "main_grad", "grad_added_to_main_grad", "zero_out_wgrad"),
+        *("skip_backward_post_hook", "register_wgrad_accumulation_and_reduce_hooks"),
+    ),
+    "tensor_parallel.layers": ("tensor_model_parallel", "partition_dim"),
+    "transformer.moe.experts": ("backward_dw", "singleton_local_shards"),
+    "transformer.utils": ("sharded_state_dict",),
+}
+
+
+def _check_hooks() -> None:
+    for path, names in _HOOKS.items():
+        MEGATRON.check_uses(MEGATRON.module(path), *names)
 
 
 def _check_supported(config: Any) -> None:
     for name in ("fp8", "fp4", "quant_recipe", "use_transformer_engine_op_fuser"):
-        if getattr(config, name, None):
-            raise ValueError(f"halfwide's expert layers can't run with {name}={getattr(config, name)!r}")
-    if getattr(config, "expert_gtp_weight_remat_size", 1) > 1:
+        if value := MEGATRON.read(config, name):
+            raise ValueError(f"halfwide's expert layers can't run with {name}={value!r}")
+    if getattr(config, "expert_gtp_weight_remat_size", 1) > 1:  # new in 0.19
         raise ValueError("halfwide's expert layers can't run with expert_gtp_weight_remat_size above 1")
 
 
 def _device(config: Any) -> str | None:
-    if host.read(config, "use_cpu_initialization"):
+    if MEGATRON.read(config, "use_cpu_initialization"):
         return "cpu"
-    return "meta" if host.read(config, "init_model_with_meta_device") else None
+    return "meta" if MEGATRON.read(config, "init_model_with_meta_device") else None
 
 
 def _leave_unset(weight: Tensor) -> None:
@@ -63,52 +80,58 @@ class _ExpertLinear(hw.nn.GroupedLinear):
         **unknown: Any,
     ) -> None:
         if unknown:
-            raise host.changed(f"an expert layer is also given {', '.join(unknown)}")
+            raise MEGATRON.changed(f"an expert layer is also given {', '.join(unknown)}")
         if not is_expert:
             raise ValueError(f"{type(self).__name__} is for experts only, got is_expert=False")
+        _check_hooks()
         _check_supported(config)
         if pg_collection is None:
-            pg_collection = host.find("process_groups_config", "ProcessGroupCollection").use_mpu_process_groups()
+            pg_collection = MEGATRON.find("process_groups_config", "ProcessGroupCollection").use_mpu_process_groups()
         self.config, self._pg_collection = config, pg_collection
-        self._rank, self._size = host.find("utils", "get_pg_rank"), host.find("utils", "get_pg_size")
-        tp_group = host.read(pg_collection, "expt_tp")
+        self._rank, self._size = MEGATRON.find("utils", "get_pg_rank"), MEGATRON.find("utils", "get_pg_size")
+        tp_group = MEGATRON.read(pg_collection, "expt_tp")
 
         init: Init = _leave_unset
-        if host.read(config, "perform_initialization"):
+        if MEGATRON.read(config, "perform_initialization"):
             place = self.partition_dim, self._rank(tp_group), self._size(tp_group)
             init = functools.partial(_init_shard, init_method, *place)
-        device, tracker = _device(config), host.find("tensor_parallel.random", "get_cuda_rng_tracker")
+        device, tracker = _device(config), MEGATRON.find("tensor_parallel.random", "get_cuda_rng_tracker")
         delays = ("delay_wgrad_compute", "overlap_dispatch_backward_with_experts_wgrad")
         super().__init__(
             num_local_experts,
             input_size,
             output_size,
-            sequence_parallel=host.read(config, "sequence_parallel"),
-            fuse_wgrad_accumulation=host.read(config, "gradient_accumulation_fusion"),
+            sequence_parallel=MEGATRON.read(config, "sequence_parallel"),
+            fuse_wgrad_accumulation=MEGATRON.read(config, "gradient_accumulation_fusion"),
             tp_size=self._size(tp_group),
             get_rng_state_tracker=tracker if device != "cpu" and tracker().is_initialized() else None,
-            rng_tracker_name=host.find("tensor_parallel.random", "get_expert_parallel_rng_tracker_name")(),
+            rng_tracker_name=MEGATRON.find("tensor_parallel.random", "get_expert_parallel_rng_tracker_name")(),
             init_method=init,
             bias=bias,
             return_bias=bias and skip_bias_add,
-            params_dtype=host.read(config, "params_dtype"),
+            params_dtype=MEGATRON.read(config, "params_dtype"),
             parallel_mode="row" if self.partition_dim else "column",
             device=device,
             ub_name=tp_comm_buffer_name,
-            delay_wgrad_compute=any(host.read(config, name) for name in delays),
-            single_grouped_weight=getattr(config, "moe_single_grouped_weight", False),
-            single_grouped_bias=getattr(config, "moe_single_grouped_bias", False),
+            delay_wgrad_compute=any(MEGATRON.read(config, name) for name in delays),
+            single_grouped_weight=MEGATRON.read(config, "moe_single_grouped_weight"),
+            single_grouped_bias=MEGATRON.read(config, "moe_single_grouped_bias"),
             name=name,
         )
 
     def parameter_attributes(self, kind: str) -> dict[str, object]:
         """`allreduce` is False where gradients are reduced over the experts' own data-parallel group."""
-        size = functools.partial(host.read, self.config)
+        size = functools.partial(MEGATRON.read, self.config)
         own_tp = size("expert_tensor_parallel_size") != size("tensor_model_parallel_size")
         own_groups = own_tp or size("expert_model_parallel_size") > 1
         return super().parameter_attributes(kind) | {"allreduce": not own_groups}
 
-    def forward(self, x: Tensor, tokens_per_expert: Sequence[int] | Tensor) -> tuple[Tensor, Any]:  # type: ignore[override]
+    def forward(  # type: ignore[override]
+        self, x: Tensor, tokens_per_expert: Sequence[int] | Tensor, *more: Any, **unknown: Any
+    ) -> tuple[Tensor, Any]:
+        if more or unknown:
+            extra = ", ".join(unknown) or "a third argument"
+            raise MEGATRON.changed(f"an expert layer's forward is also given {extra}")
         # No microbatch overwrites: Megatron zeroes its buffers itself, and a layer may be used twice in a step.
         result = super().forward(x, tokens_per_expert)
         return result if isinstance(result, tuple) else (result, None)
@@ -124,8 +147,11 @@ class _ExpertLinear(hw.nn.GroupedLinear):
         self, prefix: str = "", sharded_offsets: Sequence[tuple[int, int, int]] = (), metadata: Any = None
     ) -> dict[str, Any]:
         """Shards under the keys of Megatron's own expert layers, so that either loads the other's checkpoints."""
-        shard = host.find("transformer.utils", "make_sharded_tensors_for_checkpoint", "tp_group", "dp_cp_group")
-        ep_group, tp_group, dp_group = (host.read(self._pg_collection, name) for name in ("ep", "expt_tp", "expt_dp"))
+        shard = MEGATRON.find("transformer.utils", "make_sharded_tensors_for_checkpoint")
+        MEGATRON.check_takes(shard, "tp_group", "dp_cp_group")
+        ep_group, tp_group, dp_group = (
+            MEGATRON.read(self._pg_collection, name) for name in ("ep", "expt_tp", "expt_dp")
+        )
         first, total = self._rank(ep_group) * self.num_gemms, self._size(ep_group) * self.num_gemms
         axes = {"weight": 1} if self.partition_dim else {"weight": 0, "bias": 0}
         tensors = {kind: self._of_each_expert(kind) for kind in (("weight", "bias") if self.use_bias else ("weight",))}

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from typing import Any, TypeVar
 
-from halfwide.integrations.megatron import host
+from halfwide.integrations.hosts import MEGATRON
 from halfwide.integrations.megatron.layers import ColumnParallelGroupedLinear, RowParallelGroupedLinear
 
 Spec = TypeVar("Spec")
@@ -13,13 +13,15 @@ Spec = TypeVar("Spec")
 
 def experts_spec(activation_func: Any = None) -> Any:
     """What `MoESubmodules(experts=...)` takes: Megatron's grouped MLP around halfwide's layers."""
-    mlp = host.find("transformer.moe.experts", "TEGroupedMLP", "submodules")  # needs no TransformerEngine
+    mlp = MEGATRON.find("transformer.moe.experts", "TEGroupedMLP")  # needs no TransformerEngine
+    MEGATRON.check_takes(mlp, "submodules")
     layers = {
         "linear_fc1": ColumnParallelGroupedLinear,
         "linear_fc2": RowParallelGroupedLinear,
         "activation_func": activation_func,
     }
-    submodules = host.find("transformer.moe.experts", "GroupedMLPSubmodules", *layers)
+    submodules = MEGATRON.find("transformer.moe.experts", "GroupedMLPSubmodules")
+    MEGATRON.check_takes(submodules, *layers)
     return functools.partial(mlp, submodules=submodules(**layers))
 
 
@@ -56,7 +58,9 @@ def _replaced(node: Any, moe_submodules: Any) -> Any:
 
 def with_experts(spec: Spec) -> Spec:
     """A copy of the spec of a MoE layer, a transformer layer or a block, with all its routed experts on halfwide."""
-    result: Spec = _replaced(spec, host.find("transformer.moe.moe_layer", "MoESubmodules", "experts"))
+    moe_submodules = MEGATRON.find("transformer.moe.moe_layer", "MoESubmodules")
+    MEGATRON.check_takes(moe_submodules, "experts")
+    result: Spec = _replaced(spec, moe_submodules)
     if result is spec:
         raise ValueError(f"this {type(spec).__name__} holds no MoESubmodules; build the spec with num_experts set")
     return result

@@ -2,12 +2,14 @@
 
 import contextlib
 import contextvars
+import inspect
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from halfwide.integrations import fbgemm
-from halfwide.integrations.torchrec import host, tables
+from halfwide.integrations.hosts import FBGEMM, TORCHREC
+from halfwide.integrations.torchrec import tables
 
 Plan = Mapping[str, Any]  # a ParameterSharding for each table's name
 
@@ -28,10 +30,22 @@ def _located(spec: tuple[Any, ...], compute_kernel: str) -> tuple[Any, ...]:
     return rows, width, location, compute
 
 
-def _split(plan: Plan, *args: Any, **kwargs: Any) -> tables.SplitTables:
-    given = host.arguments(fbgemm.SplitTableBatchedEmbeddingBagsCodegen, args, kwargs)
+def _arguments(name: str, stock: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """What TorchRec passes to one of FBGEMM's constructors, by name. `fused_params` arrive this way too."""
+    try:
+        return dict(inspect.signature(getattr(fbgemm, name)).bind(*args, **kwargs).arguments)
+    except TypeError as error:
+        message = f"halfwide's {name} {error}"
+    try:
+        inspect.signature(stock).bind(*args, **kwargs)
+    except TypeError:
+        raise TypeError(f"{message}; check fused_params {TORCHREC.versions()}") from None
+    raise FBGEMM.changed(f"the tables' constructor has other arguments: {message}")
+
+
+def _split(plan: Plan, given: dict[str, Any]) -> tables.SplitTables:
     if (names := given.get("table_names")) is None or not set(names) <= set(plan):
-        raise host.changed(f"the tables' constructor gets table_names={names}, for a plan of {list(plan)}")
+        raise TORCHREC.changed(f"the tables' constructor gets table_names={names}, for a plan of {list(plan)}")
     specs = zip(given["embedding_specs"], names, strict=True)
     given["embedding_specs"] = [_located(spec, plan[name].compute_kernel) for spec, name in specs]
     try:
@@ -41,8 +55,8 @@ def _split(plan: Plan, *args: Any, **kwargs: Any) -> tables.SplitTables:
         raise
 
 
-def _dense(plan: Plan, *args: Any, **kwargs: Any) -> tables.DenseTables:
-    return tables.DenseTables(**host.arguments(fbgemm.DenseTableBatchedEmbeddingBagsCodegen, args, kwargs))
+def _dense(plan: Plan, given: dict[str, Any]) -> tables.DenseTables:
+    return tables.DenseTables(**given)
 
 
 _BUILDERS = {"SplitTableBatchedEmbeddingBagsCodegen": _split, "DenseTableBatchedEmbeddingBagsCodegen": _dense}
@@ -51,12 +65,13 @@ _BUILDERS = {"SplitTableBatchedEmbeddingBagsCodegen": _split, "DenseTableBatched
 class _Switch:
     """Stands under the name of one of FBGEMM's classes, and acts as that class for all but the threads in `ours`."""
 
-    def __init__(self, stock: type, build: Callable[..., object]) -> None:
-        self.stock, self.build, self.users = stock, build, 0
+    def __init__(self, name: str, stock: type) -> None:
+        self.name, self.stock, self.users = name, stock, 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> object:
-        plan = _plan.get()
-        return self.stock(*args, **kwargs) if plan is None else self.build(plan, *args, **kwargs)
+        if (plan := _plan.get()) is None:
+            return self.stock(*args, **kwargs)
+        return _BUILDERS[self.name](plan, _arguments(self.name, self.stock, args, kwargs))
 
     def __instancecheck__(self, instance: object) -> bool:
         return isinstance(instance, self.stock)
@@ -65,10 +80,10 @@ class _Switch:
 @contextlib.contextmanager
 def _switched(name: str) -> Iterator[None]:
     """Threads share one switch, and the last to leave removes it. The lock is free while one waits for other ranks."""
-    kernels = host.module(tables.KERNELS)
+    kernels = TORCHREC.module(tables.KERNELS)
     with _lock:
-        found = host.find(tables.KERNELS, name)
-        switch = found if isinstance(found, _Switch) else _Switch(found, _BUILDERS[name])
+        found = TORCHREC.find(tables.KERNELS, name)
+        switch = found if isinstance(found, _Switch) else _Switch(name, found)
         switch.users += 1
         setattr(kernels, name, switch)
     try:

@@ -2,17 +2,18 @@
 
 from typing import Any
 
+from halfwide.integrations.hosts import TORCHREC
 from halfwide.integrations.torchrec.building import Plan
 
 COMPUTE_KERNELS = ("dense", "fused", "fused_uvm", "fused_uvm_caching")
 
 
 def check(plan: Plan, env: Any) -> None:
-    replicated = getattr(env, "replica_pg", None) is not None
-    if replicated and getattr(getattr(env, "sharding_strategy", None), "name", None) == "FULLY_SHARDED":
+    replicated = isinstance(env, TORCHREC.find("distributed.types", "ShardingEnv2D"))
+    if replicated and TORCHREC.read(env, "sharding_strategy").name == "FULLY_SHARDED":
         raise NotImplementedError("halfwide does not serve ShardingStrategy.FULLY_SHARDED; use TorchRec's own sharder")
     for table, sharding in plan.items():
-        if sharding.compute_kernel not in COMPUTE_KERNELS:
+        if TORCHREC.read(sharding, "compute_kernel") not in COMPUTE_KERNELS:
             raise NotImplementedError(
                 f"table {table!r}: halfwide does not serve the compute kernel {sharding.compute_kernel!r}; "
                 f"choose one of {COMPUTE_KERNELS}, or give its collection TorchRec's own sharder"

@@ -6,24 +6,27 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import halfwide as hw
-from halfwide.integrations.torchrec import building, host, plans
+from halfwide.integrations.hosts import TORCHREC
+from halfwide.integrations.torchrec import building, plans
 from halfwide.integrations.torchrec.tables import DenseTables, SplitTables
 
-_Bags = host.find("embeddingbag", "ShardedEmbeddingBagCollection", "reset_parameters", "update_shards")
-_Sequences = host.find("embedding", "ShardedEmbeddingCollection", "reset_parameters")
+_Bags = TORCHREC.find("distributed.embeddingbag", "ShardedEmbeddingBagCollection")
+_Sequences = TORCHREC.find("distributed.embedding", "ShardedEmbeddingCollection")
 
 
 def tables_in(sharded: Any) -> list[SplitTables | DenseTables]:
     """This rank's table-batched modules. Any that is not ours means that TorchRec now builds them in another way."""
+    if not (lookups := TORCHREC.read(sharded, "_lookups")):  # a rank without tables has lookups too
+        raise TORCHREC.changed(f"{type(sharded).__name__} has no lookups once it is built")
     found = []
-    for lookup in host.read(sharded, "_lookups"):
+    for lookup in lookups:
         while isinstance(lookup, DistributedDataParallel):
             lookup = lookup.module
-        for kernel in host.read(lookup, "_emb_modules"):
-            tables = host.read(kernel, "emb_module")
+        for kernel in TORCHREC.read(lookup, "_emb_modules"):
+            tables = TORCHREC.read(kernel, "emb_module")
             if not isinstance(tables, SplitTables | DenseTables):
                 names = [table.name for table in kernel.config.embedding_tables]
-                raise host.changed(f"the tables {names} were built as {type(tables).__module__}'s, not halfwide's")
+                raise TORCHREC.changed(f"the tables {names} were built as {type(tables).__module__}'s, not halfwide's")
             found.append(tables)
     return found
 
@@ -34,6 +37,7 @@ def _cached(sharded: Any) -> list[SplitTables]:
 
 def _minding_caches(stock: Any) -> Any:
     """Not a mixin: Python lets an object take only a class whose first base has the layout of its own."""
+    TORCHREC.read(stock, "reset_parameters")
 
     class MindingCaches(stock):  # type: ignore[misc]
         def reset_parameters(self) -> None:
@@ -53,17 +57,24 @@ def _minding_caches(stock: Any) -> Any:
                 tables.flush_for_load()
             super()._load_from_state_dict(*args)
 
+        def update_shards(self, changed_sharding_params: building.Plan, env: Any, *args: Any, **kwargs: Any) -> None:
+            """Resharding builds all the tables anew."""
+            plan = {**TORCHREC.read(self, "module_sharding_plan"), **changed_sharding_params}
+            plans.check(plan, env)
+            with building.ours(plan):
+                super().update_shards(changed_sharding_params, env, *args, **kwargs)
+            tables_in(self)
+
+    # TorchRec reshards only bags so far. Without this method, resharding would quietly bring FBGEMM's tables back.
+    if stock is _Bags or hasattr(stock, "update_shards"):
+        TORCHREC.check_takes(TORCHREC.read(stock, "update_shards"), "changed_sharding_params", "env")
+    else:
+        del MindingCaches.update_shards
     return MindingCaches
 
 
 class ShardedEmbeddingBagCollection(_minding_caches(_Bags)):  # type: ignore[misc]
-    def update_shards(self, changed_sharding_params: building.Plan, env: Any, *args: Any, **kwargs: Any) -> None:
-        """Resharding builds all the tables anew."""
-        plan = {**self.module_sharding_plan, **changed_sharding_params}
-        plans.check(plan, env)
-        with building.ours(plan):
-            super().update_shards(changed_sharding_params, env, *args, **kwargs)
-        tables_in(self)
+    pass
 
 
 class ShardedEmbeddingCollection(_minding_caches(_Sequences)):  # type: ignore[misc]
@@ -73,7 +84,7 @@ class ShardedEmbeddingCollection(_minding_caches(_Sequences)):  # type: ignore[m
 def adopt(sharded: Any, kind: type) -> Any:
     """Give what TorchRec's sharder built our subclass, `kind`. Its constructor's arguments stay TorchRec's business."""
     if type(sharded) not in (_Bags, _Sequences):
-        raise host.changed(f"the sharder returns a {type(sharded).__name__}")
+        raise TORCHREC.changed(f"the sharder returns a {type(sharded).__name__}")
     tables_in(sharded)
     sharded.__class__ = kind
     return sharded

@@ -2,11 +2,22 @@
 
 from typing import Any
 
-from halfwide.integrations.torchrec import building, host, plans, sharded
+from halfwide.integrations.hosts import TORCHREC
+from halfwide.integrations.torchrec import building, plans, sharded
 
-_OVERRIDDEN = "shard", "compute_kernels"
-_BagSharder = host.find("embeddingbag", "EmbeddingBagCollectionSharder", *_OVERRIDDEN)
-_SequenceSharder = host.find("embedding", "EmbeddingCollectionSharder", *_OVERRIDDEN)
+
+def _stock(path: str, name: str) -> Any:
+    sharder = TORCHREC.find(path, name)
+    TORCHREC.check_takes(TORCHREC.read(sharder, "shard"), "module", "params", "env")
+    TORCHREC.check_signature(
+        TORCHREC.read(sharder, "compute_kernels"), ("self", "sharding_type", "compute_device_type")
+    )
+    TORCHREC.read(sharder, "shardable_parameters")
+    return sharder
+
+
+_BagSharder = _stock("distributed.embeddingbag", "EmbeddingBagCollectionSharder")
+_SequenceSharder = _stock("distributed.embedding", "EmbeddingCollectionSharder")
 
 
 class _OnHalfwide:

@@ -8,9 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from halfwide.integrations import fbgemm
-from halfwide.integrations.torchrec import host
+from halfwide.integrations.hosts import TORCHREC
 
-KERNELS = "batched_embedding_kernel"
+KERNELS = "distributed.batched_embedding_kernel"
+_SPLIT_TAKES = frozenset(inspect.signature(fbgemm.SplitTableBatchedEmbeddingBagsCodegen.forward).parameters)
+_DENSE_TAKES = frozenset(inspect.signature(fbgemm.DenseTableBatchedEmbeddingBagsCodegen.forward).parameters)
+
+
+def _check_keywords(given: dict[str, Any], known: frozenset[str]) -> None:
+    if unknown := [name for name in given if name not in known]:
+        raise TORCHREC.changed(f"the tables' forward is also given {', '.join(unknown)}")
 
 
 def _refusal(name: str) -> Callable[..., NoReturn]:
@@ -25,9 +32,9 @@ def _hollow(name: str) -> Any:
 
     To a module that is no instance of it, TorchRec passes no variable batch sizes, and it doesn't average its replicas.
     """
-    stock = host.find(KERNELS, name)
+    stock = TORCHREC.find(KERNELS, name)
     if not isinstance(stock, type) or not issubclass(stock, nn.Module):
-        raise host.changed(f"{KERNELS}.{name} is {stock!r}, and no module class")
+        raise TORCHREC.changed(f"{KERNELS}.{name} is {stock!r}, and no module class")
     methods = [key for key, value in vars(stock).items() if inspect.isfunction(value) and not key.startswith("_")]
     return type(f"Hollow{name}", (stock,), {key: _refusal(key) for key in methods} | {"__init__": nn.Module.__init__})
 
@@ -45,6 +52,7 @@ class SplitTables(fbgemm.SplitTableBatchedEmbeddingBagsCodegen, _HollowSplit):  
         super().__init__(*args, **kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        _check_keywords(kwargs, _SPLIT_TAKES)
         # TorchRec's buffer is FP16 for any 16-bit output. It is still unwritten, and TorchRec goes on with the result.
         buffer, bf16 = kwargs.get("vbe_output"), fbgemm.SparseType.BF16
         if buffer is not None and buffer.dtype == torch.float16 and self.output_dtype == bf16.as_int():
@@ -88,5 +96,9 @@ class SplitTables(fbgemm.SplitTableBatchedEmbeddingBagsCodegen, _HollowSplit):  
 
 
 class DenseTables(fbgemm.DenseTableBatchedEmbeddingBagsCodegen, _HollowDense):  # type: ignore[misc, valid-type]
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        _check_keywords(kwargs, _DENSE_TAKES)
+        return super().forward(*args, **kwargs)
+
     def prefetch(self, *args: Any, **kwargs: Any) -> None:
         """TorchRec calls this wherever it finds it, with the Split class's arguments. There is no cache to fill."""

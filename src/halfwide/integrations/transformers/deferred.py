@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import halfwide as hw
+from halfwide.integrations.hosts import TRANSFORMERS
 from halfwide.integrations.transformers.layers import Head, Outputs, run_head
 
 
@@ -19,7 +20,7 @@ def unsupported(what: str) -> TypeError:
     return TypeError(
         f"halfwide can't reproduce this model's loss without its logits: {what}. "
         "Between the head and the cross-entropy it serves a constant scale and one soft cap; "
-        "for this model use use_fp32_head, which keeps the logits"
+        f"for this model use use_fp32_head, which keeps the logits {TRANSFORMERS.versions()}"
     )
 
 

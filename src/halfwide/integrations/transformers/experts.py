@@ -12,6 +12,8 @@ from halfwide.gemm.api import autocasting
 from halfwide.gemm.main_grad import adding_to, buffer_of, missing_buffer
 from halfwide.gemm.modules import Model
 from halfwide.gemm.problem import HALF_TYPES
+from halfwide.integrations.hosts import TRANSFORMERS
+from halfwide.integrations.transformers.host import add_experts_implementation, method_of
 
 NAME = "halfwide"
 
@@ -114,11 +116,7 @@ def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, to
 
 def register_experts() -> None:
     """Make `experts_implementation="halfwide"` available to every model. Calling it again changes nothing."""
-    try:
-        from transformers.integrations.moe import ExpertsInterface
-    except ImportError as error:
-        raise ImportError("halfwide's experts need transformers 5, with integrations.moe.ExpertsInterface") from error
-    ExpertsInterface.register(NAME, experts_forward)
+    add_experts_implementation(NAME, experts_forward)
 
 
 def use_experts(model: Model, *, fuse_wgrad_accumulation: bool = False) -> Model:
@@ -126,8 +124,8 @@ def use_experts(model: Model, *, fuse_wgrad_accumulation: bool = False) -> Model
 
     fuse_wgrad_accumulation: add each weight's gradient straight to its `main_grad`, and not to `.grad`.
     """
-    if not hasattr(model, "set_experts_implementation"):
-        raise TypeError(f"model must be a transformers or PEFT model, got {type(model).__name__}")
+    choose = method_of(model, "set_experts_implementation")
+    register_experts()
     layers: list[Any] = [layer for layer in model.modules() if {"is_transposed", "has_bias"} <= vars(layer).keys()]
     if not layers:
         raise ValueError(f"{type(model).__name__} has no experts that take an experts_implementation")
@@ -135,9 +133,10 @@ def use_experts(model: Model, *, fuse_wgrad_accumulation: bool = False) -> Model
         dtype = getattr(layer, _first_projection(layer)).dtype
         if dtype not in (torch.float32, *HALF_TYPES):
             raise TypeError(f"the experts' weights must be float16, bfloat16 or float32, got {dtype}")
-    register_experts()
-    host: Any = model
-    host.set_experts_implementation(NAME)
+    try:
+        choose(NAME)
+    except ValueError as error:  # before 5.7 a model takes only the built-in names, whatever is registered
+        raise TRANSFORMERS.changed(f"{type(model).__name__} refuses a registered implementation: {error}") from error
     if any(layer.config._experts_implementation != NAME for layer in layers):
         raise RuntimeError(
             f"{type(model).__name__} can't change all its experts once it is built; call register_experts(), "

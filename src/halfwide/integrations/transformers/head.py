@@ -1,6 +1,5 @@
 """FP32 logits from a 16-bit transformers model."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 import halfwide as hw
 from halfwide.gemm.modules import KEEPS_FP32, Model, adopt, has_plain_weight
 from halfwide.gemm.problem import HALF_TYPES
+from halfwide.integrations.transformers.host import method_of
+from halfwide.integrations.transformers.shadow import without, wrap_forward
 
 _HEAD_NAME = "_halfwide_head_name"  # kept on the head's parent
 _PROMISES = ("precise", "batch_invariant")
@@ -46,16 +47,30 @@ def _wide_forward(forward: Callable[..., Tensor], base: Any, *args: Any, **kwarg
     return logits
 
 
+def narrow_forward(forward: Any) -> Any:
+    """A layer's forward as it was before `use_fp32_head`."""
+    return without(_wide_forward, forward)
+
+
+def unserved_weight(layer: torch.nn.Linear) -> str | None:
+    """What is wrong with a head's weight, if anything is."""
+    weight = layer.weight
+    plain = has_plain_weight(layer) or type(weight).__name__ == "DTensor"  # FSDP2 gathers it before each call
+    if plain and weight.dtype in (torch.float32, *HALF_TYPES):
+        return None
+    return (
+        f"must be float16, bfloat16 or float32, got a {type(weight).__name__} of {weight.dtype}; leave it unquantised"
+    )
+
+
 def _base_layer(head: torch.nn.Module) -> torch.nn.Linear:
     """The layer that holds the head's weight: the head itself, or the largest one inside its wrappers."""
     layers = [layer for layer in head.modules() if isinstance(layer, torch.nn.Linear)]
     if not layers:
         raise TypeError(f"the head must be a torch.nn.Linear or an adapter around one, got {type(head).__name__}")
     base = max(layers, key=lambda layer: layer.in_features * layer.out_features)
-    plain = has_plain_weight(base) or type(base.weight).__name__ == "DTensor"  # FSDP2 gathers it before each call
-    if not plain or base.weight.dtype not in (torch.float32, *HALF_TYPES):
-        kind = f"{type(base.weight).__name__} of {base.weight.dtype}"
-        raise TypeError(f"the head's weight must be float16, bfloat16 or float32, got a {kind}; leave it unquantised")
+    if fault := unserved_weight(base):
+        raise TypeError(f"the head's weight {fault}")
     return base
 
 
@@ -74,10 +89,7 @@ def _make_fp32(head: torch.nn.Module, promises: set[str]) -> None:
         if layer is base or isinstance(layer, hw.nn.LMHead):
             vars(layer).update({name: name in promises for name in _PROMISES})
     if not isinstance(head, hw.nn.LMHead):
-        forward = head.forward
-        if isinstance(forward, functools.partial) and forward.func is _wide_forward:
-            forward = forward.args[0]
-        head.forward = functools.partial(_wide_forward, forward, base)
+        wrap_forward(head, _wide_forward, base)
         vars(head)[KEEPS_FP32] = True
 
 
@@ -91,16 +103,14 @@ def _on_new_child(parent: torch.nn.Module, name: str, child: torch.nn.Module | N
 torch.nn.modules.module.register_module_module_registration_hook(_on_new_child)
 
 
-def _head_of(model: Any) -> torch.nn.Module:
-    if not hasattr(model, "get_output_embeddings"):
-        raise TypeError(f"model must be a transformers or PEFT model, got {type(model).__name__}")
-    head: torch.nn.Module | None = model.get_output_embeddings()
+def head_of(model: Any) -> torch.nn.Module:
+    head: torch.nn.Module | None = method_of(model, "get_output_embeddings")()
     if head is None:
         raise ValueError(f"{type(model).__name__} has no language-model head; load it with AutoModelForCausalLM")
     return head
 
 
-def _places_of(head: torch.nn.Module, model: torch.nn.Module) -> list[tuple[torch.nn.Module, str]]:
+def places_of(head: torch.nn.Module, model: torch.nn.Module) -> list[tuple[torch.nn.Module, str]]:
     places = [(parent, name) for parent in model.modules() for name, child in parent.named_children() if child is head]
     if not places:
         raise ValueError(f"the head that {type(model).__name__}.get_output_embeddings returns is not part of the model")
@@ -112,8 +122,8 @@ def use_fp32_head(model: Model, *, precise: bool = False, batch_invariant: bool 
 
     It holds through later resizing, `device_map` hooks and PEFT adapters. Call it again after loading a checkpoint.
     """
-    head = _head_of(model)
-    places = _places_of(head, model)
+    head = head_of(model)
+    places = places_of(head, model)
     _make_fp32(head, {name for name, asked in zip(_PROMISES, (precise, batch_invariant), strict=True) if asked})
     for parent, name in places:
         vars(parent)[_HEAD_NAME] = name
@@ -122,7 +132,7 @@ def use_fp32_head(model: Model, *, precise: bool = False, batch_invariant: bool 
 
 def check_fp32_head(model: torch.nn.Module) -> None:
     """Run one token through a causal language model, and raise unless its logits came out of an FP32 product."""
-    vocabulary = _base_layer(_head_of(model)).out_features
+    vocabulary = _base_layer(head_of(model)).out_features
     device = next((weight.device for weight in model.parameters() if not weight.is_meta), None)
     with torch.no_grad(), hw.trace() as calls:
         logits = model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=device)).logits

@@ -11,7 +11,8 @@ from torch._compile import _disable_dynamo
 import halfwide as hw
 from halfwide.gemm.api import autocasting
 from halfwide.gemm.problem import HALF_TYPES
-from halfwide.integrations.transformers.head import _wide_forward
+from halfwide.integrations.transformers.head import narrow_forward, unserved_weight
+from halfwide.integrations.transformers.host import check_adapter, forward_name
 from halfwide.integrations.transformers.shadow import shadowed
 
 Outputs = tuple[Tensor | None, ...]
@@ -43,16 +44,6 @@ def _is_linear(layer: Any) -> bool:
     return forward is torch.nn.Linear.forward or forward is hw.nn.LMHead.forward or forward is hw.nn.Linear.forward
 
 
-def _narrow(forward: Any) -> Any:
-    """A forward without the wrapper of `use_fp32_head`."""
-    return forward.args[0] if isinstance(forward, functools.partial) and forward.func is _wide_forward else forward
-
-
-def _forward_name(layer: Any) -> str:
-    """accelerate's hook takes the place of `forward`, and calls the layer's own under another name."""
-    return "_old_forward" if "_hf_hook" in layer.__dict__ else "forward"
-
-
 def _unmerged(layer: Any, known: Any) -> tuple[str, ...]:
     if layer.disable_adapters and layer.merged:
         layer.unmerge()  # as its forward would
@@ -65,6 +56,8 @@ def _unwrap(layer: Any) -> Head:
     if _is_linear(layer):
         return Head(layer)
     kind = f"{type(layer).__module__}.{type(layer).__name__}"
+    if kind.startswith("peft.") and not torch.compiler.is_compiling():  # Dynamo can't follow importlib
+        check_adapter(layer)
     if not hasattr(layer, "active_adapters"):
         raise _refuse(f"it is a {kind}, whose forward is not torch.nn.Linear's; leave the head plain and unquantised")
     from peft.tuners.lora import Linear as LoraLinear
@@ -103,15 +96,13 @@ def read_head(module: Any) -> Head:
     """Raises a TypeError for a head that computes anything but what `run_head` would."""
     head = _unwrap(module)
     for layer in head.layers():
-        forward = _narrow(layer.__dict__.get(_forward_name(layer)))
+        forward = narrow_forward(layer.__dict__.get(forward_name(layer)))
         if forward is not None and getattr(forward, "__func__", None) is not type(layer).forward:
             raise _refuse(f"the forward of its {type(layer).__name__} has been replaced")
-    weight = head.base.weight
-    if hasattr(weight, "ds_id"):
+    if hasattr(head.base.weight, "ds_id"):
         raise _refuse("DeepSpeed ZeRO-3 has partitioned its weight; use ZeRO-2 or FSDP2")
-    plain = type(weight) in (torch.nn.Parameter, Tensor) or type(weight).__name__ == "DTensor"
-    if not plain or weight.dtype not in (torch.float32, *HALF_TYPES):
-        raise _refuse(f"its weight is a {type(weight).__name__} of {weight.dtype}, not float16, bfloat16 or float32")
+    if fault := unserved_weight(head.base):
+        raise _refuse(f"its weight {fault}")
     if getattr(head.base, "group", None) is not None:
         raise _refuse("its vocabulary is sharded over a group; call LMHead.logprobs or LMHead.cross_entropy instead")
     return head
@@ -160,9 +151,9 @@ def _inside(layer: Any, compute: Callable[[Tensor], Outputs], hidden: Tensor) ->
         return computed[0]
 
     def call() -> Any:
-        return shadowed(layer, _forward_name(layer), forward, lambda: layer(hidden))
+        return shadowed(layer, forward_name(layer), forward, lambda: layer(hidden))
 
-    returned = shadowed(layer, "forward", _narrow(layer.forward), call)
+    returned = shadowed(layer, "forward", narrow_forward(layer.forward), call)
     if not isinstance(returned, tuple) or list(map(id, returned)) != list(map(id, computed[0])):
         raise _refuse(f"a hook on its {type(layer).__name__}, or FSDP2's output_dtype, changes what it returns")
     return computed[0]

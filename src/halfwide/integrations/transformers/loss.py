@@ -1,6 +1,5 @@
 """A causal language model's `labels=` loss, from FP32 logits that are never stored."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,9 +9,10 @@ from torch import Tensor
 
 from halfwide.gemm.modules import Model
 from halfwide.integrations.transformers.deferred import DeferredLogits, Squash, unsupported
-from halfwide.integrations.transformers.head import _head_of, _places_of
+from halfwide.integrations.transformers.head import head_of, places_of
+from halfwide.integrations.transformers.host import language_model
 from halfwide.integrations.transformers.layers import read_head
-from halfwide.integrations.transformers.shadow import shadowed
+from halfwide.integrations.transformers.shadow import shadowed, wrap_forward
 
 
 class _Settings(NamedTuple):
@@ -67,17 +67,6 @@ def _fused_forward(
     return _without_logits(output)
 
 
-def _language_model(model: Any) -> Any:
-    """The transformers model itself. PEFT's wrappers call its `forward` directly, so that is what has to change."""
-    from transformers import PreTrainedModel
-
-    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    found = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
-    if found is None:
-        raise TypeError(f"model must be a transformers or PEFT model, got {type(model).__name__}")
-    return found
-
-
 def use_fused_loss(
     model: Model, *, batch_invariant: bool = False, recompute: bool = True, in_eval: bool = True
 ) -> Model:
@@ -88,20 +77,14 @@ def use_fused_loss(
     batch_invariant, recompute: as in `cross_entropy`.
     in_eval: whether to fuse in eval mode too. Turn it off where metrics read the logits.
     """
-    inner = _language_model(model)
-    head = _head_of(inner)
+    inner = language_model(model)  # PEFT's wrappers call its `forward` directly, so that is what has to change
+    head = head_of(inner)
     read_head(head)
-    parent, name = _places_of(head, inner)[0]
+    parent, name = places_of(head, inner)[0]
     parameters = inspect.signature(type(inner).forward).parameters
     if "labels" not in parameters:
         raise TypeError(f"{type(inner).__name__}.forward takes no labels")
     by_name = parameters["labels"].kind is inspect.Parameter.KEYWORD_ONLY
     position = None if by_name else list(parameters).index("labels") - 1
-    forward = inner.forward
-    if isinstance(forward, functools.partial) and forward.func is _fused_forward:
-        forward = forward.args[0]
-    # A partial, unlike a closure, follows the model through deepcopy and pickle.
-    settings = _Settings(name, position, batch_invariant, recompute, in_eval)
-    inner.forward = functools.partial(_fused_forward, forward, inner, parent, settings)
-    inner.forward.__wrapped__ = forward  # generate and Trainer read the signature
+    wrap_forward(inner, _fused_forward, inner, parent, _Settings(name, position, batch_invariant, recompute, in_eval))
     return model

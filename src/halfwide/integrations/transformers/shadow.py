@@ -1,5 +1,6 @@
-"""Replacing a module's attribute for the length of one call."""
+"""Replacing a module's attribute for the length of one call, or wrapping its forward for good."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -19,3 +20,16 @@ def shadowed(owner: Any, name: str, value: Any, call: Callable[[], Result]) -> R
             del attributes[name]
         else:
             attributes[name] = hidden
+
+
+def without(wrapper: Callable[..., Any], forward: Any) -> Any:
+    """The forward that `wrap_forward` gave to `wrapper`, or this one if it has no such wrapper."""
+    return forward.args[0] if isinstance(forward, functools.partial) and forward.func is wrapper else forward
+
+
+def wrap_forward(module: Any, wrapper: Callable[..., Any], *settings: Any) -> None:
+    """Make `wrapper(forward, *settings, ...)` the module's forward. Doing so again replaces the settings."""
+    forward = without(wrapper, module.forward)
+    # A partial, unlike a closure, follows the module through deepcopy and pickle.
+    module.forward = functools.partial(wrapper, forward, *settings)
+    module.forward.__wrapped__ = forward  # generate and Trainer read the signature

@@ -15,44 +15,48 @@ from torch import Tensor
 
 import halfwide as hw
 from halfwide.gemm.problem import HALF_TYPES
-from halfwide.integrations.vllm.host import Changed, Host, changed, connect, stand_aside
+from halfwide.integrations.hosts import VLLM, HostChangedError
+from halfwide.integrations.vllm.host import Parts, connect, stand_aside
 from halfwide.integrations.vllm.warm_up import warm_up
 
 _MARK = "_wrapped_by_halfwide"
 
 
-def _asks_for_fp32(host: Host, processor: Any, hidden: Tensor) -> bool:
-    if not hasattr(processor, "head_dtype"):
-        stand_aside(changed("a LogitsProcessor has no head_dtype"))
-        return False
-    wide = processor.head_dtype == torch.float32
-    return wide and hidden.dtype in HALF_TYPES and hidden.device.type == host.device_type
+def _serves(host: Parts, processor: Any, lm_head: Any, hidden: Tensor) -> bool:
+    """Whether this call is halfwide's. If it asks for FP32 and is not, the log says why."""
+    try:
+        wide = VLLM.read(processor, "head_dtype") == torch.float32
+        if not wide or hidden.dtype not in HALF_TYPES or hidden.device.type != host.device_type:
+            return False
+        reason = _refusal(host, lm_head, hidden)
+    except HostChangedError as error:
+        reason = str(error)
+    if reason:
+        stand_aside(reason)
+    return not reason
 
 
-def _refusal(host: Host, lm_head: Any, hidden: Tensor) -> str | None:
+def _refusal(host: Parts, lm_head: Any, hidden: Tensor) -> str | None:
     # Asked at each call, because the other plugin may load after this one.
     if other := host.replacements.get("LogitsProcessor"):
         return f"{other.__module__}.{other.__name__} is registered in place of LogitsProcessor"
-    if not isinstance(getattr(lm_head, "quant_method", None), host.unquantized):
+    if not isinstance(VLLM.read(lm_head, "quant_method"), host.unquantized):
         return "the head is quantised"
-    if lm_head.weight.dtype != hidden.dtype:
+    if VLLM.read(lm_head, "weight").dtype != hidden.dtype:
         return f"the head's weight is {lm_head.weight.dtype} and the hidden states are {hidden.dtype}"
     return None
 
 
-def _wrap(host: Host, stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _wrap(host: Parts, stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(stock)
     def _apply_head(self: Any, lm_head: Any, hidden_states: Tensor, embedding_bias: Tensor | None) -> Tensor:
-        if _asks_for_fp32(host, self, hidden_states):
-            if reason := _refusal(host, lm_head, hidden_states):
-                stand_aside(reason)
-            else:
-                # Read at each call: an RL trainer replaces the weight between steps.
-                weight, invariant = lm_head.weight, host.batch_invariant()
-                hidden = hidden_states.contiguous()  # other strides could need a kernel that was not warmed up
-                warm_up(hidden, weight, embedding_bias, invariant)
-                return hw.logits(hidden, weight, embedding_bias, batch_invariant=invariant)
-        return stock(self, lm_head, hidden_states, embedding_bias)
+        if not _serves(host, self, lm_head, hidden_states):
+            return stock(self, lm_head, hidden_states, embedding_bias)
+        # Read at each call: an RL trainer replaces the weight between steps.
+        weight, invariant = lm_head.weight, host.batch_invariant()
+        hidden = hidden_states.contiguous()  # other strides could need a kernel that was not warmed up
+        warm_up(hidden, weight, embedding_bias, invariant)
+        return hw.logits(hidden, weight, embedding_bias, batch_invariant=invariant)
 
     setattr(_apply_head, _MARK, True)
     return _apply_head
@@ -63,11 +67,11 @@ def register() -> None:
     try:
         host = connect() if importlib.util.find_spec("vllm") else None
     except Exception as error:  # vLLM does not guard this call, and loads the plugin for every model
-        stand_aside(changed(error if isinstance(error, Changed) else f"loading it raised {error!r}"))
+        stand_aside(str(error if isinstance(error, HostChangedError) else VLLM.changed(f"loading it raised {error!r}")))
         return
     if host is None or hasattr(stock := host.processor._apply_head, _MARK):
         return
-    if (owner := stock.__globals__.get("__name__")) != host.processor.__module__:
+    if (owner := getattr(stock, "__globals__", {}).get("__name__", stock)) != host.processor.__module__:
         stand_aside(f"{owner} has already replaced LogitsProcessor._apply_head")
         return
     host.processor._apply_head = _wrap(host, stock)
