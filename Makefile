@@ -14,7 +14,7 @@ MEGATRON := 0.19.2
 VLLM := 0.33.0
 TRL ?= 1.20.0
 
-.PHONY: demo docs test lint test-interpreter test-simulator test-newest-triton test-fbgemm test-torchrec test-megatron test-vllm test-trl
+.PHONY: demo docs test lint test-interpreter test-stress test-simulator test-newest-triton test-fbgemm test-torchrec test-megatron test-vllm test-trl test-install
 
 demo: .venv/plot.ready
 	$(RUN) halfwide demo
@@ -24,7 +24,7 @@ docs: .venv/test.ready
 	$(RUN) scripts.performance_page
 
 test: lint test-interpreter
-	$(RUN) pytest -q -n $(JOBS) -m "not interpreter and not simulator and not fbgemm and not torchrec and not megatron and not vllm and not trl"
+	$(RUN) pytest -q -n $(JOBS) -m "not interpreter and not simulator and not fbgemm and not torchrec and not megatron and not vllm and not trl and not install and not stress"
 
 lint: .venv/test.ready
 	$(RUN) ruff check .
@@ -35,6 +35,10 @@ lint: .venv/test.ready
 test-interpreter: export TRITON_INTERPRET = 1
 test-interpreter: .venv/test.ready
 	$(RUN) pytest -q -n $(JOBS) -m interpreter
+
+# Thousands of steps of changing shapes, and running out of memory at every temporary.
+test-stress: .venv/test.ready
+	$(RUN) pytest -q -n $(JOBS) -m stress tests/stress
 
 # Each AMD target's own assembly, run on the CPU.
 test-simulator: .venv/test.ready
@@ -82,6 +86,10 @@ test-trl: .venv/trl-$(TRL)/site-packages/trl
 # Under any other folder name, dill takes pyarrow for the user's own code, and datasets can't hash a table.
 .venv/trl-%/site-packages/trl: tests/trl/requirements.txt | .venv/test.ready
 	$(RUN) pip install --quiet --no-deps --upgrade --target $(@D) trl==$* -r $<
+
+# The wheel and a git URL, each in a new environment that borrows this one's torch.
+test-install: .venv/test.ready
+	$(RUN) pytest -q -m install tests/test_install.py
 
 .venv/%.ready: pyproject.toml scripts/make_venv.py
 	$(PYTHON) scripts/make_venv.py $*

@@ -1,13 +1,9 @@
-"""The shape of the package: its layers, its imports, its wheel and its manual."""
+"""The shape of the package: its layers and its imports."""
 
 import ast
-import re
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
-
-import pytest
 
 ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "src" / "halfwide"
@@ -28,7 +24,6 @@ MAY_IMPORT = {
     "__init__": {"dispatch", "gemm", "head", "grouped", "embedding", "nn", "optim", "saved_trace"},
     "__main__": {"cli"},
 }
-PAGES = "api", "embeddings", "experts", "fbgemm", "host", "megatron", "routes", "transformers", "tuning"
 UNIX_ONLY = {"fcntl", "grp", "posix", "pty", "pwd", "resource", "termios", "tty"}
 
 
@@ -72,23 +67,3 @@ def test_without_triton_the_route_refuses():
         "with hw.options(target='gfx1100'): call = hw.explain(hw.logits, x, weight)\n"
         "assert call.route == 'blas' and 'not installed' in call.refused['triton']"
     )
-
-
-def test_the_wheel_is_pure_and_typed(tmp_path):
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
-    (wheel,) = tmp_path.glob("halfwide-*-py3-none-any.whl")
-    with zipfile.ZipFile(wheel) as archive:
-        names = archive.namelist()
-        metadata = archive.read(next(name for name in names if name.endswith("METADATA"))).decode()
-    assert {"halfwide/py.typed", "halfwide/gemm/kernels/hopper.py"} <= set(names)
-    assert all(name.startswith("halfwide") for name in names)
-    assert "Requires-Dist: triton" not in metadata
-
-
-@pytest.mark.usefixtures("stock_torch")
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
-def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    assert examples
-    exec("\n".join(examples), {})
