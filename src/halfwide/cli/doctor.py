@@ -24,6 +24,7 @@ from halfwide.embedding.problem import Problem
 from halfwide.embedding.routes import FORWARD
 from halfwide.gemm.problem import HALF_TYPES
 from halfwide.gemm.routes import MM
+from halfwide.integrations.hosts import HOSTS
 
 _TYPICAL = {
     "head, 1 token": ((1, 32768, 64), False),
@@ -102,7 +103,14 @@ def _typical_calls(device: torch.device) -> Iterator[dict[str, Any]]:
         yield _explained(name, expert_operands.run, experts, expert_operands.make(experts, device))
 
 
-def _advice() -> list[str]:
+def _host_advice(hosts: list[dict[str, Any]]) -> list[str]:
+    installed = [host for host in hosts if host["installed"]]
+    untried = [host for host in installed if host["installed"].partition("+")[0] not in host["tried"]]
+    names = ", ".join(f"{host['name']} {host['installed']}" for host in untried)
+    return [f"halfwide has not been tried with {names}."] if untried else []
+
+
+def _gpu_advice() -> list[str]:
     if torch.cuda.is_available():
         return []
     if torch.version.cuda or torch.version.hip:
@@ -113,12 +121,14 @@ def _advice() -> list[str]:
 def doctor(as_json: output.AsJson = False) -> None:
     """Show the hardware, the versions, which routes work here, and what would mend the others."""
     device = hardware.default_device()
+    hosts = [{"name": host.name, "installed": host.installed(), "tried": host.tried} for host in HOSTS]
     report: dict[str, Any] = output.environment() | {
         "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
         "tuning_tables": [source for source, _ in tables.loaded(hardware.from_device(device))],
         "routes": list(_route_states(device)),
         "typical_calls": list(_typical_calls(device)),
-        "advice": _advice(),
+        "hosts": hosts,
+        "advice": _gpu_advice() + _host_advice(hosts),
     }
     if as_json:
         output.print_json(report)
@@ -139,6 +149,11 @@ def doctor(as_json: output.AsJson = False) -> None:
         "Typical calls",
         ["call", "route", "why"],
         [(call["call"], call["route"] or "none", call["why"]) for call in report["typical_calls"]],
+    )
+    output.print_table(
+        "Libraries",
+        ["library", "installed", "tried"],
+        [(host["name"], host["installed"] or "no", ", ".join(host["tried"])) for host in report["hosts"]],
     )
     for line in report["advice"]:
         output.console.print(line)
