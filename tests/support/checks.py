@@ -32,7 +32,7 @@ def check_case(case, device, route):
     with runs_on(route):
         verdict = cases.verify(case, device)
     assert verdict.fault is None
-    return verdict.call
+    return verdict.calls[0]
 
 
 def rand(*shape, dtype=torch.bfloat16, device="cpu"):

@@ -15,8 +15,7 @@ import halfwide as hw
 from halfwide import hardware
 from halfwide.cli import output
 from halfwide.cli.embedding import cases as bag_cases
-from halfwide.cli.gemm import cases
-from halfwide.cli.gemm.cases import Case
+from halfwide.cli.gemm import cases as product_cases
 from halfwide.cli.grouped import cases as expert_cases
 from halfwide.cli.head import cases as logprob_cases
 from halfwide.cli.judging import Verdict
@@ -25,25 +24,23 @@ from halfwide.embedding.routes import FORWARD
 from halfwide.gemm.routes import MM
 
 
-def _judge_product(case: Case, route: str, device: torch.device) -> Verdict:
-    call, error, fault = cases.verify(case, device)
-    return Verdict([call], error / cases.tolerance(case, route), fault)
-
-
 def _work(device: torch.device) -> Iterator[tuple[str, str, str, Callable[[], Verdict]]]:
     """Each op, route and case, with the function that runs it. One case of "embedding" runs all the embedding ops."""
-    on_gpu = device.type == "cuda"
-    for route, case in itertools.product(MM.routes, (*cases.CASES, *(cases.GPU_CASES if on_gpu else ()))):
-        yield MM.name, route, str(case), functools.partial(_judge_product, case, route, device)
-    for route, bags in itertools.product(FORWARD.routes, (*bag_cases.CASES, *(bag_cases.GPU_CASES if on_gpu else ()))):
-        yield bag_cases.FAMILY, route, str(bags), functools.partial(bag_cases.verify, bags, device)
-    experts = (*expert_cases.CASES, *(expert_cases.GPU_CASES if on_gpu else ()))
+
+    def cases_of(family: Any) -> tuple[Any, ...]:
+        return *family.CASES, *(family.GPU_CASES if device.type == "cuda" else ())
+
+    for op, routes, family in (
+        (MM.name, MM.routes, product_cases),
+        (logprob_cases.OP, ROUTES_OF_OP[logprob_cases.OP], logprob_cases),
+        (bag_cases.FAMILY, FORWARD.routes, bag_cases),
+    ):
+        for route, case in itertools.product(routes, cases_of(family)):
+            yield op, route, str(case), functools.partial(family.verify, case, device)
     for op in expert_cases.OPS:
-        for route, group in itertools.product(ROUTES_OF_OP[op], (case for case in experts if case.op_name == op)):
-            yield op, route, str(group), functools.partial(expert_cases.verify_on, route, group, device)
-    heads = (*logprob_cases.CASES, *(logprob_cases.GPU_CASES if on_gpu else ()))
-    for route, head in itertools.product(ROUTES_OF_OP[logprob_cases.OP], heads):
-        yield logprob_cases.OP, route, str(head), functools.partial(logprob_cases.verify, head, device)
+        own = [case for case in cases_of(expert_cases) if case.op_name == op]
+        for route, case in itertools.product(ROUTES_OF_OP[op], own):
+            yield op, route, str(case), functools.partial(expert_cases.verify_on, route, case, device)
 
 
 def _outcome(op: str, route: str, case: str, judge: Callable[[], Verdict]) -> dict[str, Any]:

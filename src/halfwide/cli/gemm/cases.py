@@ -8,6 +8,7 @@ from torch import Tensor
 
 import halfwide as hw
 from halfwide.cli import judging
+from halfwide.cli.judging import Verdict
 from halfwide.gemm.problem import Problem, Request, describe
 from halfwide.hardware import Hardware
 
@@ -197,12 +198,6 @@ def tolerance(case: Case, route: str) -> float:
     return max(FP32_ACCURACY, 2e-9 * case.k)  # a truncating accumulator loses 1.2e-9 for each step of K
 
 
-class Verdict(NamedTuple):
-    call: hw.Call
-    error: float
-    fault: str | None
-
-
 def _wrote_outside(out: Tensor) -> bool:
     storage = out.new_empty(0).set_(out.untyped_storage())
     return int(storage.isnan().logical_not().sum()) > out.numel()
@@ -216,7 +211,7 @@ def verify(case: Case, device: torch.device | str) -> Verdict:
         result = run(case, operands)
     bound, fault = tolerance(case, calls[0].route), None
     if (result.shape, result.dtype) != (wanted.shape, case.out_dtype):
-        return Verdict(calls[0], torch.nan, f"the result is {tuple(result.shape)} {result.dtype}")
+        return Verdict(calls, torch.nan, f"the result is {tuple(result.shape)} {result.dtype}")
     error = judging.relative_error(result, wanted)
     if not error <= bound:
         fault = f"relative error {error:.2e} against float64, where {bound:.2e} is the bound"
@@ -224,4 +219,4 @@ def verify(case: Case, device: torch.device | str) -> Verdict:
         fault = "it wrote somewhere other than its output"
     elif case.batch_invariant and not torch.equal(run(case, operands._replace(a=operands.a[-1:])), result[-1:]):
         fault = "its last row has other bits when it is run alone"
-    return Verdict(calls[0], error, fault)
+    return Verdict(calls, error / bound, fault)
