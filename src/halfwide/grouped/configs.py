@@ -12,7 +12,6 @@ from halfwide.grouped.problem import Problem
 
 LONG_EXPERT = 8192  # rows, from which a weight gradient's second and third launch may pay
 _SHORTEST_PIECE = 2048
-_WIDE_GRADIENT = Config("hopper", 128, 256, 32, 8, 8)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,16 +66,17 @@ def _hopper(problem: Problem) -> Config:
     waits_for_memory = adds_in_l2 and tokens_per_expert(problem) <= 128  # small tiles spread their stores more evenly
     if problem.precise or waits_for_memory or wide_tiles < problem.hardware.compute_units:
         return Config("hopper", 128, 128, 64, 8, 5, chunk=PRECISE_CHUNK if problem.precise else 0)
-    return replace(_WIDE_GRADIENT, stages=6) if adds_in_l2 else _WIDE_GRADIENT  # leaves room to stage half a tile
+    return Config("hopper", 128, 256, 32, 8, 6 if adds_in_l2 else 8)  # six stages leave room to stage half a tile
 
 
 def _in_pieces(problem: Problem, config: Config) -> InPieces | None:
-    """Two waves of tiles, if whole experts would fill less than half of one."""
-    tile = _WIDE_GRADIENT if config.kernel == "hopper" and not problem.precise else config
+    """If whole experts would fill less than half of a wave. One wave of pieces is best, unless they are too coarse."""
+    tile = Config("hopper", 128, 256, 64, 8, 4) if config.kernel == "hopper" and not problem.precise else config
     tiles = ceil_div(problem.y.columns, tile.block_m) * ceil_div(problem.x.columns, tile.block_n)
-    experts, room = problem.experts.count, 2 * problem.hardware.compute_units // max(tiles, 1)
-    if not tiles or room < 4 * experts or tokens_per_expert(problem) < LONG_EXPERT:
+    experts, units = problem.experts.count, problem.hardware.compute_units
+    if not 0 < 2 * tiles * experts <= units or tokens_per_expert(problem) < LONG_EXPERT:
         return None
+    room = units // tiles if units // tiles >= 4 * experts else 2 * units // tiles
     return InPieces(**vars(tile), pieces=min(room, experts + problem.x.rows // _SHORTEST_PIECE))
 
 
