@@ -1,0 +1,1 @@
+"""Every kernel under NVIDIA's compute-sanitizer."""

@@ -1,0 +1,87 @@
+"""What runs under the sanitizer: `python -m tests.sanitizer.workloads TOOL NAME`. Its last line says that it ended."""
+
+import re
+import sys
+from dataclasses import replace
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.nvidia.compiler import CUDABackend
+
+import halfwide as hw
+from halfwide.cli.embedding import cases as bags
+from halfwide.cli.gemm import cases as products
+from halfwide.cli.grouped import cases as experts
+from halfwide.cli.head import cases as heads
+
+FP16 = torch.float16
+_BAGS = bags.BagCase(((300, 36), (7, 36)), "rowwise_adagrad", 40, dtype=FP16, repeats=(300,), faulty=True, steps=1)
+_CACHED = bags.BagCase(((3000, 36),), bags=20, length=12, locations="cached", sets=3, algorithm="lfu", steps=1)
+
+# Ragged sizes throughout. The Hopper kernels get more tiles than programs, so that their rings wrap between tiles.
+WORKLOADS = {
+    "products": (
+        products,
+        products.Case(31, 257, 200),
+        products.Case(3, 40, 5000, bias=torch.float32, out="padded", beta=1.0),
+        products.Case(130, 20008, 136),
+        products.Case(70, 400, 2104, FP16, precise=True),
+    ),
+    "head": (heads, heads.logprobs(150, 20001, 136, outputs=heads.ENTROPY, ignored="scattered", main_grad=True)),
+    "head, kept": (heads, heads.logprobs(9, 4001, heads.ALIGNED, FP16, recompute=False)),
+    "head, portable": (heads, heads.logprobs(70, 389, heads.ODD, ignored="runs")),
+    "experts": (
+        experts,
+        experts.forward((70, 0, 1, 133, 64) * 8, 1032, 72, 2200, storage="reversed", bias=FP16),
+        experts.add_wgrad((70, 0, 1, 133, 64) * 8, 264, 264),
+        experts.IN_PIECES[0],
+    ),
+    "experts, portable": (
+        experts,
+        *(op(experts.BAD_SIZES[2][0], *experts.ODD, 90) for op in (experts.forward, experts.add_wgrad)),
+    ),
+    "bags": (bags, replace(_BAGS, weighted=True)),
+    "bags, long": (bags, replace(_BAGS, bags=20, length=1700)),
+    "bags, unpooled": (bags, replace(_BAGS, bags=5000, length=0.1, pooling="none")),
+    "cache": (bags, _CACHED),
+}
+
+
+def run(name, device):
+    family, *cases = WORKLOADS[name]
+    with hw.options(route="triton"):
+        return [family.verify(case, device) for case in cases]
+
+
+@triton.jit
+def planted_faults(out):
+    """Reads past its tensor, and has all warps write and read one shared word with no barrier between."""
+    thread = tl.arange(0, 128)
+    racy = "{ .shared .b32 word; st.volatile.shared.b32 [word], $1; ld.volatile.shared.b32 $0, [word]; }"
+    seen = tl.inline_asm_elementwise(racy, "=r,r", [thread], tl.int32, False, 1)
+    tl.store(out + thread, seen + tl.load(out + thread + 1))
+
+
+def repeat_tritons_barrier():
+    """Triton's `warp_specialize` hands each warp its job in a shared word: a write, `barrier.sync 1`, and a read.
+
+    racecheck misses that barrier for about one warp in four, and never misses two in a row. With nothing between
+    them, the second orders no access that the first does not, so it can hide no race.
+    """
+    assemble = CUDABackend.make_cubin
+    CUDABackend.make_cubin = lambda backend, ptx, *rest: assemble(
+        backend, re.sub(r"barrier\.sync\s+1;", r"\g<0> \g<0>", ptx), *rest
+    )
+
+
+if __name__ == "__main__":
+    tool, name = sys.argv[1:]
+    if tool == "racecheck":
+        repeat_tritons_barrier()
+    if name == planted_faults.__name__:
+        planted_faults[(1,)](torch.zeros(128, dtype=torch.int32, device="cuda"))
+    else:
+        assert [verdict.fault for verdict in run(name, "cuda") if verdict.fault] == []
+    torch.cuda.synchronize()
+    print("finished")
