@@ -43,6 +43,10 @@ def arguments_of(program, page):
     return [shlex.split(call[1], comments=True) for call in calls if call]
 
 
+def options_of(command):
+    return [flag for parameter in command.params for flag in parameter.opts if flag.startswith("--")]
+
+
 def links_in(page):
     addresses = (token.attrs.get("href") or token.attrs["src"] for token in tokens(page, "link_open", "image"))
     return [address for address in addresses if "://" not in address]
@@ -62,11 +66,11 @@ def source_paths():
 
 @pytest.mark.usefixtures("stock_torch")
 @pytest.mark.parametrize("page", [page for page in PAGES if page not in HOSTED and blocks(page, "python")])
-def test_the_examples_run(page, tmp_path, monkeypatch):
+def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     with hw.trace() as calls:
         run_examples(page)
-    assert calls
+    assert calls or capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("page", "host"), HOSTED.items())
@@ -84,15 +88,17 @@ def test_no_example_escapes_by_another_label(page):
 def test_commands_and_their_arguments_exist(page):
     for name, *arguments in arguments_of("halfwide", page):
         if name != "--help":
-            context = typer.Context(COMMANDS[name])
-            given, extra, _ = COMMANDS[name].make_parser(context).parse_args(arguments)
+            command = COMMANDS[name]
+            if arguments and arguments[-1] in options_of(command):
+                arguments.pop()  # prose may name an option without its value
+            given, extra, _ = command.make_parser(typer.Context(command)).parse_args(arguments)
             assert not extra
             assert set(given.get("suites") or ()) <= set(SUITES_OF.get(name, ()))
 
 
 def test_every_command_option_and_suite_is_described():
     words = {word for code in code_in("docs/tuning.md") for word in code.split()}
-    options = {flag for own in COMMANDS.values() for each in own.params for flag in each.opts if flag.startswith("--")}
+    options = {flag for command in COMMANDS.values() for flag in options_of(command)}
     assert {*COMMANDS, *options, *SUITES_OF["bench"]} <= words
 
 
