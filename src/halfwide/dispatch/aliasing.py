@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import operator
 from collections.abc import Mapping, Sequence
 
 from torch import Tensor
@@ -21,7 +22,7 @@ def _overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
 
 
 def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    return 0 if 0 in shape else sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]) + 1
+    return 0 if 0 in shape else sum(map(operator.mul, shape, strides)) - sum(strides) + 1
 
 
 def _bytes(tensor: Tensor) -> int:
@@ -58,17 +59,23 @@ def _extents(name: str, starts: tuple[int, ...], layouts: tuple[Layout, ...], it
     return firsts, ends
 
 
-def check_no_alias(name: str, out: Tensors, inputs: Mapping[str, Tensors | None], uniform: bool = False) -> None:
-    """`uniform` says that the members of `out` all have the same strides. Meta tensors have no addresses to give."""
+def _covered(name: str, out: Tensors, uniform: bool) -> tuple[list[int], ...]:
     members = (out,) if isinstance(out, Tensor) else out
     first = members[0]
-    if not first.numel():
-        return
-    if uniform or first is out:
+    if not (size := first.nbytes):
+        return [], []
+    if first is out and first.is_contiguous():
+        return [start := first.data_ptr()], [start + size]
+    if uniform:
         layouts = ((first.shape, first.stride()),) * len(members)
     else:
         layouts = tuple([(member.shape, member.stride()) for member in members])
-    firsts, ends = _extents(name, tuple(map(Tensor.data_ptr, members)), layouts, first.itemsize)
+    return _extents(name, tuple(map(Tensor.data_ptr, members)), layouts, first.itemsize)
+
+
+def check_no_alias(name: str, out: Tensors, inputs: Mapping[str, Tensors | None], uniform: bool = False) -> None:
+    """`uniform` says that the members of `out` all have the same strides. Meta tensors have no addresses to give."""
+    firsts, ends = _covered(name, out, uniform)
     for other, tensors in inputs.items():
         for tensor in () if tensors is None else (tensors,) if isinstance(tensors, Tensor) else tensors:
             start = tensor.data_ptr()
