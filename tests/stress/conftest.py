@@ -1,3 +1,12 @@
+import pytest
+
 from tests.embedding.conftest import _one_thread, bag_backend, bag_device  # noqa: F401
 from tests.grouped.conftest import expert_backend, expert_device  # noqa: F401
 from tests.logprobs.conftest import head_backend, head_device  # noqa: F401
+from tests.stress.workloads import WORKLOADS
+
+
+@pytest.fixture(scope="module", params=WORKLOADS)
+def workload(request):
+    """Its name. The scope puts a workload's tests side by side, where one worker compiles their kernels once."""
+    return request.param

@@ -13,8 +13,7 @@ from tests.stress.public_calls import public_calls
 from tests.support.bags import changed, state_bits
 from tests.support.logprobs import head_operands
 
-with torch.random.fork_rng(devices=()):
-    NAMES = list(public_calls("cpu", ""))
+NAMES = list(public_calls("cpu", ""))
 RECORDS = {"Call", "CacheStatistics", "TokenStatistics", "nn.StorageNames"}  # they only hold values
 
 # Values of the right kind that are wrong all the same, by argument.
