@@ -10,7 +10,7 @@ from halfwide.dispatch import library
 from halfwide.embedding import calls, gradients, ops
 from halfwide.embedding.configs import MOST_SMALL
 from halfwide.embedding.host.schedule import Visit
-from halfwide.embedding.problem import Gradient, Inputs, Lookups, State
+from halfwide.embedding.problem import Gradient, Inputs, Lookups, SampleInputs, State
 
 
 class Context(NamedTuple):
@@ -37,7 +37,7 @@ def _backward(ctx: Any, values: Tensor) -> tuple[Tensor | None, Tensor | None, N
     weights, host = (trained, None) if call.state is None else (call.state.weights, call.state.host)
     sample_grad = None
     if ctx.needs_input_grad[1]:  # from the rows as they are before the update
-        sample_grad = ops.sample_grad(weights, host, call.directory, values, keys, offsets, request)
+        sample_grad = ops.sample_grad(SampleInputs(weights, host, call.directory, values, keys, offsets), request)
     if not ctx.needs_input_grad[0]:
         return None, sample_grad, None
 

@@ -21,6 +21,7 @@ from halfwide.embedding.problem import (
     Lookups,
     Problem,
     Result,
+    SampleInputs,
     State,
     check_host,
     check_moments,
@@ -160,15 +161,8 @@ def prepare_update(state: State, directory: Tensor, lookups: Lookups, request: R
     return lambda values: _run(weights, call, update, _aligned(values))
 
 
-def sample_grad(
-    weights: Tensor,
-    host: Host | None,
-    directory: Tensor,
-    values: Tensor,
-    keys: Tensor,
-    offsets: Tensor,
-    request: Request,
-) -> Tensor:
+def sample_grad(inputs: SampleInputs, request: Request) -> Tensor:
+    weights, host, directory, values, keys, offsets = inputs
     rule = optimizers.decode(request.rule)
     batch = measure(layout.decode(request.layout), keys.numel(), offsets.numel(), request.batch_sizes)
     clips = rule.max_gradient is not None

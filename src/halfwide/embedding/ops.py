@@ -11,7 +11,7 @@ from torch import Tensor
 from halfwide.dispatch import library
 from halfwide.embedding import calls, layout
 from halfwide.embedding.calls import Request
-from halfwide.embedding.problem import Gradient, Host, Inputs, Lookups, Result, State, check_tables
+from halfwide.embedding.problem import Gradient, Inputs, Lookups, Result, SampleInputs, State, check_tables
 
 _REQUEST = "SymInt[]? batch_sizes, str layout, str rule, str bounds, int watch, str options"
 _FORWARD = (
@@ -85,7 +85,7 @@ _sample_grad_op = library.define(
     "embedding_sample_grad(Tensor weights, Tensor directory, Tensor values, Tensor keys, Tensor offsets, "
     f"{_REQUEST}) -> Tensor",
     lambda weights, directory, values, keys, offsets, *fields: calls.sample_grad(
-        weights, None, directory, values, keys, offsets, Request(*fields)
+        SampleInputs(weights, None, directory, values, keys, offsets), Request(*fields)
     ),
     lambda weights, directory, values, keys, *rest: keys.new_empty(keys.shape, dtype=torch.float32),
 )
@@ -116,17 +116,9 @@ def update(state: State, directory: Tensor, gradient: Gradient, request: Request
         _update_op(*state[:5], directory, gradient.values, *gradient.lookups, *request)
 
 
-def sample_grad(
-    weights: Tensor,
-    host: Host | None,
-    directory: Tensor,
-    values: Tensor,
-    keys: Tensor,
-    offsets: Tensor,
-    request: Request,
-) -> Tensor:
+def sample_grad(inputs: SampleInputs, request: Request) -> Tensor:
     """The gradient of the per-sample weights."""
-    if host or library.unobserved(weights, values):
-        return calls.sample_grad(weights, host, directory, values, keys, offsets, request)
-    dots: Tensor = _sample_grad_op(weights, directory, values, keys, offsets, *request)
+    if inputs.host or library.unobserved(inputs.weights, inputs.values):
+        return calls.sample_grad(inputs, request)
+    dots: Tensor = _sample_grad_op(inputs.weights, *inputs[2:], *request)
     return dots

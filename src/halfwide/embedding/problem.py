@@ -98,6 +98,17 @@ class Gradient(NamedTuple):
     lookups: Lookups
 
 
+class SampleInputs(NamedTuple):
+    """What the gradient of the per-sample weights is made from."""
+
+    weights: Tensor
+    host: Host | None
+    directory: Tensor
+    values: Tensor  # the output's gradient
+    keys: Tensor  # this and the next as in `Result`
+    offsets: Tensor
+
+
 def _check_tensor(name: str, tensor: Tensor | None, size: int | None, dtype: torch.dtype, device: torch.device) -> None:
     wanted = None if size is None else ((size,), dtype, device, True)
     found = None if tensor is None else (tuple(tensor.shape), tensor.dtype, tensor.device, tensor.is_contiguous())
