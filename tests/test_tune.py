@@ -62,11 +62,13 @@ def test_a_fast_wrong_route_is_rejected(monkeypatch):
 @pytest.mark.interpreter
 @pytest.mark.parametrize("bits_differ", [False, True])
 def test_a_tile_is_chosen_only_if_it_keeps_a_rows_bits(bits_differ, monkeypatch):
+    route = search.MM.routes["triton"]
+
     def build(problem, config):
-        launch = build(problem, replace(config, block_m=16, block_n=64, block_k=64))
+        launch = route.build(problem, replace(config, block_m=16, block_n=64, block_k=64))
         return lambda *args: launch(*args).mul_(1 + 2e-7 * (bits_differ and config.block_n == 32))
 
-    monkeypatch.setitem(search.MM.routes, "triton", replace(search.MM.routes["triton"], build=build))
+    monkeypatch.setitem(search.MM.routes, "triton", replace(route, build=build))
     pretend(monkeypatch, lambda candidate: candidate.config.block_n if candidate.route == "triton" else 0.1)
     problem = cases.problem(Case(4, 64, 128, batch_invariant=True), hardware.from_target("gfx1100"), CPU)
     finding = search.search(problem)
