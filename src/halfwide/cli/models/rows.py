@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 import halfwide as hw
 from halfwide.cli import meters, output
@@ -21,6 +22,7 @@ Row = dict[str, Any]
 Errors = dict[str, float]
 Workload = Callable[[torch.device, bool, list[str]], Iterator[Row]]  # (device, shrunk, skipped)
 
+_OLDEST_TRANSFORMERS = "5.7"
 _SECONDS = 0.4  # of timing for each way, within these counts of rounds
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 30
 
@@ -103,9 +105,9 @@ def section(
     version = importlib.metadata.version("transformers") if importlib.util.find_spec("transformers") else None
     rows: list[Row] = []
     for name, workload in output.progress(list(workloads.items()), "Whole models"):
-        if name != torch_only and int((version or "0").partition(".")[0]) < 5:
+        if name != torch_only and (version is None or TorchVersion(version) < _OLDEST_TRANSFORMERS):
             skipped.append(name)
-            output.messages.print(f'Skipped {name}: it needs pip install "transformers>=5"')
+            output.messages.print(f'Skipped {name}: it needs pip install "transformers>={_OLDEST_TRANSFORMERS}"')
             continue
         with output.unless_out_of_memory(name, skipped):
             rows += workload(device, small or device.type != "cuda", skipped)
