@@ -49,6 +49,7 @@ def long_run(workload, device, steps=STEPS):
         for tokens in part:
             step(x[:tokens])
         gc.collect()
+        sys._clear_type_cache()  # it keeps up to 4096 of the names that torch's C++ makes for its lookups
         held.append((tensor_bytes(device), sys.getallocatedblocks()))
     (early_bytes, early_blocks), (late_bytes, late_blocks) = held
     assert late_bytes == early_bytes
