@@ -1,46 +1,14 @@
-"""The warp that feeds a Hopper kernel. It walks the sizes, picks tiles, and runs ahead of the warps that multiply.
-
-With the first slot of each tile goes a note: how deep the tile is, where its result goes, and whose it is.
-"""
+"""The warp that feeds a Hopper kernel. It walks the sizes, picks tiles, and runs ahead of the warps that multiply."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from halfwide.grouped.kernels.common import pick
+from halfwide.grouped.kernels.notes import ONE_WARP, write_last_note, write_note
 from halfwide.grouped.kernels.windows import matrix_at, rows_at
 from halfwide.kernels.ring import advance, copy_in
 from halfwide.kernels.tiles import tile_position
-
-NOTE_FIELDS = gl.constexpr(6)
-_ONE_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
-
-
-@gluon.jit
-def _write_note(pipe: gl.tuple, slot: gl.tensor, phase: gl.tensor, fields: gl.tuple) -> None:
-    mbarrier.wait(pipe[1][1].index(slot), phase)
-    for field in gl.static_range(len(fields)):
-        pipe[2].index(slot * NOTE_FIELDS + field).store(gl.full([1], fields[field], gl.int32, _ONE_WARP))
-
-
-@gluon.jit
-def _field(notes: gl.shared_memory_descriptor, at: gl.tensor) -> gl.tensor:
-    return gl.sum(notes.index(at).load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
-
-
-@gluon.jit
-def read_note(pipe: gl.tuple, slot: gl.tensor, phase: gl.tensor) -> gl.tuple:
-    """The next tile's depth, which is 0 after the last; its result's first cell; and its expert, or -1."""
-    mbarrier.wait(pipe[1][0].index(slot), phase)
-    notes, at = pipe[2], slot * NOTE_FIELDS
-    cell = _field(notes, at + 1), _field(notes, at + 2), _field(notes, at + 3), _field(notes, at + 4)
-    return _field(notes, at), cell, _field(notes, at + 5)
-
-
-@gluon.jit
-def _finish(pipe: gl.tuple, slot: gl.tensor, phase: gl.tensor) -> None:
-    _write_note(pipe, slot, phase, (0,))
-    mbarrier.arrive(pipe[1][0].index(slot))
 
 
 @gluon.jit
@@ -94,9 +62,9 @@ def feed_products(
 ) -> None:
     """All tiles cost the same, so the programs simply take turns. A lane looks after a group, 32 at a time."""
     # Waiting on the phase before a fresh barrier's returns at once: every slot starts out free.
-    slot, phase = gl.to_tensor(0), gl.to_tensor(1)
+    slot, phase, noted = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)
     tile, used, tiles_n = gl.program_id(0), gl.to_tensor(0), gl.cdiv(N, TILE.columns)
-    lanes = gl.arange(0, 32, _ONE_WARP)
+    lanes = gl.arange(0, 32, ONE_WARP)
     asked = _asked(sizes, lanes, TILE)
     for first in range(0, TILE.experts + 1, 32):
         starts, counts = _bounds(asked, used, tokens)
@@ -113,16 +81,15 @@ def feed_products(
             is_expert = group < TILE.experts
             offset = gl.where(is_expert, _offset(matrices, gl.minimum(group, TILE.experts - 1)), -1)
             depth, shown = gl.where(is_expert, K, 1), gl.where(is_expert, count, 0)
-            _write_note(
-                pipe, slot, phase, (depth,) + rows_at(start, count, row, column) + (gl.where(is_expert, group, -1),)
-            )
+            note = (depth,) + rows_at(start, count, row, column) + (gl.where(is_expert, group, -1),)
+            noted = write_note(pipe[2], noted, note, TILE)
             for k in range(0, depth, TILE.depth):
                 weight = matrix_at(offset, column, k) if TILE.b_along_k else matrix_at(offset, k, column)
                 slot, phase = _fetch(operands, (rows_at(start, shown, row, k), weight), pipe, slot, phase, TILE)
             tile += gl.num_programs(0)
         tile -= total
         used += gl.sum(counts, 0)
-    _finish(pipe, slot, phase)
+    write_last_note(pipe[2], noted, TILE)
 
 
 @gluon.jit
@@ -180,7 +147,7 @@ def feed_weight_gradients(
     An expert with few rows waits for memory, and one with many for the tensor cores. Tickets deal out the tiles of
     the light and of the heavy experts side by side, so that both are busy at once.
     """
-    slot, phase = gl.to_tensor(0), gl.to_tensor(1)
+    slot, phase, noted = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)
     tiles_m, tiles_n = gl.cdiv(N, TILE.rows), gl.cdiv(K, TILE.columns)
     tiles, mean = tiles_m * tiles_n, tokens // TILE.experts
     busy, heavy = _census(sizes, tokens, mean, TILE)
@@ -200,9 +167,10 @@ def feed_weight_gradients(
             expert, start, count, tile = light_cursor[0], light_cursor[1], light_cursor[2], tile % tiles
         tile_m, tile_n = tile_position(tile, tiles_m, tiles_n, TILE.band)
         row, column, depth = tile_m * TILE.rows, tile_n * TILE.columns, gl.maximum(count, 1)
-        _write_note(pipe, slot, phase, (depth,) + matrix_at(_offset(matrices, expert), row, column) + (expert,))
+        note = (depth,) + matrix_at(_offset(matrices, expert), row, column) + (expert,)
+        noted = write_note(pipe[2], noted, note, TILE)
         for done in range(0, depth, TILE.depth):
             cells = rows_at(start, count, done, row), rows_at(start, count, done, column)
             slot, phase = _fetch(operands, cells, pipe, slot, phase, TILE)
         ticket = gl.num_programs(0) + gl.atomic_add(tickets, 1, sem="relaxed").to(gl.int32)
-    _finish(pipe, slot, phase)
+    write_last_note(pipe[2], noted, TILE)

@@ -8,7 +8,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from halfwide.grouped.kernels.feeding import NOTE_FIELDS, feed_products, feed_weight_gradients, read_note
+from halfwide.grouped.kernels.feeding import feed_products, feed_weight_gradients
+from halfwide.grouped.kernels.notes import new_notes, read_note
 from halfwide.grouped.kernels.windows import matrix_start
 from halfwide.kernels.ring import buffers_for, new_barriers, product, zeros
 from halfwide.kernels.staging import prefetch, write
@@ -57,7 +58,8 @@ def _tile(
 def _compute(pipe: gl.tuple, outlet: gl.tuple, addend: gl.tuple, TILE: gl.constexpr, LAST: gl.constexpr) -> None:
     """`addend` is the bias or the lowest matrix, then its rows, columns and strides. LAST ends each row of tiles."""
     state = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)  # the ring's slot and phase, and a staging buffer
-    note = read_note(pipe, state[0], state[1])
+    done = gl.to_tensor(0)
+    note = read_note(pipe[2], done, TILE)
     while note[0] > 0:
         if LAST.columns == TILE.columns:  # decided at compile time, unlike the next line
             state = _tile(note, state, pipe, outlet, addend, TILE)
@@ -65,7 +67,8 @@ def _compute(pipe: gl.tuple, outlet: gl.tuple, addend: gl.tuple, TILE: gl.conste
             state = _tile(note, state, pipe, outlet, addend, LAST)
         else:
             state = _tile(note, state, pipe, outlet, addend, TILE)
-        note = read_note(pipe, state[0], state[1])
+        done += 1
+        note = read_note(pipe[2], done, TILE)
     tma.store_wait(0)  # shared memory must outlive the copies that read it
 
 
@@ -74,8 +77,7 @@ def _new_pipe(a: gl.tensor, b: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 16)
     left = gl.allocate_shared_memory(a.dtype, [STAGES, a.block_type.shape[2], a.block_type.shape[3]], LAYOUT)
     right = gl.allocate_shared_memory(b.dtype, [STAGES, b.block_type.shape[2], b.block_type.shape[3]], LAYOUT)
-    notes = gl.allocate_shared_memory(gl.int32, [STAGES * NOTE_FIELDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return (left, right), new_barriers(STAGES), notes
+    return (left, right), new_barriers(STAGES), new_notes()
 
 
 @gluon.jit(do_not_specialize=["tokens"])
