@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 from triton import knobs
 
 import halfwide as hw
-from halfwide.dispatch import descriptors, plans
+from halfwide.dispatch import buffers, descriptors, plans
 from halfwide.dispatch.launcher import make_launcher
 from halfwide.gemm.kernels import hopper, portable
 from tests.support.checks import rand
@@ -99,6 +99,29 @@ def test_a_launch_goes_to_its_tensors_device(monkeypatch):
         for _ in range(2):
             launch(1, torch.ones(8), torch.ones(4), None, 1.0, None, 1.0, None)
     assert (launched_on, current) == ([1, 1], [0])
+
+
+def test_parts_of_one_tensor_are_aligned_and_apart():
+    rooms = (129, torch.float32), None, (0, torch.int32), (64, torch.int64), (1, torch.int32)
+    first, absent, *rest = buffers.in_one_tensor(buffers.make_allocator(torch.device("cpu")), *rooms)
+    assert absent is None
+    assert [part - first.whole.data_ptr() for part in (first, *rest)] == [0, 1024, 1024, 1536]
+    assert first.whole.nbytes == 2048
+    for part, (_, dtype) in zip((first, *rest), filter(None, rooms), strict=True):
+        assert (part.as_tensor().data_ptr(), part.as_tensor().dtype) == (part, dtype)
+
+
+def test_a_part_compiles_as_a_tensor_and_is_then_launched_as_its_address():
+    cpu = torch.device("cpu")
+    parts = buffers.in_one_tensor(buffers.make_allocator(cpu), (8, torch.float32), (4, torch.float16))
+    fixed = {"M": 2, "N": 2, "chunks": 2, "out_row_stride": 2, "out_column_stride": 1, "bias_stride": 1}
+    with stand_in_gpu("sm_80") as gpu:
+        launch = make_launcher(portable.sum_chunks, cpu, fixed | {"BLOCK": 128, "EARLY": False}, {})
+        for _ in range(2):
+            launch(1, *parts, None, 1.0, None, 1.0, None)
+    first, second = gpu.launches
+    assert first.types[:2] == ("*fp32", "*fp16")
+    assert [tensor.data_ptr() for tensor in first.arguments[:2]] == [*second.arguments[:2]] == parts
 
 
 def test_no_plan_leaks_between_targets():

@@ -1,11 +1,26 @@
 """Getting device memory for a launch, cheaply and without waiting for the device."""
 
 import array
+import functools
+import os
 from collections.abc import Callable, Sequence
 
 import torch
 
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]  # (shape, dense strides, dtype)
+Room = tuple[int, torch.dtype] | None  # a count of elements, and their type
+
+_ALIGNMENT = 512  # as torch's own allocator gives
+
+
+class Part(int):
+    """The address of scratch within a larger tensor, which it keeps alive. Only a launcher can use it."""
+
+    whole: torch.Tensor
+    dtype: torch.dtype
+
+    def as_tensor(self) -> torch.Tensor:
+        return self.whole.view(self.dtype)[(self - self.whole.data_ptr()) // self.dtype.itemsize :]
 
 
 def make_allocator(device: torch.device) -> Allocator:
@@ -19,6 +34,32 @@ def make_allocator(device: torch.device) -> Allocator:
         return torch.empty(shape, dtype=dtype, device=device)
 
     return allocate
+
+
+def in_one_tensor(new: Allocator, *rooms: Room) -> list[Part | None]:
+    parts: list[Part | None] = []
+    sizes = [-(-room[0] * room[1].itemsize // _ALIGNMENT) * _ALIGNMENT if room else 0 for room in rooms]
+    whole = new((sum(sizes) // 4,), (1,), torch.float32)
+    address = whole.data_ptr()
+    for room, size in zip(rooms, sizes, strict=True):
+        part = None
+        if room:
+            part = Part(address)
+            part.whole, part.dtype = whole, room[1]
+        parts.append(part)
+        address += size
+    return parts
+
+
+def make_scratch(device: torch.device) -> Callable[..., Sequence[torch.Tensor | Part | None]]:
+    """Buffers that only kernels touch, one for each `Room`. To make and free a tensor costs the host half a launch.
+
+    They stay apart for AMD, whose binaries depend on a tensor's size, and where torch's cache is off for memcheck.
+    """
+    new = make_allocator(device)
+    if device.type == "cuda" and not (torch.version.hip or os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING")):
+        return functools.partial(in_one_tensor, new)
+    return lambda *rooms: [room and new((room[0],), (1,), room[1]) for room in rooms]
 
 
 def upload(values: Sequence[int], device: torch.device) -> torch.Tensor:

@@ -9,8 +9,10 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from halfwide.dispatch import descriptors
+from halfwide.dispatch.buffers import Part
 from halfwide.dispatch.toolchain import first_use, interpreting, triton_version
 
 _ROCM = torch.version.hip is not None
@@ -20,15 +22,20 @@ def ceil_div(count: int, block: int) -> int:
     return -(-count // block)
 
 
-def _is_large(tensor: torch.Tensor) -> bool:
+def _is_large(tensor: Tensor) -> bool:
     """AMD binaries use 32-bit buffer loads unless the storage passes 2 GiB. CPU tensors may be standing in for one."""
     return tensor.untyped_storage().nbytes() >= 2**31
 
 
-def tensor_key(tensor: torch.Tensor) -> tuple[Hashable, ...]:
+def tensor_key(tensor: Tensor) -> tuple[Hashable, ...]:
     """Two tensors with equal keys can share a plan and a compiled kernel."""
     large = (_ROCM or tensor.is_cpu) and _is_large(tensor)
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % 16, large
+
+
+def _addresses(arguments: Sequence[Any]) -> list[Any]:
+    """Given a tensor, Triton asks the driver where the GPU sees it. Only host memory needs that."""
+    return [value.data_ptr() if type(value) is Tensor and value.is_cuda else value for value in arguments]
 
 
 def _entry_point(run: Any, binary: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
@@ -66,6 +73,7 @@ def make_launcher(
     def launch_through_triton(programs: int, leading: Sequence[Any], sizes: Hashable) -> None:
         if describers:
             descriptors.bind_context(device)
+        leading = [value.as_tensor() if isinstance(value, Part) else value for value in leading]
         binary = kernel[programs, grid_rows](*descriptors.describe(describers, leading), *trailing, **options)
         # The interpreter has no binary, and a stand-in driver encodes no descriptors.
         if not (sizes in direct or interpreting() or (describers and index is None)):
@@ -74,7 +82,7 @@ def make_launcher(
             direct[sizes] = *_entry_point(run, binary), encode, stream_of, ordinal
 
     def launch(programs: int, *leading: Any) -> None:
-        sizes = minds_sizes and tuple([_is_large(value) for value in leading if isinstance(value, torch.Tensor)])
+        sizes = minds_sizes and tuple([_is_large(value) for value in leading if isinstance(value, Tensor)])
         known, hook = direct.get(sizes), hooks.launch_enter_hook
         if not programs:
             return
@@ -86,6 +94,7 @@ def make_launcher(
                 launch_through_triton(programs, leading, sizes)
         else:
             run, head, encode, stream_of, ordinal = known
-            run(programs, grid_rows, 1, stream_of(ordinal), *head, *(encode(leading) if encode else leading), *trailing)
+            given = _addresses(encode(leading) if encode else leading)
+            run(programs, grid_rows, 1, stream_of(ordinal), *head, *given, *trailing)
 
     return launch

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwide.dispatch.buffers import make_allocator
+from halfwide.dispatch.buffers import make_scratch
 from halfwide.dispatch.launcher import ceil_div
 from halfwide.embedding import configs
 from halfwide.embedding.configs import UpdateConfig
@@ -66,7 +66,7 @@ def build_update(problem: Problem, config: UpdateConfig) -> Callable[..., Callab
     pitch, find = ceil_div(layout.widths[-1], 8) * 8, make_finder(problem)
     facts = first == ROW, second == ROW, problem.stochastic, layout.vector, pitch, config.reach, layout.line_width
     edges = 1 if configs.is_small(problem) else 4  # that a program looks at: most cut no run
-    openers, closers, new = [], [], make_allocator(problem.device)
+    openers, closers, scratch = [], [], make_scratch(problem.device)
     for group in config.groups:
         compiled = _Compiled(*facts, side_filter(layout, group.on_host))
         fixed: dict[str, Any] = {"window": window, "RULE": compiled, "OPTIMIZER": BY_RULE[name]}
@@ -86,10 +86,13 @@ def build_update(problem: Problem, config: UpdateConfig) -> Callable[..., Callab
         keys, order, sources, scales, rate, halt = lookups
         count, sides = order.numel(), _sides(state, find(state.host, directory, keys))
         windows = max(1, ceil_div(count, window))
-        partials, runs = new((2 * windows * pitch,), (1,), torch.float32), new((count,), (1,), torch.int32)
-        sorted_sources = new((count,), (1,), sources.dtype)
-        sorted_scales = None if scales is None else new((count,), (1,), torch.float32)
-        this_step = None if state.steps is None else new((), (), torch.int64)
+        partials, runs, sorted_sources, sorted_scales, this_step = scratch(
+            (2 * windows * pitch, torch.float32),
+            (count, torch.int32),
+            (count, sources.dtype),
+            None if scales is None else (count, torch.float32),
+            None if state.steps is None else (1, torch.int64),
+        )
         shared = partials, directory, rate, state.steps, this_step, state.seed, halt, _settings(rule)
         opening = keys, order, sources, scales, sorted_sources, sorted_scales, runs, *shared, rule.max_gradient, count
         closing, closed = (keys, *shared, count), ceil_div(windows, edges)
