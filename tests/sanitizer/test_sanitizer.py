@@ -8,6 +8,7 @@ import sys
 import warnings
 
 import pytest
+import torch
 
 pytest.importorskip("triton")
 
@@ -27,9 +28,10 @@ def sanitized(tool, workload, folder):
     # With torch's allocator, a stray access would land in a neighbour and go unseen. cuBLAS can fault under racecheck.
     variables = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "HALFWIDE_AVOID": "blas"}
     if tool == "racecheck":  # it alters binaries, which must stay out of the real cache
-        variables["TRITON_CACHE_DIR"] = str(folder)
-    done = subprocess.run(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    return done.stdout
+        variables["TRITON_CACHE_DIR"] = str(folder / "kernels")
+    with (folder / "report.txt").open("w") as report:  # a file, so that a run that hangs can be read
+        subprocess.run(command, env=variables, stdout=report, stderr=subprocess.STDOUT)
+    return (folder / "report.txt").read_text()
 
 
 def is_clean(report):
@@ -50,6 +52,13 @@ def test_a_planted_fault_is_found(tool, finding, tmp_path):
     report = sanitized(tool, planted_faults.__name__, tmp_path)
     assert finding in report
     assert not is_clean(report)
+
+
+@pytest.mark.compiler
+def test_the_planted_faults_compile():
+    with stand_in_gpu("sm_90") as gpu:
+        planted_faults[(1,)](torch.zeros(128, dtype=torch.int32))
+    assert "st.volatile.shared" in gpu.launches[0].assembly
 
 
 @pytest.mark.compiler

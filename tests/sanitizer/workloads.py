@@ -1,5 +1,6 @@
 """What runs under the sanitizer: `python -m tests.sanitizer.workloads TOOL NAME`. Its last line says that it ended."""
 
+import faulthandler
 import re
 import sys
 from dataclasses import replace
@@ -58,7 +59,7 @@ def run(name, device):
 def planted_faults(out):
     """Reads past its tensor, and has all warps write and read one shared word with no barrier between."""
     thread = tl.arange(0, 128)
-    racy = "{ .shared .b32 word; st.volatile.shared.b32 [word], $1; ld.volatile.shared.b32 $0, [word]; }"
+    racy: tl.constexpr = "{ .shared .b32 word; st.volatile.shared.b32 [word], $1; ld.volatile.shared.b32 $0, [word]; }"
     seen = tl.inline_asm_elementwise(racy, "=r,r", [thread], tl.int32, False, 1)
     tl.store(out + thread, seen + tl.load(out + thread + 1))
 
@@ -77,6 +78,7 @@ def repeat_tritons_barrier():
 
 if __name__ == "__main__":
     tool, name = sys.argv[1:]
+    faulthandler.dump_traceback_later(60)  # shows where a slow run is, and lets it go on
     if tool == "racecheck":
         repeat_tritons_barrier()
     if name == planted_faults.__name__:
