@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+from collections import Counter
 
 import pytest
 import torch
@@ -126,17 +127,18 @@ def test_the_forward_operator_keeps_to_its_schema(device, arguments):
 
 @pytest.mark.compiler
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
-def test_changing_batches_and_learning_rates_compile_nothing_new(target):
+def test_changing_batches_and_learning_rates_compile_only_another_forward_tile(target):
     pytest.importorskip("triton")
     from tests.support.stand_in import stand_in_gpu
 
-    bags, binaries = hw.nn.EmbeddingBags(TABLES), []
+    bags = hw.nn.EmbeddingBags(TABLES)
     with stand_in_gpu(target) as gpu, runs_on("triton"):
         for step in range(50):
             bags.set_learning_rate(1 / (step + 1))
             bags(*batch("cpu", size=1 + 3 * step, length=3 + step % 14)).sum().backward()
-            binaries.append(len({launch.binary for launch in gpu.launches}))
-    assert binaries == binaries[:1] * 50
+    binaries = Counter({launch.binary: launch.name for launch in gpu.launches}.values())
+    assert binaries.pop("pool_bags") == 2  # for bags of up to 6 lookups, and of up to 48
+    assert list(binaries.values()) == [1] * 6
     assert len(plans.cache) <= 8
 
 
