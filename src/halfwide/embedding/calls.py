@@ -162,7 +162,7 @@ def prepare_update(state: State, directory: Tensor, lookups: Lookups, request: R
 
 
 def sample_grad(inputs: SampleInputs, request: Request) -> Tensor:
-    weights, host, directory, values, keys, offsets = inputs
+    weights, host, _, values, keys, offsets = inputs
     rule = optimizers.decode(request.rule)
     batch = measure(layout.decode(request.layout), keys.numel(), offsets.numel(), request.batch_sizes)
     clips = rule.max_gradient is not None
@@ -172,5 +172,5 @@ def sample_grad(inputs: SampleInputs, request: Request) -> Tensor:
 
     key = _ceiling(batch.lookups), batch.length, clips, batch.sizes is None
     plan = _plan(SAMPLE_GRAD, key, describe, request, weights, host)
-    dots: Tensor = _run(weights, *plan, weights, host, directory, _aligned(values), keys, offsets, batch, rule)
+    dots: Tensor = _run(weights, *plan, inputs._replace(values=_aligned(values)), batch, rule)
     return dots

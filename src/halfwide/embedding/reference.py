@@ -15,7 +15,7 @@ from halfwide.embedding.host.settings import COUNTER, MARKS
 from halfwide.embedding.layout import FIELD, Layout
 from halfwide.embedding.optimizers import MOMENTS, ROW, Rule
 from halfwide.embedding.picking import Journal, all_or_nothing, pick, put, read, write
-from halfwide.embedding.problem import Gradient, Host, Inputs, Lookups, Result, State
+from halfwide.embedding.problem import Gradient, Host, Inputs, Lookups, Result, SampleInputs, State
 
 
 def _sums(count: int, groups: Tensor, rows: Tensor, real: Tensor) -> Tensor:
@@ -133,17 +133,8 @@ def _clipped(rows: Tensor, rule: Rule) -> Tensor:
     return rows if rule.max_gradient is None else rows.clamp(-rule.max_gradient, rule.max_gradient)
 
 
-def sample_grad(
-    layout: Layout,
-    weights: Tensor,
-    host: Host | None,
-    directory: Tensor,
-    values: Tensor,
-    keys: Tensor,
-    offsets: Tensor,
-    batch: Batch,
-    rule: Rule,
-) -> Tensor:
+def sample_grad(layout: Layout, inputs: SampleInputs, batch: Batch, rule: Rule) -> Tensor:
+    weights, host, directory, values, keys, offsets = inputs
     bag = _bag_of_lookups(offsets, batch)
     sources = _spare(_bags(layout, batch, directory)[1])[bag]
     rows = homes.find(layout, directory, keys, host.cache if host else None)

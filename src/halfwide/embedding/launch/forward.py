@@ -16,7 +16,7 @@ from halfwide.embedding.launch.common import Launch, launcher, side_filter
 from halfwide.embedding.launch.listing import make_lister, make_repairer
 from halfwide.embedding.launch.sorting import make_sort
 from halfwide.embedding.optimizers import Rule
-from halfwide.embedding.problem import Host, Inputs, Lookups, Problem, Result
+from halfwide.embedding.problem import Host, Inputs, Lookups, Problem, Result, SampleInputs
 
 Sides = tuple[tuple[Tensor | None, ...], ...]  # for the device and for the host: the tables, the lines, the slots
 
@@ -118,16 +118,8 @@ def build_sample_grad(problem: Problem, config: ForwardConfig) -> Callable[..., 
 
     walk, find = _bag_walker(dot_bags, problem, config), make_finder(problem)
 
-    def sample_grad(
-        weights: Tensor,
-        host: Host | None,
-        directory: Tensor,
-        values: Tensor,
-        keys: Tensor,
-        offsets: Tensor,
-        batch: Batch,
-        rule: Rule,
-    ) -> Tensor:
+    def sample_grad(inputs: SampleInputs, batch: Batch, rule: Rule) -> Tensor:
+        weights, host, directory, values, keys, offsets = inputs
         dots = torch.zeros(batch.lookups, dtype=torch.float32, device=problem.device)
         variable, sides = (
             blocks(problem.layout, batch, problem.device),
