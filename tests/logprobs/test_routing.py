@@ -1,7 +1,10 @@
 """Which route the head's fused ops take. A call that leaves the kernels on any GPU fails here."""
 
+import contextlib
+
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import halfwide as hw
 from halfwide import hardware
@@ -79,6 +82,18 @@ def test_explain_gives_the_traces_record(head_backend):
     call, _ = check_operands(SMALL, operands, head_backend.route)
     assert (explained.op, explained.route) == (call.op, call.route)
     assert str(explained).startswith("logprobs: ")
+
+
+@pytest.mark.parametrize("device", ["meta", "cpu"], ids=["meta", "fake"])
+@pytest.mark.usefixtures("stock_torch")
+def test_tensors_without_values_go_through_main_grad_and_an_adapter(device):
+    with FakeTensorMode() if device == "cpu" else contextlib.nullcontext(), hw.trace() as calls:
+        shapes = (6, 16), (100, 16), (4, 16), (100, 4)
+        hidden, weight, a, b = (torch.ones(shape, device=device).bfloat16().requires_grad_() for shape in shapes)
+        targets, main_grad = torch.zeros(6, dtype=torch.int64, device=device), torch.zeros(100, 16, device=device)
+        hw.cross_entropy(hidden, weight, targets, lora=hw.LoRA(a, b), main_grad=main_grad).backward()
+    assert [tensor.grad.shape for tensor in (hidden, a, b)] == [(6, 16), (4, 16), (100, 4)]
+    assert (weight.grad, calls) == (None, [])
 
 
 def test_meta_tensors_give_shapes_both_ways():

@@ -1,5 +1,6 @@
 """A low-rank adapter on the head. It rides in the same products as the weight, as a few more steps of K."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 import torch
@@ -81,7 +82,7 @@ class Down(torch.autograd.Function):
         x, a, kept = ctx.saved_tensors
         rows = max(len(x), 1) if torch.compiler.is_compiling() else _ROWS  # a loop would fix the count of tokens
         grad_x = grad_a = None
-        with torch.autocast(x.device.type, enabled=False):
+        with contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
             if ctx.needs_input_grad[0]:
                 grad_x = torch.cat([(part @ a.float()).to(x.dtype) for part in grad.split(rows)])
             if ctx.needs_input_grad[1]:

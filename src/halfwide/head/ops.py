@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from halfwide import hardware
 from halfwide.dispatch import library, plans, toolchain
@@ -126,7 +127,8 @@ def gradients_of(
     request: Request,
 ) -> list[Tensor]:
     """No operator mutates: only eager code spends what was kept, and a call with `main_grad` is never compiled."""
-    if main_grad is not None or library.unobserved(operands.hidden, operands.weight):
+    adds = main_grad is not None and not (main_grad.buffer.is_meta or isinstance(main_grad.buffer, FakeTensor))
+    if adds or library.unobserved(operands.hidden, operands.weight):
         is_last = not torch._C._autograd._get_current_graph_task_keep_graph()
         found: list[Tensor] = _run(operands, request, True, saved, upstream, is_last, main_grad, wanted)
     else:
