@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import shlex
 import sys
 import weakref
@@ -81,6 +82,7 @@ def test_the_manuals_examples_ask_for_a_head_that_is_served(tmp_path, monkeypatc
     from vllm import EngineArgs, LLMEngine
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))  # made absolute, for the process that vLLM starts
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
