@@ -15,6 +15,7 @@ _BY_SERIES = {
     "mm_host": "This shows on small layers, unless they run in a CUDA graph.",
     "scoring": "The peer only makes the logits, and takes no softmax.",
     "loss": "halfwide makes the logits twice, so as not to store them.",
+    "loss_host": "A short loss waits for the host, unless other work is queued before it.",
 }
 _BY_WORKLOAD = {
     "grouped_mm, lists": "Each member of a list is checked on every call.",

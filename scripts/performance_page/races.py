@@ -114,6 +114,7 @@ def _logprobs(section: Row) -> AllSeries:
         "loss": loss,
         "loss_kept": Series("logprobs", "With backward, `recompute=False`", kept),
         "loss_liger": loss.against(LIGER)._replace(title="With backward, no logits stored"),
+        "loss_host": Series("logprobs", "Host time", [_race(row) for row in section["host"]], in_overview=False),
     }
 
 

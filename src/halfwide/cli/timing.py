@@ -1,5 +1,6 @@
 """Timing rivals fairly."""
 
+import functools
 import math
 import statistics
 import time
@@ -13,6 +14,7 @@ Rivals = Mapping[Name, Callable[[], object]]
 
 _FLUSH_BYTES = 256 * 2**20  # more than any card's last-level cache
 _QUEUED_CALLS = 8
+_HELD_CYCLES = 16_000_000
 
 
 def _turns(rivals: Rivals[Name], rounds: int) -> list[Name]:
@@ -82,29 +84,29 @@ def sustained_microseconds(rivals: Rivals[Name], device: torch.device) -> dict[N
     return _medians(turns * 2, times[1::3] + times[2::3])
 
 
-def _queued(call: Callable[[], object], device: torch.device) -> float:
+def _queued(call: Callable[[], object], device: torch.device, repeats: int) -> float:
     """Hold the device until the host has queued every call, however slow the host is."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     for doublings in range(5):  # a call that waits for the device can never be queued ahead
-        torch.cuda._sleep(_QUEUED_CALLS * 2_000_000 << doublings)
+        torch.cuda._sleep(_HELD_CYCLES << doublings)
         start.record()
-        for _ in range(_QUEUED_CALLS):
+        for _ in range(repeats):
             call()
         end.record()
         was_ahead = not start.query()
         torch.cuda.synchronize(device)
         if was_ahead:
             break
-    return float(start.elapsed_time(end)) * 1e3 / _QUEUED_CALLS
+    return float(start.elapsed_time(end)) * 1e3 / repeats
 
 
-def queued_microseconds(rivals: Rivals[Name], device: torch.device) -> dict[Name, float]:
+def queued_microseconds(rivals: Rivals[Name], device: torch.device, repeats: int = _QUEUED_CALLS) -> dict[Name, float]:
     """Each rival's median device time, for calls of many kernels. The gaps between its kernels count."""
     for call in rivals.values():
         call()
     turns = _turns(rivals, 6 if device.type == "cuda" else 2)
-    on_gpu = device.type == "cuda"
-    return _medians(turns, [_queued(rivals[name], device) if on_gpu else _on_host(rivals[name]) for name in turns])
+    measure = functools.partial(_queued, device=device, repeats=repeats) if device.type == "cuda" else _on_host
+    return _medians(turns, [measure(rivals[name]) for name in turns])
 
 
 def kernel_microseconds(call: Callable[[], object], device: torch.device) -> float:
@@ -117,7 +119,9 @@ def kernel_microseconds(call: Callable[[], object], device: torch.device) -> flo
     return total / _QUEUED_CALLS or math.inf  # where profiling is not allowed, it sees no kernel
 
 
-def host_microseconds(rivals: Rivals[Name], device: torch.device, waits: bool = False) -> dict[Name, float]:
+def host_microseconds(
+    rivals: Rivals[Name], device: torch.device, waits: bool = False, repeats: int = 100
+) -> dict[Name, float]:
     """The median time that each rival keeps the host for. Runs are short, so that the launch queue never fills.
 
     With `waits` a run lasts until the device is done too.
@@ -128,6 +132,6 @@ def host_microseconds(rivals: Rivals[Name], device: torch.device, waits: bool = 
     for name in turns:
         if device.type == "cuda":
             torch.cuda.synchronize(device)
-        spent = _on_host(rivals[name], 100)
-        times.append(spent + (_on_host(lambda: torch.cuda.synchronize(device)) / 100 if waits else 0))
+        spent = _on_host(rivals[name], repeats)
+        times.append(spent + (_on_host(lambda: torch.cuda.synchronize(device)) / repeats if waits else 0))
     return _medians(turns, times)

@@ -20,7 +20,9 @@ WORKLOADS = {"Qwen3-8B": (8192, 151936, 4096), "Gemma 2 2B": (8192, 256000, 2304
 
 OURS, KEEPING = "halfwide", "halfwide, recompute=False"
 GEMM, LIGER, COMPILED = "one vendor GEMM", "Liger", "compiled BF16 logits"
+EAGER = "eager BF16 logits"
 
+_HOST_SHAPE = 256, 4096, 256  # so small that the device keeps up with the host
 _CHECKED_TOKENS = 256
 _BOUNDS = {"logprob": 2e-4, "hidden": 2**-7, "weight": 2**-7}  # the largest error; then two roundings to BF16, in L2
 
@@ -150,6 +152,15 @@ def _measure(shape: tuple[int, ...], device: torch.device, limits: dict[str, flo
     }
 
 
+def _host_times(device: torch.device) -> list[dict[str, Any]]:
+    batch, losses = make_batch(*_HOST_SHAPE, device), {OURS: hw.cross_entropy, EAGER: narrow_loss}
+    rows = []
+    for call, make in (("forward", scorer), ("with backward", stepper)):
+        rivals = {name: make(loss, batch) for name, loss in losses.items()}
+        rows.append({"call": call, "microseconds": timing.host_microseconds(rivals, device, repeats=10)})
+    return rows
+
+
 def run(device: torch.device, small: bool, limits: dict[str, float], skipped: list[str]) -> dict[str, Any]:
     """The report's "logprobs" section. Workloads that don't fit in the device's memory are added to `skipped`."""
     rows: list[dict[str, Any]] = []
@@ -157,7 +168,7 @@ def run(device: torch.device, small: bool, limits: dict[str, float], skipped: li
         own = (32, shape[1] // 256, shape[2] // 32) if small or device.type != "cuda" else shape
         with output.unless_out_of_memory(name, skipped):
             rows.append({"workload": name, **_measure(own, device, limits, varied=not rows)})
-    return {"liger": _liger_version(device), "rows": rows}
+    return {"liger": _liger_version(device), "rows": rows, "host": _host_times(device) if device.type == "cuda" else []}
 
 
 def _print_ways(title: str, ways: dict[str, dict[str, Any]]) -> None:
@@ -187,3 +198,6 @@ def print_report(logprobs: dict[str, Any]) -> None:
             )
         if row["variants"]:
             _print_ways(f"halfwide on {row['workload']}, with other arguments", row["variants"])
+    if logprobs["host"]:
+        times = [(row["call"], *map(output.microseconds, row["microseconds"].values())) for row in logprobs["host"]]
+        output.print_table("Host time of a loss", ["", OURS, EAGER], times)

@@ -15,7 +15,7 @@ FAMILIES: dict[str, Any] = {"mm": products, "logprobs": losses, "grouped": exper
 
 _CLIFF = 0.9
 _HOPELESS = 3  # a rival that takes this many times as long in one run is not run again
-_BRIEF_MICROSECONDS = 2000  # the host launches a longer call's kernels faster than they run
+_BRIEF_MICROSECONDS = 2000  # a longer call needs no repeats
 
 
 def _forced(route: str, run: Run) -> object:
@@ -36,8 +36,8 @@ def _race(entry: Entry, device: torch.device, limits: dict[str, float]) -> dict[
         run()  # compiles
         once[name] = timing.once_microseconds(run, device)
     close = {name: run for name, run in runs.items() if once[name] < _HOPELESS * once[OURS]}
-    if entry.many_kernels and once[OURS] < _BRIEF_MICROSECONDS:
-        times = once | timing.queued_microseconds(close, device)
+    if entry.many_kernels:
+        times = once | timing.queued_microseconds(close, device, 8 if once[OURS] < _BRIEF_MICROSECONDS else 1)
     else:
         times = once | timing.device_microseconds(close, device, seconds=0.1)
     rival = min((name for name in times if name != OURS), key=times.__getitem__, default=None)
