@@ -52,7 +52,7 @@ def in_one_tensor(new: Allocator, *rooms: Room) -> list[Part | None]:
 
 
 def make_scratch(device: torch.device) -> Callable[..., Sequence[torch.Tensor | Part | None]]:
-    """Buffers that only kernels touch, one for each `Room`. To make and free a tensor costs the host half a launch.
+    """Buffers that only kernels touch, one for each `Room`. They share a tensor, as each one costs the host.
 
     They stay apart for AMD, whose binaries depend on a tensor's size, and where torch's cache is off for memcheck.
     """
