@@ -7,6 +7,12 @@ RUN := .venv/bin/python -m
 endif
 JOBS ?= 2
 
+# Compiling all of torch to bytecode takes minutes, so pip leaves it to Python to cache what it imports.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(RUN) pip install --quiet --no-compile --no-deps
+# Idle workers take over queued tests, since the ones that compile kernels are a hundred times longer than the rest.
+PARALLEL := $(RUN) pytest -q -n $(JOBS) --dist worksteal
+
 NEWEST_TRITON := 3.9.0
 FBGEMM := 1.8.0
 TORCHREC := 1.8.0
@@ -23,8 +29,12 @@ demo: .venv/plot.ready
 docs: .venv/test.ready
 	$(RUN) scripts.performance_page
 
+# The workers already fill the cores, and torch's own threads would wait for each other.
+test: export OMP_NUM_THREADS ?= 1
+test-%: export OMP_NUM_THREADS ?= 1
+
 test: lint test-interpreter
-	$(RUN) pytest -q -n $(JOBS) -m "not interpreter and not simulator and not fbgemm and not torchrec and not megatron and not vllm and not trl and not install and not stress"
+	$(PARALLEL) -m "not interpreter and not simulator and not fbgemm and not torchrec and not megatron and not vllm and not trl and not install and not stress"
 
 lint: .venv/test.ready
 	$(RUN) ruff check .
@@ -34,43 +44,43 @@ lint: .venv/test.ready
 # Triton reads this variable when a kernel is defined, so these tests need a process of their own.
 test-interpreter: export TRITON_INTERPRET = 1
 test-interpreter: .venv/test.ready
-	$(RUN) pytest -q -n $(JOBS) -m interpreter
+	$(PARALLEL) -m interpreter
 
 # Thousands of steps of changing shapes, and running out of memory at every temporary.
 test-stress: .venv/test.ready
-	$(RUN) pytest -q -n $(JOBS) -m stress tests/stress
+	$(PARALLEL) -m stress tests/stress
 
 # Each AMD target's own assembly, run on the CPU.
 test-simulator: .venv/test.ready
-	$(RUN) pytest -q -n $(JOBS) -m simulator
+	$(PARALLEL) -m simulator
 
 # The tests that depend on the compiler, again with another Triton first on the path.
 test-newest-triton: .venv/triton-$(NEWEST_TRITON)/triton
-	PYTHONPATH=$(<D) $(RUN) pytest -q -n $(JOBS) -m "simulator or compiler"
+	PYTHONPATH=$(<D) $(PARALLEL) -m "simulator or compiler"
 
 .venv/triton-%/triton: | .venv/test.ready
-	$(RUN) pip install --quiet --no-deps --target $(@D) triton==$*
+	$(INSTALL) --target $(@D) triton==$*
 
 # The FBGEMM adapter beside the real thing. Its wheel is built for one torch, so it stays out of the environment.
 test-fbgemm: .venv/fbgemm-$(FBGEMM)/fbgemm_gpu
 	PYTHONPATH=$(<D) $(RUN) pytest -q -m fbgemm tests/fbgemm
 
 .venv/fbgemm-%/fbgemm_gpu: | .venv/test.ready
-	$(RUN) pip install --quiet --no-deps --target $(@D) fbgemm-gpu-cpu==$*
+	$(INSTALL) --target $(@D) fbgemm-gpu-cpu==$*
 
 # The sharders under the real TorchRec, beside its own on FBGEMM.
 test-torchrec: .venv/torchrec-$(TORCHREC)/torchrec .venv/fbgemm-$(FBGEMM)/fbgemm_gpu
 	PYTHONPATH=$(<D):.venv/fbgemm-$(FBGEMM) $(RUN) pytest -q -m torchrec tests
 
 .venv/torchrec-%/torchrec: tests/torchrec/requirements.txt | .venv/test.ready
-	$(RUN) pip install --quiet --no-deps --upgrade --target $(@D) torchrec==$* -r $<
+	$(INSTALL) --upgrade --target $(@D) torchrec==$* -r $<
 
 # The expert layers under the real megatron-core. It asks for Python 3.12, and what these tests use runs on 3.11 too.
 test-megatron: .venv/megatron-$(MEGATRON)/megatron
 	PYTHONPATH=$(<D) $(RUN) pytest -q -m megatron tests/megatron
 
 .venv/megatron-%/megatron: | .venv/test.ready
-	$(RUN) pip install --quiet --no-deps --ignore-requires-python --target $(@D) megatron-core==$*
+	$(INSTALL) --ignore-requires-python --target $(@D) megatron-core==$*
 
 # The plugin under the real vLLM's Python files, on the CPU. vLLM finds it by the entry point in the environment.
 test-vllm: .venv/vllm-$(VLLM)/vllm
@@ -85,7 +95,7 @@ test-trl: .venv/trl-$(TRL)/site-packages/trl
 
 # Under any other folder name, dill takes pyarrow for the user's own code, and datasets can't hash a table.
 .venv/trl-%/site-packages/trl: tests/trl/requirements.txt | .venv/test.ready
-	$(RUN) pip install --quiet --no-deps --upgrade --target $(@D) trl==$* -r $<
+	$(INSTALL) --upgrade --target $(@D) trl==$* -r $<
 
 # The wheel and a git URL, each in a new environment that borrows this one's torch.
 test-install: .venv/test.ready

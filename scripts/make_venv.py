@@ -29,7 +29,7 @@ def torch_version() -> str:
 
 def install(*requirements: str) -> None:
     print("Installing", *requirements, flush=True)
-    subprocess.run([PYTHON, "-m", "pip", "install", "--quiet", *requirements], cwd=ROOT, check=True)
+    subprocess.run([PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", *requirements], cwd=ROOT, check=True)
 
 
 def borrow_or_install_torch() -> None:
