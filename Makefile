@@ -20,7 +20,7 @@ MEGATRON := 0.19.2
 VLLM := 0.33.0
 TRL ?= 1.20.0
 
-.PHONY: demo docs test lint test-interpreter test-stress test-simulator test-newest-triton test-fbgemm test-torchrec test-megatron test-vllm test-trl test-install
+.PHONY: demo docs test lint test-interpreter test-compiler test-stress test-simulator test-newest-triton test-fbgemm test-torchrec test-megatron test-vllm test-trl test-install
 
 demo: .venv/plot.ready
 	$(RUN) halfwide demo
@@ -34,7 +34,7 @@ test: export OMP_NUM_THREADS ?= 1
 test-%: export OMP_NUM_THREADS ?= 1
 
 test: lint test-interpreter
-	$(PARALLEL) -m "not interpreter and not simulator and not fbgemm and not torchrec and not megatron and not vllm and not trl and not install and not stress"
+	$(PARALLEL) -m "not interpreter and not compiler and not simulator and not fbgemm and not torchrec and not megatron and not vllm and not trl and not install and not stress"
 
 lint: .venv/test.ready
 	$(RUN) ruff check .
@@ -45,6 +45,10 @@ lint: .venv/test.ready
 test-interpreter: export TRITON_INTERPRET = 1
 test-interpreter: .venv/test.ready
 	$(PARALLEL) -m interpreter
+
+# Every kernel compiled for each target, and launched on a stand-in driver.
+test-compiler: .venv/test.ready
+	$(PARALLEL) -m compiler
 
 # Thousands of steps of changing shapes, and running out of memory at every temporary.
 test-stress: .venv/test.ready
