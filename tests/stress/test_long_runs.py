@@ -30,7 +30,9 @@ def tensor_bytes(device):
     if device == "cuda":
         time.sleep(0.1)  # autograd's thread drops its last results after it has handed them over
         return torch.cuda.memory_allocated()
-    return sum(value.nbytes for value in gc.get_objects() if type(value) is torch.Tensor and not value.is_sparse)
+    tensors = (value for value in gc.get_objects() if type(value) is torch.Tensor and not value.is_sparse)
+    # `torch.compile` keeps the tensors that it traced with. They hold no memory, and may have no size.
+    return sum(tensor.nbytes for tensor in tensors if not torch._is_functional_tensor(tensor))
 
 
 def token_counts(steps):
