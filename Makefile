@@ -12,6 +12,9 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(RUN) pip install --quiet --no-compile --no-deps
 # Idle workers take over queued tests, since the ones that compile kernels are a hundred times longer than the rest.
 PARALLEL := $(RUN) pytest -q -n $(JOBS) --dist worksteal
+# Targets that the simulator leaves out, as in `make test-simulator WITHOUT="gfx90a gfx950"`. They are still compiled for.
+WITHOUT ?=
+SIMULATED := -k "compiler or (simulator$(foreach target,$(WITHOUT), and not $(target)))"
 
 NEWEST_TRITON := 3.9.0
 FBGEMM := 1.8.0
@@ -56,11 +59,11 @@ test-stress: .venv/test.ready
 
 # Each AMD target's own assembly, run on the CPU.
 test-simulator: .venv/test.ready
-	$(PARALLEL) -m simulator
+	$(PARALLEL) -m simulator $(SIMULATED)
 
 # The tests that depend on the compiler, again with another Triton first on the path.
 test-newest-triton: .venv/triton-$(NEWEST_TRITON)/triton
-	PYTHONPATH=$(<D) $(PARALLEL) -m "simulator or compiler"
+	PYTHONPATH=$(<D) $(PARALLEL) -m "simulator or compiler" $(SIMULATED)
 
 .venv/triton-%/triton: | .venv/test.ready
 	$(INSTALL) --target $(@D) triton==$*
