@@ -19,6 +19,8 @@ LINE_BYTES = 128
 WIDEST_NARROW = 512  # a wider row would not fit in one wave's registers beside its gradient and its moments
 WIDE_THREADS = 256
 MAX_WINDOW = 128
+FOLD = 32
+MOST_UNFOLDED = 2**13  # lookups of a table. If all are of one row, it costs about as much as the launch that folds.
 LONGEST_UNSHARED = 48  # past this mean length, a program's lanes share one bag
 THREADS_ON_A_BAG = {192: 32, 1536: 128, 2**31: 512}  # by mean length
 # A GPU translates host addresses a page at a time, one page after another, and remembers about this many bytes' worth.
@@ -85,9 +87,10 @@ class UpdateConfig:
     groups: tuple[Group[RowTile], ...]
     window: int  # sorted lookups in one program
     reach: int  # how many more it takes, to finish a run
+    fold: int  # windows whose sums of a very hot row are added up ahead of the rest, or 1
 
     def __str__(self) -> str:
-        return f"{'; '.join(map(str, self.groups))}; windows of {self.window}"
+        return f"{'; '.join(map(str, self.groups))}; windows of {self.window}{f', folds of {self.fold}' * (self.fold > 1)}"
 
 
 @dataclass(frozen=True)
@@ -213,7 +216,8 @@ def for_update(problem: Problem) -> UpdateConfig:
     window, reach = (24, 8) if is_small(problem) else (longest - 16, 16)
     # Left alone, NVIDIA's compiler takes twice the registers for several widths, and so halves the waves in flight.
     registers = 80 if runs_ptx(problem) and not heavy else None
-    return UpdateConfig(_groups(problem, make_tile, registers), window, reach)
+    folds = problem.most_lookups > min(MOST_SMALL, MOST_UNFOLDED * len(layout.tables))
+    return UpdateConfig(_groups(problem, make_tile, registers), window, reach, FOLD if folds else 1)
 
 
 def for_cache(problem: Problem) -> CacheConfig:

@@ -20,6 +20,20 @@ from halfwide.kernels.workarounds import widened
 
 
 @triton.jit
+def _windows_after(
+    keys: tl.tensor, key: tl.tensor, own: tl.tensor, lookups: tl.tensor, window: tl.tensor, REACH: tl.constexpr
+) -> tl.tensor:
+    """How many windows after `own` its last run goes on in. The stride grows until it passes the run, then shrinks."""
+    windows, stride, last = 0, 1, (lookups - 1 - REACH) // window
+    while stride > 0:
+        later = own + windows + stride * (1 + tl.arange(0, 64))
+        found = tl.sum((tl.load(keys + later * window + REACH, later <= last, -1) == key).to(tl.int32))
+        windows += found * stride
+        stride = tl.where(found == 64, stride * 64, stride // 64)
+    return windows
+
+
+@triton.jit
 def _finish(
     state: State,
     table: Table,
@@ -27,22 +41,27 @@ def _finish(
     slots: tl.tensor,
     cut: tl.tensor,
     partials: tl.tensor,
+    own: tl.tensor,
     windows: tl.tensor,
     step: Step,
     axes: Axes,
     RULE: tl.constexpr,
     OPTIMIZER: tl.constexpr,
 ) -> None:
-    """`partials` starts at the run's opening sum. One follows in each of the next `windows` windows."""
+    """The run opens in window `own`. Each of the next `windows` has a sum of it, but a whole fold has only one."""
     ROWS: tl.constexpr = axes.row.shape[1]
     each, live = tl.zeros_like(axes.row), axes.row == 0
     tile = make_tile(table, key + each, live, load_slots(slots, cut + each, live), axes)
     old = load_state(state, tile, axes, RULE)
     g = tl.zeros(tile.places.shape, tl.float32)
-    for done in range(0, windows + 1, ROWS * axes.depth.shape[2]):
+    to_fold = RULE.fold - own % RULE.fold
+    folds = tl.maximum(windows + 1 - to_fold, 0) // RULE.fold
+    parts = windows + 1 - folds * (RULE.fold - 1)
+    for done in range(0, parts, ROWS * axes.depth.shape[2]):
         part = done + axes.depth * ROWS + axes.row
-        places = partials + tl.maximum(2 * part - 1, 0).to(tl.int64) * RULE.pitch + axes.column
-        g += tl.sum(widened(tl.load(places, (part <= windows) & (axes.column < table.width), 0.0)), 2, keep_dims=True)
+        at = own + part + tl.minimum(tl.maximum(part - to_fold, 0), folds) * (RULE.fold - 1)
+        places = partials + (2 * at + (part == 0).to(tl.int32)).to(tl.int64) * RULE.pitch + axes.column
+        g += tl.sum(widened(tl.load(places, (part < parts) & (axes.column < table.width), 0.0)), 2, keep_dims=True)
     apply(state, table, tile, axes, old, tl.broadcast_to(tl.sum(g, 1, keep_dims=True), g.shape), step, RULE, OPTIMIZER)
 
 
@@ -94,12 +113,7 @@ def finish_rows(
         own = tl.program_id(0) * EDGES + tl.sum((places <= opened).to(tl.int32))
         key = tl.load(keys + (own + 1) * window)
         table = table_of(Directory(fields, entries), tables, key, RULE.vector)
-        windows, found = 0, 64
-        while found == 64:
-            later = (own + 1 + windows + tl.arange(0, 64)) * window + RULE.reach
-            found = tl.sum((tl.load(keys + later, later < lookups, -1) == key).to(tl.int32))
-            windows += found
-        opening = partials + (2 * own.to(tl.int64) + 1) * RULE.pitch
+        windows = _windows_after(keys, key, own, lookups, window, RULE.reach)
         for number in tl.static_range(len(TILES)):
             if fits(table, TILES[number].block, RULE.on_host):
                 _finish(
@@ -108,7 +122,8 @@ def finish_rows(
                     key,
                     slots,
                     (own + 1) * window,
-                    opening,
+                    partials,
+                    own,
                     windows,
                     step,
                     make_axes(

@@ -30,6 +30,7 @@ class _Compiled:
     vector: int
     pitch: int  # of a partial sum
     reach: int
+    fold: int
     line: int  # the pitch of the cache's
     on_host: bool | None
 
@@ -58,13 +59,15 @@ def _sides(state: State, slots: Tensor | None) -> tuple[tuple[Tensor | None, ...
 
 def build_update(problem: Problem, config: UpdateConfig) -> Callable[..., Callable[[Tensor], None]]:
     from halfwide.embedding.kernels.finish import finish_rows
+    from halfwide.embedding.kernels.fold import fold_partials
     from halfwide.embedding.kernels.optimizers import BY_RULE
     from halfwide.embedding.kernels.update import update_windows
 
     layout, name, window = problem.layout, problem.rule or "gradient", config.window
     first, second = MOMENTS[name]
     pitch, find = ceil_div(layout.widths[-1], 8) * 8, make_finder(problem)
-    facts = first == ROW, second == ROW, problem.stochastic, layout.vector, pitch, config.reach, layout.line_width
+    lengths = layout.vector, pitch, config.reach, config.fold, layout.line_width
+    facts = first == ROW, second == ROW, problem.stochastic, *lengths
     edges = 1 if configs.is_small(problem) else 4  # that a program looks at: most cut no run
     openers, closers, scratch = [], [], make_scratch(problem.device)
     for group in config.groups:
@@ -80,6 +83,9 @@ def build_update(problem: Problem, config: UpdateConfig) -> Callable[..., Callab
         closer = launcher(finish_rows, problem, group.threads, **fixed, TILES=deeper, EDGES=edges)
         openers.append((opener, group.on_host))
         closers.append((closer, group.on_host))
+    # Folding only adds, so one binary serves every optimizer.
+    adding = _Compiled(False, False, False, *lengths, None)
+    fold = launcher(fold_partials, problem, 128, brief=True, window=window, COLUMNS=128, RULE=adding)
 
     def prepare(state: State, directory: Tensor, lookups: Lookups, rule: Rule) -> Callable[[Tensor], None]:
         """All scratch comes before the first launch, so running out of memory leaves the tables whole."""
@@ -100,6 +106,8 @@ def build_update(problem: Problem, config: UpdateConfig) -> Callable[..., Callab
         def update(gradient: Tensor) -> None:
             for launch, on_host in openers:
                 launch(windows, *sides[on_host], gradient, *opening)
+            if config.fold > 1:
+                fold(max(0, windows // config.fold - 1), keys, partials, directory, halt, count)
             for launch, on_host in closers:
                 launch(closed, *sides[on_host], *closing)
 
