@@ -102,18 +102,25 @@ def test_a_launch_goes_to_its_tensors_device(monkeypatch):
 
 
 def test_parts_of_one_tensor_are_aligned_and_apart():
-    rooms = (129, torch.float32), None, (0, torch.int32), (64, torch.int64), (1, torch.int32)
-    first, absent, *rest = buffers.in_one_tensor(buffers.make_allocator(torch.device("cpu")), *rooms)
-    assert absent is None
-    assert [part - first.whole.data_ptr() for part in (first, *rest)] == [0, 1024, 1024, 1536]
-    assert first.whole.nbytes == 2048
-    for part, (_, dtype) in zip((first, *rest), filter(None, rooms), strict=True):
-        assert (part.as_tensor().data_ptr(), part.as_tensor().dtype) == (part, dtype)
+    kinds = ((129,), torch.float32), ((0,), torch.int32), ((64,), torch.int64), ((), torch.int32)
+    new = buffers.in_one_tensor(buffers.make_allocator(torch.device("cpu")), 4 * 129 + 8 * 64 + 4, 3)
+    parts = [new(shape, (1,) * len(shape), dtype) for shape, dtype in kinds]
+    assert [part - parts[0].whole.data_ptr() for part in parts] == [0, 1024, 1024, 1536]
+    assert [(part.as_tensor().shape, part.as_tensor().dtype) for part in parts] == list(kinds)
+    assert all(part.as_tensor().data_ptr() == part for part in parts if part.numel())
+
+
+def test_what_does_not_fit_in_one_tensor_gets_its_own():
+    new = buffers.in_one_tensor(buffers.make_allocator(torch.device("cpu")), 512, 1)
+    made = [new((count,), (1,), torch.float32) for count in (128, 129, 128, 1)]
+    assert list(map(type, made)) == [buffers.Part, torch.Tensor] * 2
+    assert made[0].whole.nbytes == 1024
 
 
 def test_a_part_compiles_as_a_tensor_and_is_then_launched_as_its_address():
     cpu = torch.device("cpu")
-    parts = buffers.in_one_tensor(buffers.make_allocator(cpu), (8, torch.float32), (4, torch.float16))
+    new = buffers.in_one_tensor(buffers.make_allocator(cpu), 40, 2)
+    parts = [new((8,), (1,), torch.float32), new((4,), (1,), torch.float16)]
     fixed = {"M": 2, "N": 2, "chunks": 2, "out_row_stride": 2, "out_column_stride": 1, "bias_stride": 1}
     with stand_in_gpu("sm_80") as gpu:
         launch = make_launcher(portable.sum_chunks, cpu, fixed | {"BLOCK": 128, "EARLY": False}, {})

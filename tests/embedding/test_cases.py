@@ -33,7 +33,7 @@ def test_the_plan_of_a_large_batch(kernel_backend):
 
 @pytest.mark.parametrize("first", [0, 1, 130, 175, 176, 191, 192, 193])
 def test_a_hot_row_is_folded_wherever_it_starts_and_ends(first, kernel_backend):
-    """A fold is 192 lookups here. Row 1 starts within one or at its edge, and ends at the edge of a later one's reach."""
+    """A fold is 192 lookups here. Row 1 starts in one or at its edge, and fills the third or falls one short."""
     case = BagCase(((4, 132),), length=0.1, repeats=(first, 544 + first % 2 - first, 420), steps=1)
     with planned_as_large(), mock.patch("halfwide.embedding.configs.FOLD", 4):
         _, update = check_bag_case(case, kernel_backend.device, "triton")

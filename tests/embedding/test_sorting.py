@@ -7,6 +7,7 @@ pytest.importorskip("triton")
 
 import halfwide as hw
 from halfwide import hardware
+from halfwide.dispatch.buffers import make_allocator
 from halfwide.embedding import layout
 from halfwide.embedding.launch.sorting import make_sort
 from halfwide.embedding.problem import Problem
@@ -21,7 +22,7 @@ def check(kind, device, rows, count):
     problem = Problem(layout.make([(rows, 1)], None, "sum", torch.float32), torch.float32, 2**16, card, device)
     skewed = (torch.rand(count, dtype=torch.float64) ** 4 * (rows + 1)).int()  # `rows` itself is the key of no row
     for keys in (skewed, skewed.sort(descending=True).values, torch.full_like(skewed, rows)):
-        result, wanted = make_sort(problem, kind)(keys.to(device)), keys.sort(stable=True)
+        result, wanted = make_sort(problem, kind)(keys.to(device), make_allocator(device)), keys.sort(stable=True)
         assert torch.equal(result[0].cpu(), wanted.values)
         assert torch.equal(result[1].cpu(), wanted.indices)
 

@@ -2,25 +2,31 @@
 
 import array
 import functools
+import math
 import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]  # (shape, dense strides, dtype)
-Room = tuple[int, torch.dtype] | None  # a count of elements, and their type
 
 _ALIGNMENT = 512  # as torch's own allocator gives
 
 
 class Part(int):
-    """The address of scratch within a larger tensor, which it keeps alive. Only a launcher can use it."""
+    """The address of a buffer within a larger tensor, which it keeps alive. A launcher takes it for a tensor."""
 
     whole: torch.Tensor
+    shape: tuple[int, ...]
     dtype: torch.dtype
 
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
     def as_tensor(self) -> torch.Tensor:
-        return self.whole.view(self.dtype)[(self - self.whole.data_ptr()) // self.dtype.itemsize :]
+        first = (self - self.whole.data_ptr()) // self.dtype.itemsize
+        return self.whole.view(self.dtype)[first : first + self.numel()].view(self.shape)
 
 
 def make_allocator(device: torch.device) -> Allocator:
@@ -36,30 +42,34 @@ def make_allocator(device: torch.device) -> Allocator:
     return allocate
 
 
-def in_one_tensor(new: Allocator, *rooms: Room) -> list[Part | None]:
-    parts: list[Part | None] = []
-    sizes = [-(-room[0] * room[1].itemsize // _ALIGNMENT) * _ALIGNMENT if room else 0 for room in rooms]
-    whole = new((sum(sizes) // 4,), (1,), torch.float32)
-    address = whole.data_ptr()
-    for room, size in zip(rooms, sizes, strict=True):
-        part = None
-        if room:
-            part = Part(address)
-            part.whole, part.dtype = whole, room[1]
-        parts.append(part)
-        address += size
-    return parts
+def in_one_tensor(new: Allocator, size: int, buffers: int) -> Allocator:
+    """An allocator of Parts, with room for this many buffers of `size` bytes in all. Past that it gives tensors."""
+    words = (size // _ALIGNMENT + buffers) * (_ALIGNMENT // 4)
+    whole = new((words,), (1,), torch.float32)
+    free = whole.data_ptr()
+    end = free + 4 * words
+
+    def cut(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Any:
+        nonlocal free
+        after = free + (math.prod(shape) * dtype.itemsize + _ALIGNMENT - 1 & -_ALIGNMENT)
+        if after > end:
+            return new(shape, strides, dtype)
+        part, free = Part(free), after
+        part.whole, part.shape, part.dtype = whole, shape, dtype
+        return part
+
+    return cut
 
 
-def make_scratch(device: torch.device) -> Callable[..., Sequence[torch.Tensor | Part | None]]:
-    """Buffers that only kernels touch, one for each `Room`. They share a tensor, as each one costs the host.
+def shares_scratch(device: torch.device) -> bool:
+    """Not on AMD, whose binaries depend on a tensor's size, nor where torch's cache is off for memcheck."""
+    return device.type == "cuda" and not (torch.version.hip or os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING"))
 
-    They stay apart for AMD, whose binaries depend on a tensor's size, and where torch's cache is off for memcheck.
-    """
+
+def make_scratch(device: torch.device) -> Callable[[int, int], Allocator]:
+    """For buffers that only kernels touch. Each tensor costs the host, so they go `in_one_tensor` where they can."""
     new = make_allocator(device)
-    if device.type == "cuda" and not (torch.version.hip or os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING")):
-        return functools.partial(in_one_tensor, new)
-    return lambda *rooms: [room and new((room[0],), (1,), room[1]) for room in rooms]
+    return functools.partial(in_one_tensor, new) if shares_scratch(device) else lambda size, buffers: new
 
 
 def upload(values: Sequence[int], device: torch.device) -> torch.Tensor:

@@ -3,6 +3,7 @@
 Kernels add to a count on the device. It is copied to pinned memory behind the host's back, and a later call looks.
 """
 
+import ctypes
 import itertools
 import warnings
 import weakref
@@ -51,7 +52,7 @@ def restart(number: int, count: int) -> None:
 
 
 def report(number: int, mode: str, count: int) -> None:
-    known = _watches.setdefault(number, _Watch())
+    known = _watches.get(number) or _watches.setdefault(number, _Watch())
     if count <= known.reported:
         return
     found = f"{count - known.reported} of the indices and offsets were out of bounds"
@@ -65,14 +66,14 @@ def before_call(number: int, mode: str) -> None:
     """Report what has reached the host by now."""
     known = _watches.get(number)
     if known and known.copy is not None:
-        report(number, mode, int(known.copy))
+        report(number, mode, ctypes.c_int64.from_address(known.copy.data_ptr()).value)  # `int` takes microseconds
 
 
 def after_call(number: int, mode: str, faults: Tensor) -> None:
     if not faults.is_cuda:
         report(number, mode, int(faults))
         return
-    known = _watches.setdefault(number, _Watch())
+    known = _watches.get(number) or _watches.setdefault(number, _Watch())
     if known.copy is None:
         with torch.inference_mode(False):
             known.copy = torch.zeros((), dtype=torch.int64, device="cpu", pin_memory=True)

@@ -116,7 +116,7 @@ def flush(host: Host | None, directory: Tensor, request: Request, reread: bool) 
 
 
 def forward(inputs: Inputs, faults: Tensor, request: Request, training: bool) -> Result:
-    weights, directory, indices, offsets, sample_weights, learning_rate, host, held = inputs
+    weights, directory, indices, offsets, sample_weights, learning_rate, host, held, _ = inputs
     batch, mode = measure_inputs(inputs, request), request.bounds
     counted: Tensor | None = None
     if mode != "ignore":

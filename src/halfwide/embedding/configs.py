@@ -90,7 +90,9 @@ class UpdateConfig:
     fold: int  # windows whose sums of a very hot row are added up ahead of the rest, or 1
 
     def __str__(self) -> str:
-        return f"{'; '.join(map(str, self.groups))}; windows of {self.window}{f', folds of {self.fold}' * (self.fold > 1)}"
+        return (
+            f"{'; '.join(map(str, self.groups))}; windows of {self.window}{f', folds of {self.fold}' * (self.fold > 1)}"
+        )
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from halfwide.dispatch.buffers import Part
 from halfwide.embedding.host.settings import CacheTensors
 from halfwide.embedding.layout import TABLE_TYPES, Layout
 from halfwide.embedding.optimizers import ELEMENT, MOMENTS
@@ -58,6 +59,7 @@ class Inputs(NamedTuple):
     learning_rate: Tensor | None
     host: Host | None = None
     held: int | None = None  # if the batch's rows are to be brought in: how many earlier batches keep their lines
+    private: bool = False  # only `prepare_update` will see what the forward pass leaves, so that need not be tensors
 
 
 class Lookups(NamedTuple):
@@ -69,6 +71,10 @@ class Lookups(NamedTuple):
     scales: Tensor | None  # by position: the per-sample weight, over the bag's length under mean pooling
     learning_rate: Tensor | None  # as it was during the forward pass
     halt: Tensor | None = None  # if not zero, the batch had a fatal fault and must change nothing
+
+    def as_tensors(self) -> "Lookups":
+        """Those of `private` inputs may be Parts."""
+        return Lookups._make(field.as_tensor() if isinstance(field, Part) else field for field in self)
 
 
 class Result(NamedTuple):

@@ -49,7 +49,7 @@ def _prepare_reference(
     layout: Layout, state: State, directory: Tensor, lookups: Lookups, rule: Rule
 ) -> Callable[[Tensor], None]:
     """An update is made ready first, and gets its gradient later."""
-    return lambda values: reference.update(layout, state, directory, Gradient(values, lookups), rule)
+    return lambda values: reference.update(layout, state, directory, Gradient(values, lookups.as_tensors()), rule)
 
 
 FORWARD = _op(

@@ -107,7 +107,7 @@ def build_prefetch(problem: Problem, config: CacheConfig) -> Callable[[Inputs, B
 
     shape, grain, compiled = problem.layout.cache, _grain(problem, config), False
     assert shape is not None
-    list_keys, sort = make_key_lister(problem), make_sort(problem, config.sort)
+    list_keys, sort, new = make_key_lister(problem), make_sort(problem, config.sort), make_allocator(problem.device)
     sizes: dict[str, Any] = grain._asdict()
     brief: Callable[..., Launch] = functools.partial(launcher, problem=problem, brief=True, **sizes)
     count_lookups, probe = (
@@ -135,7 +135,7 @@ def build_prefetch(problem: Problem, config: CacheConfig) -> Callable[[Inputs, B
         nonlocal compiled
         host, cache, directory, lookups = inputs.host, cache_of(inputs.host), inputs.directory, batch.lookups
         assert host is not None
-        keys = sort(list_keys(inputs, batch))[0] if keys is None else keys
+        keys = sort(list_keys(inputs, batch), new)[0] if keys is None else keys
         own = _make_scratch(problem, shape, grain, lookups)
         if lookups and not compiled:  # on an empty tally, so that no slow compiler comes between a tag and its row
             carry_out(host, directory, keys, own, inputs.held, 0)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwide.dispatch.buffers import make_allocator
+from halfwide.dispatch.buffers import make_allocator, make_scratch
 from halfwide.dispatch.launcher import ceil_div
 from halfwide.embedding.batch import Batch, blocks
 from halfwide.embedding.configs import ForwardConfig
@@ -17,6 +17,8 @@ from halfwide.embedding.launch.listing import make_lister, make_repairer
 from halfwide.embedding.launch.sorting import make_sort
 from halfwide.embedding.optimizers import Rule
 from halfwide.embedding.problem import Host, Inputs, Lookups, Problem, Result, SampleInputs
+
+_LOOKUP_BYTES = 32  # a key, a source and a scale, and the merge sort's pair, key and position
 
 Sides = tuple[tuple[Tensor | None, ...], ...]  # for the device and for the host: the tables, the lines, the slots
 
@@ -78,7 +80,8 @@ def build_forward(problem: Problem, config: ForwardConfig) -> Callable[..., Resu
     layout, training, pooled = problem.layout, problem.training, problem.layout.pooling != "none"
     repaired, list_all, sort = make_repairer(problem), make_lister(problem), make_sort(problem, config.sort)
     pool, copy = _bag_walker(pool_bags, problem, config), _copier(problem, config)
-    find, new = make_finder(problem, counts=True), make_allocator(problem.device)
+    find, new_tensor = make_finder(problem, counts=True), make_allocator(problem.device)
+    scratch = make_scratch(problem.device) if config.sort == "merge" else None
 
     def forward(
         inputs: Inputs, batch: Batch, faults: Tensor | None, bring_in: Callable[[Tensor], None] | None
@@ -87,7 +90,8 @@ def build_forward(problem: Problem, config: ForwardConfig) -> Callable[..., Resu
         indices, variable = inputs.indices.contiguous(), blocks(layout, batch, problem.device)
         sample_weights = None if inputs.sample_weights is None else inputs.sample_weights.contiguous()
         lookups = slots = None
-        offsets, rate = repaired(inputs, batch, faults)
+        new = scratch(_LOOKUP_BYTES * batch.lookups + 4 * batch.bags, 16) if scratch and inputs.private else new_tensor
+        offsets, rate = repaired(inputs, batch, faults, new)
         if training or not pooled or layout.cache:
             keys = new(each, (1,), layout.key_dtype)
             sources = new(each, (1,), batch.source_dtype) if training else None
@@ -96,14 +100,12 @@ def build_forward(problem: Problem, config: ForwardConfig) -> Callable[..., Resu
             list_all(batch, indices, offsets, sample_weights, keys, sources, scales, faults, directory, variable)
             faults = None  # they have been counted
             if sources is not None:  # now, while the keys are in L2
-                lookups = Lookups(*sort(keys), sources, scales, rate)
+                lookups = Lookups(*sort(keys, new), sources, scales, rate)
             if bring_in is not None:
-                bring_in(lookups.sorted_keys if lookups else sort(keys)[0])
+                bring_in(lookups.sorted_keys if lookups else sort(keys, new)[0])
             slots = find(inputs.host, directory, keys)
-        out, sides = (
-            new(batch.out_shape, (*batch.out_shape[1:], 1), layout.out_dtype),
-            _sides(inputs.weights, inputs.host, slots),
-        )
+        out = new_tensor(batch.out_shape, (*batch.out_shape[1:], 1), layout.out_dtype)
+        sides = _sides(inputs.weights, inputs.host, slots)
         if pooled:
             pool(batch, sides, indices, offsets, sample_weights, out, faults, directory, variable)
         else:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwide.dispatch.buffers import make_allocator
+from halfwide.dispatch.buffers import Allocator, make_allocator
 from halfwide.dispatch.launcher import ceil_div
 from halfwide.embedding import configs
 from halfwide.embedding.batch import Batch, blocks
@@ -18,13 +18,12 @@ FEW_SPANS = 4  # up to here each program reads all earlier offsets, which saves 
 LISTED = 256  # lookups that a program lists at a time
 
 
-def make_repairer(problem: Problem) -> Callable[[Inputs, Batch, Tensor | None], tuple[Tensor, Tensor | None]]:
+def make_repairer(problem: Problem) -> Callable[..., tuple[Tensor, Tensor | None]]:
     from halfwide.embedding.kernels.offsets import repair_offsets, span_maxima
 
     find_maxima, repair = (launcher(kernel, problem, 512, SPAN=SPAN) for kernel in (span_maxima, repair_offsets))
-    new = make_allocator(problem.device)
 
-    def repaired(inputs: Inputs, batch: Batch, faults: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def repaired(inputs: Inputs, batch: Batch, faults: Tensor | None, new: Allocator) -> tuple[Tensor, Tensor | None]:
         given, spans = inputs.offsets.contiguous(), batch.bags // SPAN + 1
         offsets, maxima, per_span = new((batch.bags + 1,), (1,), torch.int32), given, SPAN
         if spans > FEW_SPANS:
@@ -58,7 +57,7 @@ def make_key_lister(problem: Problem) -> Callable[[Inputs, Batch], Tensor]:
     repaired, list_all, new = make_repairer(problem), make_lister(problem), make_allocator(problem.device)
 
     def list_keys(inputs: Inputs, batch: Batch) -> Tensor:
-        offsets, _ = repaired(inputs._replace(learning_rate=None), batch, None)
+        offsets, _ = repaired(inputs._replace(learning_rate=None), batch, None, new)
         keys, variable = (
             new((batch.lookups,), (1,), problem.layout.key_dtype),
             blocks(problem.layout, batch, problem.device),

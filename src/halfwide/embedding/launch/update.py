@@ -92,13 +92,12 @@ def build_update(problem: Problem, config: UpdateConfig) -> Callable[..., Callab
         keys, order, sources, scales, rate, halt = lookups
         count, sides = order.numel(), _sides(state, find(state.host, directory, keys))
         windows = max(1, ceil_div(count, window))
-        partials, runs, sorted_sources, sorted_scales, this_step = scratch(
-            (2 * windows * pitch, torch.float32),
-            (count, torch.int32),
-            (count, sources.dtype),
-            None if scales is None else (count, torch.float32),
-            None if state.steps is None else (1, torch.int64),
-        )
+        each, sums = (count,), 2 * windows * pitch
+        new = scratch(4 * sums + count * (4 + sources.dtype.itemsize + 4 * (scales is not None)), 5)
+        partials, runs = new((sums,), (1,), torch.float32), new(each, (1,), torch.int32)
+        sorted_sources = new(each, (1,), sources.dtype)
+        sorted_scales = None if scales is None else new(each, (1,), torch.float32)
+        this_step = None if state.steps is None else new((), (), torch.int64)
         shared = partials, directory, rate, state.steps, this_step, state.seed, halt, _settings(rule)
         opening = keys, order, sources, scales, sorted_sources, sorted_scales, runs, *shared, rule.max_gradient, count
         closing, closed = (keys, *shared, count), ceil_div(windows, edges)
