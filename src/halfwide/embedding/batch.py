@@ -12,7 +12,7 @@ from halfwide.embedding.layout import Layout
 
 MAX_LOOKUPS = 2**31 - 2**16  # positions are 32-bit, and kernels count up to a tile past the last
 INDEX_TYPES = (torch.int32, torch.int64)
-LENGTHS = 2, 6, 48, 192, 1536, 2**31  # between the usual lengths of a bag, so that few jobs straddle one
+LENGTHS = 2, 6, 18, 28, 48, 320, 1536, 6144, 2**31  # between the usual lengths of a bag, so that few jobs straddle one
 
 _captured: list[Tensor] = []  # host memory that a CUDA graph copies from at each replay
 

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 import torch
 
 from halfwide.dispatch import toolchain
+from halfwide.embedding import pooling
 from halfwide.embedding.layout import block_of
 from halfwide.embedding.optimizers import ELEMENT, MOMENTS
 from halfwide.embedding.problem import Problem
@@ -21,8 +22,6 @@ WIDE_THREADS = 256
 MAX_WINDOW = 128
 FOLD = 32
 MOST_UNFOLDED = 2**13  # lookups of a table. If all are of one row, it costs about as much as the launch that folds.
-LONGEST_UNSHARED = 48  # past this mean length, a program's lanes share one bag
-THREADS_ON_A_BAG = {192: 32, 1536: 128, 2**31: 512}  # by mean length
 # A GPU translates host addresses a page at a time, one page after another, and remembers about this many bytes' worth.
 PAGE_BYTES = 2**16
 TRANSLATED_BYTES = 2**29
@@ -156,46 +155,19 @@ def _sort(problem: Problem) -> str:
     return "merge" if is_small(problem) else "radix" if runs_ptx(problem) else "torch"
 
 
-def _shares_bags(problem: Problem) -> bool:
-    return problem.length > LONGEST_UNSHARED and problem.layout.pooling != "none"
-
-
-def _loads(problem: Problem) -> tuple[int, int]:
-    """A lane's loads in flight: for one lookup of each of its strands, and how many lookups deep."""
-    if problem.length <= 2 or problem.layout.pooling == "none":
-        return 4, 1
-    if problem.length <= 6:
-        return 4, 2
-    if _shares_bags(problem):
-        return 1, 4 if THREADS_ON_A_BAG[problem.length] == 32 else 8
-    if (row_bytes := problem.layout.widths[-1] * problem.dtype.itemsize) <= 2 * LOAD_BYTES:
-        return 1, 8 if row_bytes <= LOAD_BYTES else 4  # a wave has many strands as it is
-    if problem.dtype.itemsize == 4 or problem.most_lookups <= 4 * MOST_SMALL:
-        return 1, 4
-    return 2 if len(problem.layout.widths) == 1 else 4, 2  # 16-bit rows need twice the arithmetic for each address
-
-
-def _forward_registers(problem: Problem) -> int | None:
-    """Unless it is told of more registers, NVIDIA's compiler saves a few by making these loads wait for each other."""
-    loads, depth = _loads(problem)
-    if not runs_ptx(problem) or depth == 1:
-        return None
-    if _shares_bags(problem):
-        return 80 if depth == 4 else 128
-    return 80 if loads * depth == 4 and problem.layout.vector == 8 else None
-
-
 def for_forward(problem: Problem) -> ForwardConfig:
-    (loads, depth), shares = _loads(problem), _shares_bags(problem)
+    walk = pooling.walk_for(problem)
+    loads, depth, sharing = walk
 
     def make_tile(block: int, features: int, threads: int, size: int) -> BagTile:
         one_load = threads * min(LOAD_BYTES // size, problem.layout.vector)
         strands = max(1, min(threads, loads * one_load // block))
         fitting = min(depth, max(2, MOST_LOADS * one_load // block))
         chunk = min(block, max(LINE_BYTES // size, one_load // strands))
-        return BagTile(block, chunk, 1 if shares else strands, strands, fitting, features)
+        return BagTile(block, chunk, 1 if sharing else strands, strands, fitting, features)
 
-    groups = _groups(problem, make_tile, _forward_registers(problem), THREADS_ON_A_BAG[problem.length] if shares else 1)
+    registers = pooling.registers_for(walk, problem) if runs_ptx(problem) else None
+    groups = _groups(problem, make_tile, registers, sharing or 1)
     sort = _sort(problem) if problem.training or problem.layout.cache else None
     return ForwardConfig(groups, sort)
 
