@@ -101,19 +101,20 @@ def changed(before, after):
     return {name for name in before if not torch.equal(before[name], after[name])}
 
 
-def check_ragged_bags(device, route, training):
+def check_ragged_bags(device, route, training, width=128, longest=130):
     """Small integers, so that every order of summing gives the same bits. One index is bad, and one is skipped."""
-    lengths = torch.tensor([1, 0, 130, 2, 3, 0, 1, 2, 0, 77])
-    table = torch.randint(-8, 9, (50, 128)).float()
-    indices, weights = torch.randint(50, (216,)), torch.randint(1, 4, (216,)).float()
+    lengths = torch.tensor([1, 0, longest, 2, 3, 0, 1, 2, 0, 77])
+    table = torch.randint(-8, 9, (50, width)).float()
+    indices, weights = torch.randint(50, (longest + 86,)), torch.randint(1, 4, (longest + 86,)).float()
     indices[5], indices[200] = 50, -1
-    bags = hw.nn.EmbeddingBags([(50, 128)], pooling="mean", dtype=torch.float16, device=device)
+    bags = hw.nn.EmbeddingBags([(50, width)], pooling="mean", dtype=torch.float16, device=device)
     bags.table_weights()[0].copy_(table)
     offsets = torch.cat([lengths[:1] * 0, lengths.cumsum(0)])
-    with runs_on(route), torch.set_grad_enabled(training), warnings.catch_warnings():
+    with runs_on(route) as calls, torch.set_grad_enabled(training), warnings.catch_warnings():
         warnings.simplefilter("ignore", hw.BoundsWarning)
         out = bags(indices.to(device), offsets.to(device), weights.to(device))
     found = table[indices % 50] * (weights * (indices >= 0))[:, None]
     wanted = torch.stack([bag.sum(0) / max(len(bag), 1) for bag in found.split(lengths.tolist())])
     assert torch.equal(out.detach().cpu(), wanted)
     assert int(bags.faults) == 1
+    return calls

@@ -2,8 +2,8 @@
 
 import collections
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 import torch
@@ -19,6 +19,7 @@ MOST_LOADS = 16  # that a lane has the registers to keep in flight
 LINE_BYTES = 128
 WIDEST_NARROW = 512  # a wider row would not fit in one wave's registers beside its gradient and its moments
 WIDE_THREADS = 256
+SLICE = 256  # of a wider row, that one wave pools
 MAX_WINDOW = 128
 FOLD = 32
 MOST_UNFOLDED = 2**13  # lookups of a table. If all are of one row, it costs about as much as the launch that folds.
@@ -38,9 +39,13 @@ class BagTile:
     strands: int  # sums that run side by side: one for each bag, or many for a single bag
     depth: int  # lookups of each strand that are in flight together
     features: int  # that have this padded width
+    tail: int = 0  # if not 0, a row is read as half the block and then this many elements
+    slices: int = 1  # programs that share a wide row, a block each
 
     def __str__(self) -> str:
-        return f"{self.strands}x{self.depth}x{self.block}{' on one bag' * (self.strands > self.bags)}"
+        columns = self.block // 2 + self.tail if self.tail else self.block
+        slices = f" in {self.slices} slices" * (self.slices > 1)
+        return f"{self.strands}x{self.depth}x{columns}{slices}{' on one bag' * (self.strands > self.bags)}"
 
 
 @dataclass(frozen=True)
@@ -129,24 +134,20 @@ def _outgrow_translations(problem: Problem, location: str) -> bool:
     return elements * problem.dtype.itemsize > TRANSLATED_BYTES
 
 
-def _groups(
-    problem: Problem, make_tile: Callable[[int, int, int, int], Tile], registers: int | None, fewest_threads: int = 1
-) -> tuple[Group[Tile], ...]:
-    """Where it can be, a program is one wave, which needs no barrier and waits for no other."""
-    layout, groups = problem.layout, []
+def _launches(problem: Problem) -> Iterator[tuple[bool, int, dict[int, int]]]:
+    """The side, the size of an element, and the count of features of each padded width. Wide rows go apart."""
+    layout = problem.layout
     counts = collections.Counter(
         (layout.on_host[table], block_of(layout.tables[table][1])) for table in layout.features
     )
-    by_launch = itertools.groupby(sorted(counts), lambda kind: (kind[0], kind[1] > WIDEST_NARROW))
-    for (on_host, is_wide), kinds in by_launch:
-        threads = max(fewest_threads, WIDE_THREADS if is_wide else wave_size(problem))
+    for (on_host, _), kinds in itertools.groupby(sorted(counts), lambda kind: (kind[0], kind[1] > WIDEST_NARROW)):
         size = max(problem.dtype.itemsize, layout.cache.dtype.itemsize if on_host and layout.cache else 0)
-        tiles = tuple(make_tile(block, counts[on_host, block], threads, size) for _, block in kinds)
-        limited = on_host and _outgrow_translations(problem, "host")
-        groups.append(
-            Group(threads, tiles, on_host, DIRECT_PROGRAMS if limited else None, None if is_wide else registers)
-        )
-    return tuple(groups)
+        yield on_host, size, {block: counts[on_host, block] for _, block in kinds}
+
+
+def _group(problem: Problem, on_host: bool, threads: int, tiles: Iterable[Tile], registers: int | None) -> Group[Tile]:
+    most_programs = DIRECT_PROGRAMS if on_host and _outgrow_translations(problem, "host") else None
+    return Group(threads, tuple(tiles), on_host, most_programs, registers if runs_ptx(problem) else None)
 
 
 def _sort(problem: Problem) -> str:
@@ -155,43 +156,76 @@ def _sort(problem: Problem) -> str:
     return "merge" if is_small(problem) else "radix" if runs_ptx(problem) else "torch"
 
 
+def _bag_tile(walk: pooling.Walk, block: int, features: int, threads: int, vector: int, size: int) -> BagTile:
+    one_load = threads * min(LOAD_BYTES // size, vector)
+    strands = max(1, min(threads, walk.loads * one_load // block))
+    depth = min(walk.depth, max(2, MOST_LOADS * one_load // block))
+    chunk = min(block, max(LINE_BYTES // size, one_load // strands))
+    return BagTile(block, chunk, 1 if walk.threads_on_a_bag else strands, strands, depth, features)
+
+
+def _fitted(tile: BagTile, width: int) -> BagTile:
+    """Cover rows of up to this width with little padding."""
+    if width > tile.block:
+        return replace(tile, slices=-(-width // tile.block))
+    tail = max(tile.chunk, block_of(width - tile.block // 2))
+    return replace(tile, tail=tail) if tail < tile.block // 2 else tile
+
+
+def _bag_groups(problem: Problem, whole_rows: bool) -> Iterator[Group[BagTile]]:
+    """Where it can be, a program is one wave, which needs no barrier and waits for no other."""
+    layout = problem.layout
+    for on_host, size, counts in _launches(problem):
+        is_wide = max(counts) > WIDEST_NARROW
+        sliced = is_wide and not whole_rows
+        widths = {block: max(width for width in layout.widths if width <= block) for block in counts}
+        walks = {block: pooling.walk_for(problem, SLICE if sliced else widths[block]) for block in counts}
+        fewest = WIDE_THREADS if is_wide and whole_rows else wave_size(problem)
+        threads = max(fewest, *(walk.threads_on_a_bag or 0 for walk in walks.values()))
+        tiles = [
+            _bag_tile(walks[block], SLICE if sliced else block, features, threads, layout.vector, size)
+            for block, features in counts.items()
+        ]
+        if not whole_rows:
+            tiles = list(map(_fitted, tiles, widths.values()))
+        registers = None if is_wide and whole_rows else pooling.registers_for(walks.values(), problem)
+        yield _group(problem, on_host, threads, tiles, registers)
+
+
 def for_forward(problem: Problem) -> ForwardConfig:
-    walk = pooling.walk_for(problem)
-    loads, depth, sharing = walk
-
-    def make_tile(block: int, features: int, threads: int, size: int) -> BagTile:
-        one_load = threads * min(LOAD_BYTES // size, problem.layout.vector)
-        strands = max(1, min(threads, loads * one_load // block))
-        fitting = min(depth, max(2, MOST_LOADS * one_load // block))
-        chunk = min(block, max(LINE_BYTES // size, one_load // strands))
-        return BagTile(block, chunk, 1 if sharing else strands, strands, fitting, features)
-
-    registers = pooling.registers_for(walk, problem) if runs_ptx(problem) else None
-    groups = _groups(problem, make_tile, registers, sharing or 1)
     sort = _sort(problem) if problem.training or problem.layout.cache else None
-    return ForwardConfig(groups, sort)
+    return ForwardConfig(tuple(_bag_groups(problem, whole_rows=problem.layout.pooling == "none")), sort)
+
+
+def for_sample_grad(problem: Problem) -> ForwardConfig:
+    return ForwardConfig(tuple(_bag_groups(problem, whole_rows=True)), None)
 
 
 def for_update(problem: Problem) -> UpdateConfig:
     layout, gradient_size = problem.layout, problem.layout.out_dtype.itemsize
     heavy = ELEMENT in MOMENTS[problem.rule or "gradient"]
 
-    def make_tile(block: int, features: int, threads: int, size: int) -> RowTile:
+    def make_tile(block: int, threads: int, size: int) -> RowTile:
         # Tables, lines, gradient and moments must agree on which lane holds what, so the widest type sets the vector.
         vector = min(layout.vector, LOAD_BYTES // max(size, gradient_size, 4 if heavy else 2))
         per_lane = 8 if heavy or vector < 4 else 16
         lanes = min(threads, block // vector, max(block // per_lane, LINE_BYTES // LOAD_BYTES))
         return RowTile(block, lanes, threads // lanes, 4 // gradient_size, vector)
 
+    def make_group(on_host: bool, size: int, counts: dict[int, int]) -> Group[RowTile]:
+        is_wide = max(counts) > WIDEST_NARROW
+        threads = WIDE_THREADS if is_wide else wave_size(problem)
+        # Left alone, NVIDIA's compiler takes twice the registers for several widths, and so halves the waves in flight.
+        registers = None if heavy or is_wide else 80
+        return _group(problem, on_host, threads, (make_tile(block, threads, size) for block in counts), registers)
+
     # Short windows spread a small batch over the device, and keep few tables' gradients in L2 at a time. But each has
     # room for two partial sums of the widest row.
     narrow = layout.columns[-1] * gradient_size <= 256 * len(layout.features)
     longest = MAX_WINDOW if narrow or layout.widths[-1] > WIDEST_NARROW else MAX_WINDOW // 2
     window, reach = (24, 8) if is_small(problem) else (longest - 16, 16)
-    # Left alone, NVIDIA's compiler takes twice the registers for several widths, and so halves the waves in flight.
-    registers = 80 if runs_ptx(problem) and not heavy else None
     folds = problem.most_lookups > min(MOST_SMALL, MOST_UNFOLDED * len(layout.tables))
-    return UpdateConfig(_groups(problem, make_tile, registers), window, reach, FOLD if folds else 1)
+    return UpdateConfig(tuple(itertools.starmap(make_group, _launches(problem))), window, reach, FOLD if folds else 1)
 
 
 def for_cache(problem: Problem) -> CacheConfig:

@@ -66,7 +66,7 @@ UPDATE = _op(
 )
 SAMPLE_GRAD = _op(
     "embedding_sample_grad",
-    configs.for_forward,
+    configs.for_sample_grad,
     forward.build_sample_grad,
     lambda problem: functools.partial(reference.sample_grad, problem.layout),
 )

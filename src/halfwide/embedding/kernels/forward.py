@@ -1,7 +1,9 @@
 """Pooling rows into bags, copying them unpooled, and the gradient of the per-sample weights.
 
 A tile is [strands, depth, chunks, chunk]. Lanes lie along a chunk and then across strands, so a sum over the depth
-stays within each lane. A strand sums a bag, or its share of a long one.
+stays within each lane. A strand sums a bag, or its share of a long one. A tile's sizes are powers of two, so a row
+that would leave much of it empty goes in two tiles: a head and a shorter tail. A wide row is cut into slices, which
+separate programs pool.
 """
 
 from typing import NamedTuple
@@ -58,6 +60,12 @@ class Dotting(NamedTuple):
     limit: tl.tensor | None
 
 
+class Columns(NamedTuple):
+    first: tl.tensor
+    head: tl.tensor
+    tail: tl.tensor | None
+
+
 @triton.jit
 def _columns(BLOCK: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
     """A padded row as [1, chunks, CHUNK].
@@ -91,31 +99,70 @@ def _outputs(out: tl.tensor, table: Table, bags: Bags, column: tl.tensor, BAGS: 
 
 
 @triton.jit
+def _no_sums(at: tl.tensor, column: tl.tensor) -> tl.tensor:
+    sums = 0.0
+    if column is not None:
+        sums = tl.zeros((at.shape[0], column.shape[1], column.shape[2]), tl.float32)
+    return sums
+
+
+@triton.jit
+def _summed(job: Pooling, rows: tl.tensor, at: tl.tensor, live: tl.tensor) -> tl.tensor:
+    if job.sample_weights is not None:
+        rows *= tl.load(job.sample_weights + at, live, 0.0)[:, :, None, None]
+    return tl.sum(rows, 1)
+
+
+@triton.jit
 def _sum_rows(
     job: Pooling,
     table: Table,
     at: tl.tensor,
     left: tl.tensor,
     longest: tl.tensor,
-    column: tl.tensor,
+    columns: Columns,
     STRIDE: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tuple:
     """Each slot of [strands, depth] reads position `at`, then every STRIDE-th after it, of the `left` that remain."""
-    total = tl.zeros((at.shape[0], column.shape[1], column.shape[2]), tl.float32)
+    head, tail = _no_sums(at, columns.head), _no_sums(at, columns.tail)
     bad = tl.zeros(at.shape, tl.int32)
     index, slot = tl.load(job.indices + at, left > 0, -1), load_slots(job.rows.slots, at, left > 0)
     for done in range(0, longest, STRIDE):
         row, live, fault = checked(index, table, job.key_type)
-        rows = _rows(job.rows, table, row, slot, live, column)
+        heads = _rows(job.rows, table, row, slot, live, columns.head)
+        if columns.tail is not None:
+            tails = _rows(job.rows, table, row, slot, live, columns.tail)
         # Asked for before the rows are used, so that the two latencies overlap.
         index = tl.load(job.indices + at + done + STRIDE, left > done + STRIDE, -1)
         slot = load_slots(job.rows.slots, at + done + STRIDE, left > done + STRIDE)
-        if job.sample_weights is not None:
-            rows *= tl.load(job.sample_weights + at + done, live, 0.0)[:, :, None, None]
-        total += tl.sum(rows, 1)
+        head += _summed(job, heads, at + done, live)
+        if columns.tail is not None:
+            tail += _summed(job, tails, at + done, live)
         bad += fault.to(tl.int32)
-    count_faults(job.faults, bad)
-    return total
+    if columns.first == 0:  # every slice sees the same indices
+        count_faults(job.faults, bad)
+    return head, tail
+
+
+@triton.jit
+def _store_sums(
+    out: tl.tensor,
+    table: Table,
+    bags: Bags,
+    columns: Columns,
+    sums: tl.tuple,
+    length: tl.tensor,
+    BAGS: tl.constexpr,
+    MEAN: tl.constexpr,
+) -> None:
+    for part in tl.static_range(1 + (columns.tail is not None)):
+        total = sums[part]
+        if total.shape[0] > BAGS:
+            total = tl.sum(total, 0, keep_dims=True)
+        if MEAN:
+            total = tl.div_rn(total, tl.maximum(length, 1).to(tl.float32))
+        places, inside = _outputs(out, table, bags, columns.tail if part else columns.head, BAGS)
+        tl.store(places, total, inside)
 
 
 @triton.jit
@@ -128,7 +175,7 @@ def _pool_in_turn(
     job: Pooling,
     table: Table,
     bags: Bags,
-    column: tl.tensor,
+    columns: Columns,
     BAGS: tl.constexpr,
     STRANDS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -139,11 +186,9 @@ def _pool_in_turn(
     for bag in range(0, tl.minimum(bags.count, BAGS)):
         start = tl.load(job.offsets + bags.first + bag)
         length = tl.load(job.offsets + bags.first + bag + 1) - start
-        sums = _sum_rows(job, table, start + slot, length - slot, length, column, STRANDS * DEPTH)
-        total = tl.sum(sums, 0, keep_dims=True)
-        if MEAN:
-            total = tl.div_rn(total, tl.maximum(length, 1).to(tl.float32))
-        tl.store(job.out + bags.source + tl.cast(bag, tl.int64) * bags.pitch + column, total, column < table.width)
+        sums = _sum_rows(job, table, start + slot, length - slot, length, columns, STRANDS * DEPTH)
+        own = Bags(bags.first + bag, 1, bags.source + tl.cast(bag, tl.int64) * bags.pitch, bags.pitch)
+        _store_sums(job.out, table, own, columns, sums, length, 1, MEAN)
 
 
 @triton.jit
@@ -151,7 +196,7 @@ def _pool(
     job: Pooling,
     table: Table,
     bags: Bags,
-    column: tl.tensor,
+    columns: Columns,
     BAGS: tl.constexpr,
     STRANDS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -161,18 +206,15 @@ def _pool(
     start, length = _extents(job.offsets, bags, BAGS)
     longest = tl.max(length)
     if STRANDS > BAGS:  # decided at compile time, unlike the next test
-        _pool_in_turn(job, table, bags, column, BAGS, STRANDS, DEPTH, MEAN)
+        _pool_in_turn(job, table, bags, columns, BAGS, STRANDS, DEPTH, MEAN)
     elif (
         BAGS > 1 and BAGS <= 8 and DEPTH > 1 and tl.sum(tl.cdiv(length, BAGS * DEPTH)) + BAGS < tl.cdiv(longest, DEPTH)
     ):
-        _pool_in_turn(job, table, bags, column, BAGS, STRANDS, DEPTH, MEAN)
+        _pool_in_turn(job, table, bags, columns, BAGS, STRANDS, DEPTH, MEAN)
     else:
         step = _slots(1, DEPTH)
-        total = _sum_rows(job, table, start[:, None] + step, length[:, None] - step, longest, column, DEPTH)
-        if MEAN:
-            total = tl.div_rn(total, tl.maximum(length, 1).to(tl.float32)[:, None, None])
-        places, inside = _outputs(job.out, table, bags, column, BAGS)
-        tl.store(places, total, inside)
+        sums = _sum_rows(job, table, start[:, None] + step, length[:, None] - step, longest, columns, DEPTH)
+        _store_sums(job.out, table, bags, columns, sums, length[:, None, None], BAGS, MEAN)
 
 
 @triton.jit
@@ -180,12 +222,14 @@ def _dots(
     job: Dotting,
     table: Table,
     bags: Bags,
-    column: tl.tensor,
+    columns: Columns,
     BAGS: tl.constexpr,
     STRANDS: tl.constexpr,
     DEPTH: tl.constexpr,
     MEAN: tl.constexpr,
 ) -> None:
+    tl.static_assert(columns.tail is None)
+    column = columns.head
     start, length = _extents(job.offsets, bags, BAGS)
     places, inside = _outputs(job.gradient, table, bags, column, BAGS)
     upstream = clipped(tl.load(places, inside, 0.0), job.limit)
@@ -218,11 +262,17 @@ def _walk(
         # The last tile takes what is left, so one width is one binary for any count of features.
         later = -1
         if number < len(TILES) - 1:
-            later = program - TILES[number].features * shape.ranks * tl.cdiv(shape.size, TILES[number].bags)
+            tiles = TILES[number].features * shape.ranks * tl.cdiv(shape.size, TILES[number].bags)
+            later = program - tiles * TILES[number].slices
         if (program >= 0) & (later < 0):
-            table, bags = find_bags(directory, shape, first_entry, program, TILES[number].bags, VECTOR)
-            column = _columns(TILES[number].block, TILES[number].chunk)
-            BODY(job, table, bags, column, TILES[number].bags, TILES[number].strands, TILES[number].depth, MEAN)
+            tile, first = program // TILES[number].slices, program % TILES[number].slices * TILES[number].block
+            table, bags = find_bags(directory, shape, first_entry, tile, TILES[number].bags, VECTOR)
+            if TILES[number].tail:
+                tail = TILES[number].block // 2 + _columns(TILES[number].tail, TILES[number].chunk)
+                columns = Columns(first, _columns(TILES[number].block // 2, TILES[number].chunk), tail)
+            else:
+                columns = Columns(first, first + _columns(TILES[number].block, TILES[number].chunk), None)
+            BODY(job, table, bags, columns, TILES[number].bags, TILES[number].strands, TILES[number].depth, MEAN)
         program = later
         first_entry += TILES[number].features
 

@@ -46,8 +46,8 @@ def _bag_walker(kernel: Any, problem: Problem, config: ForwardConfig) -> Launch:
 
     def walk(batch: Batch, sides: Sides, *arguments: Any) -> None:
         for launch, tiles, on_host in launches:
-            programs = batch.ranks * sum(tile.features * ceil_div(batch.size, tile.bags) for tile in tiles)
-            launch(programs, *sides[on_host], *arguments, batch.size, batch.ranks)
+            programs = sum(tile.features * tile.slices * ceil_div(batch.size, tile.bags) for tile in tiles)
+            launch(batch.ranks * programs, *sides[on_host], *arguments, batch.size, batch.ranks)
 
     return walk
 
