@@ -7,6 +7,7 @@ every kernel, and the three targets of each wave size share out all mixes of pre
 import functools
 from collections.abc import Callable
 from dataclasses import replace
+from unittest import mock
 
 import torch
 from triton.runtime import driver
@@ -17,10 +18,11 @@ from tests.support.bags import check_ragged_bags, check_routes_agree, planned_as
 from tests.support.huge_bags import check_huge_tables, huge_case
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
+_FILLS_A_FOLD = 300  # of two windows, after the runs before it
 
 
 def _huge(width: int, optimizer: str, dtype: torch.dtype, out_dtype: torch.dtype) -> BagCase:
-    return replace(huge_case(width, optimizer, dtype, AROUND_A_WAVE), out_dtype=out_dtype)
+    return replace(huge_case(width, optimizer, dtype, (*AROUND_A_WAVE, _FILLS_A_FOLD)), out_dtype=out_dtype)
 
 
 def _unpooled(width: int, optimizer: str, dtype: torch.dtype, out_dtype: torch.dtype) -> BagCase:
@@ -53,7 +55,7 @@ SMALL = {
 
 
 def _check_huge(case: BagCase) -> None:
-    with planned_as_large():
+    with planned_as_large(), mock.patch("halfwide.embedding.configs.FOLD", 2):
         check_huge_tables(case, "cpu", "triton")
     on_tables = [launch for launch in driver.active.launches if "weights" in launch.kernel.arg_names]
     assert len(on_tables) >= 3
@@ -65,5 +67,7 @@ def _check_huge(case: BagCase) -> None:
 
 def checks_for(target: str) -> dict[str, Callable[[], None]]:
     small = {f"bags {case}": functools.partial(check_routes_agree, case, "cpu") for case in SMALL[target]}
-    small["bags ragged, for inference"] = functools.partial(check_ragged_bags, "cpu", "triton", training=False)
+    small["bags ragged, for inference"] = functools.partial(
+        check_ragged_bags, "cpu", "triton", training=False, width=320
+    )
     return {f"bags over 2 GiB {HUGE[target]}": functools.partial(_check_huge, HUGE[target])} | small

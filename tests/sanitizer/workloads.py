@@ -43,7 +43,8 @@ WORKLOADS = {
         *(op(experts.BAD_SIZES[2][0], *experts.ODD, 90) for op in (experts.forward, experts.add_wgrad)),
     ),
     "bags": (bags, replace(_BAGS, weighted=True)),
-    "bags, long": (bags, replace(_BAGS, bags=20, length=1700)),
+    "bags, long": (bags, replace(_BAGS, bags=20, length=1700, repeats=(8000,))),
+    "bags, in parts": (bags, replace(_BAGS, tables=((300, 320), (7, 520)), length=12)),
     "bags, unpooled": (bags, replace(_BAGS, bags=5000, length=0.1, pooling="none")),
     "cache": (bags, _CACHED),
 }

@@ -1,4 +1,4 @@
-"""Narrow, wide and tiny tables, and long bags."""
+"""Narrow, wide and tiny tables, and long and ragged bags."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,12 +16,20 @@ SHAPES = {
     "width 16, one-hot": Workload((16,) * 26, 2_000_000, 32768, 1, 1.05, _FP32, _FP32),
     "width 100": Workload((100,) * 16, 500_000, 4096, 20, 1.05, _FP16, _FP32),
     "width 512": Workload((512,) * 8, 500_000, 4096, 20, 1.05, _FP16, _FP32),
+    "width 640, ragged": Workload((640,) * 8, 200_000, 16384, 20, 1.05, _FP16, _FP32, ragged=True),
     "width 1024": Workload((1024,) * 4, 200_000, 2048, 20, 1.05, _FP32, _FP32),
     "width 2048": Workload((2048,) * 2, 200_000, 2048, 10, 1.05, _FP16, _FP32),
     "bags of 100": Workload((64,) * 8, 1_000_000, 1024, 100, 1.05, _FP16, _FP32),
+    "width 320, bags of 100": Workload((320,) * 8, 500_000, 2048, 100, 1.05, _FP16, _FP32),
+    "width 640, bags of 100": Workload((640,) * 8, 200_000, 1024, 100, 1.05, _FP16, _FP32),
+    "32768 bags of 200": Workload((128,) * 8, 1_000_000, 4096, 200, 1.05, _FP16, _FP32),
+    "four widths, few ragged bags": Workload(
+        (32, 96, 160, 320) * 2, 500_000, 1024, 19, 1.05, _FP16, _FP32, ragged=True
+    ),
     "bags of 500, ragged": Workload((128,) * 8, 1_000_000, 1024, 500, 1.05, _FP16, _FP32, ragged=True),
     "64 bags of 5000": Workload((128,) * 2, 1_000_000, 32, 5000, 1.05, _FP16, _FP32),
     "300 tables": Workload((64,) * 300, 50_000, 1000, 5, 1.05, _FP16, _FP32),
+    "a table of one row": Workload((128,), 1, 16384, 64, 0.0, _FP32, _FP32),
     "tables of 20 rows": Workload((128,) * 16, 20, 16384, 3, 0.0, _FP32, _FP32),
 }
 
