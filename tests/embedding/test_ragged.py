@@ -26,7 +26,7 @@ def test_a_row_in_several_parts_is_summed_whole_and_its_fault_counted_once(
 
 def test_tables_that_share_a_tile_may_end_in_any_of_its_parts(kernel_backend):
     tables = tuple((5, width) for width in (136, 160, 264, 320, 520, 776, 1032))
-    case = BagCase(tables, batch_sizes=((1, 2),) * 7, length=7, dtype=torch.float16, weighted=True, steps=1)
+    case = BagCase(tables, batch_sizes=((1, 2),) * 7, length=5, dtype=torch.float16, weighted=True, steps=1)
     forward, *_ = check_bag_case(case, kernel_backend.device, "triton")
     parts = [(bool(tile.tail), tile.slices) for group in forward.config.groups for tile in group.tiles]
     assert parts == [(True, 1), (True, 1), (False, 4), (False, 5)]

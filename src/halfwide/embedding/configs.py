@@ -204,19 +204,20 @@ def for_sample_grad(problem: Problem) -> ForwardConfig:
 def for_update(problem: Problem) -> UpdateConfig:
     layout, gradient_size = problem.layout, problem.layout.out_dtype.itemsize
     heavy = ELEMENT in MOMENTS[problem.rule or "gradient"]
+    per_lane = 8 if heavy or layout.vector < 4 else 16  # elements of a row
 
     def make_tile(block: int, threads: int, size: int) -> RowTile:
         # Tables, lines, gradient and moments must agree on which lane holds what, so the widest type sets the vector.
         vector = min(layout.vector, LOAD_BYTES // max(size, gradient_size, 4 if heavy else 2))
-        per_lane = 8 if heavy or vector < 4 else 16
         lanes = min(threads, block // vector, max(block // per_lane, LINE_BYTES // LOAD_BYTES))
         return RowTile(block, lanes, threads // lanes, 4 // gradient_size, vector)
 
     def make_group(on_host: bool, size: int, counts: dict[int, int]) -> Group[RowTile]:
-        is_wide = max(counts) > WIDEST_NARROW
-        threads = WIDE_THREADS if is_wide else wave_size(problem)
+        threads = wave_size(problem)
+        if max(counts) > WIDEST_NARROW:  # waves that hold different rows would wait for each other at every barrier
+            threads = WIDE_THREADS if per_lane == 8 else max(counts) // per_lane
         # Left alone, NVIDIA's compiler takes twice the registers for several widths, and so halves the waves in flight.
-        registers = None if heavy or is_wide else 80
+        registers = None if heavy else 80
         return _group(problem, on_host, threads, (make_tile(block, threads, size) for block in counts), registers)
 
     # Short windows spread a small batch over the device, and keep few tables' gradients in L2 at a time. But each has

@@ -37,8 +37,11 @@ def _for_long_bags(problem: Problem, width: int) -> Walk:
 def _for_short_bags(problem: Problem, width: int) -> Walk:
     length, lookups, row_bytes = problem.length, problem.most_lookups, width * problem.dtype.itemsize
     is_16_bit, short_loads = problem.dtype.itemsize == 2, problem.layout.vector * problem.dtype.itemsize < 16
-    if is_16_bit and len(problem.layout.widths) > 1 and lookups > 2**20:
-        return Walk(4, 2)  # the hungriest tile would set the registers of all
+    if is_16_bit and len(problem.layout.widths) > 1:
+        if lookups <= 2**15 * length:
+            return Walk(1, 4, 32)  # bags are few, so the longest of the slowest tile would set the time
+        if lookups > 2**20:
+            return Walk(4, 2)  # the hungriest tile would set the registers of all
     # A wave holds too many of the narrowest bags to take them in turn. If they are few, it would wait for the longest.
     if row_bytes <= 32 and length > 18 and lookups <= (2**19 if length <= 28 else 2**21):
         return Walk(1, 4, 32)
