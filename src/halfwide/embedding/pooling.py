@@ -29,7 +29,9 @@ def _for_long_bags(problem: Problem, width: int) -> Walk:
         return Walk(2 if problem.layout.vector < 8 and 64 < width < 128 else 4, 4, threads)
     if threads != 32:
         return Walk(1, 4 if threads == 64 else 8, threads)
-    if problem.most_lookups <= 2**21 or 128 < width <= 256:
+    if problem.most_lookups <= 2**21:
+        return Walk(4, 4, threads) if width <= 128 and width * problem.dtype.itemsize >= 256 else Walk(1, 8, threads)
+    if 128 < width <= 256:
         return Walk(1, 8, threads)
     return Walk(2, 2, threads) if problem.dtype.itemsize == 4 and 64 <= width <= 128 else Walk(1, 4, threads)
 
