@@ -1,7 +1,5 @@
 """Every kernel, through the public API, on every target, against float64."""
 
-import itertools
-
 import pytest
 
 pytest.importorskip("triton")
@@ -12,8 +10,15 @@ from tests.support.kernels import full_name, launchable_kernels
 
 pytestmark = pytest.mark.simulator
 
-# A new op joins with a module here. Its `checks_for(target)` names functions that call the op and judge the result.
-FAMILIES = gemm_cases, bag_cases, cache_cases, expert_cases, logprob_cases
+# A new op joins with a module here, beside its package. Its `checks_for(target)` names functions that call the op and
+# judge the result.
+FAMILIES = {
+    gemm_cases: "gemm",
+    bag_cases: "embedding",
+    cache_cases: "embedding",
+    expert_cases: "grouped",
+    logprob_cases: "head",
+}
 
 # Written in Gluon or PTX, or run only beside such a kernel.
 NVIDIA_ONLY = {
@@ -45,18 +50,18 @@ def test_the_result_is_right(target, check):
         check()
 
 
-def test_no_kernel_is_left_out():
+@pytest.mark.parametrize("target", ["gfx942"])
+def test_no_kernel_is_left_out(target):
     missing = {full_name(kernel) for kernel in launchable_kernels() if kernel.__module__ not in NVIDIA_ONLY}
     assert "halfwide.gemm.kernels.portable.matmul" in missing
     assert "halfwide.embedding.kernels.update.update_windows" in missing
     assert "halfwide.grouped.kernels.portable.grouped_wgrad" in missing
     assert "halfwide.head.kernels.portable.logit_tiles" in missing
-    # The families take turns, since the first few checks of each launch all its kernels.
-    turns = itertools.zip_longest(*(family.checks_for("gfx942").values() for family in FAMILIES))
-    for check in filter(None, itertools.chain.from_iterable(turns)):
-        with simulate("gfx942") as gpu:
-            check()
-        missing -= {full_name(launch.kernel) for launch in gpu.launches}
-        if not missing:
-            break
+    for family, package in FAMILIES.items():
+        for check in family.checks_for(target).values():
+            if not any(name.startswith(f"halfwide.{package}") for name in missing):
+                break  # the first few checks launch most kernels
+            with simulate(target) as gpu:
+                check()
+            missing -= {full_name(launch.kernel) for launch in gpu.launches}
     assert not missing
