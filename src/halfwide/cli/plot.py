@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from halfwide.cli.output import describe_environment, mebibytes, microseconds
+from halfwide.dispatch.launcher import ceil_div
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -109,7 +110,7 @@ def draw(report: dict[str, Any]) -> "Figure":
     panels += [(partial(_draw_ways, "{}", "microseconds"), row) for row in rows_of["models"] + rows_of["prompt"]]
     panels += [(_draw_curves, row) for row in rows_of["curves"]]
     columns = min(len(panels), 3) or 1
-    rows = -(-len(panels) // columns) or 1
+    rows = ceil_div(len(panels), columns) or 1
     figure = Figure(figsize=(max(8, 4.6 * columns), 3.8 * rows), layout="constrained")
     for index, (fill, section) in enumerate(panels, 1):
         fill(axes := figure.add_subplot(rows, columns, index), section)

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 import torch
 
 from halfwide.dispatch import toolchain
+from halfwide.dispatch.launcher import ceil_div
 from halfwide.embedding import pooling
 from halfwide.embedding.layout import block_of
 from halfwide.embedding.optimizers import ELEMENT, MOMENTS
@@ -167,7 +168,7 @@ def _bag_tile(walk: pooling.Walk, block: int, features: int, threads: int, vecto
 def _fitted(tile: BagTile, width: int) -> BagTile:
     """Cover rows of up to this width with little padding."""
     if width > tile.block:
-        return replace(tile, slices=-(-width // tile.block))
+        return replace(tile, slices=ceil_div(width, tile.block))
     tail = max(tile.chunk, block_of(width - tile.block // 2))
     return replace(tile, tail=tail) if tail < tile.block // 2 else tile
 

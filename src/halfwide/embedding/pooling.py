@@ -66,14 +66,14 @@ def walk_for(problem: Problem, width: int) -> Walk:
     return _for_short_bags(problem, width) if problem.length <= 48 else _for_long_bags(problem, width)
 
 
-def _registers(walk: Walk, vector: int) -> int:
+def _registers(walk: Walk, vector: int) -> int | None:
     if walk.depth == 8 or (walk.loads, walk.depth) == (4, 4):
         return 128
     if walk.threads_on_a_bag:
-        return 80 * (walk.depth == 4)
-    return 80 * (walk.depth > 1 and walk.loads * walk.depth == 4 and vector == 8)
+        return 80 if walk.depth == 4 else None
+    return 80 if walk.depth > 1 and walk.loads * walk.depth == 4 and vector == 8 else None
 
 
 def registers_for(walks: Iterable[Walk], problem: Problem) -> int | None:
     """Unless it is told of more registers, NVIDIA's compiler saves a few by making some loads wait for each other."""
-    return max(_registers(walk, problem.layout.vector) for walk in walks) or None
+    return max(filter(None, (_registers(walk, problem.layout.vector) for walk in walks)), default=None)

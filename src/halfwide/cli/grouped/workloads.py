@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from halfwide.dispatch.launcher import ceil_div
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -30,7 +32,7 @@ DECODING = {
 
 
 def shrunk(workload: Workload) -> Workload:
-    widths = {name: -(-getattr(workload, name) // 256) * 8 for name in ("in_features", "out_features")}
+    widths = {name: ceil_div(getattr(workload, name), 256) * 8 for name in ("in_features", "out_features")}
     return replace(workload, experts=min(workload.experts, 16), tokens=min(workload.tokens, 512), **widths)
 
 
