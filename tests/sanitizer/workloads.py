@@ -44,7 +44,8 @@ WORKLOADS = {
     ),
     "bags": (bags, replace(_BAGS, weighted=True)),
     "bags, long": (bags, replace(_BAGS, bags=20, length=1700, repeats=(8000,))),
-    "bags, in parts": (bags, replace(_BAGS, tables=((300, 320), (7, 520)), length=12)),
+    # Both have slices. The shorter bags also get a tile with a tail.
+    "bags, in parts": (bags, *(replace(_BAGS, tables=((300, 320), (7, 520)), length=length) for length in (12, 1))),
     "bags, unpooled": (bags, replace(_BAGS, bags=5000, length=0.1, pooling="none")),
     "cache": (bags, _CACHED),
 }
