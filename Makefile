@@ -1,10 +1,11 @@
 ifeq ($(OS),Windows_NT)
 PYTHON ?= python
-RUN := .venv/Scripts/python -m
+VENV_PYTHON := .venv/Scripts/python
 else
 PYTHON ?= python3
-RUN := .venv/bin/python -m
+VENV_PYTHON := .venv/bin/python
 endif
+RUN := $(VENV_PYTHON) -m
 JOBS ?= 2
 
 # Compiling all of torch to bytecode takes minutes, so pip leaves it to Python to cache what it imports.
@@ -19,9 +20,19 @@ SIMULATED := -k "compiler or (simulator$(foreach target,$(WITHOUT), and not $(ta
 NEWEST_TRITON := 3.9.0
 FBGEMM := 1.8.0
 TORCHREC := 1.8.0
-MEGATRON := 0.19.2
+MEGATRON ?= 0.21.0
 VLLM := 0.33.0
-TRL ?= 1.20.0
+TRL ?= 1.21.0
+TORCH := 2.13.0
+
+# megatron-core needs Python 3.12. Where the environment's is older, its tests get a second environment.
+ifeq ($(shell $(or $(wildcard $(VENV_PYTHON)),$(PYTHON)) -c "import sys; print(sys.version_info >= (3, 12))"),True)
+MEGATRON_READY := .venv/test.ready
+MEGATRON_RUN := $(RUN)
+else
+MEGATRON_READY := .venv/python3.12/ready
+MEGATRON_RUN := .venv/python3.12/bin/python -m
+endif
 
 .PHONY: demo docs test lint test-interpreter test-compiler test-stress test-simulator test-newest-triton test-fbgemm test-torchrec test-megatron test-vllm test-trl test-install
 
@@ -82,12 +93,20 @@ test-torchrec: .venv/torchrec-$(TORCHREC)/torchrec .venv/fbgemm-$(FBGEMM)/fbgemm
 .venv/torchrec-%/torchrec: tests/torchrec/requirements.txt | .venv/test.ready
 	$(INSTALL) --upgrade --target $(@D) torchrec==$* -r $<
 
-# The expert layers under the real megatron-core. It asks for Python 3.12, and what these tests use runs on 3.11 too.
-test-megatron: .venv/megatron-$(MEGATRON)/megatron
-	PYTHONPATH=$(<D) $(RUN) pytest -q -m megatron tests/megatron
+# The expert layers under the real megatron-core.
+test-megatron: .venv/megatron-$(MEGATRON)/megatron $(MEGATRON_READY)
+	PYTHONPATH=$(<D) $(MEGATRON_RUN) pytest -q -m megatron tests/megatron
 
-.venv/megatron-%/megatron: | .venv/test.ready
-	$(INSTALL) --ignore-requires-python --target $(@D) megatron-core==$*
+.venv/megatron-%/megatron: | $(MEGATRON_READY)
+	$(MEGATRON_RUN) pip install --quiet --no-compile --no-deps --target $(@D) megatron-core==$*
+
+# conda-forge has both the Python and a CPU build of torch, in 340 MB. PyPI's torch would bring gigabytes of CUDA.
+.venv/python3.12/ready: pyproject.toml
+	@command -v micromamba >/dev/null || { echo "This needs micromamba, or a .venv made with Python 3.12 or newer"; exit 1; }
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge python=3.12 pytorch-cpu=$(TORCH) pip
+	$(MEGATRON_RUN) pip install --quiet --no-compile --editable . pytest hypothesis
+	touch $@
 
 # The plugin under the real vLLM's Python files, on the CPU. vLLM finds it by the entry point in the environment.
 test-vllm: .venv/vllm-$(VLLM)/vllm

@@ -118,9 +118,9 @@ TRITON = Host("Triton", "triton", ("3.6.0", "3.9.0"), distributions=("triton", "
 TRANSFORMERS = Host("transformers", "transformers", ("5.27.1",), ("5.7.0", "5.17.0"))
 PEFT = Host("PEFT", "peft", ("0.22.0",))
 ACCELERATE = Host("accelerate", "accelerate", ("1.16.0",))
-TRL = Host("TRL", "trl", ("1.16.0", "1.20.0"))
+TRL = Host("TRL", "trl", ("1.16.0", "1.21.0"), ("1.20.0",))
 VLLM = Host("vLLM", "vllm", ("0.33.0",))
-MEGATRON = Host("megatron-core", "megatron.core", ("0.19.2",), ("0.18.2",), ("megatron-core",))
+MEGATRON = Host("megatron-core", "megatron.core", ("0.19.2", "0.21.0"), ("0.18.2",), ("megatron-core",))
 FBGEMM = Host("FBGEMM", "fbgemm_gpu", ("1.8.0",), ("1.6.0",), ("fbgemm-gpu", "fbgemm-gpu-cpu", "fbgemm-gpu-nightly"))
 TORCHREC = Host("TorchRec", "torchrec", ("1.8.0",), ("1.6.1",), ("torchrec", "torchrec-nightly"))
 
