@@ -1,12 +1,16 @@
 """halfwide's `torch.library` operators: defining one, skipping it in plain eager code, and explaining it."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-from halfwide.dispatch.arguments import check_kind
+from halfwide.dispatch import transforms
+from halfwide.dispatch.arguments import check_kind, check_no_gradient
 from halfwide.dispatch.trace import Call
 
 _library = torch.library.Library("halfwide", "DEF")
@@ -15,14 +19,58 @@ _explainers: dict[Any, Callable[..., Call]] = {}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _compiling = torch.compiler.is_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
-_transforming = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._is_tracing
+_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
+_DEVICE_KEYS = (torch._C.DispatchKey.CUDA, torch._C.DispatchKey.CPU)
+
+
+def _tensors_in(args: Sequence[Any]) -> list[Tensor]:
+    values = [value for arg in args for value in (arg if isinstance(arg, list | tuple) else (arg,))]
+    return [value for value in values if isinstance(value, Tensor)]
+
+
+def _autograd_kernel(
+    operator: Any, run: Callable[..., Any], differentiable: Callable[..., Any] | None
+) -> Callable[..., Any]:
+    """What the dispatcher calls first. Without one, torch takes every derivative of the operator for zero."""
+    name = operator._opname
+
+    def compute(keys: Any, args: Sequence[Any]) -> Any:
+        keys = keys & _BELOW_AUTOGRAD
+        if keys.highestPriorityTypeId() in _DEVICE_KEYS and not torch.is_grad_enabled():
+            return run(*args)  # as from a compiled graph, which is spared a second trip through the dispatcher
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator.redispatch(keys, *args)
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        if not (torch.is_grad_enabled() or transforms.in_forward_mode()):
+            return compute(keys, args)
+        tensors = _tensors_in(args)
+        records = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        if not (records or transforms.has_tangent(tensors)):
+            return compute(keys, args)
+        if differentiable is not None and not transforms.in_func_transform():
+            return differentiable(*args)
+        transforms.check_no_tangent(name, tensors)
+        if not operator._schema.returns:
+            check_no_gradient(name, tensors)
+        return transforms.without_backward(name, lambda: compute(keys, args), tensors)
+
+    return kernel
 
 
 def define(
-    schema: str, run: Callable[..., Any], fake: Callable[..., Any], explain: Callable[..., Call] | None = None
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    explain: Callable[..., Call] | None = None,
+    differentiable: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
-    """Define an operator. `Library.define` costs a third of `custom_op` on each call."""
+    """Define an operator. `Library.define` costs a third of `custom_op` on each call.
+
+    `differentiable` takes the place of `run` when a derivative of the operator itself is wanted, as in an exported
+    program, and applies an `autograd.Function`. Without it, taking that derivative raises.
+    """
 
     def body(*args: Any) -> Any:
         # An exported graph calls the operator itself, with parameters that require gradients.
@@ -32,22 +80,28 @@ def define(
         return run(*args)
 
     name = _library.define(schema)
-    _library.impl(name, body, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"halfwide::{name}", fake, lib=_library)
     operator: Callable[..., Any] = getattr(torch.ops.halfwide, name).default
+    _library.impl(name, body, "CompositeExplicitAutograd")
+    _library.impl(name, _autograd_kernel(operator, run, differentiable), "Autograd", with_keyset=True)
+    torch.library.register_fake(f"halfwide::{name}", fake, lib=_library)
+    torch.library.register_vmap(f"halfwide::{name}", functools.partial(transforms.map_in_turn, operator), lib=_library)
     if explain:
         _explainers[operator] = explain
     return operator
 
 
-def unobserved(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """True when no compiler, mode or subclass needs to see an operator, so that its body can be called directly."""
-    return (
-        not _compiling()
-        and type(first) in _PLAIN
-        and type(second) in _PLAIN
-        and not (first.is_meta or _dispatch_modes() or _transforming() or _jit_tracing())
-    )
+def unobserved(*tensors: Tensor | None) -> bool:
+    """True when nothing needs to see an operator, so that its body can be called directly. Pass all of its tensors.
+
+    A kernel reads memory as it lies. A subclass, a lazily negated view and a lazy zero hold something else there, and
+    only the dispatcher makes plain tensors of them. The first tensor alone says whether the call is on the meta device.
+    """
+    if _compiling() or _dispatch_modes() or transforms.in_func_transform() or _jit_tracing():
+        return False
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_neg() or tensor._is_zerotensor()):
+            return False
+    return forward_ad._current_level < 0 and (tensors[0] is None or not tensors[0].is_meta)
 
 
 def outside_graph(function: Callable[..., Any], *arguments: Any) -> Any:

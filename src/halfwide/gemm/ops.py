@@ -84,7 +84,7 @@ _mm_out = library.define(
 
 def multiply(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: Request) -> Tensor:
     """The product, without autograd."""
-    if library.unobserved(a, b):
+    if library.unobserved(a, b, bias, out):
         return run(a, b, bias, out, request)
     if out is None:
         result: Tensor = _mm(a, b, bias, *request)
