@@ -1,0 +1,64 @@
+"""What the running backward pass was asked for, and whether an earlier one is still running.
+
+`ctx.needs_input_grad` is fixed by the forward pass. `backward(inputs=...)` and `autograd.grad` may want less, and
+autograd drops whatever else a Function returns. It can't undo a side effect, so a Function that has one asks here.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+NO_PASS = -1
+
+current_pass = torch._C._current_graph_task_id  # the number of autograd's running graph task, or NO_PASS
+_wants_everything = torch.autograd._is_checkpoint_valid  # False under `backward(inputs=...)` and `autograd.grad`
+_will_execute = torch._C._will_engine_execute_node
+
+# Each watched pass owns its callback, so a pass that fails drops out too.
+_watched: weakref.WeakValueDictionary[int, Callable[[], None]] = weakref.WeakValueDictionary()
+
+
+def _reaches(node: Any) -> bool | None:
+    """Whether this pass sends a gradient to `node`. None for a leaf whose gradient `autograd.grad` will return."""
+    try:
+        return _will_execute(node)
+    except RuntimeError:  # torch refuses the question for exactly those leaves
+        return None
+
+
+def asked(ctx: Any) -> tuple[bool, ...]:
+    """`ctx.needs_input_grad`, less the inputs whose gradient the running pass has no use for."""
+    needs: tuple[bool, ...] = ctx.needs_input_grad
+    # A compiler traces one backward graph for every later pass.
+    if torch.compiler.is_compiling() or _wants_everything() or not hasattr(ctx, "next_functions"):
+        return needs
+    nodes = (node for node, _ in ctx.next_functions if node is not None)  # one for each input that needs a gradient
+    return tuple([need and _reaches(next(nodes)) is not False for need in needs])
+
+
+def may_be_returned(tensor: Tensor) -> bool:
+    """Whether `autograd.grad` may hand this gradient, or one made from it, to its caller. It then refuses None."""
+    if _wants_everything():
+        return False
+    return not tensor.is_leaf or _reaches(torch.autograd.graph.get_gradient_edge(tensor).node) is None
+
+
+def watch_pass() -> int:
+    """The number of the running pass, for which `is_running` holds from now until it ends."""
+    number = current_pass()
+
+    def forget() -> None:
+        _watched.pop(number, None)
+
+    if number not in _watched:
+        _watched[number] = forget
+        torch.autograd.Variable._execution_engine.queue_callback(forget)
+    return number
+
+
+def is_running(number: int) -> bool:
+    """Whether a watched pass has yet to end. It may be waiting for the pass of a reentrant checkpoint."""
+    return number in _watched
