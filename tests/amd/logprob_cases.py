@@ -21,7 +21,7 @@ from tests.support.logprobs import check_invariance, check_logprob_case, check_o
 
 # Logits have a tile for few tokens and one for many. The tile of each gradient's product goes by its rows.
 TILES = (
-    statistics(9, 40, 200, torch.float16, ENTROPY, softcap=5.0, bias=torch.float16, recompute=False),
+    statistics(9, 40, 200, torch.float16, ENTROPY, softcap=16.0, bias=torch.float16, recompute=False),
     logprobs(DECODE_ROWS + 3, 515, ALIGNED, outputs=ENTROPY),
 )
 INVARIANT = logprobs(DECODE_ROWS + 3, 130, ALIGNED, outputs=ENTROPY, frozen=("hidden", "weight"))

@@ -27,17 +27,24 @@ def forward_blocks(problem: Problem, tokens: int, scratch: int) -> list[slice]:
     return _even_blocks(tokens, scratch // (2 * problem.weight.columns + 20 * ceil_div(problem.weight.rows, LINE) + 1))
 
 
-def backward_blocks(problem: Problem, tokens: int, scratch: int) -> list[slice]:
-    """A token holds its packed hidden state, that state's gradient in FP32, and a chunk of its logits' gradient."""
-    token_bytes = 6 * problem.weight.columns + 2 * _NARROWEST_CHUNK
+def state_bytes(problem: Problem, is_scaled: bool) -> int:
+    """In backward a token holds its packed hidden state, perhaps a scaled copy, and that state's gradient in FP32."""
+    return (8 if is_scaled else 6) * problem.weight.columns
+
+
+def backward_blocks(state: int, tokens: int, scratch: int) -> list[slice]:
+    """Beside its `state_bytes`, a token holds a chunk of its logits' gradient."""
+    token_bytes = state + 2 * _NARROWEST_CHUNK
     fits = tokens * token_bytes <= scratch
     return _even_blocks(tokens, whole_lines(tokens) if fits else scratch * 4 // 7 // token_bytes)
 
 
-def backward_chunks(problem: Problem, block: int, columns: int, stages_weight: bool, scratch: int) -> list[slice]:
+def backward_chunks(
+    problem: Problem, state: int, block: int, columns: int, stages_weight: bool, scratch: int
+) -> list[slice]:
     """As wide as the rest of the scratch allows. With `stages_weight`, a chunk's gradient is summed in FP32 there."""
     features, units = problem.weight.columns, problem.hardware.compute_units
-    left = scratch - 6 * features * block
+    left = scratch - state * block
     left = min(left, scratch // 3) if problem.keeps else left  # the kept exponentials have spent enough
     most = min(_WIDEST_CHUNK, left // (2 * block + 4 * features * stages_weight))
     if columns <= most or most < 4 * LINE:

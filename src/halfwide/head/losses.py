@@ -16,7 +16,7 @@ from halfwide.head import arguments, sharding
 from halfwide.head.api import as_softcap
 from halfwide.head.autograd import Destination, Job, Statistics, check_main_grad, evaluate
 from halfwide.head.lora import Down, LoRA
-from halfwide.head.problem import Operands, Request
+from halfwide.head.problem import KEPT_CAP, Operands, Request
 from halfwide.head.statistics import OPTIONAL, TokenStatistics
 
 
@@ -29,6 +29,16 @@ def _destination(main_grad: Tensor | bool | None, weight: Tensor) -> Destination
     if torch.is_grad_enabled() and not weight.requires_grad:
         raise ValueError("main_grad is given, but weight does not require a gradient")
     return Destination(weight, None if main_grad is True else main_grad)
+
+
+def _can_keep(softcap: float | None, temperature: float | Tensor, mean_logprob: bool) -> bool:
+    """Whether the kept exponentials are enough for backward, which reads the soft cap's slope back from them.
+
+    That slope is off by 2 * temperature / softcap times their rounding. The mean needs it even where they are zero.
+    """
+    if softcap is None:
+        return True
+    return not (mean_logprob or isinstance(temperature, Tensor)) and softcap >= KEPT_CAP * temperature
 
 
 def _low_rank(lora: LoRA, hidden: Tensor, counted: Tensor, batch_invariant: bool) -> Tensor:
@@ -81,8 +91,7 @@ def token_statistics(
     if group is not None:
         hidden, low = sharding.share(hidden, group), None if low is None else sharding.share(low, group)
     entropy, mean_logprob, log_collision = (name in asked for name in OPTIONAL)
-    # The mean's gradient needs the cap's slope at every logit, even one whose kept exponential is zero.
-    keeps = not recompute and not (mean_logprob and softcap is not None)
+    keeps = not recompute and _can_keep(softcap, temperature, mean_logprob)
     place = (0, counts[0], counts[0]) if group is None else (sum(sizes[:rank]), counts[rank], sum(counts))
     flags = entropy, mean_logprob, log_collision, bool(batch_invariant), keeps
     job = Job(Request(active.token, scale, softcap, ignore_index, *place, *flags), group, counts)

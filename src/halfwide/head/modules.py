@@ -1,5 +1,6 @@
 """`LMHead`."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -74,11 +75,17 @@ class LMHead(RoutedLinear):
 
     def _full_precision_logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         hidden = hidden if self.group is None else sharding.share(hidden, self.group)
-        result = F.linear(hidden.to(weight.dtype), weight, self.bias)
+        bias, masked = self.bias, None
+        if bias is not None and (self.softcap is not None or self.scale <= 0):  # either would unmask a class
+            masked = bias.isneginf()
+            bias = bias.masked_fill(masked, 0)
+        result = F.linear(hidden.to(weight.dtype), weight, bias)
         if self.scale != 1:
             result = result * self.scale
         if self.softcap is not None:
             result = self.softcap * torch.tanh(result / self.softcap)
+        if masked is not None:
+            result = result.masked_fill(masked, -math.inf)
         return result if self.group is None else sharding.gather(result, self.group, self.shard_sizes)
 
     def extra_repr(self) -> str:

@@ -13,6 +13,7 @@ from halfwide.head.statistics import OPTIONAL
 
 LINE = 128  # blocks and chunks are multiples of this, and kept exponentials have a top for each run of it
 LOW_CAP = 64  # up to here a soft cap takes a cheaper tanh
+KEPT_CAP = 16  # the least softcap / temperature at which exponentials are kept
 KEPT_LIFT = {torch.bfloat16: 1.0, torch.float16: 2.0**15}  # on kept exponentials, which are at most 1
 
 
@@ -102,6 +103,7 @@ class Block(NamedTuple):
 
     hidden: Tensor
     low: Tensor | None
+    scaled_hidden: Tensor | None  # FP16's operand for wgrad: see `lifts`
     order: Tensor
     targets: Tensor
     table: Tensor
@@ -111,9 +113,9 @@ class Block(NamedTuple):
 class TokenSteps(NamedTuple):
     # (targets, temperatures, request, whether to check their values)
     pack: Callable[[Tensor, Tensor, Request, bool], Packing]
-    # (matrix, order, live, out): out[row] = matrix[order[row]], or zero past `live`
-    gather: Callable[[Tensor, Tensor, Tensor, Tensor], None]
-    # (total, order, gain, out, room): out[order[row]] = gain * total[row]. It may spend `total` and a 16-bit `room`.
+    # (matrix, order, live, gains, out): out[row] = gains[row] * matrix[order[row]], or zero past `live`
+    gather: Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor], None]
+    # (total, order, gains, out, room): out[order[row]] = gains[row] * total[row]. It may spend `total` and `room`.
     scatter: Callable[[Tensor, Tensor, Tensor | None, Tensor, Tensor], None]
     # (sums, targets, temperatures, request) -> as `statistics.outputs`
     outputs: Callable[[Tensor, Tensor, Tensor, Request], list[Tensor]]

@@ -11,8 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from halfwide.gemm.autograd import lift_for_fp16
-from halfwide.head import blocking, lora, statistics
+from halfwide.head import blocking, lifts, lora, statistics
 from halfwide.head.problem import (
     LINE,
     Block,
@@ -28,15 +27,14 @@ from halfwide.head.problem import (
     Wanted,
 )
 
-_FACTORS = slice(statistics.Slopes._fields.index("per_p"), statistics.Slopes._fields.index("chosen"))
-
 
 class _Source(NamedTuple):
     """All tokens, and room to pack a block of them in."""
 
     packing: Packing
-    states: Sequence[Tensor | None]  # the hidden states, and the adapter's
+    states: Sequence[Tensor | None]  # as a Block begins: hidden, low and scaled_hidden
     rooms: Sequence[Tensor | None]
+    scales: Tensor | None  # of each packed row of scaled_hidden
     live: Tensor
 
 
@@ -45,11 +43,13 @@ class Rider(NamedTuple):
 
     factor: Tensor | None  # None is the weight on the way to the tokens, and the hidden states on that to the classes
     out: Tensor
+    gain: Tensor | None = None  # undoes FP16's lifts: one for each row on the way to the tokens, or else one in all
 
 
-def _source(packing: Packing, hidden: Tensor, low: Tensor | None, height: int) -> _Source:
-    rooms = [None if state is None else state.new_empty(height, state.shape[1]) for state in (hidden, low)]
-    return _Source(packing, (hidden, low), rooms, torch.empty_like(packing.live))
+def _source(packing: Packing, hidden: Tensor, low: Tensor | None, height: int, scales: Tensor | None = None) -> _Source:
+    states = hidden, low, None if scales is None else hidden
+    rooms = [None if state is None else state.new_empty(height, state.shape[1]) for state in states]
+    return _Source(packing, states, rooms, scales, torch.empty_like(packing.live))
 
 
 def _block(steps: Steps, source: _Source, rows: slice) -> Block:
@@ -58,9 +58,10 @@ def _block(steps: Steps, source: _Source, rows: slice) -> Block:
         live = torch.sub(packing.live, rows.start, out=source.live).clamp_(0, height)
         packing = Packing._make([*(part[rows] for part in packing[:-1]), live])
         rooms = [None if room is None else room[:height] for room in rooms]
-    for state, room in zip(source.states, rooms, strict=True):
+    gains = None, None, None if source.scales is None else source.scales[rows]
+    for state, gain, room in zip(source.states, gains, rooms, strict=True):
         if state is not None and room is not None:
-            steps.tokens.gather(state, packing.order, packing.live, room)
+            steps.tokens.gather(state, packing.order, packing.live, gain, room)
     return Block._make([*rooms, *packing])
 
 
@@ -111,7 +112,6 @@ class _Backward(NamedTuple):
     steps: Steps
     request: Request
     head: Chunk
-    gain: Tensor | None  # undoes the lift on the slopes
     source: _Source
     kept: Kept
     chunks: list[slice]
@@ -133,13 +133,14 @@ def _add_block(work: _Backward, sweep: _Sweep, rows: slice, columns: slice, outs
     block = sweep.only_block or _block(steps, work.source, rows)
     gradient = work.buffer[: len(block.hidden), : blocking.whole_lines(len(chunk.weight))]
     steps.gradient(block, chunk, request, _kept_part(work.kept, rows, columns) if request.keeps else None, gradient)
-    for factor, total in sweep.to_tokens if rows == sweep.blocks[0] else ():
+    for factor, total, _ in sweep.to_tokens if rows == sweep.blocks[0] else ():
         steps.add_to_tokens(
             gradient, chunk.weight if factor is None else factor[columns], total, block.live, work.spare
         )
-    for (factor, _), out in zip(sweep.to_classes, outs, strict=True):
-        own = block.hidden if factor is None else factor[rows]
-        steps.add_to_classes(gradient, own, out, block.live, work.gain, out.dtype == torch.float32)
+    hidden = block.hidden if block.scaled_hidden is None else block.scaled_hidden
+    for (factor, _, gain), out in zip(sweep.to_classes, outs, strict=True):
+        own = hidden if factor is None else factor[rows]
+        steps.add_to_classes(gradient, own, out, block.live, gain, out.dtype == torch.float32)
 
 
 def _add_chunk(work: _Backward, sweep: _Sweep, columns: slice) -> None:
@@ -157,14 +158,15 @@ def _add_chunk(work: _Backward, sweep: _Sweep, columns: slice) -> None:
 def _sweep(work: _Backward, blocks: Sequence[slice], to_tokens: Sequence[Rider], to_classes: Sequence[Rider]) -> None:
     """Make the logits' gradient of `blocks`, a chunk at a time. `to_tokens` get that of the first block alone."""
     height = blocks[0].stop - blocks[0].start
-    totals = [Rider(factor, total[:height].zero_()) for (factor, _), total in zip(to_tokens, work.totals, strict=True)]
+    totals = [Rider(own.factor, total[:height].zero_()) for own, total in zip(to_tokens, work.totals, strict=True)]
     only_block = _block(work.steps, work.source, blocks[0]) if len(blocks) == 1 else None
     for columns in work.chunks:
         _add_chunk(work, _Sweep(blocks, only_block, totals, to_classes), columns)
     order, room = work.source.packing.order[blocks[0]], work.source.rooms[0]
     assert room is not None
-    for (_, out), (_, total) in zip(to_tokens, totals, strict=True):
-        work.steps.tokens.scatter(total, order, work.gain, out, room[:height])
+    for rider, total in zip(to_tokens, totals, strict=True):
+        gains = None if rider.gain is None else rider.gain[blocks[0]]
+        work.steps.tokens.scatter(total.out, order, gains, rider.out, room[:height])
 
 
 @contextlib.contextmanager
@@ -180,15 +182,6 @@ def _writing(main_grad: MainGrad | None) -> Iterator[None]:
         if main_grad is not None:
             error.add_note("main_grad may hold a part of this pass's gradient")
         raise
-
-
-def _lift(slopes: Tensor, dtype: torch.dtype) -> Tensor | None:
-    """Return what undoes it. One power of two serves the whole call, as the weight's gradient sums over tokens."""
-    if dtype == torch.bfloat16:
-        return None
-    lift = lift_for_fp16(slopes[:, _FACTORS].abs().sum(1).nan_to_num(0, 0, 0), 0)
-    slopes[:, _FACTORS] *= lift
-    return 1 / lift
 
 
 def new_gradients(operands: Operands, wanted: Wanted) -> list[Tensor]:
@@ -221,37 +214,44 @@ def backward(
             return [gradient.zero_() for gradient in found]
     packing = steps.tokens.pack(targets, saved.temperatures, request, False)
     packing = packing._replace(table=steps.tokens.slopes(saved.sums, saved.temperatures, upstream, packing, request))
-    (head, low_terms), gain = _head(operands, request), _lift(packing.table, dtype)
+    head, low_terms = _head(operands, request)
+    lifted = lifts.lift_slopes(packing.table) if dtype == torch.float16 else None
+    gains, largest, shares = lifted or (None, None, None)
 
     def new_sums(rows: int, factor: Tensor) -> Tensor:
         return torch.zeros(rows, factor.shape[1], dtype=torch.float32, device=device)
 
-    to_tokens: dict[str, Rider] = {"hidden": Rider(None, grad_hidden)} if wanted.hidden else {}
+    to_tokens: dict[str, Rider] = {"hidden": Rider(None, grad_hidden, gains)} if wanted.hidden else {}
     to_classes: dict[str, Rider] = {}
     if wanted.bias:
         ones = torch.ones(tokens, lora.STEP, dtype=dtype, device=device)
-        to_classes["bias"] = Rider(ones, new_sums(len(weight), ones))
+        gain = None if lifted is None else lifts.scale_ones(lifted, ones)
+        to_classes["bias"] = Rider(ones, new_sums(len(weight), ones), gain)
     if wanted.low and up is not None:
         factor, up_lift = lora.narrowed(up[: request.columns], dtype)
-        to_tokens["low"] = Rider(factor, new_sums(tokens, factor))
+        to_tokens["low"] = Rider(factor, new_sums(tokens, factor), gains)
     if wanted.up and low is not None:
-        steps.tokens.gather(low, packing.order, packing.live, packed := low.new_empty(low.shape))
+        steps.tokens.gather(low, packing.order, packing.live, shares, packed := low.new_empty(low.shape))
         factor, low_lift = lora.narrowed(packed, dtype)
-        to_classes["up"] = Rider(factor, new_sums(len(weight), factor))
+        to_classes["up"] = Rider(factor, new_sums(len(weight), factor), largest)
+    scales = None
     if wanted.weight or main_grad is not None:
-        to_classes["weight"] = Rider(None, grad_weight if main_grad is None else main_grad.buffer)
+        scales, gain = (None, None) if lifted is None else lifts.for_hidden(lifted, hidden, packing.order)
+        to_classes["weight"] = Rider(None, grad_weight if main_grad is None else main_grad.buffer, gain)
         grad_weight[request.columns :].zero_()
 
-    blocks = blocking.backward_blocks(problem, tokens, scratch)
+    state_bytes = blocking.state_bytes(problem, is_scaled=scales is not None)
+    blocks = blocking.backward_blocks(state_bytes, tokens, scratch)
     stages_weight = wanted.weight and len(blocks) > 1
     in_place = request.keeps and spends_kept and steps.overwrites_kept and len(blocks) == 1
-    chunks = blocking.backward_chunks(problem, blocks[0].stop, request.columns, stages_weight, scratch)
+    chunks = blocking.backward_chunks(problem, state_bytes, blocks[0].stop, request.columns, stages_weight, scratch)
     chunks = [slice(0, request.columns)] if in_place else chunks
     tokenwise, classwise, height = list(to_tokens.values()), list(to_classes.values()), blocks[0].stop
     buffer = kept.exponentials if in_place else hidden.new_empty(height, blocking.whole_lines(chunks[0].stop))
     totals = [packing.table.new_empty(height, rider.out.shape[1]) for rider in tokenwise]
-    source, spare = _source(packing, hidden, low_terms, height), packing.table.new_empty(steps.spare * bool(tokenwise))
-    work = _Backward(steps, request, head, gain, source, kept, chunks, buffer, totals, spare)
+    source = _source(packing, hidden, low_terms, height, scales)
+    spare = packing.table.new_empty(steps.spare * bool(tokenwise))
+    work = _Backward(steps, request, head, source, kept, chunks, buffer, totals, spare)
     if in_place:  # should the pass be interrupted, autograd then refuses to run it again
         torch.autograd.graph.increment_version(buffer)
     with _writing(main_grad):

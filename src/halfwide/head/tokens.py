@@ -36,13 +36,15 @@ def _pack(targets: Tensor, temperatures: Tensor, request: Request, checks: bool)
     return Packing(order, targets[order].int(), statistics.rates_of(temperatures)[order], live)
 
 
-def _gather(matrix: Tensor, order: Tensor, live: Tensor, out: Tensor) -> None:
+def _gather(matrix: Tensor, order: Tensor, live: Tensor, gains: Tensor | None, out: Tensor) -> None:
     dead = torch.arange(len(order), device=live.device) >= live
     torch.index_select(matrix, 0, order, out=out).masked_fill_(dead[:, None], 0)
+    if gains is not None:
+        out.mul_(gains[:, None])
 
 
-def _scatter(total: Tensor, order: Tensor, gain: Tensor | None, out: Tensor, room: Tensor) -> None:
-    total = total if gain is None else total.mul_(gain)
+def _scatter(total: Tensor, order: Tensor, gains: Tensor | None, out: Tensor, room: Tensor) -> None:
+    total = total if gains is None else total.mul_(gains[:, None])
     out.index_copy_(0, order, total if out.dtype == total.dtype else room.copy_(total))
 
 
@@ -54,7 +56,7 @@ def _outputs(sums: Tensor, targets: Tensor, temperatures: Tensor, request: Reque
 def _slopes(sums: Tensor, temperatures: Tensor, upstream: list[Tensor], packing: Packing, request: Request) -> Tensor:
     by_name = dict(zip(("logprob", "logsumexp", *request.asked), upstream, strict=True))
     slopes = statistics.slopes(sums, temperatures, request.vocabulary, request.scale, by_name)
-    _gather(slopes, packing.order, packing.live, packed := torch.empty_like(slopes))
+    _gather(slopes, packing.order, packing.live, None, packed := torch.empty_like(slopes))
     return packed
 
 

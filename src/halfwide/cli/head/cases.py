@@ -62,8 +62,9 @@ CASES = (
     logprobs(1, 257, ALIGNED, outputs=ENTROPY, frozen=("hidden", "weight"), batch_invariant=True),
     logprobs(37, 257, ALIGNED, recompute=False, confident=True, frozen=("hidden",), batch_invariant=True),
     statistics(9, 1, 8, outputs=EVERY, padding=3),
-    statistics(20, 257, ALIGNED, outputs=BY_MASS, softcap=8.0, rank=16, frozen=("weight",), recompute=False),
+    statistics(20, 257, ALIGNED, outputs=BY_MASS, softcap=16.0, rank=16, frozen=("weight",), recompute=False),
     cross_entropy(20, 257, ALIGNED, _FP16, label_smoothing=0.5, softcap=200.0, scale=20.0, recompute=False),
+    logprobs(20, 300, ALIGNED, outputs=ENTROPY, softcap=20.0, bias=_FP32, banned=True, recompute=False),
     # Nothing to do.
     cross_entropy(0, 257, ALIGNED, outputs=ENTROPY, bias=_FP32, rank=4),
     cross_entropy(150, 601, ALIGNED, label_smoothing=0.1, z_loss=0.01, recompute=False, ignored="all"),

@@ -12,9 +12,12 @@ from torch import Tensor
 
 from halfwide.cli.estimates import ULP, Estimate, last_place
 from halfwide.cli.head.operands import IGNORE, LORA_SCALING, LogprobCase, Operands
+from halfwide.head.problem import KEPT_CAP
 
 SPLIT = 2.0**-15  # a LoRA's delta has three factors that are each held as two 16-bit terms
-FP16_FLOOR = 2.0**-33  # half of FP16's least step, of a gradient whose largest possible entry is lifted past 2^8
+FP16_FLOOR = (
+    2.0**-33
+)  # half of FP16's least step, of a token's gradient whose largest possible entry is lifted past 2^8
 
 
 def _summing_error(a: Tensor, b: Tensor, product: Tensor) -> Tensor:
@@ -76,12 +79,13 @@ def _logits(case: LogprobCase, given: dict[str, Tensor], temperature: Tensor) ->
         with torch.no_grad():
             error += (_inner_error(source, a) + SPLIT * inner.abs()) @ b.abs() + case.rank * ULP * raw.abs()
         raw = raw + inner @ b
+    masked = given["bias"].isneginf() if case.bias else raw.new_zeros((), dtype=torch.bool)
     if case.bias:
-        raw = raw + given["bias"]
+        raw = raw + given["bias"].masked_fill(masked, 0)
         error += ULP * given["bias"].detach().nan_to_num(neginf=0).abs()
     cap = case.softcap or 0.0
     capped = torch.tanh(case.scale * raw / cap) if cap else None
-    z = (case.scale * raw if capped is None else capped * cap) / temperature
+    z = (case.scale * raw if capped is None else capped * cap).masked_fill(masked, -math.inf) / temperature
 
     with torch.no_grad():
         gain = case.scale / temperature
@@ -90,7 +94,8 @@ def _logits(case: LogprobCase, given: dict[str, Tensor], temperature: Tensor) ->
         slope_error = 4 * ULP * gain.abs()
         if cap:
             error = error + 4 * ULP * cap / temperature  # a tanh from one exponential errs by places of 1
-            read_back = error if case.recompute else error + _unit(case)  # z, from its kept exponential
+            kept = (cap / temperature / KEPT_CAP).clamp(max=1) * _unit(case)  # under a low cap, nothing is kept
+            read_back = error if case.recompute else error + kept  # z, from its kept exponential
             slope_error = slope_error + 2 * abs(case.scale) / cap * read_back
     return _Logits(raw, z, error, slope, slope_error)
 
@@ -165,7 +170,7 @@ def _logit_gradient(case: LogprobCase, logits: _Logits, softmax: _Softmax, grads
     drift = drift * logits.slope.abs() + (grads["z"].abs() + drift) * logits.slope_error
     if case.dtype == torch.float16 and len(p):
         largest = (linear + size["entropy"] * (1 + math.log(p.shape[1]))) * logits.slope.abs().amax(1, keepdim=True)
-        drift += FP16_FLOOR * largest.max()
+        drift += FP16_FLOOR * largest
     return _Noisy(grads["raw"], drift, stored, stored.square()).rounded(_unit(case))
 
 

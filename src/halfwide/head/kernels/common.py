@@ -27,14 +27,17 @@ def logits_of(
 ) -> tl.tensor:
     if FORM.biased:
         product += bias[None, :]
+    logits = product
     if FORM.low_cap:
         # A softmax minds only a logit's absolute error, which here is 2e-7 of the cap, for a quarter of the work.
-        product = softcap - 2 * softcap / (tl.exp2(product * (2.8853900817779268 * scale / softcap)) + 1)
+        logits = softcap - 2 * softcap / (tl.exp2(product * (2.8853900817779268 * scale / softcap)) + 1)
     elif FORM.capped:
-        product = softcap * tanh(product * (scale / softcap))
+        logits = softcap * tanh(product * (scale / softcap))
     elif FORM.scaled:
-        product *= scale
-    return product
+        logits = product * scale
+    if FORM.biased and (FORM.capped or FORM.scaled):
+        logits = tl.where(product == MASKED, MASKED, logits)  # a cap, or a scale that is not positive, would unmask it
+    return logits
 
 
 @triton.jit

@@ -63,7 +63,7 @@ def move_rows(
     out: tl.tensor,
     order: tl.tensor,
     live: tl.tensor,
-    gain: tl.tensor,
+    gains: tl.tensor,
     rows: tl.tensor,
     row_stride: tl.int64,
     column_stride: tl.int64,
@@ -72,7 +72,10 @@ def move_rows(
     COLUMNS: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    """With `live`, out[row] = source[order[row]], or zero in a dead row. Without, out[order[row]] = source[row]."""
+    """With `live`, out[row] = source[order[row]], or zero in a dead row. Without, out[order[row]] = source[row].
+
+    With `gains`, each row is multiplied by gains[row] on its way.
+    """
     width, across = rounded(width, VECTOR), tl.cdiv(width, COLUMNS)
     row = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -83,8 +86,8 @@ def move_rows(
         read, written, wanted = token, row.to(tl.int64), inside & (row < tl.load(live))
     along = column if VECTOR > 1 else column.to(tl.int64) * column_stride
     values = tl.load(source + read * rounded(row_stride, VECTOR) + along, wanted, 0.0)
-    if gain is not None:
-        values *= tl.load(gain)
+    if gains is not None:
+        values = values.to(tl.float32) * tl.load(gains + row, row < rows, 0.0)
     tl.store(out + written * width + column, values.to(out.dtype.element_ty), inside)
 
 

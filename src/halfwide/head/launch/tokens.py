@@ -34,15 +34,15 @@ def _mover(problem: Problem) -> Callable[..., None]:
 
     bound: dict[Hashable, Callable[..., None]] = {}
 
-    def move(source: Tensor, out: Tensor, order: Tensor, live: Tensor | None, gain: Tensor | None) -> None:
+    def move(source: Tensor, out: Tensor, order: Tensor, live: Tensor | None, gains: Tensor | None) -> None:
         (row_stride, column_stride), rows, width = source.stride(), order.numel(), source.shape[1]
         aligned = source.data_ptr() % 16 == 0, out.data_ptr() % 16 == 0
         vector = 8 if column_stride == 1 and row_stride % 8 == width % 8 == 0 else 1
-        if (key := (width, vector, aligned, source.dtype, out.dtype, live is None, gain is None)) not in bound:
+        if (key := (width, vector, aligned, source.dtype, out.dtype, live is None, gains is None)) not in bound:
             sizes: dict[str, Any] = {"width": width, "ROWS": _MOVED_ROWS, "COLUMNS": _MOVED_COLUMNS, "VECTOR": vector}
             bound[key] = small_launcher(move_rows, problem, **sizes)
         programs = ceil_div(rows, _MOVED_ROWS) * ceil_div(width, _MOVED_COLUMNS)
-        bound[key](programs, source, out, order, live, gain, rows, row_stride, column_stride)
+        bound[key](programs, source, out, order, live, gains, rows, row_stride, column_stride)
 
     return move
 
@@ -92,8 +92,8 @@ def build(problem: Problem) -> TokenSteps:
 
     return TokenSteps(
         pack,
-        lambda matrix, order, live, out: move(matrix, out, order, live, None),
-        lambda total, order, gain, out, room: move(total, out, order, None, gain),
+        lambda matrix, order, live, gains, out: move(matrix, out, order, live, gains),
+        lambda total, order, gains, out, room: move(total, out, order, None, gains),
         outputs,
         slopes,
     )
