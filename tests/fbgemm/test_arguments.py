@@ -119,9 +119,8 @@ def test_arguments_for_a_cache_or_from_torchrec_change_nothing():
 @pytest.mark.parametrize(
     "name",
     [
-        *("ensemble_mode", "emainplace_mode", "counter_based_regularization", "cowclip_regularization"),
-        *("global_weight_decay", "tbe_input_multiplexer_config", "enable_raw_embedding_streaming", "is_qr_tbe"),
-        "preallocated_host_buffers",
+        *("counter_based_regularization", "cowclip_regularization", "preallocated_host_buffers"),
+        *("tbe_input_multiplexer_config", "enable_raw_embedding_streaming", "is_qr_tbe"),
     ],
 )
 def test_unimplemented_arguments_are_refused_by_name(name):

@@ -1,5 +1,6 @@
 """FBGEMM's table-batched embeddings on halfwide's kernels. FBGEMM itself is never imported."""
 
+from halfwide.integrations.fbgemm import converter
 from halfwide.integrations.fbgemm.arguments import MultiPassPrefetchConfig, RecordCacheMetrics
 from halfwide.integrations.fbgemm.dense import DenseTableBatchedEmbeddingBagsCodegen
 from halfwide.integrations.fbgemm.enums import (
@@ -16,6 +17,8 @@ from halfwide.integrations.fbgemm.enums import (
 from halfwide.integrations.fbgemm.split import SplitTableBatchedEmbeddingBagsCodegen
 
 OptimType = EmbOptimType  # its name in FBGEMM's training module
+
+converter.register()
 
 __all__ = [
     "BoundsCheckMode",

@@ -99,7 +99,7 @@ def locations_of(embedding_specs: Sequence[Sequence[Any]]) -> Locations:
     homes, locations = set(), []
     for table, spec in enumerate(embedding_specs):
         name = f"embedding_specs[{table}]"
-        if not isinstance(spec, Sequence) or len(spec) != 4:
+        if not isinstance(spec, Collection) or len(spec) != 4:
             raise ValueError(f"{name} must be (rows, width, EmbeddingLocation, ComputeDevice), got {spec!r}")
         location = member_of(EmbeddingLocation, spec[2], f"{name}[2]")
         compute = implemented(ComputeDevice, spec[3], f"{name}[3]", _LOCATION_FOR)

@@ -11,6 +11,13 @@ BatchSizes = Sequence[Sequence[int]]
 _captured: list[Tensor] = []  # host memory that a CUDA graph reads again at each replay
 
 
+def as_lists(batch_sizes: Any) -> Any:
+    """Lists of Python's integers for NumPy's arrays and integers, whose sums could wrap. The lookup checks the rest."""
+    if isinstance(batch_sizes, list | tuple):
+        return [size if type(size) is int else as_lists(size) for size in batch_sizes]
+    return batch_sizes.tolist() if type(batch_sizes).__module__ == "numpy" else batch_sizes
+
+
 def _feature_ends(offsets: Tensor, features: int, batch_sizes: BatchSizes | None) -> Tensor:
     """Where each feature's lookups end, once offsets that run backwards have been repaired."""
     if batch_sizes is None:

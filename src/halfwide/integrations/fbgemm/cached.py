@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import halfwide as hw
+from halfwide.integrations.fbgemm import batches
 from halfwide.integrations.fbgemm.arguments import RecordCacheMetrics
 from halfwide.integrations.fbgemm.enums import UVMCacheStatsIndex
 from halfwide.integrations.fbgemm.placed import PlacedTables
@@ -61,7 +62,8 @@ class CachedTables(PlacedTables):
         device = self.current_device
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         before = self.cache_counters() if self._marks_batches else None
-        super().prefetch(indices, offsets, batch_sizes=batch_size_per_feature_per_rank, stream=stream)
+        batch_sizes = batches.as_lists(batch_size_per_feature_per_rank)
+        super().prefetch(indices, offsets, batch_sizes=batch_sizes, stream=stream)
         if before is not None:
             self._marks["batch"] = before
             self._prefetched += 1

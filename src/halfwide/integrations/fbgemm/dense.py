@@ -46,6 +46,8 @@ class DenseTableBatchedEmbeddingBagsCodegen(TableBatched):
         batch_size_per_feature_per_rank: list[list[int]] | None = None,
     ) -> Tensor:
         batch_sizes = batch_size_per_feature_per_rank
+        if batch_sizes is not None:
+            batch_sizes = batches.as_lists(batch_sizes)
         if feature_requires_grad is not None and per_sample_weights is not None:
             per_sample_weights = batches.with_gradient_only_for(
                 feature_requires_grad, per_sample_weights, offsets, len(self._feature_widths), batch_sizes

@@ -1,6 +1,7 @@
 """The Split module's weights and momenta in FBGEMM's three flat stores, and loading them from any other arrangement."""
 
 import functools
+import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -36,9 +37,9 @@ def check(locations: Locations, momenta: Momenta, fused: bool, uvm_non_rowwise_m
 
 def bytes_at_home(tables: Sequence[Sequence[Any]], locations: Locations, momenta: Momenta, dtype: torch.dtype) -> int:
     """What the weights and momenta take of the compute device's own memory."""
-    if not all(isinstance(size, int) for table in tables for size in table):
+    if not all(isinstance(size, numbers.Integral) for table in tables for size in table):
         return 0  # the module itself says what is wrong with them
-    shapes = Layout(tuple(rows for rows, _ in tables), tuple(width for _, width in tables), ())
+    shapes = Layout(tuple(int(rows) for rows, _ in tables), tuple(int(width) for _, width in tables), ())
     sizes = {
         state: placement.size_of(layout.SUFFIXES[locations.home])
         for state, placement in _placements(shapes, locations, momenta).items()

@@ -23,7 +23,7 @@ from halfwide.integrations.fbgemm.enums import (
 )
 from halfwide.integrations.fbgemm.tables import Contents
 
-_CHANGEABLE = ("lr", "eps", "beta1", "beta2", "weight_decay")
+_CHANGEABLE = ("lr", "eps", "beta1", "beta2", "weight_decay", "lower_bound")
 
 
 class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
@@ -87,13 +87,12 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
         is_qr_tbe: bool = False,
         preallocated_host_buffers: dict[str, Tensor] | None = None,
     ) -> None:
+        # `ensemble_mode`, `emainplace_mode` and `global_weight_decay` act only under an optimizer or a decay mode that
+        # is refused below.
         arguments.refuse_if_given(
             "no optimizer here has that update rule",
-            ensemble_mode=ensemble_mode,
-            emainplace_mode=emainplace_mode,
             counter_based_regularization=counter_based_regularization,
             cowclip_regularization=cowclip_regularization,
-            global_weight_decay=global_weight_decay,
         )
         arguments.refuse_if_given(
             "halfwide streams out neither inputs nor rows",
@@ -187,6 +186,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
     ) -> Tensor:
         """The two `hash_zch` arguments only feed raw embedding streaming, which is off."""
         batch_sizes = batch_size_per_feature_per_rank
+        if batch_sizes is not None:
+            batch_sizes = batches.as_lists(batch_sizes)
         if feature_requires_grad is not None and per_sample_weights is not None:
             per_sample_weights = batches.with_gradient_only_for(
                 feature_requires_grad, per_sample_weights, offsets, len(self._feature_widths), batch_sizes
@@ -261,7 +262,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
         self._need_optimizer("update_hyper_parameters")
         if unknown := [name for name in params_dict if name not in _CHANGEABLE]:
             raise NotImplementedError(f"changing {unknown[0]!r} is not implemented; the keys are {_CHANGEABLE}")
-        changes: dict[str, Any] = {name: value for name, value in params_dict.items() if name != "lr"}
+        # `lower_bound` belongs to the global weight decay, which is never active.
+        changes: dict[str, Any] = {name: params_dict[name] for name in params_dict.keys() - {"lr", "lower_bound"}}
         settings = self._optimizer_args._replace(**changes)
         fused = arguments.fused_optimizer(self._optimizer_type, self.get_learning_rate(), settings)
         if "lr" in params_dict:

@@ -3,7 +3,7 @@
 import abc
 import uuid
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -65,6 +65,13 @@ class TableBatched(hw.nn.EmbeddingBags, abc.ABC):
             elif not table.is_meta:  # torch draws no FP8
                 for part in table.view(-1).split(_UNIFORM_ELEMENTS):
                     part.copy_(torch.empty_like(part, dtype=torch.float32).uniform_(min_val, max_val))
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        """`torch.jit.script` calls this first, on a submodule too."""
+        raise NotImplementedError(
+            f"torch.jit.script can't compile halfwide's {type(self).__name__}, whose launches are Python; use "
+            "torch.compile, or load its state_dict() into FBGEMM's own module and script that"
+        )
 
     def _describe(self) -> None:
         self._buffers.update({name: tensor.to(self.current_device) for name, tensor in self._descriptions().items()})
