@@ -2,10 +2,9 @@
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-from halfwide.dispatch.derivatives import check_no_tangent, first_order
+from halfwide.dispatch.derivatives import first_order
 
 
 class Product(torch.autograd.Function):
@@ -41,18 +40,7 @@ def test_it_compiles_whole():
     a = torch.ones(2, requires_grad=True)
 
     def product(a, b):
-        check_no_tangent("product", a, b)
         return Product.apply(a, b)
 
     torch.compile(product, backend="aot_eager", fullgraph=True)(a, torch.full((2,), 3.0)).sum().backward()
     assert a.grad.tolist() == [3, 3]
-
-
-def test_a_tangent_is_refused():
-    ones = torch.ones(2)
-    with forward_ad.dual_level():
-        check_no_tangent("product", ones, None)
-        with pytest.raises(NotImplementedError, match="product has no forward-mode"):
-            check_no_tangent("product", None, forward_ad.make_dual(ones, ones))
-    with pytest.raises(NotImplementedError, match="product has no forward-mode"):
-        torch.func.jvp(lambda x: check_no_tangent("product", x), (ones,), (ones,))

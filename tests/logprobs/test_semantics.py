@@ -74,13 +74,6 @@ def test_a_retained_graph_gives_the_same_gradients_again(recompute, head_device)
     torch.testing.assert_close(later, [first, first], rtol=0, atol=0)
 
 
-def test_a_second_derivative_is_an_error():
-    hidden, weight, targets = head_operands("cpu")
-    (grad,) = torch.autograd.grad(hw.logprobs(hidden, weight, targets).square().sum(), hidden, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        grad.sum().backward()
-
-
 @pytest.mark.parametrize("which", range(3), ids=["hidden", "weight", "targets"])
 def test_an_input_that_changes_before_backward_is_an_error(which):
     operands = head_operands("cpu")

@@ -6,7 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn.functional as differentiable
 import torch.multiprocessing as mp
+from torch.distributed._functional_collectives import AsyncCollectiveTensor, all_reduce
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.utils._pytree import tree_leaves
@@ -16,8 +18,9 @@ from halfwide.cli.estimates import Estimate
 from halfwide.cli.head.cases import ALIGNED, ENTROPY, compare, features, logprobs
 from halfwide.cli.head.operands import forward, make, run
 from halfwide.cli.head.oracle import expected
-from tests.support.checks import TorchCalls
-from tests.support.logprobs import assert_same_bits, fused_on, some_tokens
+from halfwide.cli.judging import relative_error
+from tests.support.checks import TorchCalls, rand
+from tests.support.logprobs import assert_same_bits, check_gathered_tokens, fused_on, some_tokens
 from tests.test_distributed import worker
 
 BY_ROW = "weight", "bias", "b", "grad_weight", "grad_bias", "grad_b", "main_grad"
@@ -90,6 +93,47 @@ def mistakes_raise_on_every_rank(rank):
         forward(case, operands._replace(targets=operands.targets + 1), group=dist.group.WORLD)
 
 
+def the_hidden_gradient_is_summed_once(rank):
+    """After a gather whose backward pass sums, and where the caller says who does."""
+
+    def gather(own):
+        return torch.cat(differentiable.all_gather(own))
+
+    check_gathered_tokens(rank, gather)
+    check_gathered_tokens(rank, gather, reduce_hidden_grad=False)
+    hidden, weight, targets = rand(4, 16).requires_grad_(), rand(2, 9, 16)[rank], torch.arange(4)
+    whole, part = (
+        torch.autograd.grad(hw.cross_entropy(hidden, weight, targets, group=dist.group.WORLD, **told), hidden)[0]
+        for told in ({}, {"reduce_hidden_grad": False})
+    )
+    assert not torch.equal(part, whole)
+    assert torch.equal(all_reduce(part.float(), "sum", dist.group.WORLD).bfloat16(), whole)
+    with pytest.raises(ValueError, match="_AllGatherBackward sums a part of it; pass reduce_hidden_grad"):
+        hw.logprobs(gather(hidden[:2]) * hidden, weight, targets, group=dist.group.WORLD)
+
+
+def second_derivatives_of_gathered_logits(rank):
+    head, hidden = hw.nn.LMHead(4, 6, dtype=torch.float64), torch.randn(3, 4, dtype=torch.float64, requires_grad=True)
+    mine, found = hw.nn.LMHead(4, 3, dtype=torch.float64, group=dist.group.WORLD), []
+    mine.weight.detach().copy_(head.weight.detach()[rows_of(rank, 3)])
+    for layer in (head, mine):
+        (grad,) = torch.autograd.grad(layer(hidden).logsumexp(1).sum(), hidden, create_graph=True)
+        found.append(torch.autograd.grad(grad.square().sum(), (hidden, layer.weight)))
+    assert relative_error(found[1][0], found[0][0]) < 1e-6  # the group sums in FP32
+    assert relative_error(found[1][1], found[0][1][rows_of(rank, 3)]) < 1e-6
+
+
+def results_of_collectives_that_are_still_running(rank):
+    case = logprobs(9, 130, 16, temperature="each", bias=torch.float32, frozen=("bias",), main_grad=True)
+    operands = make(case, "cpu")
+    wanted = run(case, operands._replace(main_grad=operands.main_grad.clone()))
+    given = operands.targets, operands.temperature, operands.inputs["bias"]
+    targets, temperature, bias = (all_reduce(tensor * rank, "sum", dist.group.WORLD) for tensor in given)
+    assert isinstance(targets, AsyncCollectiveTensor)
+    pending = operands._replace(targets=targets, temperature=temperature, inputs=operands.inputs | {"bias": bias})
+    assert_same_bits(run(case, pending), wanted)
+
+
 class Model(torch.nn.Module):
     def __init__(self, tied):
         super().__init__()
@@ -128,6 +172,9 @@ def every_scenario(rank):
     bits_do_not_follow_the_batch(rank)
     only_statistics_and_the_states_gradient_are_exchanged(rank)
     mistakes_raise_on_every_rank(rank)
+    the_hidden_gradient_is_summed_once(rank)
+    second_derivatives_of_gathered_logits(rank)
+    results_of_collectives_that_are_still_running(rank)
     under_fsdp2(rank)
     uneven_padded_and_empty_shards(rank)
 

@@ -8,7 +8,7 @@ import torch
 import halfwide as hw
 from halfwide.cli.head import cases
 from halfwide.cli.head.operands import IGNORE, forward, make, scratch_limit
-from halfwide.cli.judging import bits
+from halfwide.cli.judging import bits, relative_error
 
 
 def own(calls):
@@ -74,3 +74,23 @@ def head_operands(device, tokens=9):
     """hidden, weight and targets of a small call that trains."""
     operands = make(cases.logprobs(tokens, 257, cases.ALIGNED), device)
     return operands.inputs["hidden"], operands.inputs["weight"], operands.targets
+
+
+def check_gathered_tokens(rank, gather, **keywords):
+    """Each of two ranks holds half of the tokens, which `gather` joins, and half of the classes."""
+    hidden, weight, a, b = (torch.randn(shape).div(2).bfloat16() for shape in ((6, 8), (10, 8), (2, 8), (10, 2)))
+    tokens, classes, targets = slice(3 * rank, 3 * rank + 3), slice(5 * rank, 5 * rank + 5), torch.arange(6)
+    keywords = {"group": torch.distributed.group.WORLD, **keywords}
+    for adapted in (False, True):
+        wide = x, wide_a = hidden.double().requires_grad_(), a.double().requires_grad_()
+        logits = x @ (weight.double() + adapted * b.double() @ wide_a).T
+        wanted = torch.autograd.grad(torch.nn.functional.cross_entropy(logits, targets), wide)
+        own, own_a = hidden[tokens].clone().requires_grad_(), a.clone().requires_grad_()
+        lora = (own_a, b[classes]) if adapted else None
+        hw.cross_entropy(gather(own), weight[classes], targets, lora=lora, **keywords).backward()
+        assert relative_error(own.grad, wanted[0][tokens]) < 2**-6
+        if adapted:
+            assert relative_error(own_a.grad, wanted[1]) < 2**-6
+        else:
+            loss = torch.nn.functional.cross_entropy(hw.logits(gather(own), weight[classes], **keywords), targets)
+            assert relative_error(torch.autograd.grad(loss, own)[0], wanted[0][tokens]) < 2**-6

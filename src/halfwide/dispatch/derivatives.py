@@ -1,4 +1,4 @@
-"""Errors for the derivatives that an `autograd.Function` of ours lacks, where torch would give zero or None."""
+"""An error for a second derivative that an `autograd.Function` lacks, where torch would give zero or None."""
 
 import functools
 from collections.abc import Callable
@@ -6,9 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-
-_REMEDY = "compute this term with torch's own ops"
 
 
 class _NoSecondDerivative(torch.autograd.Function):
@@ -28,7 +25,7 @@ class _NoSecondDerivative(torch.autograd.Function):
     def backward(ctx: Any, *unused: Tensor) -> Any:
         raise NotImplementedError(
             f"{ctx.what} has no second derivative, which a gradient of its gradient needs; "
-            f"detach the first gradient, or {_REMEDY}"
+            "detach the first gradient, or compute this term with torch's own ops"
         )
 
 
@@ -77,11 +74,3 @@ def _tied(what: str, found: tuple[Tensor | None, ...], sources: list[Tensor]) ->
         return found
     tied = iter(_NoSecondDerivative.apply(what, gradients, *sources))
     return tuple([None if gradient is None else next(tied) for gradient in found])
-
-
-def check_no_tangent(what: str, *tensors: Tensor | None) -> None:
-    """Refuse forward-mode AD before `Function.apply`. A `jvp` method that raised would break compiled graphs."""
-    if forward_ad._current_level < 0:
-        return
-    if any(tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
-        raise NotImplementedError(f"{what} has no forward-mode derivative (jvp); use a backward pass, or {_REMEDY}")

@@ -36,6 +36,7 @@ def logits(
     precise: bool = False,
     batch_invariant: bool = False,
     shard_sizes: Sequence[int] | None = None,
+    reduce_hidden_grad: bool | None = None,
 ) -> Tensor:
     """Return `softcap * tanh(scale * (hidden @ weight.T + bias) / softcap)` in FP32, from 16-bit operands.
 
@@ -43,6 +44,8 @@ def logits(
     group: a process group whose ranks each hold consecutive rows of weight and bias, and the same hidden states.
         Every rank gets the whole vocabulary's logits, and must take the same gradient of them.
     shard_sizes: each rank's number of rows. Giving it spares an exchange that waits for the device.
+    reduce_hidden_grad: whether to sum the gradient of hidden over the group. By default it is summed, unless hidden
+        comes from a collective whose backward pass does that, such as Megatron's sequence-parallel gather.
     precise, batch_invariant: as in `mm`.
     """
     check_tensors(("hidden", "weight"), hidden, weight, bias)
@@ -51,4 +54,5 @@ def logits(
     if group is None and shard_sizes is None:
         return project(hidden, weight, bias, request)
     shard_sizes = sharding.as_shard_sizes(shard_sizes, group)
-    return sharding.gather(project(sharding.share(hidden, group), weight, bias, request), group, shard_sizes)
+    shared = sharding.share(hidden, group, reduce_hidden_grad)
+    return sharding.gather(project(shared, weight, bias, request), group, shard_sizes)

@@ -14,13 +14,17 @@ from halfwide.head.statistics import OPTIONAL
 MAX_SIZE = 2**30  # of tokens and of classes: kernels count both in 32 bits
 
 
+def check_local(name: str, tensor: Tensor) -> None:
+    if type(tensor).__name__ == "DTensor":
+        remedy = "call this inside the forward of its FSDP unit, or pass the local rows with group="
+        raise TypeError(f"{name} is a DTensor, which is not gathered here; {remedy}")
+
+
 def check_like(
     name: str, tensor: Tensor, shape: tuple[int, ...], dtypes: Collection[torch.dtype], hidden: Tensor
 ) -> None:
     check_tensor(name, tensor)
-    if type(tensor).__name__ == "DTensor":
-        remedy = "call this inside the forward of its FSDP unit, or pass the local rows with group="
-        raise TypeError(f"{name} is a DTensor, which is not gathered here; {remedy}")
+    check_local(name, tensor)
     if tensor.dtype not in dtypes:
         names = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
         raise TypeError(f"{name} must be {names}, got {tensor.dtype}")
@@ -41,6 +45,7 @@ def check_head(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | N
     if hidden.shape[-1] != weight.shape[1]:
         takes = f"weight of shape {tuple(weight.shape)} takes {weight.shape[1]}"
         raise ValueError(f"hidden has {hidden.shape[-1]} features, but {takes}")
+    check_local("hidden", hidden)
     check_like("weight", weight, weight.shape, HALF_TYPES, hidden)
     check_like("targets", targets, hidden.shape[:-1], (torch.int64, torch.int32), hidden)
     if bias is not None:

@@ -1,14 +1,18 @@
 """A head's per-token statistics, with their gradients."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from halfwide.dispatch.aliasing import check_no_alias
+from halfwide.dispatch.backward import asked
+from halfwide.dispatch.derivatives import first_order
 from halfwide.dispatch.library import computes
-from halfwide.gemm.main_grad import adding_to, buffer_of, missing_buffer
+from halfwide.dispatch.transforms import ReverseOnly
+from halfwide.gemm.main_grad import adding_to, begin_use, buffer_of, missing_buffer, writing
 from halfwide.head import ops, sharding
 from halfwide.head.problem import MainGrad, Operands, Request, Saved, Wanted
 
@@ -34,23 +38,32 @@ def check_main_grad(buffer: Tensor, weight: Tensor) -> None:
         raise ValueError(f"main_grad must have the weight's {wanted}, got {got}")
 
 
-def _check_apart(buffer: Tensor, weight: Tensor, operands: Operands, temperatures: Tensor) -> None:
+def _check_writable(buffer: Tensor, weight: Tensor, operands: Operands, temperatures: Tensor) -> None:
     """Under autocast the parameter `weight` is not the operand."""
+    if buffer.is_neg():
+        raise ValueError("main_grad is a lazily negated view, which can't be added to; use main_grad.resolve_neg()")
     if computes(buffer, operands.hidden):
         inputs = {"hidden": operands.hidden, "weight": weight, "bias": operands.bias, "lora.b": operands.up}
         check_no_alias("main_grad", buffer, inputs | {"targets": operands.targets, "temperature": temperatures})
 
 
-def _main_grad(destination: Destination, operands: Operands, temperatures: Tensor) -> MainGrad:
+@contextlib.contextmanager
+def _adding_to(
+    destination: Destination, operands: Operands, temperatures: Tensor
+) -> Iterator[tuple[MainGrad, Tensor | None]]:
+    """Around a backward pass. Gives where the weight's gradient goes, and what autograd gets in its place."""
     weight, buffer = destination
     if buffer is not None:
-        return MainGrad(buffer, overwritten=False)
+        with adding_to([weight], large=True) as (dummy,):
+            yield MainGrad(buffer, overwritten=False), dummy
+        return
     buffer = buffer_of(weight)
     if buffer is None:
         raise missing_buffer("main_grad=True", "weight")
     check_main_grad(buffer, weight)
-    _check_apart(buffer, weight, operands, temperatures)
-    return MainGrad(buffer, getattr(weight, "overwrite_main_grad", False))
+    _check_writable(buffer, weight, operands, temperatures)
+    with adding_to([weight], large=True) as (dummy,), writing([weight], [buffer]) as (overwrite,):
+        yield MainGrad(buffer, overwrite), dummy
 
 
 def evaluate(operands: Operands, temperatures: Tensor, job: Job) -> tuple[list[Tensor], Saved]:
@@ -62,7 +75,9 @@ def evaluate(operands: Operands, temperatures: Tensor, job: Job) -> tuple[list[T
     return outputs, saved._replace(sums=sums)
 
 
-class Statistics(torch.autograd.Function):
+class Statistics(ReverseOnly):
+    op = "logprobs"
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -75,10 +90,11 @@ class Statistics(torch.autograd.Function):
         temperatures: Tensor,
         job: Job,
         destination: Destination | None,
+        cast: Tensor | None,  # multiplied in place of the weight: see `with_main_grad`
     ) -> tuple[Tensor, ...]:
-        operands = Operands(hidden, weight, bias, low, up, targets)
+        operands = Operands(hidden, weight if cast is None else cast, bias, low, up, targets)
         if destination is not None and destination.buffer is not None:
-            _check_apart(destination.buffer, destination.weight, operands, temperatures)
+            _check_writable(destination.buffer, destination.weight, operands, temperatures)
         outputs, saved = evaluate(operands, temperatures, job)
         ctx.save_for_backward(*operands, *saved)
         ctx.request, ctx.destination = job.request, destination
@@ -86,18 +102,27 @@ class Statistics(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @once_differentiable
+    @first_order("halfwide's logprobs")
     def backward(ctx: Any, logprob: Tensor, logsumexp: Tensor, _: Tensor, *optional: Tensor) -> tuple[Any, ...]:
         tensors, count = ctx.saved_tensors, len(Operands._fields)
         operands, saved = Operands(*tensors[:count]), Saved(*tensors[count:])
-        request, wanted = ctx.request, Wanted(*ctx.needs_input_grad[:5])
-        main_grad = weight = None
-        if ctx.destination is not None and wanted.weight:
-            main_grad, weight = _main_grad(ctx.destination, operands, saved.temperatures), ctx.destination.weight
-            wanted = wanted._replace(weight=False)
-        with adding_to([weight], large=True) as (dummy,):
-            found = ops.gradients_of(operands, saved, [logprob, logsumexp, *optional], main_grad, wanted, request)
+        upstream, wanted = [logprob, logsumexp, *optional], Wanted(*asked(ctx)[:5])
+        found: list[Any]
+        if ctx.destination is None or not wanted.weight:
+            found = ops.gradients_of(operands, saved, upstream, None, wanted, ctx.request)
+        else:
+            with _adding_to(ctx.destination, operands, saved.temperatures) as (main_grad, dummy):
+                others = wanted._replace(weight=False)
+                found = ops.gradients_of(operands, saved, upstream, main_grad, others, ctx.request)
+            found[1] = dummy
         gradients = [gradient if wants else None for gradient, wants in zip(found, wanted, strict=True)]
-        if main_grad is not None:
-            gradients[1] = dummy
-        return *gradients, None, None, None, None
+        return *gradients, None, None, None, None, None
+
+
+def with_main_grad(operands: Operands, temperatures: Tensor, job: Job, destination: Destination) -> Any:
+    """The parameter itself is the Function's input, since the dummy gradient can't go back through autocast's cast."""
+    parameter = destination.weight
+    if destination.buffer is None:
+        begin_use([parameter])
+    cast = None if operands.weight.dtype == parameter.dtype else operands.weight
+    return Statistics.apply(*operands._replace(weight=parameter), temperatures, job, destination, cast)

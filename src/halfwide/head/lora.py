@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from halfwide.dispatch import library
+from halfwide.dispatch.derivatives import first_order
+from halfwide.dispatch.transforms import ReverseOnly
 from halfwide.gemm import ops
 from halfwide.gemm.autograd import lift_for_fp16
 from halfwide.gemm.problem import Request
@@ -53,9 +54,9 @@ def narrowed(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | float
 
 
 def _down(x: Tensor, a: Tensor, batch_invariant: bool, options: str) -> Tensor:
-    both = ops.run(
-        x, torch.cat(_split(a, x.dtype)), None, None, Request(torch.float32, True, False, batch_invariant, options)
-    )
+    with torch._C._DisableAutocast():  # autocast's `cat` refuses the other 16-bit type
+        halves = torch.cat(_split(a, x.dtype))
+    both = ops.run(x, halves, None, None, Request(torch.float32, True, False, batch_invariant, options))
     return both[:, : len(a)] + both[:, len(a) :]
 
 
@@ -67,17 +68,23 @@ _lora_down = library.define(
 )
 
 
-class Down(torch.autograd.Function):
-    """`x @ a.T` in FP32, for 16-bit x. Its gradients are small products, made in FP32."""
+def _masked_down(x: Tensor, a: Tensor, kept: Tensor, batch_invariant: bool, options: str) -> Tensor:
+    low = (_down if library.unobserved(x, a) else _lora_down)(x, a, batch_invariant, options)
+    return torch.where(kept[:, None], low, 0)
+
+
+class _Down(ReverseOnly):
+    """The gradients are small products, made in FP32."""
+
+    op = "logprobs"
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, a: Tensor, kept: Tensor, batch_invariant: bool, options: str) -> Tensor:
         ctx.save_for_backward(x, a, kept)
-        low = (_down if library.unobserved(x, a) else _lora_down)(x, a, batch_invariant, options)
-        return torch.where(kept[:, None], low, 0)
+        return _masked_down(x, a, kept, batch_invariant, options)
 
     @staticmethod
-    @once_differentiable
+    @first_order("halfwide's logprobs")
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, a, kept = ctx.saved_tensors
         rows = max(len(x), 1) if torch.compiler.is_compiling() else _ROWS  # a loop would fix the count of tokens
@@ -90,3 +97,11 @@ class Down(torch.autograd.Function):
                 products = [part.t() @ torch.where(mask, own, 0).float() for part, own, mask in parts]
                 grad_a = torch.stack(products).sum(0).to(a.dtype)
         return grad_x, grad_a, None, None, None
+
+
+def down(x: Tensor, a: Tensor, kept: Tensor, batch_invariant: bool, options: str) -> Tensor:
+    """`x @ a.T` in FP32, for 16-bit x. It is zero in the rows that are not `kept`."""
+    if not (torch.is_grad_enabled() and (x.requires_grad or a.requires_grad)):
+        return _masked_down(x, a, kept, batch_invariant, options)
+    low: Tensor = _Down.apply(x, a, kept, batch_invariant, options)
+    return low

@@ -14,8 +14,8 @@ from halfwide.dispatch.options import active
 from halfwide.gemm.api import autocast
 from halfwide.head import arguments, sharding
 from halfwide.head.api import as_softcap
-from halfwide.head.autograd import Destination, Job, Statistics, check_main_grad, evaluate
-from halfwide.head.lora import Down, LoRA
+from halfwide.head.autograd import Destination, Job, Statistics, check_main_grad, evaluate, with_main_grad
+from halfwide.head.lora import LoRA, down
 from halfwide.head.problem import KEPT_CAP, Operands, Request
 from halfwide.head.statistics import OPTIONAL, TokenStatistics
 
@@ -41,18 +41,24 @@ def _can_keep(softcap: float | None, temperature: float | Tensor, mean_logprob: 
     return not (mean_logprob or isinstance(temperature, Tensor)) and softcap >= KEPT_CAP * temperature
 
 
-def _low_rank(lora: LoRA, hidden: Tensor, counted: Tensor, batch_invariant: bool) -> Tensor:
+def _low_rank(
+    lora: LoRA, hidden: Tensor, counted: Tensor, batch_invariant: bool, group: Any, reduce_hidden_grad: bool | None
+) -> Tensor:
+    """The LoRA's input through its first factor. Where the host sums that input's gradient, only a's is summed here."""
     source = hidden if lora.input is None else lora.input.reshape(hidden.shape).to(hidden.dtype)
-    low: Tensor = Down.apply(source, lora.a, counted, batch_invariant, active.token)
-    return low * lora.scaling
+    reduces = group is not None and sharding.reduces(source, group, reduce_hidden_grad)
+    a = lora.a if group is None or reduces else sharding.share(lora.a, group, True)
+    low = down(source, a, counted, batch_invariant, active.token) * lora.scaling
+    return sharding.share(low, group, True) if reduces else low
 
 
 def _evaluate(operands: Operands, temperatures: Tensor, job: Job, destination: Destination | None) -> Any:
-    if not (torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in operands)):
+    tensors = operands if destination is None else (*operands, destination.weight)
+    if not (torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)):
         return evaluate(operands, temperatures, job._replace(request=job.request._replace(keeps=False)))[0]
     if destination is not None:  # a graph can't fetch a buffer during backward
-        return outside_graph(Statistics.apply, *operands, temperatures, job, destination)
-    return Statistics.apply(*operands, temperatures, job, destination)
+        return outside_graph(with_main_grad, operands, temperatures, job, destination)
+    return Statistics.apply(*operands, temperatures, job, None, None)
 
 
 def token_statistics(
@@ -73,23 +79,30 @@ def token_statistics(
     main_grad: Tensor | bool | None = None,
     vocab_size: int | None = None,
     shard_sizes: Sequence[int] | None = None,
+    reduce_hidden_grad: bool | None = None,
 ) -> TokenStatistics:
     """Return statistics of each token's distribution. `outputs` names the optional ones. See `logprobs`."""
     check_tensors(("hidden", "weight"), hidden, weight, bias)
-    parameter, (hidden, weight) = weight, autocast(hidden, weight)
+    parameter = weight
+    if torch.compiler.is_compiling() and main_grad is not None and main_grad is not False:
+        weight = weight.detach()  # or a compiled cast's backward pass would give the weight a gradient of zeros
+    hidden, weight = autocast(hidden, weight)
     arguments.check_head(hidden, weight, targets, bias)
     asked, temperatures = arguments.as_outputs(outputs), arguments.as_temperatures(temperature, targets)
     scale, softcap = as_float("scale", scale), as_softcap(softcap)
     lora = None if lora is None else arguments.as_lora(lora, hidden, weight)
-    ignore_index, destination = as_integer("ignore_index", ignore_index), _destination(main_grad, parameter)
+    ignore_index = as_integer("ignore_index", ignore_index)
+    destination = _destination(main_grad, parameter)
     shard_sizes = sharding.as_shard_sizes(shard_sizes, group)
     sizes = sharding.sizes_of(weight.shape[0], hidden.device, group, shard_sizes)
     counts, rank = arguments.real_rows(sizes, vocab_size), 0 if group is None else dist.get_rank(group)
 
     shape, hidden, targets = targets.shape, hidden.reshape(targets.numel(), weight.shape[1]), targets.reshape(-1)
-    low = None if lora is None else _low_rank(lora, hidden, targets != ignore_index, bool(batch_invariant))
+    low = None
+    if lora is not None:
+        low = _low_rank(lora, hidden, targets != ignore_index, bool(batch_invariant), group, reduce_hidden_grad)
     if group is not None:
-        hidden, low = sharding.share(hidden, group), None if low is None else sharding.share(low, group)
+        hidden = sharding.share(hidden, group, reduce_hidden_grad)
     entropy, mean_logprob, log_collision = (name in asked for name in OPTIONAL)
     keeps = not recompute and _can_keep(softcap, temperature, mean_logprob)
     place = (0, counts[0], counts[0]) if group is None else (sum(sizes[:rank]), counts[rank], sum(counts))
@@ -118,6 +131,7 @@ def logprobs(
     main_grad: Tensor | bool | None = None,
     vocab_size: int | None = None,
     shard_sizes: Sequence[int] | None = None,
+    reduce_hidden_grad: bool | None = None,
 ) -> Any:
     """Return `log_softmax(z)[target]` for each token in FP32, and with `return_entropy` the entropy too.
 
@@ -126,7 +140,7 @@ def logprobs(
     hidden, weight: [..., features] and [vocabulary, features], both float16 or both bfloat16.
     targets: [...]. A token whose target is `ignore_index` gives 0, has no gradient, and costs the kernels no work.
     temperature: a number, or one for each token.
-    group, shard_sizes: as for `logits`. Only a few numbers for each token are exchanged.
+    group, shard_sizes, reduce_hidden_grad: as for `logits`. Only a few numbers for each token are exchanged.
     batch_invariant: give a token the same bits in any batch, with or without gradients.
     recompute: when False, keep 2 bytes for each logit, and spare the backward pass one of its three products.
     lora: a low-rank adapter on the head.
@@ -150,6 +164,7 @@ def logprobs(
         main_grad=main_grad,
         vocab_size=vocab_size,
         shard_sizes=shard_sizes,
+        reduce_hidden_grad=reduce_hidden_grad,
     )
     return (found.logprob, found.entropy) if return_entropy else found.logprob
 
@@ -175,6 +190,7 @@ def cross_entropy(
     main_grad: Tensor | bool | None = None,
     vocab_size: int | None = None,
     shard_sizes: Sequence[int] | None = None,
+    reduce_hidden_grad: bool | None = None,
 ) -> Any:
     """Return the FP32 loss, and with `return_entropy` each token's entropy too. See `logprobs`.
 
@@ -206,6 +222,7 @@ def cross_entropy(
         main_grad=main_grad,
         vocab_size=vocab_size,
         shard_sizes=shard_sizes,
+        reduce_hidden_grad=reduce_hidden_grad,
     )
     loss = -found.logprob
     if found.mean_logprob is not None:

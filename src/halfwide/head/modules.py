@@ -24,6 +24,7 @@ class LMHead(RoutedLinear):
     softcap: float | None = None
     group: Any = None
     shard_sizes: Sequence[int] | None = None
+    reduce_hidden_grad: bool | None = None
 
     def __init__(
         self,
@@ -39,12 +40,15 @@ class LMHead(RoutedLinear):
         precise: bool = False,
         batch_invariant: bool = False,
         shard_sizes: Sequence[int] | None = None,
+        reduce_hidden_grad: bool | None = None,
     ) -> None:
         scale, softcap = as_float("scale", scale), as_softcap(softcap)
         shard_sizes = sharding.as_shard_sizes(shard_sizes, group)
+        sharding.check_reduce_hidden_grad(reduce_hidden_grad)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.scale, self.softcap, self.group, self.shard_sizes = scale, softcap, group, shard_sizes
         self.precise, self.batch_invariant = precise, batch_invariant
+        self.reduce_hidden_grad = reduce_hidden_grad
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
@@ -60,10 +64,12 @@ class LMHead(RoutedLinear):
             precise=self.precise,
             batch_invariant=self.batch_invariant,
             shard_sizes=self.shard_sizes,
+            reduce_hidden_grad=self.reduce_hidden_grad,
         )
 
     def _settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("scale", "softcap", "group", "shard_sizes", "batch_invariant")}
+        names = "scale", "softcap", "group", "shard_sizes", "reduce_hidden_grad", "batch_invariant"
+        return {name: getattr(self, name) for name in names}
 
     def logprobs(self, hidden: Tensor, targets: Tensor, **keywords: Any) -> Any:
         """`halfwide.logprobs` with this head. Under FSDP2, a head that is its own unit must register the method."""
@@ -74,7 +80,7 @@ class LMHead(RoutedLinear):
         return losses.cross_entropy(hidden, self.weight, targets, self.bias, **self._settings() | keywords)
 
     def _full_precision_logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        hidden = hidden if self.group is None else sharding.share(hidden, self.group)
+        hidden = hidden if self.group is None else sharding.share(hidden, self.group, self.reduce_hidden_grad)
         bias, masked = self.bias, None
         if bias is not None and (self.softcap is not None or self.scale <= 0):  # either would unmask a class
             masked = bias.isneginf()

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
 from halfwide import hardware
 from halfwide.dispatch import library, plans, toolchain
@@ -18,6 +17,7 @@ from halfwide.head.problem import LOW_CAP, MainGrad, Operands, Problem, Request,
 from halfwide.head.routes import LOGPROBS
 
 _OPERANDS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor? low, Tensor? up, Tensor targets"
+_BACKWARD = f"{_OPERANDS}, Tensor[] saved, Tensor[] upstream, bool[] wanted"
 _REQUEST = (
     "str options, float scale, float? softcap, int ignore_index, SymInt first, SymInt columns, SymInt vocabulary, "
     "bool entropy, bool mean_logprob, bool log_collision, bool batch_invariant, bool keeps"
@@ -45,7 +45,8 @@ def _run(operands: Operands, request: Request, backward: bool, *arguments: Any) 
     call, launch = plans.cache.get(key) or plans.remember(
         key, plans.make(LOGPROBS, _problem(operands, request, backward), request.options)
     )
-    result = launch(operands, *arguments, request)
+    with torch._C._DisableAutocast():  # autocast's `cat` and `index_copy` refuse the other 16-bit type
+        result = launch(operands, *arguments, request)
     if open_traces:
         record(call)
     return result
@@ -76,6 +77,20 @@ def _backward(*arguments: Any) -> list[Tensor]:
     return found
 
 
+def _backward_into(*arguments: Any) -> list[Tensor]:
+    operands, (saved, upstream, wanted, buffer, overwritten, *fields) = (
+        Operands(*arguments[:_COUNT]),
+        arguments[_COUNT:],
+    )
+    given = Saved(*saved), upstream, False, MainGrad(buffer, overwritten), Wanted(*wanted)
+    found: list[Tensor] = _run(operands, Request(*fields), True, *given)
+    return found
+
+
+def _fake_backward(*arguments: Any) -> list[Tensor]:
+    return sweeps.new_gradients(Operands(*arguments[:_COUNT]), Wanted(*arguments[_COUNT + 2]))
+
+
 _logprobs = library.define(
     f"logprobs({_OPERANDS}, Tensor temperatures, {_REQUEST}) -> Tensor[]",
     _forward,
@@ -83,9 +98,12 @@ _logprobs = library.define(
     _explain,
 )
 _logprobs_backward = library.define(
-    f"logprobs_backward({_OPERANDS}, Tensor[] saved, Tensor[] upstream, bool[] wanted, {_REQUEST}) -> Tensor[]",
-    _backward,
-    lambda *arguments: sweeps.new_gradients(Operands(*arguments[:_COUNT]), Wanted(*arguments[_COUNT + 2])),
+    f"logprobs_backward({_BACKWARD}, {_REQUEST}) -> Tensor[]", _backward, _fake_backward
+)
+_logprobs_backward_into = library.define(
+    f"logprobs_backward_into({_BACKWARD}, Tensor(a!) main_grad, bool overwritten, {_REQUEST}) -> Tensor[]",
+    _backward_into,
+    _fake_backward,
 )
 
 
@@ -106,14 +124,14 @@ def outputs_of(
     parts: Tensor, counts: Sequence[int], temperatures: Tensor, counted: Tensor, asked: tuple[str, ...]
 ) -> list[Tensor]:
     """The sums of all ranks' `parts`, and then `statistics.outputs`."""
-    run = _outputs if library.unobserved(parts, counted) else _logprob_outputs
+    run = _outputs if library.unobserved(parts, temperatures, counted) else _logprob_outputs
     found: list[Tensor] = run(parts, list(counts), temperatures, counted, " ".join(asked))
     return found
 
 
 def forward_of(operands: Operands, temperatures: Tensor, request: Request) -> tuple[list[Tensor], Saved]:
     """The outputs and the sums are over this rank's rows."""
-    run = _forward if library.unobserved(operands.hidden, operands.weight) else _logprobs
+    run = _forward if library.unobserved(*operands, temperatures) else _logprobs
     found = run(*operands, temperatures, *request)
     return found[3:], Saved(temperatures, *found[:3])
 
@@ -126,11 +144,12 @@ def gradients_of(
     wanted: Wanted,
     request: Request,
 ) -> list[Tensor]:
-    """No operator mutates: only eager code spends what was kept, and a call with `main_grad` is never compiled."""
-    adds = main_grad is not None and not (main_grad.buffer.is_meta or isinstance(main_grad.buffer, FakeTensor))
-    if adds or library.unobserved(operands.hidden, operands.weight):
+    """No operator spends what was kept: only plain eager code does."""
+    if library.unobserved(*operands, *saved, *upstream, main_grad and main_grad.buffer):
         is_last = not torch._C._autograd._get_current_graph_task_keep_graph()
         found: list[Tensor] = _run(operands, request, True, saved, upstream, is_last, main_grad, wanted)
-    else:
+    elif main_grad is None:
         found = _logprobs_backward(*operands, list(saved), upstream, list(wanted), *request)
+    else:
+        found = _logprobs_backward_into(*operands, list(saved), upstream, list(wanted), *main_grad, *request)
     return found

@@ -9,9 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfwide.dispatch.arguments import as_integer, check_group, check_kind
+from halfwide.dispatch.transforms import ReverseOnly
+from halfwide.head.reducers import host_reduces
 
 
-class _Share(torch.autograd.Function):
+class _Share(ReverseOnly):
+    op = "sharded head"
+
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, group: Any) -> Tensor:
         ctx.group = group
@@ -19,16 +23,38 @@ class _Share(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        total = grad.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-        dist.all_reduce(total, group=ctx.group)
-        return total.to(grad.dtype), None
+        return (_Sum.apply(grad, ctx.group) if torch.is_grad_enabled() else _summed(grad, ctx.group)), None
 
 
-class _Gather(torch.autograd.Function):
+def _summed(part: Tensor, group: Any) -> Tensor:
+    total = part.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    dist.all_reduce(total, group=group)
+    return total.to(part.dtype)
+
+
+class _Sum(ReverseOnly):
+    """The backward pass of `_Share`, for a second derivative."""
+
+    op = "sharded head"
+
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        return _summed(part, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _Share.apply(grad, ctx.group), None
+
+
+class _Gather(ReverseOnly):
+    op = "sharded head"
+
     @staticmethod
     def forward(ctx: Any, local: Tensor, group: Any, sizes: Sequence[int]) -> Tensor:
         rank = dist.get_rank(group)
         ctx.start, ctx.size = sum(sizes[:rank]), sizes[rank]
+        ctx.group = group
         # Collectives want equal sizes on every rank.
         padded = local if sizes[rank] == max(sizes) else F.pad(local, (0, max(sizes) - sizes[rank]))
         shards = [torch.empty_like(padded) for _ in sizes]
@@ -37,6 +63,8 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        if torch.is_grad_enabled():  # a second derivative needs every rank's columns
+            grad = _Share.apply(grad, ctx.group)
         return grad.narrow(-1, ctx.start, ctx.size), None, None
 
 
@@ -50,9 +78,20 @@ def as_shard_sizes(sizes: Sequence[int] | None, group: Any) -> tuple[int, ...] |
     return tuple([as_integer("each of shard_sizes", size, 0) for size in sizes])
 
 
-def share(hidden: Tensor, group: Any) -> Tensor:
-    """Mark hidden states that every rank holds a copy of: their gradient is summed over the group."""
-    shared: Tensor = _Share.apply(hidden, group)
+def check_reduce_hidden_grad(choice: bool | None) -> None:
+    if choice is not None:
+        check_kind("reduce_hidden_grad", choice, bool, "True, False or None")
+
+
+def reduces(hidden: Tensor, group: Any, choice: bool | None) -> bool:
+    """Whether the sum of the gradient of `hidden` over the group is left to us. `choice` is `reduce_hidden_grad`."""
+    check_reduce_hidden_grad(choice)
+    return not host_reduces(hidden, group) if choice is None else choice
+
+
+def share(tensor: Tensor, group: Any, choice: bool | None) -> Tensor:
+    """Mark a tensor that every rank holds a copy of: its gradient is summed over the group, if `reduces` says so."""
+    shared: Tensor = _Share.apply(tensor, group) if reduces(tensor, group, choice) else tensor
     return shared
 
 
