@@ -118,7 +118,8 @@ def resumes(setup, folder, saver=True, loader=True, into=None):
     train(second, setup, [9, 10])
     dcp.save(state_of(first), checkpoint_id=folder)
     restore(second, folder)
-    second.fused_optimizer.set_optimizer_step(len(BEFORE))  # TorchRec doesn't save it
+    if any(table.precision != "FP32" for table in setup.tables):  # for the same stochastic rounding
+        second.fused_optimizer.set_optimizer_step(len(BEFORE))
     with only_halfwide(*TRAINING_OPS):
         ours = results(second if loader else first, setup, AFTER)
     other = results(first if loader else second, setup, AFTER)

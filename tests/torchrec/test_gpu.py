@@ -76,3 +76,16 @@ def test_the_prefetch_pipeline_trains_as_stock(setup):
     (counts,) = [tables.cache_statistics() for tables in tables_of(ours) if tables.cache_shape]
     assert counts.batches == len(STEPS)
     assert 0 < counts.missed_rows < counts.rows
+
+
+def test_adam_resumes_from_its_count_of_steps(setup, tmp_path):
+    setup = setup._replace(optimizer="ADAM")
+    first, second = build(setup), build(setup)
+    with only_halfwide(*TRAINING_OPS, route=route(setup)):
+        train(first, setup, STEPS)
+    dcp.save(first.fused_optimizer.state_dict(), checkpoint_id=tmp_path)
+    state = second.fused_optimizer.state_dict()
+    dcp.load(state, checkpoint_id=tmp_path)
+    second.fused_optimizer.load_state_dict(state)
+    assert [int(tables.steps) for tables in tables_of(second)] == [len(STEPS)]
+    assert_close(moments(second), moments(first))

@@ -1,13 +1,13 @@
-"""TorchRec's sharded collections, made to keep halfwide's tables and to lose no update that is in a cache."""
+"""TorchRec's sharded collections, made to keep halfwide's tables, to lose no update, and to take right means."""
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import halfwide as hw
 from halfwide.integrations.hosts import TORCHREC
-from halfwide.integrations.torchrec import building, plans
+from halfwide.integrations.torchrec import building, means, optimizers, plans, quantizing
 from halfwide.integrations.torchrec.tables import DenseTables, SplitTables
 
 _Bags = TORCHREC.find("distributed.embeddingbag", "ShardedEmbeddingBagCollection")
@@ -61,9 +61,10 @@ def _minding_caches(stock: Any) -> Any:
             """Resharding builds all the tables anew."""
             plan = {**TORCHREC.read(self, "module_sharding_plan"), **changed_sharding_params}
             plans.check(plan, env)
-            with building.ours(plan):
+            with optimizers.resharding(self, sorted(plan), env), building.ours(plan):
                 super().update_shards(changed_sharding_params, env, *args, **kwargs)
-            tables_in(self)
+                tables_in(self)
+            self._columns_to_divide = None
 
     # TorchRec reshards only bags so far. Without this method, resharding would quietly bring FBGEMM's tables back.
     if stock is _Bags or hasattr(stock, "update_shards"):
@@ -74,7 +75,15 @@ def _minding_caches(stock: Any) -> Any:
 
 
 class ShardedEmbeddingBagCollection(_minding_caches(_Bags)):  # type: ignore[misc]
-    pass
+    _columns_to_divide: Tensor | None = None
+
+    def input_dist(self, ctx: Any, *args: Any, **kwargs: Any) -> Any:
+        distributed = super().input_dist(ctx, *args, **kwargs)
+        if (divisor := TORCHREC.read(ctx, "divisor")) is not None:
+            if self._columns_to_divide is None:
+                self._columns_to_divide = means.columns_to_divide(self, divisor.device)
+            ctx.divisor = divisor.where(self._columns_to_divide, 1)
+        return distributed
 
 
 class ShardedEmbeddingCollection(_minding_caches(_Sequences)):  # type: ignore[misc]
@@ -85,7 +94,11 @@ def adopt(sharded: Any, kind: type) -> Any:
     """Give what TorchRec's sharder built our subclass, `kind`. Its constructor's arguments stay TorchRec's business."""
     if type(sharded) not in (_Bags, _Sequences):
         raise TORCHREC.changed(f"the sharder returns a {type(sharded).__name__}")
-    tables_in(sharded)
+    if any(set(tables.locations) != {"device"} for tables in tables_in(sharded)):
+        quantizing.guard()
+    if type(sharded) is _Bags:
+        means.measure_every_bag(sharded)
+    optimizers.connect(sharded)
     sharded.__class__ = kind
     return sharded
 
