@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from halfwide import torch_check
 from halfwide.integrations import HostChangedError, fbgemm, hosts, megatron, torchrec, trl, vllm
 from halfwide.integrations import transformers as ours
 from halfwide.integrations.hosts import ACCELERATE, FBGEMM, MEGATRON, PEFT, TORCHREC, TRANSFORMERS, TRL, VLLM, Host
@@ -254,6 +255,7 @@ def test_the_manual_has_the_table():
 def test_no_floor_is_older_than_what_was_tried():
     project = tomllib.loads(read("pyproject.toml"))["project"]
     floors = dict(re.findall(r"(\w+)>=([\d.]+)", str([project["dependencies"], project["optional-dependencies"]])))
+    floors["torch"] = ".".join(map(str, torch_check.OLDEST))
     for host in (hosts.TORCH, TRANSFORMERS):
         assert floors[host.package].split(".") == host.tried[0].split(".")[:2]
 

@@ -40,7 +40,7 @@ def test_the_wheel_holds_the_package_its_tables_and_its_entry_points(wheel):
     assert installed.read_text("licenses/LICENSE")
     points = {point.group: point.load().__module__.partition(".")[0] for point in installed.entry_points}
     assert points == {"console_scripts": "typer", "vllm.general_plugins": "halfwide"}
-    assert not [line for line in installed.requires if "triton" in line]
+    assert not [line for line in installed.requires if "triton" in line or "torch" in line]
 
 
 def with_requirements(name, extras=()):
@@ -92,11 +92,11 @@ class Environment:
 
     def install(self, *requirements):
         pip = metadata.distribution("pip").locate_file("pip/__pip-runner__.py")  # runs that pip in another Python
-        self.run("python", pip, "install", "--no-compile", *requirements, f"torch=={metadata.version('torch')}")
+        return self.run("python", pip, "install", "--no-compile", *requirements)
 
 
 def floors(*requirements):
-    return [line.replace(">=", "==") for line in requirements if ">=" in line and not line.startswith("torch")]
+    return [line.replace(">=", "==") for line in requirements if ">=" in line]
 
 
 @pytest.fixture(scope="module")
@@ -128,6 +128,21 @@ def triton(request):
     if request.param and not triton_version():
         pytest.skip("there is no Triton here")
     return request.param
+
+
+@pytest.mark.install
+@pytest.mark.parametrize("version", ["2.11.0a0+rocm7.1", "2.9.1+rocm6.4"])
+def test_pip_leaves_any_torch_alone(wheel, version, tmp_path):
+    """This one also lacks a requirement of its own, which would send pip looking for another."""
+    record = tmp_path / "lent" / f"torch-{version}.dist-info"
+    record.mkdir(parents=True)
+    fields = f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\nRequires-Dist: triton==3.6.0+rocm\n"
+    (record / "METADATA").write_text(fields, encoding="utf-8")
+    environment = Environment(tmp_path, {"torch": record.parent, "triton": record.parent})
+    report = environment.install("--quiet", "--dry-run", "--force-reinstall", "--report=-", wheel)
+    installed = {entry["metadata"]["name"] for entry in json.loads(report)["install"]}
+    assert {"halfwide", "filelock"} <= installed
+    assert not installed & {"torch", "triton"}
 
 
 @pytest.mark.install

@@ -9,6 +9,7 @@ ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "src" / "halfwide"
 
 MAY_IMPORT = {
+    "torch_check": set(),
     "hardware": set(),
     "kernels": {"hardware"},
     "dispatch": {"hardware", "kernels"},
@@ -21,7 +22,7 @@ MAY_IMPORT = {
     "integrations": {"", "gemm"},
     "saved_trace": {"hardware", "dispatch", "gemm"},
     "cli": {"", "integrations", "saved_trace", "hardware", "dispatch", "gemm", "head", "grouped", "embedding"},
-    "__init__": {"dispatch", "gemm", "head", "grouped", "embedding", "nn", "optim", "saved_trace"},
+    "__init__": {"dispatch", "gemm", "head", "grouped", "embedding", "nn", "optim", "saved_trace", "torch_check"},
     "__main__": {"cli"},
 }
 UNIX_ONLY = {"fcntl", "grp", "posix", "pty", "pwd", "resource", "termios", "tty"}

@@ -1,5 +1,6 @@
 """16-bit in, FP32 out. Importing halfwide touches no GPU and imports no Triton."""
 
+import halfwide.torch_check  # noqa: F401  (first, since the rest needs torch)
 from halfwide import nn, optim
 from halfwide.dispatch.library import explain
 from halfwide.dispatch.options import options
