@@ -41,7 +41,15 @@ def experts_in(layer_spec):
 def test_the_layers_take_what_megatron_says_it_passes(experts):
     builders = experts.GroupedLinearFc1Builder, experts.GroupedLinearFc2Builder
     for builder, layer in zip(builders, LAYERS, strict=True):
-        assert [*inspect.signature(builder.__call__).parameters][1:] == [*inspect.signature(layer).parameters][:-1]
+        passed = [*inspect.signature(builder.__call__).parameters][1:]
+        taken = [*inspect.signature(layer).parameters][:-1]
+        assert passed in (taken, [name for name in taken if name != "num_virtual_experts"])  # new in 0.21
+
+
+def test_virtual_experts_are_refused():
+    assert build(make_config(), num_virtual_experts=0).num_gemms == 2
+    with pytest.raises(ValueError, match="can't run with moe_virtual_expert_load_balance"):
+        build(make_config(), num_virtual_experts=2)
 
 
 def test_a_blocks_spec_is_copied_with_its_moe_layers_changed(experts):

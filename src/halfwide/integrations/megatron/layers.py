@@ -69,6 +69,7 @@ class _ExpertLinear(hw.nn.GroupedLinear):
         input_size: int,
         output_size: int,
         *,
+        num_virtual_experts: int = 0,
         config: Any,
         init_method: Init,
         bias: bool,
@@ -83,6 +84,8 @@ class _ExpertLinear(hw.nn.GroupedLinear):
             raise MEGATRON.changed(f"an expert layer is also given {', '.join(unknown)}")
         if not is_expert:
             raise ValueError(f"{type(self).__name__} is for experts only, got is_expert=False")
+        if num_virtual_experts:
+            raise ValueError("halfwide's expert layers can't run with moe_virtual_expert_load_balance; turn it off")
         _check_hooks()
         _check_supported(config)
         if pg_collection is None:
@@ -123,7 +126,8 @@ class _ExpertLinear(hw.nn.GroupedLinear):
         """`allreduce` is False where gradients are reduced over the experts' own data-parallel group."""
         size = functools.partial(MEGATRON.read, self.config)
         own_tp = size("expert_tensor_parallel_size") != size("tensor_model_parallel_size")
-        own_groups = own_tp or size("expert_model_parallel_size") > 1
+        dense_gtp = getattr(self.config, "gtp_weight_remat_size", 1) > 1  # the experts' own is refused
+        own_groups = own_tp or dense_gtp or size("expert_model_parallel_size") > 1
         return super().parameter_attributes(kind) | {"allreduce": not own_groups}
 
     def forward(  # type: ignore[override]
