@@ -3,6 +3,7 @@
 import bisect
 import functools
 import operator
+from collections import deque
 from collections.abc import Mapping, Sequence
 
 from torch import Tensor
@@ -41,7 +42,9 @@ def _extents(name: str, starts: tuple[int, ...], layouts: tuple[Layout, ...], it
     """The starts and ends of the byte ranges that outputs cover, merged and in order. Raises if two of them meet."""
     firsts: list[int] = []
     ends: list[int] = []
-    neighbours: list[int] = []  # the outputs in the last range
+    # The outputs that reach past the current start, as (offset within a row, index). They all have one layout.
+    by_start: deque[tuple[int, int]] = deque()
+    by_offset: list[tuple[int, int]] = []
     for index in sorted(range(len(starts)), key=starts.__getitem__):
         start, layout = starts[index], layouts[index]
         if _overlaps_itself(*layout):
@@ -49,12 +52,16 @@ def _extents(name: str, starts: tuple[int, ...], layouts: tuple[Layout, ...], it
         if not ends or start >= ends[-1]:
             firsts.append(start)
             ends.append(start)
-            neighbours = []
-        for other in neighbours:
-            distance = (start - starts[other]) // itemsize
-            if distance < _span(*layouts[other]) and not (layout == layouts[other] and _interleave(layout, distance)):
+        while by_start and starts[oldest := by_start[0][1]] + _span(*layouts[oldest]) * itemsize <= start:
+            del by_offset[bisect.bisect_left(by_offset, by_start.popleft())]
+        entry = start // itemsize % max([1, *layout[1]]), index
+        place = bisect.bisect_left(by_offset, entry)
+        # Column slices can meet only if two that are next to each other within a row do.
+        for _, other in (by_offset[place - 1], by_offset[place % len(by_offset)]) if by_offset else ():
+            if not (layout == layouts[other] and _interleave(layout, (start - starts[other]) // itemsize)):
                 raise ValueError(f"{name}[{index}] shares memory with {name}[{other}]")
-        neighbours.append(index)
+        by_start.append(entry)
+        by_offset.insert(place, entry)
         ends[-1] = max(ends[-1], start + _span(*layout) * itemsize)
     return firsts, ends
 
