@@ -14,7 +14,7 @@ from torch import Tensor
 NO_PASS = -1
 
 current_pass = torch._C._current_graph_task_id  # the number of autograd's running graph task, or NO_PASS
-_wants_everything = torch.autograd._is_checkpoint_valid  # False under `backward(inputs=...)` and `autograd.grad`
+wants_everything = torch.autograd._is_checkpoint_valid  # False under `backward(inputs=...)` and `autograd.grad`
 _will_execute = torch._C._will_engine_execute_node
 
 # Each watched pass owns its callback, so a pass that fails drops out too.
@@ -33,17 +33,27 @@ def asked(ctx: Any) -> tuple[bool, ...]:
     """`ctx.needs_input_grad`, less the inputs whose gradient the running pass has no use for."""
     needs: tuple[bool, ...] = ctx.needs_input_grad
     # A compiler traces one backward graph for every later pass.
-    if torch.compiler.is_compiling() or _wants_everything() or not hasattr(ctx, "next_functions"):
+    if torch.compiler.is_compiling() or wants_everything() or not hasattr(ctx, "next_functions"):
         return needs
     nodes = (node for node, _ in ctx.next_functions if node is not None)  # one for each input that needs a gradient
     return tuple([need and _reaches(next(nodes)) is not False for need in needs])
 
 
+def wants(tensor: Tensor) -> bool:
+    """Whether the running pass wants this tensor's gradient. For code that has no `ctx`, such as an operator's body."""
+    return wants_everything() or _reaches(torch.autograd.graph.get_gradient_edge(tensor).node) is not False
+
+
 def may_be_returned(tensor: Tensor) -> bool:
     """Whether `autograd.grad` may hand this gradient, or one made from it, to its caller. It then refuses None."""
-    if _wants_everything():
+    if wants_everything():
         return False
     return not tensor.is_leaf or _reaches(torch.autograd.graph.get_gradient_edge(tensor).node) is None
+
+
+def in_function_forward() -> bool:
+    """In a Function's `forward`, such as a reentrant checkpoint. It turns off forward AD; `no_grad` doesn't."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def watch_pass() -> int:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from halfwide.dispatch import backward
 
@@ -46,8 +47,22 @@ def buffer_of(weight: Any) -> Tensor | None:
 def missing_buffer(setting: str, name: str) -> RuntimeError:
     return RuntimeError(
         f"{setting} adds to each weight's main_grad, and {name} has none; "
-        f"set {name}.main_grad = torch.zeros_like({name}, dtype=torch.float32) before the backward pass"
+        f"set {name}.main_grad = torch.zeros_like({name}, dtype=torch.float32) before the backward pass. "
+        "FSDP2, tensor parallelism and parametrizations compute with another tensor, so under them turn it off"
     )
+
+
+def check_outside_ddp(setting: str, weights: Sequence[Any]) -> None:
+    """Call in the forward pass. DDP averages only what autograd puts in `.grad`, so its replicas would drift apart."""
+    ddp = DistributedDataParallel._get_active_ddp_module()
+    if ddp is None or not ddp.require_backward_grad_sync or ddp.process_group.size() == 1:
+        return
+    trained = {id(weight) for weight in weights if weight.requires_grad}
+    if not trained.isdisjoint(map(id, ddp._module_parameters)):
+        raise RuntimeError(
+            f"torch's DistributedDataParallel never sees the gradients of {setting}, and would not average them; "
+            "turn it off, or average them yourself and name the weights in model._ddp_params_and_buffers_to_ignore"
+        )
 
 
 def begin_use(weights: Sequence[Any], starts_step: bool = False) -> int:

@@ -1,6 +1,6 @@
 """`grouped_mm` and `grouped_wgrad`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TypeVar
 
 import torch
@@ -8,42 +8,39 @@ from torch import Tensor
 
 from halfwide.dispatch.arguments import check_no_gradient, check_tensor
 from halfwide.dispatch.options import active
-from halfwide.gemm.api import autocast, autocasting
+from halfwide.gemm.api import autocasting
+from halfwide.gemm.problem import HALF_TYPES
 from halfwide.grouped import ops
+from halfwide.grouped.autocast import autocast, stack
 from halfwide.grouped.autograd import product
 from halfwide.grouped.problem import Matrices, Operands, Request, stacked_shape
 from halfwide.grouped.sizes import Sizes, as_sizes
 
 Out = TypeVar("Out", bound=Matrices)
 
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+
 
 def _check_rows(name: str, rows: Tensor) -> None:
-    check_tensor(name, rows)
-    if rows.dim() != 2:
+    if not (isinstance(rows, Tensor) and rows.layout is torch.strided and rows.dim() == 2):
+        check_tensor(name, rows)
         raise ValueError(f"{name} must have 2 dimensions, [tokens, features], got shape {tuple(rows.shape)}")
 
 
 def _members(name: str, tensors: Matrices) -> Iterable[Tensor]:
     """Check that there is a tensor for all experts, or a list with one for each, and return them."""
-    if not isinstance(tensors, list | tuple):
-        if not isinstance(tensors, Tensor):
-            raise TypeError(f"{name} must be a tensor or a list of tensors, got {type(tensors).__name__}")
+    if isinstance(tensors, Tensor):
         check_tensor(name, tensors)
         return (tensors,)
+    if not isinstance(tensors, list | tuple):
+        raise TypeError(f"{name} must be a tensor or a list of tensors, got {type(tensors).__name__}")
     if not tensors:
         raise ValueError(f"{name} must hold at least one expert, got an empty list")
-    for index, member in enumerate(tensors):
-        if not isinstance(member, Tensor) or member.layout is not torch.strided:
+    # Each member's layout is checked when a plan is made: looking at it here would add a tenth to the host's time.
+    if torch.compiler.is_compiling() or not _PLAIN.issuperset(map(type, tensors)):
+        for index, member in enumerate(tensors):
             check_tensor(f"{name}[{index}]", member)
     return tensors
-
-
-def stack(biases: Sequence[Tensor]) -> Tensor:
-    """Under autocast, `torch.stack` refuses the other 16-bit type."""
-    if not autocasting(biases[0]):
-        return torch.stack(list(biases))
-    with torch.autocast(biases[0].device.type, enabled=False):
-        return torch.stack(list(biases))
 
 
 def grouped_mm(
@@ -71,9 +68,11 @@ def grouped_mm(
     if bias is not None:
         _members("bias", bias)
         if not isinstance(bias, Tensor):
+            if autocasting(x) and len({member.dtype for member in bias}) > 1:
+                bias = [member.float() if member.dtype in HALF_TYPES else member for member in bias]
             stacked_shape("bias", bias, dimensions=1)
             bias = stack(bias)
-    if not isinstance(out_dtype, torch.dtype | None):
+    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
         raise TypeError(f"out_dtype must be a torch.dtype or None, got {out_dtype!r}")
     x, weight = autocast(x, weight)
     if out is None:

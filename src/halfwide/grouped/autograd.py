@@ -6,8 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfwide.dispatch import backward
+from halfwide.dispatch.transforms import ReverseOnly
 from halfwide.gemm.autograd import lift_for_fp16
+from halfwide.gemm.main_grad import gradient_dtype
 from halfwide.grouped import ops
+from halfwide.grouped.autocast import stack
 from halfwide.grouped.problem import Matrices, Operands, Request
 from halfwide.grouped.sizes import Sizes, tensor_of
 
@@ -17,9 +21,10 @@ _ONES = 16  # the fewest columns that a matrix instruction takes
 def product(x: Tensor, weight: Matrices, sizes: Sizes, bias: Tensor | None, request: Request) -> Tensor:
     """The product, recorded for autograd only where a gradient is wanted."""
     members = [weight] if isinstance(weight, Tensor) else weight
-    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in (x, bias, *members)):
-        result: Tensor = _Product.apply(x, sizes, bias, request, isinstance(weight, Tensor), *members)
-        return result
+    for tensor in (x, bias, *members) if torch.is_grad_enabled() else ():
+        if tensor is not None and tensor.requires_grad:
+            result: Tensor = _Product.apply(x, sizes, bias, request, isinstance(weight, Tensor), *members)
+            return result
     return ops.multiply(Operands(x, None, weight, sizes, bias), request)
 
 
@@ -65,7 +70,15 @@ def bias_gradient(grad: Tensor, sizes: Sizes, dtype: torch.dtype, options: str) 
     return _weight_gradient(grad, ones, sizes, torch.float32, Request(options))[..., 0]
 
 
-class _Product(torch.autograd.Function):
+def _gradient_dtype(tensor: Tensor) -> torch.dtype:
+    """FP32 where `grad_dtype` is wider than a 16-bit tensor, so that its gradient is not rounded on the way."""
+    is_wider = not torch.compiler.is_compiling() and gradient_dtype(tensor).itemsize > 2
+    return torch.float32 if is_wider else tensor.dtype
+
+
+class _Product(ReverseOnly):
+    op = "grouped_mm"
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, sizes: Sizes, bias: Tensor | None, request: Request, stacked: bool, *members: Tensor
@@ -74,7 +87,8 @@ class _Product(torch.autograd.Function):
         needs_x, needs_weight = ctx.needs_input_grad[0], any(ctx.needs_input_grad[5:])
         _save(ctx, sizes, x if needs_weight else None, *(members if needs_x else ()))
         ctx.request, ctx.stacked, ctx.dtype = request, stacked, x.dtype
-        ctx.bias_dtype = None if bias is None else bias.dtype
+        ctx.weight_dtype = _gradient_dtype(members[0])
+        ctx.bias_dtype = None if bias is None else _gradient_dtype(bias)
         return out
 
     @staticmethod
@@ -84,19 +98,39 @@ class _Product(torch.autograd.Function):
             grad = grad.to(ctx.dtype)
         grad = grad.contiguous()  # that of `sum()` has strides of zero, which no fast kernel takes
         grad_x = grad_bias = None
-        grad_members: Sequence[Tensor | None] = [None] * (len(ctx.needs_input_grad) - 5)
-        if members:
+        wants_x, _, wants_bias, _, _, *wants_members = backward.asked(ctx)
+        grad_members: Sequence[Tensor | None] = [None] * len(wants_members)
+        if wants_x:
             grad_x = _input_gradient(grad, members[0] if ctx.stacked else members, sizes, ctx.dtype, ctx.request)
-        if x is not None:
-            stacked = _weight_gradient(grad, x, sizes, ctx.dtype, ctx.request)
-            grad_members = [stacked] if ctx.stacked else stacked.unbind()
-        if ctx.needs_input_grad[2]:
+        if any(wants_members):
+            stacked = _weight_gradient(grad, x, sizes, ctx.weight_dtype, ctx.request)
+            grad_members = [stacked] if ctx.stacked else _unbind(stacked)
+        if wants_bias:
             grad_bias = bias_gradient(grad, sizes, ctx.dtype, ctx.request.options).to(ctx.bias_dtype)
         return grad_x, None, grad_bias, None, None, *grad_members
 
 
-class _Wgrad(torch.autograd.Function):
+def _unbind(stacked: Tensor) -> Sequence[Tensor]:
+    members: Sequence[Tensor] = _Unbind.apply(stacked) if stacked.requires_grad else stacked.unbind()
+    return members
+
+
+class _Unbind(torch.autograd.Function):
+    """The derivative of torch's own `unbind` fails inside an autocast block of the other 16-bit type."""
+
+    @staticmethod
+    def forward(ctx: Any, stacked: Tensor) -> tuple[Tensor, ...]:
+        return tuple([member.detach() for member in stacked.unbind()])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+        return stack(grads)
+
+
+class _Wgrad(ReverseOnly):
     """A fresh weight gradient. Its own backward gives second derivatives."""
+
+    op = "grouped_wgrad"
 
     @staticmethod
     def forward(ctx: Any, y: Tensor, x: Tensor, sizes: Sizes, dtype: torch.dtype, options: str) -> Tensor:

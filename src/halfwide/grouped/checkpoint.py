@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from halfwide.grouped.autocast import stack
 
 VERSION = 1  # kept where torch keeps each module's: the format has no entry of its own for it
 
@@ -27,7 +28,7 @@ def relaid(saved: Mapping[str, Any], kind: str, shape: tuple[int, ...], experts:
     if stacked and (complete or kind in result):
         separate = [result.pop(name, None) for name in names]
         if kind not in result:
-            result[kind] = torch.stack(separate)
+            result[kind] = stack(separate)
     elif not stacked and kind in result:
         whole = result.pop(kind)
         if not complete:

@@ -12,14 +12,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from halfwide.dispatch import backward
 from halfwide.dispatch.aliasing import check_no_alias
+from halfwide.dispatch.derivatives import first_order
 from halfwide.dispatch.library import computes
-from halfwide.gemm.api import autocast
-from halfwide.gemm.main_grad import adding_to, buffer_of, missing_buffer
+from halfwide.dispatch.transforms import ReverseOnly
+from halfwide.gemm import main_grad as protocol
 from halfwide.gemm.problem import HALF_TYPES
 from halfwide.grouped import full_precision, ops
+from halfwide.grouped.autocast import autocast, without_autocast
 from halfwide.grouped.autograd import bias_gradient
 from halfwide.grouped.problem import Matrices, Operands, Request
 from halfwide.grouped.sizes import Sizes, row_ranges, tensor_of
@@ -31,7 +33,7 @@ class Job(NamedTuple):
     weights: Sequence[Any]  # the parameters themselves: saved tensors may come back without their attributes
     stacked: bool
     fused: bool
-    first_microbatch: bool
+    starts_step: bool
     options: str
     queue: "deque[Delayed] | None"
     out: Tensor | None
@@ -42,10 +44,11 @@ class Work(NamedTuple):
     """One backward pass's weight gradient."""
 
     job: Job
-    trained: Sequence[bool]  # for each of the job's weights
+    trained: Sequence[bool]  # for each of the job's weights, whether this pass wants its gradient
     x: Tensor
     grad: Tensor
     sizes: Sizes
+    origin: protocol.Origin
 
 
 class Delayed(NamedTuple):
@@ -59,7 +62,7 @@ def _products(x: Tensor) -> Any:
 
 def _without_frozen_experts(work: Work) -> tuple[Tensor, Tensor, Sizes]:
     """A frozen expert has no buffer to write to. Closing up the others' rows keeps it to one launch, with no wait."""
-    _, trained, x, grad, sizes = work
+    _, trained, x, grad, sizes, _ = work
     if not isinstance(sizes, Tensor) or sizes.is_cpu:
         kept = list(itertools.compress(row_ranges(sizes, len(x)), trained))
         x, grad = (torch.cat([tensor[rows] for rows in kept]) for tensor in (x, grad))
@@ -75,60 +78,66 @@ def _without_frozen_experts(work: Work) -> tuple[Tensor, Tensor, Sizes]:
 
 
 def _main_grad(weight: Any, job: Job) -> Tensor:
-    buffer = buffer_of(weight)
+    buffer = protocol.buffer_of(weight)
     if buffer is None:
         name = "weight" if job.stacked else f"weight{[other is weight for other in job.weights].index(True)}"
-        raise missing_buffer("fuse_wgrad_accumulation", name)
+        raise protocol.missing_buffer("fuse_wgrad_accumulation", name)
     return buffer
 
 
 def _add_to_main_grad(work: Work) -> None:
-    job, trained, x, grad, sizes = work
+    job, trained, x, grad, sizes, origin = work
     weights = list(itertools.compress(job.weights, trained))
     buffers = [_main_grad(weight, job) for weight in weights]
     if not all(trained):
         x, grad, sizes = _without_frozen_experts(work)
-    overwritten = [job.first_microbatch or getattr(weight, "overwrite_main_grad", False) for weight in weights]
-    accumulate = not all(overwritten)
-    if accumulate:
-        for buffer in itertools.compress(buffers, overwritten):
-            buffer.zero_()
     operands = Operands(x, grad, buffers[0] if job.stacked else buffers, sizes)
-    try:
-        _products(x).write_wgrad(operands, Request(job.options, accumulate=accumulate))
-    except (TypeError, ValueError) as error:
-        error.add_note("`out` here is the main_grad of a GroupedLinear's weights")
-        raise
+    with protocol.writing(weights, buffers, origin) as overwritten:
+        accumulate = not all(overwritten)
+        if accumulate:
+            for buffer in itertools.compress(buffers, overwritten):
+                buffer.zero_()
+        try:
+            _products(x).write_wgrad(operands, Request(job.options, accumulate=accumulate))
+        except (TypeError, ValueError) as error:
+            error.add_note("`out` here is the main_grad of a GroupedLinear's weights")
+            raise
 
 
-def _fresh_gradients(work: Work) -> Sequence[Tensor | None]:
-    job, trained, x, grad, sizes = work
-    out = torch.empty(len(sizes), grad.shape[1], x.shape[1], dtype=job.weights[0].dtype, device=x.device)
+def _fresh_gradients(work: Work) -> list[Tensor | None]:
+    """Each in its weight's `grad_dtype`, and rounded once."""
+    job, trained, x, grad, sizes, _ = work
+    dtypes = [protocol.gradient_dtype(weight) for weight in job.weights]
+    is_wider = x.dtype in HALF_TYPES and any(dtype != x.dtype for dtype in dtypes)
+    out = x.new_empty(len(sizes), grad.shape[1], x.shape[1], dtype=torch.float32 if is_wider else x.dtype)
     _products(x).write_wgrad(Operands(x, grad, out, sizes), Request(job.options))
-    return [out] if job.stacked else [one if wanted else None for one, wanted in zip(out, trained, strict=True)]
+    each = zip([out] if job.stacked else out.unbind(), dtypes, trained, strict=True)
+    return [gradient.to(dtype) if wanted else None for gradient, dtype, wanted in each]
 
 
 def _adding(work: Work) -> AbstractContextManager[list[Tensor | None]]:
     job = work.job
     pairs = zip(job.weights, work.trained, strict=True)
-    return adding_to([weight if trained and job.fused else None for weight, trained in pairs], job.stacked)
+    return protocol.adding_to([weight if trained and job.fused else None for weight, trained in pairs], job.stacked)
 
 
 def _weight_gradients(work: Work) -> Sequence[Tensor | None]:
     """Do or queue the work, and return what autograd is to see of it."""
     job = work.job
-    if job.queue is None and not job.fused:
+    if job.queue is None:
+        if not job.fused:
+            return _fresh_gradients(work)
+        with _adding(work) as dummies:
+            _add_to_main_grad(work)
+        return dummies
+    returned = any(map(backward.may_be_returned, itertools.compress(job.weights, work.trained)))
+    if returned and not job.fused:  # the caller of `autograd.grad` is waiting for it
         return _fresh_gradients(work)
     with _adding(work) as dummies:
-        if job.queue is None:
-            _add_to_main_grad(work)
-            return dummies
         sizes = work.sizes.clone() if isinstance(work.sizes, Tensor) else work.sizes
         job.queue.append(Delayed(work._replace(sizes=sizes), (work.x._version, work.grad._version)))
     # An earlier microbatch's dummy may still be waiting for its hook, and autograd would add this one to it.
-    return [
-        None if dummy is None or w.grad is not None else dummy for w, dummy in zip(job.weights, dummies, strict=True)
-    ]
+    return [dummy if returned or w.grad is None else None for w, dummy in zip(job.weights, dummies, strict=True)]
 
 
 def finish(delayed: Delayed) -> None:
@@ -139,7 +148,8 @@ def finish(delayed: Delayed) -> None:
     if (work.x._version, work.grad._version) != delayed.versions:
         raise RuntimeError("a GroupedLinear's input or its output's gradient was changed in place before backward_dw")
     if work.job.fused:
-        with _adding(work) as dummies:  # an earlier microbatch's hook may have taken the flag and the dummy
+        # An earlier microbatch's hook may have taken the flag and the dummy.
+        with without_autocast(work.x), _adding(work) as dummies:
             due = [
                 (weight, dummy.contiguous() if dummy.layout is torch.strided else dummy)
                 for weight, dummy in zip(work.job.weights, dummies, strict=True)
@@ -151,19 +161,47 @@ def finish(delayed: Delayed) -> None:
         return
     for weight, gradient in zip(work.job.weights, _fresh_gradients(work), strict=True):
         if gradient is not None:
-            weight.grad = gradient if weight.grad is None else weight.grad.add_(gradient)
+            old = weight.grad
+            weight.grad = gradient if old is None else gradient.add_(old) if old.is_sparse else old.add_(gradient)
 
 
-class Product(torch.autograd.Function):
+@first_order("a GroupedLinear with fused or delayed gradients, out or dgrad_out")
+def _gradients(ctx: Any, grad: Tensor, *weights: Tensor) -> tuple[Tensor | None, ...]:
+    """`weights` are given for `first_order`: under autocast, the saved ones are copies."""
+    sizes, x, *members = ctx.saved_tensors
+    sizes, job = ctx.counts if sizes is None else sizes, ctx.job
+    wants_x, wants_bias, _, _, *trained = backward.asked(ctx)
+    grad = grad.contiguous()  # that of `sum()` has strides of zero, which no fast kernel takes
+    grad_x = grad_bias = None
+    if wants_x:
+        matrices: Matrices = members[0] if job.stacked else members
+        request = Request(job.options, transposed=True)
+        grad_x = _products(grad).multiply(Operands(grad, job.dgrad_out, matrices, sizes), request).detach()
+    if wants_bias and grad.dtype in HALF_TYPES:
+        grad_bias = bias_gradient(grad, sizes, grad.dtype, job.options)
+    elif wants_bias:
+        grad_bias = full_precision.bias_gradient(grad, sizes)
+    # Autograd would cast these, but only once `main_grad` is written.
+    grad_x, grad_bias = (g if g is None else g.to(t) for g, t in zip((grad_x, grad_bias), ctx.dtypes, strict=True))
+    if any(trained):
+        origin = protocol.Origin(ctx.use, protocol.outermost_pass(weights[0]))
+        return grad_x, grad_bias, None, None, *_weight_gradients(Work(job, trained, x, grad, sizes, origin))
+    if job.queue is not None and x is None and wants_bias == ctx.needs_input_grad[1]:
+        job.queue.append(Delayed(None))
+    return grad_x, grad_bias, None, None, *[None] * len(trained)
+
+
+class Product(ReverseOnly):
     """`apply(x, bias, sizes, job, *job.weights)`."""
+
+    op = "GroupedLinear"
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, sizes: Sizes, job: Job, *weights: Tensor) -> Tensor:
         if job.dgrad_out is not None and computes(job.dgrad_out, x):
-            check_no_alias(
-                "dgrad_out", job.dgrad_out, {"inp": x, "weight": weights, "bias": bias, "m_splits": tensor_of(sizes)}
-            )
-        ctx.dtypes = x.dtype, None if bias is None else bias.dtype
+            inputs = {"inp": x, "weight": weights, "bias": bias, "m_splits": tensor_of(sizes)}
+            check_no_alias("dgrad_out", job.dgrad_out, inputs)
+        ctx.dtypes = [None if tensor is None else protocol.gradient_dtype(tensor) for tensor in (x, bias)]
         # Cast in here, so that an FP32 weight's gradient is never rounded on its way back.
         x, matrices = autocast(x, weights[0] if job.stacked else weights)
         out: Tensor = _products(x).multiply(Operands(x, job.out, matrices, sizes, bias), Request(job.options))
@@ -171,27 +209,11 @@ class Product(torch.autograd.Function):
         members = ([matrices] if isinstance(matrices, Tensor) else matrices) if needs[0] else ()
         ctx.save_for_backward(tensor_of(sizes), x if any(needs[4:]) else None, *members)
         ctx.job, ctx.counts = job._replace(out=None), None if isinstance(sizes, Tensor) else sizes
+        ctx.use = protocol.begin_use(weights if job.fused else (), job.starts_step)
         return out if job.out is None else out.detach()  # the caller's buffer stays free of this pass's graph
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        sizes, x, *members = ctx.saved_tensors
-        sizes, job, trained = ctx.counts if sizes is None else sizes, ctx.job, ctx.needs_input_grad[4:]
-        grad = grad.contiguous()  # that of `sum()` has strides of zero, which no fast kernel takes
-        grad_x = grad_bias = None
-        if members:
-            matrices: Matrices = members[0] if job.stacked else members
-            request = Request(job.options, transposed=True)
-            grad_x = _products(grad).multiply(Operands(grad, job.dgrad_out, matrices, sizes), request).detach()
-        if ctx.needs_input_grad[1] and grad.dtype in HALF_TYPES:
-            grad_bias = bias_gradient(grad, sizes, grad.dtype, job.options)
-        elif ctx.needs_input_grad[1]:
-            grad_bias = full_precision.bias_gradient(grad, sizes)
-        # Autograd would cast these, but only once `main_grad` is written.
-        grad_x, grad_bias = (g if g is None else g.to(t) for g, t in zip((grad_x, grad_bias), ctx.dtypes, strict=True))
-        if x is not None:
-            return grad_x, grad_bias, None, None, *_weight_gradients(Work(job, trained, x, grad, sizes))
-        if job.queue is not None:
-            job.queue.append(Delayed(None))
-        return grad_x, grad_bias, None, None, *[None] * len(trained)
+        with without_autocast(grad):
+            gradients: tuple[Tensor | None, ...] = _gradients(ctx, grad, *ctx.job.weights)
+        return gradients

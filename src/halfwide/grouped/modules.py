@@ -9,13 +9,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from halfwide.dispatch import backward
 from halfwide.dispatch.arguments import as_device, as_integer, check_group, check_kind, check_tensor
 from halfwide.dispatch.library import outside_graph
 from halfwide.dispatch.options import active
 from halfwide.gemm.api import autocast_dtype
+from halfwide.gemm.main_grad import begin_use, check_outside_ddp
 from halfwide.gemm.problem import HALF_TYPES, check_parameter_dtype
 from halfwide.grouped import checkpoint, full_precision, main_grad
-from halfwide.grouped.api import grouped_mm, stack
+from halfwide.grouped.api import grouped_mm
+from halfwide.grouped.autocast import stack
 from halfwide.grouped.problem import MAX_EXPERTS, Operands, Request
 from halfwide.grouped.sizes import Sizes, as_sizes
 
@@ -45,6 +48,12 @@ def _check_buffer(name: str, buffer: Tensor | None, x: Tensor, columns: int, dty
         raise ValueError(f"{name} must not require a gradient; pass {name}.detach()")
 
 
+def _check_still_whole(used: Tensor, parameter: Tensor | None) -> None:
+    """After backward FSDP2 swaps a weight for its shard, a DTensor. Megatron's FSDP waits for `backward_dw`."""
+    if used is not parameter and hasattr(parameter, "placements") and not hasattr(used, "__fsdp_param__"):
+        raise RuntimeError("FSDP has already reduced this layer's gradients; under it, turn off delay_wgrad_compute")
+
+
 class GroupedLinear(torch.nn.Module):
     """`num_gemms` linear layers, each applied to its own run of rows. The arguments are TransformerEngine's.
 
@@ -58,6 +67,7 @@ class GroupedLinear(torch.nn.Module):
     """
 
     _version = checkpoint.VERSION
+    _compiled_first_microbatch = False  # a compiled call without gradients had `is_first_microbatch`
 
     def __init__(
         self,
@@ -222,7 +232,7 @@ class GroupedLinear(torch.nn.Module):
     ) -> Any:
         """Apply expert e to the next `m_splits[e]` rows of `inp`, of shape [..., in]. Rows left over give zeros.
 
-        is_first_microbatch: when True, a fused backward pass overwrites `main_grad` and does not add to it.
+        is_first_microbatch: when True, what `main_grad` holds now is dropped by the next fused backward pass.
         out, dgrad_out: [rows, out] and [rows, in], to hold the output and the input's gradient.
         """
         check_tensor("inp", inp)
@@ -240,20 +250,62 @@ class GroupedLinear(torch.nn.Module):
             biases = self._tensors("bias")
             bias = biases[0] if self.single_grouped_bias else stack(biases)
 
-        stacked, fused, delayed = self.single_grouped_weight, self.fuse_wgrad_accumulation, self.delay_wgrad_compute
-        weight = weights[0] if stacked else weights
-        if torch.is_grad_enabled() and (fused or delayed or out is not None or dgrad_out is not None):
-            queue = self._delayed if delayed else None
-            job = main_grad.Job(weights, stacked, fused, bool(is_first_microbatch), active.token, queue, out, dgrad_out)
+        fused, first = self.fuse_wgrad_accumulation, bool(is_first_microbatch)
+        if torch.is_grad_enabled() and (fused or self.delay_wgrad_compute or out is not None or dgrad_out is not None):
             # A compiled graph can't fetch `main_grad` during its backward pass, set flags or queue work.
-            result = outside_graph(main_grad.Product.apply, x, bias, sizes, job, *weights)
-        elif dtype in HALF_TYPES:
-            result = grouped_mm(x, weight, sizes, bias, out=out)
+            result = outside_graph(GroupedLinear._record, self, x, weights, sizes, bias, first, out, dgrad_out)
         else:
-            result = full_precision.multiply(Operands(x, out, weight, sizes, bias), Request(active.token))
+            weight = weights[0] if self.single_grouped_weight else weights
+            if dtype in HALF_TYPES:
+                result = grouped_mm(x, weight, sizes, bias, out=out)
+            else:
+                result = full_precision.multiply(Operands(x, out, weight, sizes, bias), Request(active.token))
+            if fused or self.delay_wgrad_compute:
+                self._note_unrecorded(weights, first)
         if inp.dim() != 2:
             result = result.view(*batch, self.out_features)
         return (result, self._returned_bias(dtype)) if self.return_bias else result
+
+    def _check_gradients_arrive(self, weights: Sequence[Tensor]) -> None:
+        if self.fuse_wgrad_accumulation:
+            check_outside_ddp("fuse_wgrad_accumulation", weights)
+        elif self.delay_wgrad_compute:
+            check_outside_ddp("delay_wgrad_compute", weights)
+            if not all(weight.is_leaf for weight in weights):
+                raise RuntimeError(
+                    "delay_wgrad_compute writes each weight's .grad, and these weights are computed from other "
+                    "tensors, which would get no gradient; turn it off, or remove the parametrization or wrapper"
+                )
+
+    def _record(
+        self,
+        x: Tensor,
+        weights: Sequence[Tensor],
+        sizes: Sizes,
+        bias: Tensor | None,
+        first: bool,
+        out: Tensor | None,
+        dgrad_out: Tensor | None,
+    ) -> Any:
+        self._check_gradients_arrive(weights)
+        if backward.current_pass() != backward.NO_PASS:  # a checkpoint repeats a call that has started its step
+            first = self._compiled_first_microbatch
+        if self._compiled_first_microbatch:
+            self._compiled_first_microbatch = False
+        stacked, fused = self.single_grouped_weight, self.fuse_wgrad_accumulation
+        queue = self._delayed if self.delay_wgrad_compute else None
+        job = main_grad.Job(weights, stacked, fused, first, active.token, queue, out, dgrad_out)
+        return main_grad.Product.apply(x, bias, sizes, job, *weights)
+
+    def _note_unrecorded(self, weights: Sequence[Tensor], first: bool) -> None:
+        """A call without gradients may be that of a reentrant checkpoint, which records it only during backward."""
+        if torch.compiler.is_compiling():  # a graph can't tell, so it leaves word for the call that may repeat it
+            if first:
+                self._compiled_first_microbatch = True
+        elif backward.in_function_forward():
+            self._check_gradients_arrive(weights)
+            if self.fuse_wgrad_accumulation:
+                begin_use(weights, first and backward.current_pass() == backward.NO_PASS)
 
     def _returned_bias(self, dtype: torch.dtype) -> Tensor | Sequence[Tensor]:
         biases: list[Tensor] = [bias if bias.dtype == dtype else bias.to(dtype) for bias in self._tensors("bias")]
@@ -272,6 +324,8 @@ class GroupedLinear(torch.nn.Module):
         if not self._delayed:
             return
         oldest = self._delayed.popleft()
+        if oldest.work is not None and not oldest.work.job.fused:
+            _check_still_whole(oldest.work.job.weights[0], self._parameters.get(self._names["weight"][0]))
         try:
             with torch.no_grad():
                 main_grad.finish(oldest)

@@ -1,6 +1,6 @@
 """Running a grouped product through its cached plan, directly or as a `torch.library` operator."""
 
-import functools
+import math
 import operator
 from collections.abc import Hashable
 from typing import Any
@@ -11,17 +11,19 @@ from torch import Tensor
 from halfwide import hardware
 from halfwide.dispatch import library, plans, toolchain
 from halfwide.dispatch.aliasing import check_no_alias
+from halfwide.dispatch.buffers import make_allocator
 from halfwide.dispatch.launcher import tensor_key
 from halfwide.dispatch.options import decode
 from halfwide.dispatch.trace import Call, open_traces, record
 from halfwide.gemm.problem import rounded_rows
-from halfwide.grouped.problem import Matrices, Operands, Problem, Request, any_member, describe, validate
+from halfwide.grouped.problem import Matrices, Operands, Problem, Request, describe, validate
 from halfwide.grouped.routes import GROUPED_MM, GROUPED_WGRAD
-from halfwide.grouped.sizes import checked, tensor_of
+from halfwide.grouped.sizes import Sizes, checked, tensor_of
 
 _OPS = {False: GROUPED_MM, True: GROUPED_WGRAD}
 COMPILES_LISTS = torch.__version__ >= "2.13"  # of outputs
-_kind = operator.attrgetter("shape", "dtype", "device")
+_shape = operator.attrgetter("shape")
+_dtype = operator.attrgetter("dtype")
 
 
 def _problem(operands: Operands, request: Request, wgrad: bool) -> Problem:
@@ -30,14 +32,37 @@ def _problem(operands: Operands, request: Request, wgrad: bool) -> Problem:
 
 
 def _rows_key(rows: Tensor) -> Hashable:
-    return rows.shape[1], tensor_key(rows)[1:]
+    key: Any = tensor_key(rows)
+    return key[0][1], key[1:]
 
 
 def _matrices_key(matrices: Matrices) -> Hashable:
     if isinstance(matrices, Tensor):
         return tensor_key(matrices)
-    aligned = functools.reduce(operator.or_, map(Tensor.data_ptr, matrices)) % 16 == 0
-    return len(matrices), frozenset(map(_kind, matrices)), frozenset(map(Tensor.stride, matrices)), aligned
+    try:
+        addresses = list(map(Tensor.data_ptr, matrices))
+    except RuntimeError:  # a sparse member: no plan has this key, and making one names the member
+        return None
+    # These take half the time of `stride` and `device`. The CPU and meta are both device -1, but meta has no addresses.
+    strides = all(map(Tensor.is_contiguous, matrices)) or frozenset(map(Tensor.stride, matrices))
+    kinds = [frozenset(map(read, matrices)) for read in (_shape, _dtype, Tensor.get_device)]
+    return len(matrices), strides, *kinds, all(addresses), math.gcd(16, *addresses) == 16
+
+
+def _make_plan(operands: Operands, request: Request, wgrad: bool) -> plans.Plan:
+    """Where y is None, the launcher allocates it and returns it."""
+    plan = plans.make(_OPS[wgrad], _problem(operands, request, wgrad), request.options)
+    if operands.y is not None:
+        return plan
+    launch, problem = plan.launch, plan.call.problem
+    new, columns, dtype = make_allocator(problem.device), problem.y.columns, problem.y.dtype
+
+    def into_new(x: Tensor, _: None, matrices: Matrices, sizes: Sizes, bias: Tensor | None) -> Tensor:
+        y = new((x.shape[0], columns), (columns or 1, 1), dtype)
+        launch(x, y, matrices, sizes, bias)
+        return y
+
+    return plan._replace(launch=into_new)
 
 
 def _plan(operands: Operands, request: Request, wgrad: bool) -> plans.Plan:
@@ -55,24 +80,22 @@ def _plan(operands: Operands, request: Request, wgrad: bool) -> plans.Plan:
         request,
         x.is_cpu and (toolchain.interpreting(), toolchain.driver_arch()),
     )
-    return plans.cache.get(key) or plans.remember(
-        key, plans.make(_OPS[wgrad], _problem(operands, request, wgrad), request.options)
-    )
+    return plans.cache.get(key) or plans.remember(key, _make_plan(operands, request, wgrad))
 
 
 def _run(operands: Operands, request: Request, wgrad: bool) -> Tensor:
     """The body of every operator here. Returns y."""
     x, y, matrices, sizes, bias = operands
     call, launch = _plan(operands, request, wgrad)
-    sizes, problem = checked(sizes, x), call.problem
+    sizes = checked(sizes, x)
     if y is None:
-        y = torch.empty(x.shape[0], problem.y.columns, dtype=problem.y.dtype, device=problem.device)
+        y = launch(x, y, matrices, sizes, bias)
     else:
         out, name, factor = (matrices, "grad_output", y) if wgrad else (y, "weight", matrices)
         inputs = {"x": x, name: factor, "bias": bias, "sizes": tensor_of(sizes)}
-        check_no_alias("out", out, inputs, uniform=not problem.experts.mixed)
+        check_no_alias("out", out, inputs, uniform=not call.problem.experts.mixed)
         torch.autograd.graph.increment_version(out)  # autograd can't see a kernel's writes
-    launch(x, y, matrices, sizes, bias)
+        launch(x, y, matrices, sizes, bias)
     if open_traces:
         record(call)
     return y
@@ -120,9 +143,15 @@ def _flattened(operands: Operands) -> tuple[Any, ...]:
     return x, y, *members, *((sizes, []) if isinstance(sizes, Tensor) else (None, list(sizes))), bias
 
 
+def _unobserved(operands: Operands) -> bool:
+    x, y, matrices, sizes, bias = operands
+    members = (matrices,) if isinstance(matrices, Tensor) else matrices
+    return library.unobserved(x, y, bias, sizes if isinstance(sizes, Tensor) else None, *members)
+
+
 def multiply(operands: Operands, request: Request) -> Tensor:
     """Each expert's rows of x times its matrix, without autograd."""
-    if library.unobserved(operands.x, any_member(operands.matrices)):
+    if _unobserved(operands):
         return _run(operands, request, False)
     if operands.y is None:
         result: Tensor = _grouped_mm(*_flattened(operands), *request)
@@ -138,7 +167,7 @@ def _outside_graph(operands: Operands, request: Request) -> None:
 
 def write_wgrad(operands: Operands, request: Request) -> None:
     """Write or add `y.T @ x`, over each expert's rows, to its matrix."""
-    if library.unobserved(operands.x, any_member(operands.matrices)):
+    if _unobserved(operands):
         _run(operands, request, True)
     elif not (COMPILES_LISTS or isinstance(operands.matrices, Tensor)) and torch.compiler.is_dynamo_compiling():
         _outside_graph(operands, request)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from halfwide.dispatch.arguments import check_tensor
 from halfwide.gemm.problem import OUTPUT_TYPES, Matrix, check_half, matrix_of, rounded_rows
 from halfwide.grouped.sizes import Sizes, check_device
 from halfwide.hardware import Hardware
@@ -101,6 +102,7 @@ def stacked_shape(name: str, matrices: Matrices, dimensions: int = 2) -> tuple[i
         return tuple(matrices.shape)
     first = matrices[0]
     for index, member in enumerate(matrices):
+        check_tensor(f"{name}[{index}]", member)
         if member.dim() != dimensions:
             raise ValueError(f"{name}[{index}] must have {dimensions} dimensions, got shape {tuple(member.shape)}")
         for error, own, wanted in (

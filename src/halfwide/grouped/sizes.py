@@ -21,6 +21,8 @@ def as_sizes(sizes: Sizes) -> Sizes:
         return sizes
     if not isinstance(sizes, list | tuple):
         raise TypeError(f"sizes must be a list of counts or a tensor, got {type(sizes).__name__}")
+    if not torch.compiler.is_compiling() and set(map(type, sizes)) == {int}:
+        return tuple(sizes)
     return tuple([size if type(size) is int else as_integer("each of sizes", size) for size in sizes])
 
 
@@ -33,12 +35,18 @@ def check_device(sizes: Sizes, x: Tensor) -> None:
         raise ValueError(f"sizes is on {sizes.device}, but x is on {x.device}")
 
 
+def _listed(sizes: Tensor) -> list[int]:
+    """`tolist` refuses most subclasses, and a lazy zero."""
+    is_plain = type(sizes) is Tensor and (torch.compiler.is_compiling() or not sizes._is_zerotensor())
+    return sizes.tolist() if is_plain else [int(size) for size in sizes]
+
+
 def checked(sizes: Sizes, x: Tensor) -> Sizes:
     """The sizes that a route is given: a sound list, or a tensor on the device of `x`."""
     if isinstance(sizes, Tensor):
         if x.is_cpu or not sizes.is_cpu:
             return sizes
-        sizes = sizes.tolist()
+        sizes = _listed(sizes)
     if min(sizes, default=0) < 0:
         raise ValueError(f"sizes must not be negative, got {min(sizes)} for expert {sizes.index(min(sizes))}")
     if sum(sizes) > x.shape[0]:
@@ -48,6 +56,6 @@ def checked(sizes: Sizes, x: Tensor) -> Sizes:
 
 def row_ranges(sizes: Sizes, tokens: int) -> list[slice]:
     """Each expert's rows. Reading a tensor waits for its device."""
-    counts = sizes.tolist() if isinstance(sizes, Tensor) else sizes
+    counts = _listed(sizes) if isinstance(sizes, Tensor) else sizes
     ends = [min(end, tokens) for end in itertools.accumulate((max(count, 0) for count in counts), initial=0)]
     return [slice(*pair) for pair in itertools.pairwise(ends)]

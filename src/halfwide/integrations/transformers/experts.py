@@ -1,15 +1,15 @@
 """`experts_implementation="halfwide"`: a mixture of experts as two grouped products."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
-from torch.autograd.function import once_differentiable
 
 import halfwide as hw
 from halfwide.gemm.api import autocasting
-from halfwide.gemm.main_grad import adding_to, buffer_of, missing_buffer
+from halfwide.gemm.into_main_grad import IntoMainGrad, ReverseOnly, note_use
 from halfwide.gemm.modules import Model
 from halfwide.gemm.problem import HALF_TYPES
 from halfwide.integrations.hosts import TRANSFORMERS
@@ -20,11 +20,13 @@ NAME = "halfwide"
 _FUSED = "_halfwide_fuse_wgrad_accumulation"  # set on each layer of experts
 
 
-class _Gather(torch.autograd.Function):
+class _Gather(ReverseOnly):
     """Rows of `source`, each taken `copies` times. `places` lists where they went, row after row.
 
     Knowing that, backward is a gather too. Autograd's own would add with atomics, in a different order each run.
     """
+
+    op = "experts"
 
     @staticmethod
     def forward(ctx: Any, source: Tensor, index: Tensor, places: Tensor, copies: int) -> Tensor:
@@ -40,39 +42,28 @@ class _Gather(torch.autograd.Function):
         return grad, None, None, None
 
 
-class _IntoMainGrad(torch.autograd.Function):
-    """Passes on the product of a detached weight. Backward adds that weight's gradient to its `main_grad`."""
+def _gather(source: Tensor, index: Tensor, places: Tensor, copies: int) -> Tensor:
+    if not (torch.is_grad_enabled() and source.requires_grad):
+        return source.index_select(0, index)
+    rows: Tensor = _Gather.apply(source, index, places, copies)
+    return rows
 
-    @staticmethod
-    def forward(ctx: Any, product: Tensor, weight: Tensor, rows: Tensor, sizes: Tensor, transposed: bool) -> Tensor:
-        ctx.save_for_backward(rows, sizes)
-        ctx.mark_dirty(product)  # otherwise it comes back as a view, which a gate could not change in place
-        ctx.weight, ctx.transposed = weight, transposed  # a saved tensor may come back without its attributes
-        return product
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, sizes), weight = ctx.saved_tensors, ctx.weight
-        buffer = buffer_of(weight)
-        if buffer is None:
-            raise missing_buffer("fuse_wgrad_accumulation", "weight")
-        grad, rows = grad.contiguous(), rows.to(grad.dtype)  # as autocast did
-        left, right = (rows, grad) if ctx.transposed else (grad, rows)
-        accumulate = not getattr(weight, "overwrite_main_grad", False)
-        try:
-            with adding_to([weight], large=True) as (dummy,):
-                hw.grouped_wgrad(left, right, sizes, out=buffer, accumulate=accumulate)
-        except (TypeError, ValueError) as error:
-            error.add_note("`out` here is the main_grad of the experts' weight")
-            raise
-        return grad, dummy, None, None, None
+def _write_wgrad(transposed: bool, grad: Tensor, out: Tensor, accumulate: bool, rows: Tensor, sizes: Tensor) -> None:
+    grad, rows = grad.contiguous(), rows.to(grad.dtype)  # as autocast did
+    left, right = (rows, grad) if transposed else (grad, rows)
+    try:
+        hw.grouped_wgrad(left, right, sizes, out=out, accumulate=accumulate)
+    except (TypeError, ValueError) as error:
+        error.add_note("`out` here is the main_grad of the experts' weight")
+        raise
 
 
 @_disable_dynamo  # a compiled graph can't fetch a buffer during its backward pass
 def _project_into_main_grad(rows: Tensor, weight: Tensor, sizes: Tensor, bias: Tensor | None, transposed: bool) -> Any:
+    note_use(weight)
     product = hw.grouped_mm(rows, weight.detach(), sizes, bias, transposed=transposed)
-    return _IntoMainGrad.apply(product, weight, rows.detach(), sizes, transposed)
+    return IntoMainGrad.apply(product, weight, functools.partial(_write_wgrad, transposed), rows.detach(), sizes)
 
 
 def _first_projection(experts: Any) -> str:
@@ -81,9 +72,12 @@ def _first_projection(experts: Any) -> str:
 
 def _project(experts: Any, name: str, rows: Tensor, sizes: Tensor) -> Tensor:
     weight, bias = getattr(experts, name), getattr(experts, f"{name}_bias") if experts.has_bias else None
-    if getattr(experts, _FUSED, False) and weight.requires_grad and torch.is_grad_enabled():
-        product: Tensor = _project_into_main_grad(rows, weight, sizes, bias, experts.is_transposed)
-        return product
+    if getattr(experts, _FUSED, False) and weight.requires_grad:
+        if torch.is_grad_enabled():
+            product: Tensor = _project_into_main_grad(rows, weight, sizes, bias, experts.is_transposed)
+            return product
+        if not torch.compiler.is_compiling():
+            note_use(weight)
     return hw.grouped_mm(rows, weight, sizes, bias, transposed=experts.is_transposed)
 
 
@@ -99,18 +93,18 @@ def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, to
     count, (tokens, top_k), device = weight.shape[0], top_k_index.shape, hidden_states.device
 
     # Another rank's experts sort last, past the last group, where a grouped product is zero in both directions.
-    elsewhere = (top_k_index < 0) | (top_k_index >= count)
+    elsewhere = top_k_index.clamp(0, count - 1) != top_k_index
     ids, order = top_k_index.masked_fill(elsewhere, count).flatten().int().sort(stable=True)
     sizes = torch.searchsorted(ids, torch.arange(count + 1, dtype=ids.dtype, device=device)).diff()
-    places = torch.empty_like(order).scatter_(0, order, torch.arange(tokens * top_k, device=device))
+    places = order.scatter(0, order, torch.arange(tokens * top_k, device=device))  # a checkpoint may keep `order`
 
-    rows = _project(experts, first, _Gather.apply(hidden_states, order // top_k, places, top_k), sizes)
+    rows = _project(experts, first, _gather(hidden_states, order // top_k, places, top_k), sizes)
     rows = experts._apply_gate(rows) if first == "gate_up_proj" else experts.act_fn(rows)
     rows = _project(experts, "down_proj", rows, sizes)
     if getattr(experts, "has_post_expert_norm", False):
         rows = experts._apply_post_expert_norm(rows, ids.clamp(max=count - 1).long())
 
-    by_token: Tensor = _Gather.apply(rows, places, order, 1).unflatten(0, (tokens, top_k))
+    by_token = _gather(rows, places, order, 1).unflatten(0, (tokens, top_k))
     return (by_token * top_k_weights.masked_fill(elsewhere, 0).unsqueeze(-1)).sum(1).to(hidden_states.dtype)
 
 
@@ -119,13 +113,33 @@ def register_experts() -> None:
     add_experts_implementation(NAME, experts_forward)
 
 
+class _Registered:
+    """Kept on each layer, so that a process that unpickles the model knows the implementation's name."""
+
+    def __init__(self) -> None:
+        register_experts()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Registered, ()
+
+
+def _check_still_fused(experts: Any, args: Any) -> None:
+    """A forward pre-hook. Any other implementation would leave `main_grad` without its gradient."""
+    if getattr(experts, _FUSED) and torch.is_grad_enabled() and experts.config._experts_implementation != NAME:
+        raise RuntimeError(
+            "these experts have fuse_wgrad_accumulation, but their config now names "
+            f"{experts.config._experts_implementation!r}, perhaps through another model that shares it; "
+            "call use_experts again, and to leave halfwide first do so with fuse_wgrad_accumulation=False"
+        )
+
+
 def use_experts(model: Model, *, fuse_wgrad_accumulation: bool = False) -> Model:
     """Run a model's experts through halfwide, in place. The choice is not saved: call it again after loading.
 
     fuse_wgrad_accumulation: add each weight's gradient straight to its `main_grad`, and not to `.grad`.
     """
     choose = method_of(model, "set_experts_implementation")
-    register_experts()
+    registered = _Registered()
     layers: list[Any] = [layer for layer in model.modules() if {"is_transposed", "has_bias"} <= vars(layer).keys()]
     if not layers:
         raise ValueError(f"{type(model).__name__} has no experts that take an experts_implementation")
@@ -144,4 +158,7 @@ def use_experts(model: Model, *, fuse_wgrad_accumulation: bool = False) -> Model
         )
     for layer in layers:
         setattr(layer, _FUSED, fuse_wgrad_accumulation)
+        layer._halfwide_registered = registered
+        if fuse_wgrad_accumulation and _check_still_fused not in layer._forward_pre_hooks.values():
+            layer.register_forward_pre_hook(_check_still_fused)
     return model
