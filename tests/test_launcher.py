@@ -11,9 +11,11 @@ pytest.importorskip("triton")
 from triton import knobs
 
 import halfwide as hw
+from halfwide import hardware
 from halfwide.dispatch import buffers, descriptors, plans
 from halfwide.dispatch.launcher import make_launcher
 from halfwide.gemm.kernels import hopper, portable
+from halfwide.kernels import probe
 from tests.support.checks import rand
 from tests.support.stand_in import stand_in_gpu
 
@@ -169,3 +171,23 @@ def test_a_plan_keeps_no_tensor_alive():
     del x
     assert calls[0].config.kernel == "hopper"
     assert alive() is None
+
+
+@pytest.mark.parametrize(("given", "fuses"), [({}, True), ({"enable_fp_fusion": False}, False)])
+def test_fp_fusion_never_follows_tritons_default(given, fuses, monkeypatch):
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", str(int(not fuses)))
+    compiled = []
+    monkeypatch.setattr(knobs.compilation, "listener", lambda metadata, **rest: compiled.append(metadata))
+    with stand_in_gpu("sm_80") as gpu:
+        make_launcher(probe._store_one, torch.device("cpu"), {}, given | {"num_warps": 1})(1, torch.zeros(1))
+    assert len(gpu.launches) == 1
+    assert [metadata["enable_fp_fusion"] for metadata in compiled] == [fuses]
+
+
+def test_the_probe_does_not_leave_fp_fusion_to_tritons_default(monkeypatch):
+    """Triton 3.9 warns of that, and with warnings as errors a failed probe would refuse every kernel."""
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "1")
+    compiled = []
+    monkeypatch.setattr(knobs.compilation, "listener", lambda metadata, **rest: compiled.append(metadata))
+    probe.compile_for(hardware.from_target("sm_80"))
+    assert [metadata["enable_fp_fusion"] for metadata in compiled] == [False]

@@ -83,6 +83,28 @@ class Doubled(transforms.ReverseOnly):
         return 2 * grad
 
 
+class Scaled(transforms.ReverseOnly):
+    @staticmethod
+    def forward(ctx, x, factor):
+        return torch.ops.halfwide.copy(x) * factor
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
+
+
+def test_a_strict_export_does_not_drop_a_functions_gradient():
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return x + Scaled.apply(x, 2)
+
+    x = torch.ones(3, requires_grad=True)
+    result = torch.export.export(Layer(), (x,), strict=True).module()(x)
+    assert result.tolist() == [3, 3, 3]
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        result.sum().backward()
+
+
 def test_a_function_with_only_a_backward_refuses_the_rest():
     x = torch.ones(3, requires_grad=True)
     with pytest.raises(NotImplementedError, match="doubling has no forward-mode derivative"):

@@ -136,3 +136,9 @@ def test_a_card_with_only_48_kib_gets_a_tile_that_fits(monkeypatch):
     with stand_in_gpu("sm_87"), runs_on("triton") as calls:
         cases.run(case := Case(300, 512, 256), cases.make(case, "cpu"))
     assert calls[0].config == tiles.SAFE_TILE
+
+
+def test_hoppers_kernel_compiles_with_a_masking_bias():
+    (launch,) = compile_case(Case(256, 4096, 256, bias=torch.bfloat16, softcap=30.0), "sm_90")
+    assert "cp.async.bulk" in launch.assembly
+    assert re.search(r"0xFF80|0fFF800000", launch.assembly)  # -inf, in BF16 or FP32

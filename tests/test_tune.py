@@ -118,3 +118,20 @@ def test_a_table_that_cannot_be_read_is_never_overwritten(text, tmp_path):
     (tmp_path / "table.json").write_text(text)
     assert "left as it is" in run("tune", "--trace", SAMPLE, "--save", tmp_path / "table.json", status=2).stderr
     assert (tmp_path / "table.json").read_text() == text
+
+
+@pytest.mark.parametrize("rows", [2**40, 2**62])
+def test_a_shape_too_large_for_memory_is_skipped(rows, tmp_path, monkeypatch):
+    pretend(monkeypatch, lambda candidate: 1.0)
+    trace = json.loads(SAMPLE.read_text())
+    for name in ("a", "out"):
+        trace["calls"][0]["problem"][name]["rows"] = rows
+    (tmp_path / "huge.json").write_text(json.dumps(trace))
+    result = run("tune", "--trace", tmp_path / "huge.json")
+    assert f"Skipped {rows}x24x32" in result.stderr
+    assert "of 1 problems; 1 did not fit in memory" in result.stdout
+
+
+def test_a_shape_that_the_host_fails_to_allocate_is_skipped(monkeypatch):
+    monkeypatch.setattr(search, "_random", lambda *args: torch.empty(2**60, dtype=torch.uint8))
+    assert len(run_json("tune", "--trace", SAMPLE)["skipped"]) == 2

@@ -1,9 +1,12 @@
+import threading
+
 import pytest
 import torch
 
 import halfwide as hw
 from halfwide.cli.gemm import cases
 from halfwide.cli.gemm.cases import Case
+from halfwide.cli.judging import relative_error
 from halfwide.gemm import widen
 from tests.support.checks import TorchCalls, check_case, rand, runs_on
 from tests.support.vendor import stand_in_vendor
@@ -61,25 +64,53 @@ def test_a_heads_weight_is_never_cast_whole(target, limit):
     assert seen.largest_fp32_bytes() <= 128 * MIB  # nor is its gradient
 
 
-def test_lowered_precision_is_overridden_and_restored(device, monkeypatch):
-    backend = torch.backends.cuda.matmul if device == "cuda" else torch.backends.mkldnn.matmul
-    stock_addmm, during = torch.addmm, []
+@pytest.fixture
+def precision():
+    """Sets torch's matmul precision for one test."""
+    yield torch.set_float32_matmul_precision
+    torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [Case(256, 256, 4200, torch.float16), Case(1, 1030, 300, out="columns", beta=0.5), Case(3, 8, 0, out="rows")],
+    ids=str,
+)
+def test_lowered_precision_costs_no_accuracy(case, device, precision):
+    precision("medium")
+    with hw.options(route="widen"), torch.autocast(device, torch.bfloat16):
+        check_case(case, device, "widen")
+    assert torch.get_float32_matmul_precision() == "medium"
+
+
+def test_lowered_precision_holds_precise_when_every_product_is_positive(device, precision):
+    x, weight = (rand(rows, 4096, dtype=torch.float16, device=device).abs() for rows in (70, 200))
+    precision("medium")
+    with hw.options(route="widen"), runs_on("widen"):
+        result = hw.linear(x, weight, precise=True)
+    assert relative_error(result, x.double() @ weight.double().T) <= cases.FP32_ACCURACY
+
+
+@pytest.mark.parametrize(("before", "during"), [("medium", "highest"), ("high", "medium"), ("highest", "high")])
+def test_another_threads_precision_stays(before, during, device, precision, monkeypatch):
+    stock_addmm, seen = torch.addmm, []
+
+    def meddle():
+        seen.append(torch.get_float32_matmul_precision())
+        precision(during)
 
     def addmm(*args, **kwargs):
-        during.append(backend.fp32_precision)
-        return stock_addmm(*args, **kwargs)
+        result = stock_addmm(*args, **kwargs)
+        other = threading.Thread(target=meddle)
+        other.start()
+        other.join()
+        return result
 
     monkeypatch.setattr(torch, "addmm", addmm)
-    torch.set_float32_matmul_precision("medium")
-    try:
-        before = backend.fp32_precision
-        with hw.options(route="widen"), torch.autocast(device, torch.bfloat16):
-            check_case(Case(256, 256, 4096, torch.float16), device, "widen")
-        assert during == ["ieee"]
-        assert backend.fp32_precision == before != "ieee"
-        assert torch.get_float32_matmul_precision() == "medium"
-    finally:
-        torch.set_float32_matmul_precision("highest")
+    precision(before)
+    with hw.options(route="widen"):
+        check_case(Case(64, 64, 8200, torch.float16), device, "widen")
+    assert (seen[0], torch.get_float32_matmul_precision()) == (before, during)
 
 
 def fail_to_allocate(monkeypatch, after):

@@ -1,7 +1,6 @@
 """`halfwide demo`: one head through halfwide and through the usual ways."""
 
 import functools
-import pickle
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -53,18 +52,33 @@ def _model_head(name: str, device: torch.device) -> tuple[Tensor, Tensor]:
     return seen[0][0], head.weight.detach()
 
 
+def _saved_matrix(path: Path, name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor) or value.layout is not torch.strided or value.is_meta or value.is_nested:
+        raise ValueError(f"{path} is malformed: its {name} must be a dense tensor with values")
+    if value.dim() != 2 or not value.numel():
+        raise ValueError(f"{path} is malformed: its {name} must be a matrix with values, got {tuple(value.shape)}")
+    if value.dtype not in HALF_TYPES:
+        raise ValueError(f"{path} is malformed: its {name} must be float16 or bfloat16, got {value.dtype}")
+    if not value.isfinite().all():
+        raise ValueError(f"{path} is malformed: its {name} holds an infinity or NaN")
+    return value.detach()
+
+
 def _saved_head(path: Path) -> tuple[Tensor, Tensor]:
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError) as error:
-        raise ValueError(f"{path} is not a file that `halfwide demo --save` wrote") from error
+    with path.open("rb") as file:
+        try:
+            saved = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # unpickling damaged bytes can raise anything
+            raise ValueError(f"{path} is not a file that `halfwide demo --save` wrote") from error
     if not isinstance(saved, dict) or not {"version", "hidden", "weight"} <= saved.keys():
         raise ValueError(f"{path} is not a file that `halfwide demo --save` wrote")
-    if saved["version"] != SAVED_HEAD_VERSION:
-        raise ValueError(f"{path} has format version {saved['version']}; this halfwide reads {SAVED_HEAD_VERSION}")
-    if saved["weight"].dtype not in HALF_TYPES:
-        raise ValueError(f"{path} holds a {saved['weight'].dtype} head, not a 16-bit one")
-    return saved["hidden"], saved["weight"]
+    if not isinstance(saved["version"], int) or saved["version"] != SAVED_HEAD_VERSION:
+        raise ValueError(f"{path} has format version {saved['version']!r}; this halfwide reads {SAVED_HEAD_VERSION}")
+    hidden, weight = (_saved_matrix(path, name, saved[name]) for name in ("hidden", "weight"))
+    if (hidden.shape[1], hidden.dtype) != (weight.shape[1], weight.dtype):
+        found = " and ".join(f"{tuple(tensor.shape)} {tensor.dtype}" for tensor in (hidden, weight))
+        raise ValueError(f"{path} is malformed: its hidden and weight must agree in features and dtype, got {found}")
+    return hidden, weight
 
 
 def compare(hidden: Tensor, weight: Tensor) -> list[dict[str, Any]]:

@@ -56,13 +56,20 @@ def mebibytes(count: int | None) -> str:
     return "" if count is None else f"{count / 2**20:.1f} MiB"
 
 
+def _is_out_of_memory(error: Exception) -> bool:
+    """The host's allocator raises a plain `RuntimeError`."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)
+
+
 @contextlib.contextmanager
 def unless_out_of_memory(what: str, skipped: list[str]) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
+    except (RuntimeError, MemoryError) as error:
+        if not _is_out_of_memory(error):
+            raise
         skipped.append(what)
-        messages.print(f"Skipped {what}: not enough device memory")
+        messages.print(f"Skipped {what}: not enough device memory", soft_wrap=True)
 
 
 @contextlib.contextmanager
@@ -72,6 +79,11 @@ def plain_errors() -> Iterator[None]:
         yield
     except (ValueError, TypeError, OSError, hw.RouteError) as error:
         messages.print(f"error: {error}", soft_wrap=True)
+        raise typer.Exit(2) from error
+    except (RuntimeError, MemoryError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        messages.print("error: the input is too large for this device's memory; use a smaller one")
         raise typer.Exit(2) from error
 
 

@@ -94,12 +94,13 @@ def tune(
             raise ValueError("the trace holds no product to tune")
         path = _destination(save, card)
 
-    rows, skipped = [], []
+    rows: list[dict[str, Any]] = []
+    skipped: list[str] = []
     for key, problem in output.progress(work, "Tuning"):
-        try:
+        finding = None
+        with output.unless_out_of_memory(key, skipped):
             finding = search.search(problem)
-        except torch.OutOfMemoryError:
-            skipped.append(key)
+        if finding is None:
             continue
         entry = _entry(finding)
         with output.plain_errors():  # saved one by one, so that an interrupted run keeps what it found

@@ -65,6 +65,7 @@ def make_launcher(
     from triton import knobs
     from triton.runtime import driver
 
+    options = {"enable_fp_fusion": True, **options}  # Triton's own default changes in 3.10, and bits with it
     trailing = tuple(fixed[name] for name in kernel.arg_names if name in fixed)
     index = device.index if device.type == "cuda" else None
     minds_sizes, hooks = _ROCM or index is None, knobs.runtime

@@ -15,6 +15,7 @@ from halfwide.dispatch.trace import Call
 
 _library = torch.library.Library("halfwide", "DEF")
 _explainers: dict[Any, Callable[..., Call]] = {}
+_formulas: dict[str, Callable[..., Any]] = {}
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _compiling = torch.compiler.is_compiling
@@ -29,9 +30,7 @@ def _tensors_in(args: Sequence[Any]) -> list[Tensor]:
     return [value for value in values if isinstance(value, Tensor)]
 
 
-def _autograd_kernel(
-    operator: Any, run: Callable[..., Any], differentiable: Callable[..., Any] | None
-) -> Callable[..., Any]:
+def _autograd_kernel(operator: Any, run: Callable[..., Any]) -> Callable[..., Any]:
     """What the dispatcher calls first. Without one, torch takes every derivative of the operator for zero."""
     name = operator._opname
 
@@ -49,8 +48,8 @@ def _autograd_kernel(
         records = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         if not (records or transforms.has_tangent(tensors)):
             return compute(keys, args)
-        if differentiable is not None and not transforms.in_func_transform():
-            return differentiable(*args)
+        if name in _formulas and not transforms.in_func_transform():
+            return _formulas[name](*args)
         transforms.check_no_tangent(name, tensors)
         if not operator._schema.returns:
             check_no_gradient(name, tensors)
@@ -59,17 +58,37 @@ def _autograd_kernel(
     return kernel
 
 
+def _with_clear_errors(operator: Any) -> Callable[..., Any]:
+    """The operator, with our words for the tensors that the dispatcher can't make plain."""
+    name, arguments = operator._opname, operator._schema.arguments
+    written = {index: argument.name for index, argument in enumerate(arguments) if argument.is_write}
+
+    def call(*args: Any) -> Any:
+        if _compiling():
+            return operator(*args)
+        for index, argument in written.items():
+            if any(tensor.is_neg() or tensor._is_zerotensor() for tensor in _tensors_in([args[index]])):
+                raise TypeError(f"halfwide's {name} can't write to {argument}, a lazily negated or zero view; clone it")
+        try:
+            return operator(*args)
+        except (RuntimeError, TypeError, AssertionError) as error:
+            kinds = {type(tensor).__name__ for tensor in _tensors_in(args) if type(tensor) not in _PLAIN}
+            if not (kinds and f"halfwide.{name}" in str(error)):
+                raise
+            raise TypeError(
+                f"halfwide's {name} can't take a tensor of type {' or '.join(sorted(kinds))}; "
+                "pass a plain tensor, such as to_local(), full_tensor() or dequantize() gives"
+            ) from error
+
+    return call
+
+
 def define(
-    schema: str,
-    run: Callable[..., Any],
-    fake: Callable[..., Any],
-    explain: Callable[..., Call] | None = None,
-    differentiable: Callable[..., Any] | None = None,
+    schema: str, run: Callable[..., Any], fake: Callable[..., Any], explain: Callable[..., Call] | None = None
 ) -> Callable[..., Any]:
     """Define an operator. `Library.define` costs a third of `custom_op` on each call.
 
-    `differentiable` takes the place of `run` when a derivative of the operator itself is wanted, as in an exported
-    program, and applies an `autograd.Function`. Without it, taking that derivative raises.
+    Taking a derivative of the operator itself raises, unless `differentiate_with` gives it a formula.
     """
 
     def body(*args: Any) -> Any:
@@ -80,14 +99,22 @@ def define(
         return run(*args)
 
     name = _library.define(schema)
-    operator: Callable[..., Any] = getattr(torch.ops.halfwide, name).default
+    operator = getattr(torch.ops.halfwide, name).default
     _library.impl(name, body, "CompositeExplicitAutograd")
-    _library.impl(name, _autograd_kernel(operator, run, differentiable), "Autograd", with_keyset=True)
-    torch.library.register_fake(f"halfwide::{name}", fake, lib=_library)
-    torch.library.register_vmap(f"halfwide::{name}", functools.partial(transforms.map_in_turn, operator), lib=_library)
+    _library.impl(name, _autograd_kernel(operator, run), "Autograd", with_keyset=True)
+    torch.library.register_fake(operator, fake, lib=_library)
+    if operator._schema.is_mutable:
+        torch.library.register_vmap(operator, functools.partial(transforms.refuse_vmap, name), lib=_library)
+    else:
+        torch.library.register_vmap(operator, functools.partial(transforms.map_in_turn, name, operator), lib=_library)
     if explain:
         _explainers[operator] = explain
-    return operator
+    return _with_clear_errors(operator)
+
+
+def differentiate_with(name: str, formula: Callable[..., Any]) -> None:
+    """`formula` takes the operator's arguments, and applies an `autograd.Function`. An exported program then trains."""
+    _formulas[name] = formula
 
 
 def unobserved(*tensors: Tensor | None) -> bool:

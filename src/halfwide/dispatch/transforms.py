@@ -4,6 +4,7 @@ An op meets autograd in two places. Its `autograd.Function` is applied when an a
 operator is called with no Function around it in forward mode, under `vmap`, and from an exported program.
 """
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
@@ -18,6 +19,21 @@ in_func_transform = torch._C._are_functorch_transforms_active
 def in_forward_mode() -> bool:
     """Within `forward_ad.dual_level`, which `torch.func.jvp` enters too."""
     return forward_ad._current_level >= 0
+
+
+def in_functionalize() -> bool:
+    """Within `torch.func.functionalize`, which takes operators but no Function."""
+    stack = () if torch.compiler.is_compiling() else torch._C._functorch.get_interpreter_stack()
+    return any(layer.key() == torch._C._functorch.TransformType.Functionalize for layer in stack or ())
+
+
+def in_export() -> bool:
+    return torch.compiler._is_exporting_flag  # some versions of Dynamo always take `is_exporting()` for true
+
+
+def in_strict_export() -> bool:
+    """There a Function becomes its `forward` under `no_grad`, so that the exported program drops its gradient."""
+    return in_export() and torch.compiler.is_dynamo_compiling()
 
 
 def has_tangent(values: Iterable[object]) -> bool:
@@ -49,6 +65,18 @@ class ReverseOnly(torch.autograd.Function):
     """
 
     op: ClassVar[str] = "op"  # as errors name it
+
+    def __init_subclass__(cls) -> None:
+        forward = cls.forward
+
+        @functools.wraps(forward)
+        def exportable(ctx: Any, *args: Any) -> Any:
+            if not in_strict_export():
+                return forward(ctx, *args)
+            with torch.enable_grad():  # its operators then raise if the exported program runs backward
+                return forward(ctx, *args)
+
+        cls.forward = staticmethod(exportable)  # type: ignore[method-assign, assignment]
 
     @classmethod
     def apply(cls, *args: Any) -> Any:
@@ -85,10 +113,14 @@ def _sample(value: Any, dim: Any, index: int) -> Any:
     return value if dim is None else value.select(dim, index)
 
 
-def map_in_turn(operator: Any, info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Any, int]:
-    """An operator's rule for `vmap`: one call for each sample."""
-    if operator._schema.is_mutable or not info.batch_size:
-        cause = "over no samples" if not info.batch_size else "as it writes to an argument"
-        raise NotImplementedError(f"halfwide's {operator._opname} can't run under vmap, {cause}; call it in a loop")
-    results = [operator(*_sample(args, in_dims, index)) for index in range(info.batch_size)]
-    return tree_map(lambda *samples: torch.stack(samples), *results), 0
+def map_in_turn(op: str, function: Callable[..., Any], info: Any, dims: Any, *args: Any) -> tuple[Any, int]:
+    """A rule for `vmap`: one call for each sample."""
+    if not info.batch_size:
+        raise NotImplementedError(f"halfwide's {op} can't run under vmap over no samples; skip the call")
+    results = [function(*_sample(args, dims, index)) for index in range(info.batch_size)]
+    with torch._C._DisableAutocast():  # its `stack` refuses the other 16-bit type
+        return tree_map(lambda *samples: torch.stack(samples), *results), 0
+
+
+def refuse_vmap(op: str, *unused: Any) -> Any:
+    raise NotImplementedError(f"halfwide's {op} can't run under vmap, as it writes to an argument; call it in a loop")

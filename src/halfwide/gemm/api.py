@@ -11,7 +11,7 @@ from halfwide.dispatch.arguments import as_float, check_no_gradient, check_tenso
 from halfwide.dispatch.options import active
 from halfwide.gemm import ops
 from halfwide.gemm.autograd import product
-from halfwide.gemm.problem import HALF_TYPES, OUTPUT_TYPES, Request
+from halfwide.gemm.problem import OUTPUT_TYPES, Request
 
 Weight = TypeVar("Weight", bound=Tensor | Sequence[Tensor])
 
@@ -25,11 +25,14 @@ def autocasting(tensor: Tensor) -> bool:
 def autocast_dtype(x: Tensor, weight: Tensor) -> torch.dtype | None:
     """The type that autocast gives a product's operands, or None where it leaves them alone.
 
-    A 16-bit weight sets the type, so that it is never copied or rounded again.
+    A 16-bit weight sets the type, so that it is not copied or rounded again. But under BF16 autocast, FP16 may be too
+    narrow for the input and for its unscaled gradient. So there an FP16 weight sets it only for an FP16 input.
     """
     if not (autocasting(x) and x.dtype in OUTPUT_TYPES and weight.dtype in OUTPUT_TYPES):
         return None
-    return weight.dtype if weight.dtype in HALF_TYPES else torch.get_autocast_dtype(x.device.type)
+    if weight.dtype == torch.bfloat16 or weight.dtype == x.dtype == torch.float16:
+        return weight.dtype
+    return torch.get_autocast_dtype(x.device.type)
 
 
 def autocast(x: Tensor, weight: Weight) -> tuple[Tensor, Weight]:

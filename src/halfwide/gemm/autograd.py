@@ -1,11 +1,14 @@
-"""Gradients of a product. An FP32 gradient is narrowed to the operands' type, so backward runs on tensor cores too."""
+"""Derivatives of a product. An FP32 gradient is narrowed to the operands' type, so backward runs on tensor cores."""
 
+import functools
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from halfwide.dispatch import library
+from halfwide.dispatch import library, transforms
 from halfwide.gemm import ops
 from halfwide.gemm.problem import Request
 
@@ -13,11 +16,34 @@ _SLICE_ELEMENTS = 128 * 2**20 // 4
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None, request: Request) -> Tensor:
-    """The product, recorded for autograd only where a gradient is wanted: recording triples the host's time."""
+    """The product, recorded for autograd only where a derivative is wanted: recording triples the host's time."""
     if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)):
-        result: Tensor = _Product.apply(a, b, bias, request)
-        return result
+        return _recorded(a, b, bias, request)
+    if library.unobserved(a, b, bias):
+        return ops.run(a, b, bias, None, request)
+    if _is_transformed() and not transforms.in_functionalize():
+        # A wrapped tensor does not show whether a derivative is wanted.
+        return _recorded(a, b, bias, request)
     return ops.multiply(a, b, bias, None, request)
+
+
+def _is_transformed() -> bool:
+    """In forward mode, or within `torch.func`."""
+    return transforms.in_forward_mode() or transforms.in_func_transform()
+
+
+def _recorded(a: Tensor, b: Tensor, bias: Tensor | None, request: Request) -> Tensor:
+    if transforms.in_strict_export():
+        return ops.multiply(a, b, bias, None, request)
+    result: Tensor = (_TransformedProduct if _is_transformed() else _Product).apply(a, b, bias, request)
+    if request.softcap is None or transforms.in_export():  # an exported operator comes back here when it runs
+        return result
+    # Backward reads a capped result, so the caller gets a copy, which they may change in place.
+    copied: Tensor = _Copy.apply(result) if torch.compiler.is_compiling() and not _is_transformed() else result.clone()
+    return copied
+
+
+library.differentiate_with("mm", lambda a, b, bias, *fields: _recorded(a, b, bias, Request(*fields)))
 
 
 def lift_for_fp16(grad: Tensor, dim: int) -> Tensor:
@@ -55,48 +81,142 @@ _mm_rescaled = library.define(
 def _gradient_product(grad: Tensor, b: Tensor, request: Request) -> Tensor:
     if grad.dtype == b.dtype:
         return product(grad, b, None, request)
-    if torch.is_grad_enabled():  # a second derivative is wanted
+    if torch.is_grad_enabled() or _is_transformed():  # a second derivative may be wanted
         return _rescaled_product(grad, b, request)
     result: Tensor = _mm_rescaled(grad, b, *request)
     return result
+
+
+def _gradient_dtype(tensor: Tensor) -> torch.dtype:
+    """A leaf whose `grad_dtype` is another type gets the FP32 sums, and not sums that were rounded to its own type."""
+    if torch.compiler.is_compiling() or not tensor.is_leaf or tensor.grad_dtype in (tensor.dtype, None):  # type: ignore[attr-defined]
+        return tensor.dtype
+    return torch.float32
+
+
+def _masked(bias: Tensor | None, request: Request) -> Tensor | None:
+    """The columns that stay at -inf under the soft cap."""
+    return None if bias is None or request.softcap is None else bias == -math.inf
+
+
+def _save(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, request: Request, out: Tensor) -> None:
+    needs_a, needs_b, needs_bias = ctx.needs_input_grad[:3]
+    capped = None if request.softcap is None else out
+    ctx.save_for_backward(a if needs_b else None, b if needs_a else None, capped, _masked(bias, request))
+    ctx.request = request
+    ctx.dtype = a.dtype
+    ctx.grad_a_dtype = _gradient_dtype(a) if needs_a else None
+    ctx.grad_b_dtype = _gradient_dtype(b) if needs_b else None
+    ctx.grad_bias_dtype = _gradient_dtype(bias) if needs_bias and bias is not None else None
+
+
+def _through_cap(values: Tensor, capped: Tensor, masked: Tensor | None, softcap: float) -> Tensor:
+    """`values` times the soft cap's slope, which is zero in a masked column."""
+    tanh = capped / softcap
+    if masked is not None:
+        tanh.masked_fill_(masked, 0)
+    sloped: Tensor = torch.ops.aten.tanh_backward(values, tanh)
+    return sloped if masked is None else sloped.masked_fill_(masked, 0)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None, None]:
+    a, b, capped, masked = ctx.saved_tensors
+    asked: Request = ctx.request
+    if asked.softcap is not None:
+        grad = _through_cap(grad, capped, masked, asked.softcap)
+
+    grad_a = grad_b = grad_bias = None
+    if ctx.needs_input_grad[2]:
+        grad_bias = (grad.sum(0, dtype=torch.float32) * asked.scale).to(ctx.grad_bias_dtype)
+    if ctx.dtype == torch.bfloat16 or grad.numel() == 0:  # BF16 has FP32's range, so rounding is enough
+        grad = grad.to(ctx.dtype)
+
+    alpha = asked.alpha * asked.scale
+    if b is not None:
+        request = Request(
+            ctx.grad_a_dtype, not asked.transpose_b, asked.precise, asked.batch_invariant, asked.options, alpha
+        )
+        grad_a = _gradient_product(grad, b, request)
+    if a is not None:
+        # The weight's gradient sums over the batch, so there is no invariance to keep.
+        request = Request(ctx.grad_b_dtype, False, asked.precise, False, asked.options, alpha)
+        if asked.transpose_b:
+            grad_b = _gradient_product(grad.t(), a, request)
+        elif grad.dtype == a.dtype:
+            grad_b = product(a.t(), grad, None, request)
+        else:
+            grad_b = _gradient_product(grad.t(), a, request).t()
+    return grad_a, grad_b, grad_bias, None
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, request: Request) -> Tensor:
         out = ops.multiply(a, b, bias, None, request)
-        needs_a, needs_b = ctx.needs_input_grad[:2]
-        capped = None if request.softcap is None else out
-        ctx.save_for_backward(a if needs_b else None, b if needs_a else None, capped)
-        ctx.request, ctx.dtype, ctx.bias_dtype = request, a.dtype, None if bias is None else bias.dtype
+        _save(ctx, a, b, bias, request, out)
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None, None]:
-        a, b, capped = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _backward(ctx, grad)
+
+
+# An operator of its own: Inductor drops a `clone`, and then does not notice that a saved output was changed.
+_copy = library.define("copy(Tensor source) -> Tensor", lambda x: x.clone(), lambda x: torch.empty_like(x))
+
+
+class _Copy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: Tensor) -> Tensor:
+        copied: Tensor = _copy(source)
+        return copied
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+class _TransformedProduct(torch.autograd.Function):
+    """The same for forward mode and `torch.func`. This form costs the host more, and Dynamo does not trace a `jvp`."""
+
+    @staticmethod
+    def forward(a: Tensor, b: Tensor, bias: Tensor | None, request: Request) -> Tensor:
+        return ops.multiply(a, b, bias, None, request)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        a, b, bias, request = inputs
+        _save(ctx, a, b, bias, request, output)
+        ctx.save_for_forward(a, b, output, _masked(bias, request))
+        ctx.set_materialize_grads(False)  # a zero tangent of the weight would cost a whole product
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        return (None,) * 4 if grad is None else _backward(ctx, grad)
+
+    @staticmethod
+    def jvp(ctx: Any, a_dot: Tensor | None, b_dot: Tensor | None, bias_dot: Tensor | None, _: None) -> Tensor:
+        a, b, out, masked = ctx.saved_tensors
         asked: Request = ctx.request
-        if asked.softcap is not None:
-            grad = grad * (1 - (capped / asked.softcap).square())
+        linear = asked._replace(out_dtype=torch.float32, softcap=None)
+        # torch turns forward mode off here, which would make an outer `jvp` of this one zero.
+        with forward_ad._set_fwd_grad_enabled(True):
+            a, b, out = (forward_ad.unpack_dual(tensor).primal for tensor in (a, b, out))
+            tangent = torch.zeros_like(out, dtype=torch.float32)
+            if a_dot is not None:
+                tangent = tangent + product(a_dot.to(a.dtype), b, None, linear)
+            if b_dot is not None:
+                tangent = tangent + product(a, b_dot.to(b.dtype), None, linear)
+            if bias_dot is not None:
+                tangent = tangent + bias_dot.float() * asked.scale
+            if asked.softcap is not None:
+                tangent = _through_cap(tangent, out, masked, asked.softcap)
+            return tangent.to(asked.out_dtype)
 
-        grad_a = grad_b = grad_bias = None
-        if ctx.needs_input_grad[2]:
-            grad_bias = (grad.sum(0, dtype=torch.float32) * asked.scale).to(ctx.bias_dtype)
-        if ctx.dtype == torch.bfloat16 or grad.numel() == 0:  # BF16 has FP32's range, so rounding is enough
-            grad = grad.to(ctx.dtype)
-
-        alpha = asked.alpha * asked.scale
-        if b is not None:
-            request = Request(
-                ctx.dtype, not asked.transpose_b, asked.precise, asked.batch_invariant, asked.options, alpha
-            )
-            grad_a = _gradient_product(grad, b, request)
-        if a is not None:
-            # The weight's gradient sums over the batch, so there is no invariance to keep.
-            request = Request(ctx.dtype, False, asked.precise, False, asked.options, alpha)
-            if asked.transpose_b:
-                grad_b = _gradient_product(grad.t(), a, request)
-            elif grad.dtype == a.dtype:
-                grad_b = product(a.t(), grad, None, request)
-            else:
-                grad_b = _gradient_product(grad.t(), a, request).t()
-        return grad_a, grad_b, grad_bias, None
+    @staticmethod
+    def vmap(info: Any, dims: Any, a: Tensor, b: Tensor, bias: Tensor | None, request: Request) -> tuple[Tensor, int]:
+        a_dim, b_dim, bias_dim, _ = dims
+        if b_dim is None and bias_dim is None and a.dim() == 3:  # the samples are just more rows
+            rows = a.movedim(a_dim, 0)
+            return product(rows.flatten(0, 1), b, bias, request).unflatten(0, rows.shape[:2]), 0
+        return transforms.map_in_turn("mm", functools.partial(product, request=request), info, dims[:3], a, b, bias)

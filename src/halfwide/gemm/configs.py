@@ -15,6 +15,7 @@ from halfwide.gemm.tiles import HOPPER_TILES, SAFE_TILE, Config, portable, tiles
 PRECISE_CHUNK = 256
 SHORTEST_DEEP_CHUNK, LONGEST_DEEP_CHUNK = 1024, 2048
 MAX_PARTIAL_BYTES = 64 * 2**20
+MAX_SPLITS = 65535  # they lie along the grid's second axis
 MAX_CHUNKED_TILE = 128 * 192  # two accumulators of this size take 192 of a thread's 240 registers
 _BYTES_PER_NS = 2900
 _STORE_NS = 0.15  # per element of a tile
@@ -38,7 +39,8 @@ def chunk_length(problem: Problem) -> int:
 def _may_split(problem: Problem) -> bool:
     if not _is_deep(problem):
         return False
-    return 0 < ceil_div(problem.k, chunk_length(problem)) * problem.m * problem.n * 4 <= MAX_PARTIAL_BYTES
+    chunks = ceil_div(problem.k, chunk_length(problem))
+    return chunks <= MAX_SPLITS and 0 < chunks * problem.m * problem.n * 4 <= MAX_PARTIAL_BYTES
 
 
 def is_router(problem: Problem) -> bool:

@@ -1,5 +1,7 @@
 """The epilogue for routes that end in a vendor's GEMM, done in place."""
 
+import math
+
 from torch import Tensor
 
 from halfwide.gemm.problem import Request
@@ -11,8 +13,10 @@ def gain(request: Request) -> float:
 
 
 def finish(wide: Tensor, bias: Tensor | None, request: Request) -> None:
-    """Add the bias to an FP32 result that already carries `gain`, and apply the soft cap."""
+    """Add the bias to an FP32 result that already carries `gain`, and apply the soft cap. A bias of -inf masks."""
     if bias is not None:
         wide.add_(bias, alpha=gain(request))
     if request.softcap is not None:
         wide.tanh_().mul_(request.softcap)
+        if bias is not None:
+            wide.masked_fill_(bias == -math.inf, -math.inf)

@@ -10,6 +10,7 @@ from halfwide.dispatch.aliasing import check_no_alias
 from halfwide.dispatch.launcher import tensor_key
 from halfwide.dispatch.options import decode
 from halfwide.dispatch.trace import Call, open_traces, record
+from halfwide.gemm import vendor
 from halfwide.gemm.problem import Problem, Request, describe, validate
 from halfwide.gemm.routes import MM
 
@@ -34,6 +35,7 @@ def run(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: 
         request[:5],
         request.beta == 0,
         request.softcap is None,
+        vendor.switches(),
         a.is_cpu and (toolchain.interpreting(), toolchain.driver_arch()),
     )
     call, launch = plans.cache.get(key) or plans.remember(

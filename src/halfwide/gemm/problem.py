@@ -87,6 +87,7 @@ class Problem:
     batch_invariant: bool
     hardware: Hardware
     device: torch.device  # meta when the plan is only being explained
+    bias_aligned: bool = True  # its first element is on a 16-byte boundary
 
     @property
     def m(self) -> int:
@@ -157,6 +158,11 @@ def validate(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, requ
     return m, n
 
 
+def _is_aligned(tensor: Tensor) -> bool:
+    start = tensor.storage_offset() * tensor.itemsize if tensor.is_meta else tensor.data_ptr()
+    return start % 16 == 0
+
+
 def matrix_of(tensor: Tensor, transpose: bool = False) -> Matrix:
     (rows, columns), (row_stride, column_stride) = tensor.shape, tensor.stride()
     # The stride of a lone row means nothing. Give it a dense one, so that it compiles like a longer batch.
@@ -164,8 +170,7 @@ def matrix_of(tensor: Tensor, transpose: bool = False) -> Matrix:
         row_stride = columns * column_stride
     if transpose:
         rows, columns, row_stride, column_stride = columns, rows, column_stride, row_stride
-    start = tensor.storage_offset() * tensor.itemsize if tensor.is_meta else tensor.data_ptr()
-    return Matrix(rows, columns, row_stride, column_stride, tensor.dtype, start % 16 == 0)
+    return Matrix(rows, columns, row_stride, column_stride, tensor.dtype, _is_aligned(tensor))
 
 
 def rounded_rows(rows: int) -> int:
@@ -190,4 +195,5 @@ def describe(
         batch_invariant=request.batch_invariant,
         hardware=hardware,
         device=a.device,
+        bias_aligned=bias is None or _is_aligned(bias),
     )

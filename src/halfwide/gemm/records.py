@@ -62,6 +62,8 @@ def _matrix(fields: dict[str, Any], dtypes: tuple[torch.dtype, ...]) -> Matrix:
     for name, size in sizes.items():
         if type(size) is not int or size < 0:
             raise ValueError(f"{name} must be a whole number, got {size!r}")
+        if size >= 2**63:
+            raise ValueError(f"{name} must fit in 64 bits, got {size}")
     return Matrix(**sizes, dtype=_dtype(fields["dtype"], dtypes), aligned=_flag(fields, "aligned"))
 
 

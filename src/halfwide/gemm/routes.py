@@ -3,7 +3,7 @@
 import torch
 
 from halfwide.dispatch.routes import Op, Preference, Route
-from halfwide.gemm import blas, configs, records, widen
+from halfwide.gemm import blas, configs, records, vendor, widen
 from halfwide.gemm.launch import route
 from halfwide.gemm.problem import DECODE_ROWS, HEAD_COLUMNS, Problem
 
@@ -29,12 +29,8 @@ def _prefer_on_rdna2(problem: Problem) -> Preference:
     return Preference(("widen", "blas", "triton"), "on gfx103x a widened SGEMM beats the vendor's mixed-precision GEMM")
 
 
-def prefer(problem: Problem) -> Preference:
+def _prefer_on_gpu(problem: Problem) -> Preference:
     hardware = problem.hardware
-    if not hardware.is_gpu:
-        return Preference(("widen", "blas", "triton"), f"widen is the route for the {hardware.name}")
-    if hardware.family == "rdna2":
-        return _prefer_on_rdna2(problem)
     if problem.precise or problem.batch_invariant:
         return Preference(("triton", "widen", "blas"), "our kernels keep precise and batch_invariant on tensor cores")
     if hardware.family not in ("unknown", "turing") and problem.a.vectorized and problem.b.vectorized:
@@ -47,7 +43,19 @@ def prefer(problem: Problem) -> Preference:
             return Preference(_TRITON, "the vendor drops to a slow kernel when the output's rows are not aligned")
         if hardware.family == "hopper" and not blas.is_one_pass(problem):
             return Preference(_TRITON, "our kernel fuses the epilogue, which costs the vendor another pass")
+        if few_rows and hardware.family == "hopper" and problem.bias_dtype is not None:
+            return Preference(_TRITON, "at decode size K may be split, and our kernel still rounds only once")
     return Preference(_BLAS, "the vendor's GEMM is not known to be slower on this problem")
+
+
+def prefer(problem: Problem) -> Preference:
+    hardware = problem.hardware
+    if not hardware.is_gpu:
+        return Preference(("widen", "blas", "triton"), f"widen is the route for the {hardware.name}")
+    preference = _prefer_on_rdna2(problem) if hardware.family == "rdna2" else _prefer_on_gpu(problem)
+    if preference.order[0] == "blas" and vendor.refuse_switches(hardware, problem.a.dtype):
+        return Preference(("triton", "widen", "blas"), "as torch is set, the vendor's GEMM gives no FP32 sums")
+    return preference
 
 
 MM: Op[Problem] = Op(

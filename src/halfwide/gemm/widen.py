@@ -1,18 +1,16 @@
 """The `widen` route: widen both operands to FP32, which is exact, and run a true SGEMM."""
 
-import contextlib
 import itertools
-import threading
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from halfwide import hardware
 from halfwide.dispatch.plans import OutOfScratch
 from halfwide.gemm.epilogue import finish, gain
 from halfwide.gemm.problem import Launch, Matrix, Problem, Request
+from halfwide.gemm.vendor import with_valid_pitch
 
 BUFFER_ELEMENTS = 128 * 2**20 // 4
 CPU_PANEL_ELEMENTS = 4 * 2**20 // 4  # still in cache when the SGEMM reads it
@@ -20,6 +18,9 @@ CPU_PANEL_ELEMENTS = 4 * 2**20 // 4  # still in cache when the SGEMM reads it
 SUM_LENGTH = 4096
 # Past this K a buffer holds too few whole rows for a fast SGEMM. A head's input gradient has K = its vocabulary.
 LONG_K = 16384
+# TF32 holds every 16-bit number, but tensor cores truncate as they add. This many steps cost what `precise` allows.
+TF32_SUM_LENGTH = 128
+FP64_BLOCK = 1024  # rows and columns multiplied at a time in float64: 72 MiB in all
 
 
 @dataclass(frozen=True)
@@ -47,31 +48,15 @@ def configure(problem: Problem) -> Blocking:
     return Blocking(min(rows, BUFFER_ELEMENTS // columns) if staged else rows, columns, depth, staged)
 
 
-_precision_lock = threading.Lock()
-_precision_holds: dict[str, tuple[int, str]] = {}  # device type: (calls in progress, the user's setting)
+def _is_lowered(device: torch.device) -> bool:
+    """Whether torch is set to run this device's SGEMM in TF32 or BF16.
 
-
-@contextlib.contextmanager
-def _true_fp32(device_type: str) -> Iterator[None]:
-    """Turn TF32 and its like off. The setting is process-wide, so the last call to leave restores it."""
-    backend: Any = torch.backends.cuda.matmul if device_type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    with _precision_lock:
-        holders, setting = _precision_holds.get(device_type) or (0, backend.fp32_precision)
-        lowered = setting not in ("ieee", "none")
-        if lowered and not holders:
-            backend.fp32_precision = "ieee"
-        _precision_holds[device_type] = holders + 1, setting
-    try:
-        yield
-    finally:
-        with _precision_lock:
-            holders = _precision_holds.pop(device_type)[0] - 1
-            if holders:
-                _precision_holds[device_type] = holders, setting
-            elif lowered:
-                backend.fp32_precision = "none"  # a setting that was inherited stays inherited
-                if backend.fp32_precision != setting:
-                    backend.fp32_precision = setting
+    All threads share the setting, so it is read before each SGEMM, and never changed.
+    """
+    if device.type == "cuda":
+        lowered = torch.backends.cuda.matmul.fp32_precision not in ("ieee", "none")
+        return lowered and hardware.from_device(device).family not in ("rdna2", "turing")  # which have no TF32
+    return device.type == "cpu" and torch.backends.mkldnn.matmul.fp32_precision not in ("ieee", "none")  # type: ignore[attr-defined]
 
 
 def _buffer(rows: int, columns: int, like: Matrix | None, device: torch.device) -> Tensor:
@@ -81,10 +66,24 @@ def _buffer(rows: int, columns: int, like: Matrix | None, device: torch.device) 
     return torch.empty(rows, columns, dtype=torch.float32, device=device)
 
 
+def _add_in_fp64(wide: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -> None:
+    for rows, columns in itertools.product(_ranges(len(a), FP64_BLOCK), _ranges(b.shape[1], FP64_BLOCK)):
+        old = wide[rows, columns]
+        old.copy_(torch.addmm(old.double(), a[rows].double(), b[:, columns].double(), alpha=alpha, beta=beta))
+
+
 def _add_product(wide: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -> None:
-    parts = [(a, b)] if len(b) <= SUM_LENGTH else zip(a.split(SUM_LENGTH, 1), b.split(SUM_LENGTH, 0), strict=True)
-    for a_part, b_part in parts:
-        torch.addmm(wide, a_part, b_part, alpha=alpha, beta=beta, out=wide)  # with `out=`, autocast leaves it alone
+    """`wide = alpha * a @ b + beta * wide`, with FP32's accuracy whatever torch's matmul precision is."""
+    wide, depth, start = with_valid_pitch(wide), len(b), 0
+    while start < max(depth, 1):
+        lowered = _is_lowered(wide.device)
+        length = TF32_SUM_LENGTH if lowered and wide.is_cuda else SUM_LENGTH
+        a_part, b_part = (a, b) if depth <= length else (a[:, start : start + length], b[start : start + length])
+        if lowered and wide.is_cpu:  # BF16 would round FP16 operands
+            _add_in_fp64(wide, a_part, b_part, alpha, beta)
+        else:  # with `out=`, autocast leaves it alone
+            torch.addmm(wide, with_valid_pitch(a_part), with_valid_pitch(b_part), alpha=alpha, beta=beta, out=wide)
+        start += length
         beta = 1.0
 
 
@@ -116,22 +115,21 @@ def build(problem: Problem, blocking: Blocking) -> Launch:
 
         b = b.t() if problem.transpose_b else b
         alpha, beta = request.alpha * gain(request), request.beta * gain(request)
-        with _true_fp32(device.type):
-            for columns, rows in itertools.product(_ranges(n, width), _ranges(m, height)):
-                target = out[rows, columns]
-                wide = target if stage is None else _corner(stage, rows, columns)
-                if stage is not None and problem.accumulate:
-                    wide.copy_(target)
-                for steps in _ranges(k, depth):
-                    a_block, b_block = _corner(wide_a, rows, steps), _corner(wide_b, steps, columns)
-                    if rows.start == 0:
-                        b_block.copy_(b[steps, columns])
-                    if columns.start == 0 or not a_fits:
-                        a_block.copy_(a[rows, steps])
-                    _add_product(wide, a_block, b_block, alpha, 1.0 if steps.start else beta)
-                finish(wide, None if bias is None else bias[columns], request)
-                if stage is not None:
-                    target.copy_(wide)
+        for columns, rows in itertools.product(_ranges(n, width), _ranges(m, height)):
+            target = out[rows, columns]
+            wide = target if stage is None else _corner(stage, rows, columns)
+            if stage is not None and problem.accumulate:
+                wide.copy_(target)
+            for steps in _ranges(k, depth):
+                a_block, b_block = _corner(wide_a, rows, steps), _corner(wide_b, steps, columns)
+                if rows.start == 0:
+                    b_block.copy_(b[steps, columns])
+                if columns.start == 0 or not a_fits:
+                    a_block.copy_(a[rows, steps])
+                _add_product(wide, a_block, b_block, alpha, 1.0 if steps.start else beta)
+            finish(wide, None if bias is None else bias[columns], request)
+            if stage is not None:
+                target.copy_(wide)
         return out
 
     return launch

@@ -25,6 +25,13 @@ def as_softcap(softcap: float | None) -> float | None:
     return None if softcap is None else as_positive("softcap", softcap, ", or None")
 
 
+def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None, request: Request) -> Tensor:
+    result = project(hidden, weight, bias, request)
+    if bias is None or request.scale > 0:
+        return result
+    return result.masked_fill(bias == -math.inf, -math.inf)  # such a scale would turn the mask into NaN or +inf
+
+
 def logits(
     hidden: Tensor,
     weight: Tensor,
@@ -41,6 +48,7 @@ def logits(
     """Return `softcap * tanh(scale * (hidden @ weight.T + bias) / softcap)` in FP32, from 16-bit operands.
 
     hidden, weight: [..., features] and [vocabulary, features].
+    bias: [vocabulary]. A class whose bias is -inf stays at -inf, whatever the scale and the cap.
     group: a process group whose ranks each hold consecutive rows of weight and bias, and the same hidden states.
         Every rank gets the whole vocabulary's logits, and must take the same gradient of them.
     shard_sizes: each rank's number of rows. Giving it spares an exchange that waits for the device.
@@ -52,7 +60,7 @@ def logits(
     scale, softcap = as_float("scale", scale), as_softcap(softcap)
     request = Request(torch.float32, True, precise, batch_invariant, active.token, 1.0, 0.0, scale, softcap)
     if group is None and shard_sizes is None:
-        return project(hidden, weight, bias, request)
+        return _project(hidden, weight, bias, request)
     shard_sizes = sharding.as_shard_sizes(shard_sizes, group)
     shared = sharding.share(hidden, group, reduce_hidden_grad)
-    return sharding.gather(project(shared, weight, bias, request), group, shard_sizes)
+    return sharding.gather(_project(shared, weight, bias, request), group, shard_sizes)

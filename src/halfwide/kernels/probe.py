@@ -18,4 +18,4 @@ def compile_for(hardware: Hardware) -> None:
         target = GPUTarget("hip", hardware.arch, hardware.wave_size)
     else:
         target = GPUTarget("cuda", int(hardware.arch.removeprefix("sm_")), hardware.wave_size)
-    triton.compile(ASTSource(_store_one, {"pointer": "*fp32"}), target=target)
+    triton.compile(ASTSource(_store_one, {"pointer": "*fp32"}), target=target, options={"enable_fp_fusion": False})

@@ -109,9 +109,12 @@ def store_result(
     if beta is not None:
         result += beta * tl.load(out, inside).to(tl.float32)
     if bias is not None:
-        result += tl.load(bias + bias_offsets, columns_inside).to(tl.float32)
+        added = tl.load(bias + bias_offsets, columns_inside).to(tl.float32)
+        result += added
     if softcap is not None:
         result = softcap * tanh(result * (scale / softcap))
+        if bias is not None:  # a class that the bias masks stays masked
+            result = tl.where(added == float("-inf"), added, result)
     else:
         result *= scale
     tl.store(out, result.to(out.dtype.element_ty), inside)

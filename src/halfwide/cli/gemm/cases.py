@@ -13,6 +13,7 @@ from halfwide.gemm.problem import Problem, Request, describe
 from halfwide.hardware import Hardware
 
 FP32_ACCURACY = 1.8e-6  # relative L2: what an FP32 sum over 10,000 terms gives
+CHECKED_ROWS = 256
 
 Layout = Literal["rows", "columns", "padded", "shifted", "strided"]
 
@@ -70,6 +71,7 @@ CASES = (
     Case(70, 81, 90, a="padded", b="padded", out="padded"),
     Case(33, 48, 64, a="shifted", b="shifted", out="shifted"),
     Case(19, 23, 29, _FP16, a="strided", b="strided", out="strided"),
+    Case(1, 48, 72, a="columns", b="padded", out="columns", beta=1.0),  # a lone row has any stride
     # Epilogues.
     Case(48, 96, 64, bias=_BF16),
     Case(5, 96, 64, _FP16, bias=_FP32, alpha=-0.5),
@@ -106,6 +108,7 @@ GPU_CASES = (
     Case(2048, 4096, 1000, _FP16, _FP16, b="rows"),
     Case(4096, 2048, 3000, a="columns", b="rows", out="rows", beta=1.0),
     Case(3300, 320, 10240, _FP16, out="padded", beta=1.0),
+    Case(1, 2560, 4104, b="padded", out="columns", beta=1.0),
     Case(512, 320, 10240, batch_invariant=True),
     Case(1000, 1024, 131072, precise=True),
     Case(8, 270000, 4096),  # a weight over 2 GiB
@@ -155,8 +158,8 @@ def problem(case: Case, card: Hardware, device: torch.device) -> Problem:
 
 
 def spread_rows(rows: int, device: torch.device) -> Tensor:
-    """Up to 256 rows from the first to the last, where checking them all would take too long."""
-    return torch.linspace(0, rows - 1, min(rows, 256), dtype=torch.float64, device=device).round().long()
+    """Up to CHECKED_ROWS rows from the first to the last, where checking them all would take too long."""
+    return torch.linspace(0, rows - 1, min(rows, CHECKED_ROWS), dtype=torch.float64, device=device).round().long()
 
 
 def run(case: Case, operands: Operands) -> Tensor:

@@ -1,6 +1,7 @@
 """Finding the fastest right way to run one problem."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -41,6 +42,22 @@ def _random(matrix: Matrix, deviation: float, device: torch.device) -> Tensor:
     offset = 0 if matrix.aligned else 1
     storage = cases.randomise(torch.empty(offset + matrix.span, dtype=matrix.dtype, device=device), deviation)
     return storage.as_strided((matrix.rows, matrix.columns), (matrix.row_stride, matrix.column_stride), offset)
+
+
+def _memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**48
+
+
+def _check_fits(problem: Problem) -> None:
+    """Before allocating: Linux grants more than it has, and then kills the process that touches it."""
+    matrices = problem.a, problem.b, problem.out
+    operands = sum(max(matrix.span, matrix.rows * matrix.columns) * matrix.dtype.itemsize for matrix in matrices)
+    # The checked rows in float64: those of `a`, and four copies of the result's while they are compared.
+    reference = 8 * min(problem.m, cases.CHECKED_ROWS) * (problem.k + 4 * problem.n)
+    if operands + reference > _memory_bytes(problem.device):
+        raise torch.OutOfMemoryError(f"{problem} needs {operands + reference} bytes")
 
 
 class _Trial:
@@ -90,6 +107,7 @@ def _candidates(problem: Problem, default: Candidate) -> list[Candidate]:
 
 def search(problem: Problem) -> Finding:
     """Check every candidate, time those that are right, and time the best few again beside the rule's choice."""
+    _check_fits(problem)
     call, _ = choose(MM, problem, Options(), tuned=False)
     default, trial = Candidate(call.route, call.config), _Trial(problem)
     calls, rejected, default_bits = {}, {}, None

@@ -11,18 +11,23 @@ from torch import Tensor
 from halfwide.dispatch.buffers import make_allocator
 from halfwide.dispatch.launcher import ceil_div, make_launcher
 from halfwide.dispatch.toolchain import interpreting, probe_triton, refuse_triton
-from halfwide.gemm.configs import split_count
+from halfwide.gemm.configs import configure, split_count, tile_count
 from halfwide.gemm.launch import hopper, portable
 from halfwide.gemm.problem import Launch, Matrix, Problem, Request
 from halfwide.gemm.tiles import Config
 
 MAX_DIMENSION = 2**31 - 2**12  # sizes and loop counters are 32-bit, with room to round up to a tile
+MAX_AMD_THREADS = 2**32 - 1  # HIP counts a grid in threads, and in 32 bits
 SUM_BLOCK = 256  # small, so that a small result still spreads over the card
 
 
 def refuse(problem: Problem) -> str | None:
     if max(problem.m, problem.n, problem.k) > MAX_DIMENSION:
         return f"a dimension is over {MAX_DIMENSION}; split the call"
+    if problem.hardware.vendor == "amd":
+        config = configure(problem)
+        if tile_count(problem, config) * config.warps * problem.hardware.wave_size > MAX_AMD_THREADS:
+            return "the result has more tiles than one grid can hold; split the call"
     return refuse_triton(problem.hardware, problem.device)
 
 
