@@ -44,10 +44,6 @@ def test_in_any_place(kind, place, backend):
     given = arguments(backend.device)
     wanted = exact(**given)
     given[place] = KINDS[kind](given[place])
-    if (kind, place) == ("negated", "out"):
-        with pytest.raises(TypeError, match="can't write to out, a lazily negated"):
-            hw.mm(**given, beta=1.0)
-        return
     with runs_on(backend.route):
         hw.mm(**given, beta=1.0)
     assert relative_error(given["out"] + 0, wanted) < 1e-6

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_map_only
 
 from halfwide.dispatch import transforms
 from halfwide.dispatch.arguments import check_kind, check_no_gradient
@@ -58,17 +59,25 @@ def _autograd_kernel(operator: Any, run: Callable[..., Any]) -> Callable[..., An
     return kernel
 
 
-def _with_clear_errors(operator: Any) -> Callable[..., Any]:
-    """The operator, with our words for the tensors that the dispatcher can't make plain."""
-    name, arguments = operator._opname, operator._schema.arguments
-    written = {index: argument.name for index, argument in enumerate(arguments) if argument.is_write}
+def _write_through_copies(operator: Any, args: Sequence[Any], negated: list[Tensor]) -> Any:
+    """torch resolves a lazily negated argument that is written to only if the operator also returns it."""
+    copies = {id(tensor): tensor.resolve_neg() for tensor in negated}
+    result = operator(*tree_map_only(Tensor, lambda tensor: copies.get(id(tensor), tensor), args))
+    for tensor in negated:
+        tensor.copy_(copies[id(tensor)])
+    return result
+
+
+def _for_any_tensor(operator: Any) -> Callable[..., Any]:
+    """The operator, with a way or an error of ours for the tensors that the dispatcher can't make plain."""
+    name = operator._opname
+    written = [index for index, argument in enumerate(operator._schema.arguments) if argument.is_write]
 
     def call(*args: Any) -> Any:
         if _compiling():
             return operator(*args)
-        for index, argument in written.items():
-            if any(tensor.is_neg() or tensor._is_zerotensor() for tensor in _tensors_in([args[index]])):
-                raise TypeError(f"halfwide's {name} can't write to {argument}, a lazily negated or zero view; clone it")
+        if negated := [tensor for tensor in _tensors_in([args[index] for index in written]) if tensor.is_neg()]:
+            return _write_through_copies(operator, args, negated)
         try:
             return operator(*args)
         except (RuntimeError, TypeError, AssertionError) as error:
@@ -84,7 +93,11 @@ def _with_clear_errors(operator: Any) -> Callable[..., Any]:
 
 
 def define(
-    schema: str, run: Callable[..., Any], fake: Callable[..., Any], explain: Callable[..., Call] | None = None
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    explain: Callable[..., Call] | None = None,
+    tags: Sequence[torch.Tag] = (),
 ) -> Callable[..., Any]:
     """Define an operator. `Library.define` costs a third of `custom_op` on each call.
 
@@ -98,7 +111,7 @@ def define(
                 return run(*args)
         return run(*args)
 
-    name = _library.define(schema)
+    name = _library.define(schema, tags=tags)
     operator = getattr(torch.ops.halfwide, name).default
     _library.impl(name, body, "CompositeExplicitAutograd")
     _library.impl(name, _autograd_kernel(operator, run), "Autograd", with_keyset=True)
@@ -109,7 +122,7 @@ def define(
         torch.library.register_vmap(operator, functools.partial(transforms.map_in_turn, name, operator), lib=_library)
     if explain:
         _explainers[operator] = explain
-    return _with_clear_errors(operator)
+    return _for_any_tensor(operator)
 
 
 def differentiate_with(name: str, formula: Callable[..., Any]) -> None:

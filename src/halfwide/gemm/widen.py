@@ -72,7 +72,7 @@ def _add_in_fp64(wide: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) 
         old.copy_(torch.addmm(old.double(), a[rows].double(), b[:, columns].double(), alpha=alpha, beta=beta))
 
 
-def _add_product(wide: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -> None:
+def add_product(wide: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -> None:
     """`wide = alpha * a @ b + beta * wide`, with FP32's accuracy whatever torch's matmul precision is."""
     wide, depth, start = with_valid_pitch(wide), len(b), 0
     while start < max(depth, 1):
@@ -126,7 +126,7 @@ def build(problem: Problem, blocking: Blocking) -> Launch:
                     b_block.copy_(b[steps, columns])
                 if columns.start == 0 or not a_fits:
                     a_block.copy_(a[rows, steps])
-                _add_product(wide, a_block, b_block, alpha, 1.0 if steps.start else beta)
+                add_product(wide, a_block, b_block, alpha, 1.0 if steps.start else beta)
             finish(wide, None if bias is None else bias[columns], request)
             if stage is not None:
                 target.copy_(wide)
