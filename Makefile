@@ -24,6 +24,7 @@ MEGATRON ?= 0.21.0
 VLLM := 0.33.0
 TRL ?= 1.21.0
 TORCH := 2.13.0
+TRITON := 3.6.0
 
 # megatron-core needs Python 3.12. Where the environment's is older, its tests get a second environment.
 ifeq ($(shell $(or $(wildcard $(VENV_PYTHON)),$(PYTHON)) -c "import sys; print(sys.version_info >= (3, 12))"),True)
@@ -105,7 +106,7 @@ test-megatron: .venv/megatron-$(MEGATRON)/megatron $(MEGATRON_READY)
 	@command -v micromamba >/dev/null || { echo "This needs micromamba, or a .venv made with Python 3.12 or newer"; exit 1; }
 	rm -rf $(@D)
 	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge python=3.12 pytorch-cpu=$(TORCH) pip
-	$(MEGATRON_RUN) pip install --quiet --no-compile --editable . pytest hypothesis
+	$(MEGATRON_RUN) pip install --quiet --no-compile --editable . pytest hypothesis triton==$(TRITON)
 	touch $@
 
 # The plugin under the real vLLM's Python files, on the CPU. vLLM finds it by the entry point in the environment.
