@@ -1,9 +1,11 @@
 """`main_grad` gets each contribution once, however the backward pass is cut up, repeated or recomputed."""
 
+import copy
 import functools
 
 import pytest
 import torch
+from torch._dynamo import compiled_autograd
 from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -134,6 +136,36 @@ def test_split_passes_through_a_wrapper(wrap):
     batch = Batch(layer := make(fused=True))
     out = wrap(layer)(batch.x, SIZES)
     list(by_inputs(batch, out))
+    assert_step(batch, out)
+
+
+def test_split_passes_inside_a_compiled_function():
+    def step():
+        out = layer(batch.x, SIZES)
+        out.backward(batch.upstream, inputs=[batch.x], retain_graph=True)
+        out.backward(batch.upstream, inputs=[layer.weight, layer.bias])
+        return out
+
+    batch = Batch(layer := make(fused=True, stacked=True))
+    assert_step(batch, compiled(step)())
+
+
+def test_split_passes_under_compiled_autograd():
+    torch.compiler.reset()
+    batch = Batch(layer := make(fused=True, stacked=True, bias=False))
+    out = layer(batch.x, SIZES)
+    with compiled_autograd._enable(torch.compile(backend="eager")):
+        list(by_inputs(batch, out))
+    assert_step(batch, out)
+
+
+def test_a_copy_leaves_delayed_gradients_to_the_original():
+    batch = Batch(layer := make(delay_wgrad_compute=True))
+    out = batch.run(through=lambda x, sizes: layer(x * 1, sizes))
+    twin = copy.deepcopy(layer)
+    twin.backward_dw()
+    layer.backward_dw()
+    assert twin.weight0.grad is None
     assert_step(batch, out)
 
 

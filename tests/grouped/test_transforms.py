@@ -195,7 +195,7 @@ def test_a_subclass_or_lazy_view_as_any_input(expert_backend, expert_device, dis
     assert_exact(main_grad, wgrad_of(grad, x) * given["sizes"].any().item())
 
 
-@pytest.mark.parametrize("disguise", [AsyncCollectiveTensor])
+@pytest.mark.parametrize("disguise", [AsyncCollectiveTensor, negated])
 def test_a_subclass_or_lazy_view_as_an_output(expert_device, disguise):
     x, weight, _, grad = operands(expert_device).values()
     out, stacked = disguise(torch.ones_like(grad)), disguise(torch.ones_like(weight, dtype=torch.float32))

@@ -87,6 +87,12 @@ def test_parameters_say_how_they_are_reduced_and_divided(ep, etp, allreduce):
     assert not getattr(row.bias1, "tensor_model_parallel", False)
 
 
+def test_experts_beside_dense_weights_under_gtp_are_reduced_over_their_own_group():
+    config = make_config()
+    config.gtp_weight_remat_size = 2
+    assert build(config).weight0.allreduce is False
+
+
 def test_initialisation_follows_the_config():
     assert build(make_config()).weight0.eq(1).all()
     build(make_config(perform_initialization=False), init_method=pytest.fail)

@@ -4,12 +4,15 @@
 autograd drops whatever else a Function returns. It can't undo a side effect, so a Function that has one asks here.
 """
 
+import functools
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 NO_PASS = -1
 
@@ -19,6 +22,20 @@ _will_execute = torch._C._will_engine_execute_node
 
 # Each watched pass owns its callback, so a pass that fails drops out too.
 _watched: weakref.WeakValueDictionary[int, Callable[[], None]] = weakref.WeakValueDictionary()
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a backward with a side effect. Compiled, it would get one answer from `asked` for all passes.
+
+    Dynamo finds it under compiled autograd, and when a compiled function calls `backward()`.
+    """
+    disabled = _disable_dynamo(function)  # which imports the compiler when it is first called
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*args)
+
+    return call
 
 
 def _reaches(node: Any) -> bool | None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwide.dispatch import backward
+from halfwide.dispatch.backward import asked, in_function_forward, never_compiled
 from halfwide.dispatch.derivatives import first_order
 from halfwide.dispatch.transforms import ReverseOnly
 from halfwide.gemm import main_grad
@@ -21,7 +21,7 @@ Write = Callable[..., None]
 
 def note_use(weight: Tensor) -> None:
     """Call before each eager product. One without gradients may be a reentrant checkpoint's, and is then repeated."""
-    if torch.is_grad_enabled() or backward.in_function_forward():
+    if torch.is_grad_enabled() or in_function_forward():
         main_grad.check_outside_ddp(_SETTING, [weight])
         main_grad.begin_use([weight])
 
@@ -29,7 +29,7 @@ def note_use(weight: Tensor) -> None:
 @first_order(f"a layer with {_SETTING}")
 def _gradients(ctx: Any, grad: Tensor, weight: Tensor) -> tuple[Tensor, Tensor | None]:
     """Of the product and of the weight. The product's own backward pass takes the weight for a constant."""
-    if not backward.asked(ctx)[1]:
+    if not asked(ctx)[1]:
         return grad, None
     buffer = main_grad.buffer_of(weight)
     if buffer is None:
@@ -51,5 +51,6 @@ class IntoMainGrad(ReverseOnly):
         return product.detach()  # otherwise it comes back as a view, which can't be changed in place
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return *_gradients(ctx, grad, ctx.weight), *[None] * (len(ctx.needs_input_grad) - 2)

@@ -124,7 +124,7 @@ def writing(weights: Sequence[Any], buffers: Sequence[Tensor], origin: Origin | 
 
 def gradient_dtype(weight: Tensor) -> torch.dtype:
     """The type in which autograd keeps this tensor's gradient."""
-    return (weight.is_leaf and weight.grad_dtype) or weight.dtype  # type: ignore[attr-defined]
+    return (weight.is_leaf and weight.grad_dtype) or weight.dtype
 
 
 @functools.lru_cache(maxsize=32)

@@ -9,9 +9,8 @@ from torch import Tensor
 from halfwide.dispatch.arguments import check_no_gradient, check_tensor
 from halfwide.dispatch.options import active
 from halfwide.gemm.api import autocasting
-from halfwide.gemm.problem import HALF_TYPES
 from halfwide.grouped import ops
-from halfwide.grouped.autocast import autocast, stack
+from halfwide.grouped.autocast import autocast, is_mixed, stack
 from halfwide.grouped.autograd import product
 from halfwide.grouped.problem import Matrices, Operands, Request, stacked_shape
 from halfwide.grouped.sizes import Sizes, as_sizes
@@ -68,8 +67,8 @@ def grouped_mm(
     if bias is not None:
         _members("bias", bias)
         if not isinstance(bias, Tensor):
-            if autocasting(x) and len({member.dtype for member in bias}) > 1:
-                bias = [member.float() if member.dtype in HALF_TYPES else member for member in bias]
+            if autocasting(x) and is_mixed(bias):
+                bias = [member.float() for member in bias]
             stacked_shape("bias", bias, dimensions=1)
             bias = stack(bias)
     if out_dtype is not None and not isinstance(out_dtype, torch.dtype):

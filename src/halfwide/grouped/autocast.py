@@ -13,14 +13,18 @@ from halfwide.gemm.problem import OUTPUT_TYPES
 from halfwide.grouped.problem import Matrices
 
 
+def is_mixed(members: Sequence[Tensor]) -> bool:
+    """Whether they are of several types, all of which autocast casts."""
+    dtypes = [member.dtype for member in members]
+    return any(dtype != dtypes[0] for dtype in dtypes) and all(dtype in OUTPUT_TYPES for dtype in dtypes)
+
+
 def autocast(x: Tensor, weight: Matrices) -> tuple[Tensor, Matrices]:
     """As for `linear`. In a list of several types no weight can set the type, so all take that of autocast."""
     if not gemm.autocasting(x):
         return x, weight
-    if not isinstance(weight, Tensor):
-        dtypes = {member.dtype for member in weight}
-        if len(dtypes) > 1 and dtypes.issubset(OUTPUT_TYPES):
-            weight = [member.to(torch.get_autocast_dtype(x.device.type)) for member in weight]
+    if not isinstance(weight, Tensor) and is_mixed(weight):
+        weight = [member.to(torch.get_autocast_dtype(x.device.type)) for member in weight]
     return gemm.autocast(x, weight)
 
 

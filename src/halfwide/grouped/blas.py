@@ -10,6 +10,7 @@ from torch import Tensor
 from halfwide.dispatch.buffers import upload
 from halfwide.gemm import blas
 from halfwide.gemm import problem as gemm
+from halfwide.gemm.vendor import with_valid_pitch
 from halfwide.grouped.problem import Launch, Matrices, Problem
 from halfwide.grouped.sizes import Sizes, row_ranges
 
@@ -57,15 +58,21 @@ def _one_product(problem: Problem, matrix: gemm.Matrix) -> gemm.Problem:
 
 
 def _is_staged(problem: Problem) -> bool:
-    """The vendor may round a 16-bit result twice when it adds to it, or on unaligned rows. Those go through FP32."""
-    aligned = all(matrix.vectorized for matrix in (problem.x, problem.y, *problem.experts.layouts))
-    rounds_twice = problem.accumulate or problem.bias is not None or not aligned
-    return problem.hardware.is_gpu and rounds_twice and problem.written.dtype != torch.float32
+    """Whether each expert's result goes through a dense FP32 buffer."""
+    if not problem.hardware.is_gpu:
+        return False
+    if problem.written.dtype == torch.float32:  # an expert may have one row, and the vendor refuses some strided ones
+        return not problem.wgrad and problem.y.column_stride != 1
+    # The vendor may round twice unless all is aligned. An expert's share of a bias, or of a column, starts anywhere.
+    starts_anywhere = problem.bias is not None or problem.x.column_stride != 1 or problem.y.column_stride != 1
+    return starts_anywhere or not all(blas.stays_narrow(_one_product(problem, one)) for one in problem.experts.layouts)
 
 
 def _as_launched(problem: Problem) -> gemm.Problem:
     product = _one_product(problem, problem.experts.matrix)
-    return replace(product, out=replace(product.out, dtype=torch.float32)) if _is_staged(problem) else product
+    if not _is_staged(problem):
+        return product
+    return replace(product, out=gemm.Matrix(product.m, product.n, product.n, 1, torch.float32, True))
 
 
 def refuse(problem: Problem) -> str | None:
@@ -110,6 +117,8 @@ def _each_expert(problem: Problem) -> Launch:
     request = gemm.Request(product.out.dtype, False, False, False, "", beta=float(problem.accumulate))
 
     def one(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, stage: Tensor | None) -> None:
+        # The plan could not know which experts have a lone row.
+        a, b = with_valid_pitch(a), with_valid_pitch(b)
         if stage is None:
             multiply(a, b, bias, out, request)
         else:
@@ -149,7 +158,8 @@ def _grouped(problem: Problem) -> Launch:
         # The vendor trusts its offsets, and leaves the rows past the last one unwritten.
         counts = sizes.clamp(0, len(x)) if isinstance(sizes, Tensor) else upload(sizes, x.device)
         ends = counts.cumsum(0).clamp_(max=len(x)).int()
-        result = torch._grouped_mm(x, matrices if problem.transposed else matrices.transpose(1, 2), ends)
+        factor = matrices if problem.transposed else matrices.transpose(1, 2)
+        result = torch._grouped_mm(with_valid_pitch(x), factor, ends)
         torch.where(torch.arange(len(x), device=x.device)[:, None] < ends[-1], result, result.new_zeros(()), out=y)
 
     return launch

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from halfwide.dispatch import backward
 from halfwide.dispatch.aliasing import check_no_alias
+from halfwide.dispatch.backward import asked, may_be_returned, never_compiled
 from halfwide.dispatch.derivatives import first_order
 from halfwide.dispatch.library import computes
 from halfwide.dispatch.transforms import ReverseOnly
@@ -130,7 +130,7 @@ def _weight_gradients(work: Work) -> Sequence[Tensor | None]:
         with _adding(work) as dummies:
             _add_to_main_grad(work)
         return dummies
-    returned = any(map(backward.may_be_returned, itertools.compress(job.weights, work.trained)))
+    returned = any(map(may_be_returned, itertools.compress(job.weights, work.trained)))
     if returned and not job.fused:  # the caller of `autograd.grad` is waiting for it
         return _fresh_gradients(work)
     with _adding(work) as dummies:
@@ -170,7 +170,7 @@ def _gradients(ctx: Any, grad: Tensor, *weights: Tensor) -> tuple[Tensor | None,
     """`weights` are given for `first_order`: under autocast, the saved ones are copies."""
     sizes, x, *members = ctx.saved_tensors
     sizes, job = ctx.counts if sizes is None else sizes, ctx.job
-    wants_x, wants_bias, _, _, *trained = backward.asked(ctx)
+    wants_x, wants_bias, _, _, *trained = asked(ctx)
     grad = grad.contiguous()  # that of `sum()` has strides of zero, which no fast kernel takes
     grad_x = grad_bias = None
     if wants_x:
@@ -199,8 +199,9 @@ class Product(ReverseOnly):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, sizes: Sizes, job: Job, *weights: Tensor) -> Tensor:
         if job.dgrad_out is not None and computes(job.dgrad_out, x):
-            inputs = {"inp": x, "weight": weights, "bias": bias, "m_splits": tensor_of(sizes)}
-            check_no_alias("dgrad_out", job.dgrad_out, inputs)
+            check_no_alias(
+                "dgrad_out", job.dgrad_out, {"inp": x, "weight": weights, "bias": bias, "m_splits": tensor_of(sizes)}
+            )
         ctx.dtypes = [None if tensor is None else protocol.gradient_dtype(tensor) for tensor in (x, bias)]
         # Cast in here, so that an FP32 weight's gradient is never rounded on its way back.
         x, matrices = autocast(x, weights[0] if job.stacked else weights)
@@ -213,7 +214,7 @@ class Product(ReverseOnly):
         return out if job.out is None else out.detach()  # the caller's buffer stays free of this pass's graph
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    @never_compiled
+    def backward(ctx: Any, grad: Tensor) -> Any:
         with without_autocast(grad):
-            gradients: tuple[Tensor | None, ...] = _gradients(ctx, grad, *ctx.job.weights)
-        return gradients
+            return _gradients(ctx, grad, *ctx.job.weights)

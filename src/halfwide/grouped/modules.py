@@ -11,7 +11,6 @@ from torch import Tensor
 
 from halfwide.dispatch import backward
 from halfwide.dispatch.arguments import as_device, as_integer, check_group, check_kind, check_tensor
-from halfwide.dispatch.library import outside_graph
 from halfwide.dispatch.options import active
 from halfwide.gemm.api import autocast_dtype
 from halfwide.gemm.main_grad import begin_use, check_outside_ddp
@@ -185,6 +184,11 @@ class GroupedLinear(torch.nn.Module):
         self._mark_parameters()
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no gradients, and so none that are waiting."""
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"_delayed": deque()}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._mark_parameters()
@@ -252,8 +256,7 @@ class GroupedLinear(torch.nn.Module):
 
         fused, first = self.fuse_wgrad_accumulation, bool(is_first_microbatch)
         if torch.is_grad_enabled() and (fused or self.delay_wgrad_compute or out is not None or dgrad_out is not None):
-            # A compiled graph can't fetch `main_grad` during its backward pass, set flags or queue work.
-            result = outside_graph(GroupedLinear._record, self, x, weights, sizes, bias, first, out, dgrad_out)
+            result = self._record(x, weights, sizes, bias, first, out, dgrad_out)
         else:
             weight = weights[0] if self.single_grouped_weight else weights
             if dtype in HALF_TYPES:
@@ -277,6 +280,8 @@ class GroupedLinear(torch.nn.Module):
                     "tensors, which would get no gradient; turn it off, or remove the parametrization or wrapper"
                 )
 
+    # A compiled graph can't fetch `main_grad` during its backward pass, set flags or queue work.
+    @backward.never_compiled
     def _record(
         self,
         x: Tensor,
@@ -319,6 +324,7 @@ class GroupedLinear(torch.nn.Module):
         check_kind("hook", hook, Callable, "callable")
         self.wgrad_accumulation_and_reduce_hooks.append(hook)
 
+    @backward.never_compiled
     def backward_dw(self) -> None:
         """Compute the oldest delayed weight gradient, then call the hooks. With none waiting, do nothing."""
         if not self._delayed:

@@ -15,6 +15,7 @@ from halfwide.dispatch.buffers import make_allocator
 from halfwide.dispatch.launcher import tensor_key
 from halfwide.dispatch.options import decode
 from halfwide.dispatch.trace import Call, open_traces, record
+from halfwide.gemm import vendor
 from halfwide.gemm.problem import rounded_rows
 from halfwide.grouped.problem import Matrices, Operands, Problem, Request, describe, validate
 from halfwide.grouped.routes import GROUPED_MM, GROUPED_WGRAD
@@ -78,6 +79,7 @@ def _plan(operands: Operands, request: Request, wgrad: bool) -> plans.Plan:
         tensor_key(sizes) if isinstance(sizes, Tensor) else len(sizes),
         None if bias is None else tensor_key(bias),
         request,
+        vendor.switches(),
         x.is_cpu and (toolchain.interpreting(), toolchain.driver_arch()),
     )
     return plans.cache.get(key) or plans.remember(key, _make_plan(operands, request, wgrad))

@@ -1,7 +1,7 @@
 """The `torch` route: one FP32 product for each expert, on any device. It reads the sizes on the host.
 
-Its buffers come before the first write, so running out of memory leaves the output whole. Every product has an `out=`,
-a form that autocast leaves alone.
+Its buffers come before the first write, so running out of memory leaves the output whole. Neither autocast nor
+torch's matmul precision reaches its products.
 """
 
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from halfwide.gemm.widen import add_product
 from halfwide.grouped.problem import Launch, Matrices, Problem
 from halfwide.grouped.sizes import Sizes, row_ranges
 
@@ -56,6 +57,11 @@ def _widened(buffer: Tensor, piece: Tensor) -> Tensor:
     return _like(buffer, piece).copy_(piece)
 
 
+def _product(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
+    add_product(out, a, b, 1.0, 0.0)
+    return out
+
+
 def build_mm(problem: Problem, config: None) -> Launch:
     def launch(x: Tensor, y: Tensor, matrices: Matrices, sizes: Sizes, bias: Tensor | None) -> None:
         ranges = _ranges(sizes, len(x))
@@ -68,7 +74,7 @@ def build_mm(problem: Problem, config: None) -> Launch:
             weight = matrices[expert] if problem.transposed else matrices[expert].t()
             for panel in _panels(problem):
                 out = y[rows, panel]
-                result = torch.mm(wide, _widened(buffers.matrix, weight[:, panel]), out=_like(buffers.y, out))
+                result = _product(wide, _widened(buffers.matrix, weight[:, panel]), _like(buffers.y, out))
                 out.copy_(result if bias is None else result.add_(bias[expert, panel]))
 
     return launch
@@ -87,11 +93,11 @@ def build_wgrad(problem: Problem, config: None) -> Launch:
                 left, out = _widened(buffers.y, y[rows, panel]), matrices[expert][panel]
                 total = _like(buffers.matrix, out)
                 if spare is None:
-                    torch.mm(left.t(), right, out=total)
-                else:  # with TF32 allowed, an FP32 product runs on tensor cores, which truncate
+                    _product(left.t(), right, total)
+                else:  # short sums, so that the error does not grow with an expert's rows
                     total.zero_()
                     for own, other in zip(left.split(_PRECISE_ROWS), right.split(_PRECISE_ROWS), strict=True):
-                        total += torch.mm(own.t(), other, out=_like(spare, out))
+                        total += _product(own.t(), other, _like(spare, out))
                 out.copy_(total.add_(out) if problem.accumulate else total)
 
     return launch

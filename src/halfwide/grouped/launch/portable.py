@@ -55,6 +55,14 @@ def layout_arguments(problem: Problem) -> dict[str, Any]:
     }
 
 
+def programs(problem: Problem, config: Config, tokens: int) -> int:
+    experts = problem.experts.count
+    if problem.wgrad:
+        return experts * ceil_div(problem.y.columns, config.block_m) * ceil_div(problem.x.columns, config.block_n)
+    # Each expert may end in a part-empty tile, but no tile is empty.
+    return min(ceil_div(tokens, config.block_m) + experts, tokens) * ceil_div(problem.y.columns, config.block_n)
+
+
 def bind(problem: Problem, config: Config) -> Kernel:
     import triton.language as tl
 
@@ -74,14 +82,11 @@ def bind(problem: Problem, config: Config) -> Kernel:
     kernel = portable.grouped_wgrad if problem.wgrad else portable.grouped_matmul
     launch = make_launcher(kernel, problem.device, fixed, launch_options(problem.hardware, config))
     if problem.wgrad:
-        programs = experts.count * ceil_div(y.columns, config.block_m) * ceil_div(x.columns, config.block_n)
-        return lambda x, y, first, table, sizes, bias: launch(programs, x, y, first, table, sizes, x.shape[0])
-
-    tiles_n = ceil_div(y.columns, config.block_n)
+        count = programs(problem, config, 0)
+        return lambda x, y, first, table, sizes, bias: launch(count, x, y, first, table, sizes, x.shape[0])
 
     def multiply(x: Tensor, *rest: Any) -> None:
         tokens = x.shape[0]
-        # Each expert may end in a part-empty tile, but no tile is empty.
-        launch(min(ceil_div(tokens, config.block_m) + experts.count, tokens) * tiles_n, x, *rest, tokens)
+        launch(programs(problem, config, tokens), x, *rest, tokens)
 
     return multiply

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from halfwide.dispatch.buffers import upload
 from halfwide.dispatch.toolchain import probe_triton, refuse_triton
+from halfwide.gemm.launch.route import MAX_AMD_THREADS
 from halfwide.gemm.tiles import Config
 from halfwide.grouped import configs
 from halfwide.grouped.launch import hopper, pieces, portable
@@ -13,10 +14,21 @@ from halfwide.grouped.sizes import Sizes
 MAX_DIMENSION = 2**30  # sizes and loop counters are 32-bit, with room to round up to a tile
 
 
+def _fits_grid(problem: Problem) -> bool:
+    config = configs.configure(problem)
+    programs = portable.programs(configs.oriented(problem), config, problem.x.rows)
+    if problem.hardware.vendor == "amd":
+        return programs * config.warps * problem.hardware.wave_size <= MAX_AMD_THREADS
+    return programs < 2**31
+
+
 def refuse(problem: Problem) -> str | None:
     if max(problem.x.rows, problem.x.columns, problem.y.columns) > MAX_DIMENSION:
         return f"a dimension is over {MAX_DIMENSION}; split the call"
-    return refuse_triton(problem.hardware, problem.device)
+    reason = refuse_triton(problem.hardware, problem.device)
+    if reason is None and not _fits_grid(problem):
+        return "the result has more tiles than one grid can hold; split the call"
+    return reason
 
 
 def probe(problem: Problem) -> str | None:

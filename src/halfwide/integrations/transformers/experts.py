@@ -104,7 +104,7 @@ def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, to
     if getattr(experts, "has_post_expert_norm", False):
         rows = experts._apply_post_expert_norm(rows, ids.clamp(max=count - 1).long())
 
-    by_token = _gather(rows, places, order, 1).unflatten(0, (tokens, top_k))
+    by_token: Tensor = _gather(rows, places, order, 1).unflatten(0, (tokens, top_k))
     return (by_token * top_k_weights.masked_fill(elsewhere, 0).unsqueeze(-1)).sum(1).to(hidden_states.dtype)
 
 
