@@ -61,6 +61,16 @@ def test_a_pass_for_each_gradient_adds_to_main_grad_once(how, device):
     assert is_zero(second[0] if second else weight.grad)
 
 
+def test_compiled_autograd_adds_to_main_grad_once():
+    hidden, weight, targets = head_operands("cpu")
+    wanted, weight.main_grad = gradients_of(hidden, weight, targets)[1], torch.zeros(weight.shape)
+    loss = hw.cross_entropy(hidden, weight, targets, main_grad=True)
+    with torch._dynamo.compiled_autograd._enable(compiled):
+        loss.backward(inputs=[hidden], retain_graph=True)
+        loss.backward()
+    assert torch.equal(weight.main_grad, wanted)
+
+
 @pytest.mark.parametrize("fused", [False, True])
 def test_the_two_passes_of_torchs_zero_bubble_schedules(fused):
     hidden, weight, targets = head_operands("cpu")
@@ -166,6 +176,8 @@ def test_vmap_and_export_run_forward_and_refuse_backward():
             result.sum().backward()
     with pytest.raises(NotImplementedError, match=r"inside a torch\.func transform"):
         torch.func.grad(lambda x: hw.cross_entropy(x, weight, targets))(hidden)
+    with pytest.raises(NotImplementedError, match="takes no batch of gradients"):
+        torch.autograd.grad(Score()(hidden, targets), hidden, torch.eye(6), is_grads_batched=True)
 
 
 @pytest.mark.parametrize("recompute", [True, False])

@@ -85,6 +85,12 @@ def test_a_cap_that_kept_exponentials_could_not_resolve_recomputes(softcap, temp
     assert_same_bits(run(replace(case, recompute=False), operands), run(case, operands))
 
 
+def test_an_ignore_index_past_32_bits_ignores_no_int32_target(head_device):
+    hidden, weight, targets = head_operands(head_device)
+    loss = hw.cross_entropy(hidden, weight, targets.int(), ignore_index=2**32 + int(targets[0]))
+    assert loss == hw.cross_entropy(hidden, weight, targets)
+
+
 def test_a_usual_cap_still_keeps_its_exponentials():
     with hw.trace() as calls:
         hw.logprobs(*head_operands("cpu"), softcap=30.0, recompute=False)

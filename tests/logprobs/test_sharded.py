@@ -1,6 +1,7 @@
 """Two gloo processes. They take seconds to start, so one pair runs every scenario."""
 
 import copy
+import functools
 from dataclasses import replace
 
 import pytest
@@ -167,6 +168,13 @@ def under_fsdp2(rank):
             torch.testing.assert_close(parameter.grad.full_tensor(), (first + second) / 2)
 
 
+def ddp_would_never_average_main_grad(rank):
+    head = hw.nn.LMHead(16, 97, dtype=torch.bfloat16)
+    head.forward = functools.partial(head.cross_entropy, main_grad=True)
+    with pytest.raises(RuntimeError, match="DistributedDataParallel never sees the gradients of main_grad"):
+        torch.nn.parallel.DistributedDataParallel(head)(rand(4, 16), torch.arange(4))
+
+
 def every_scenario(rank):
     torch.set_num_threads(1)
     bits_do_not_follow_the_batch(rank)
@@ -175,6 +183,7 @@ def every_scenario(rank):
     the_hidden_gradient_is_summed_once(rank)
     second_derivatives_of_gathered_logits(rank)
     results_of_collectives_that_are_still_running(rank)
+    ddp_would_never_average_main_grad(rank)
     under_fsdp2(rank)
     uneven_padded_and_empty_shards(rank)
 

@@ -54,6 +54,11 @@ def check_head(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | N
         raise ValueError(f"a call takes at most {MAX_SIZE} tokens, got {targets.numel()}")
 
 
+def as_comparable(targets: Tensor, ignore_index: int) -> Tensor:
+    """torch would cut `ignore_index` to 32 bits, to compare it with int32 targets."""
+    return targets if -(2**31) <= ignore_index < 2**31 else targets.long()
+
+
 def as_temperatures(temperature: float | Tensor, targets: Tensor) -> Tensor:
     if not isinstance(temperature, Tensor):
         value = as_positive("temperature", temperature)

@@ -1,7 +1,7 @@
 """A head's per-token statistics, with their gradients."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +10,9 @@ from torch import Tensor
 from halfwide.dispatch.aliasing import check_no_alias
 from halfwide.dispatch.backward import asked
 from halfwide.dispatch.derivatives import first_order
-from halfwide.dispatch.library import computes
+from halfwide.dispatch.library import computes, outside_graph
 from halfwide.dispatch.transforms import ReverseOnly
-from halfwide.gemm.main_grad import adding_to, begin_use, buffer_of, missing_buffer, writing
+from halfwide.gemm.main_grad import adding_to, begin_use, buffer_of, check_outside_ddp, missing_buffer, writing
 from halfwide.head import ops, sharding
 from halfwide.head.problem import MainGrad, Operands, Request, Saved, Wanted
 
@@ -75,6 +75,25 @@ def evaluate(operands: Operands, temperatures: Tensor, job: Job) -> tuple[list[T
     return outputs, saved._replace(sums=sums)
 
 
+def _gradients(ctx: Any, tensors: Sequence[Any], upstream: list[Tensor]) -> list[Tensor | None]:
+    """Of the first five operands, as far as the running pass asks for them."""
+    count = len(Operands._fields)
+    operands, saved = Operands(*tensors[:count]), Saved(*tensors[count:])
+    wanted = Wanted(*asked(ctx)[:5])
+    if not torch.compiler.is_compiling() and any(map(torch._C._functorch.is_legacy_batchedtensor, upstream)):
+        raise NotImplementedError(
+            "halfwide's logprobs takes no batch of gradients; leave out is_grads_batched=True or vectorize=True"
+        )
+    found: list[Any]
+    if ctx.destination is None or not wanted.weight:
+        found = ops.gradients_of(operands, saved, upstream, None, wanted, ctx.request)
+    else:
+        with _adding_to(ctx.destination, operands, saved.temperatures) as (main_grad, dummy):
+            found = ops.gradients_of(operands, saved, upstream, main_grad, wanted._replace(weight=False), ctx.request)
+        found[1] = dummy
+    return [gradient if wants else None for gradient, wants in zip(found, wanted, strict=True)]
+
+
 class Statistics(ReverseOnly):
     op = "logprobs"
 
@@ -104,24 +123,16 @@ class Statistics(ReverseOnly):
     @staticmethod
     @first_order("halfwide's logprobs")
     def backward(ctx: Any, logprob: Tensor, logsumexp: Tensor, _: Tensor, *optional: Tensor) -> tuple[Any, ...]:
-        tensors, count = ctx.saved_tensors, len(Operands._fields)
-        operands, saved = Operands(*tensors[:count]), Saved(*tensors[count:])
-        upstream, wanted = [logprob, logsumexp, *optional], Wanted(*asked(ctx)[:5])
-        found: list[Any]
-        if ctx.destination is None or not wanted.weight:
-            found = ops.gradients_of(operands, saved, upstream, None, wanted, ctx.request)
-        else:
-            with _adding_to(ctx.destination, operands, saved.temperatures) as (main_grad, dummy):
-                others = wanted._replace(weight=False)
-                found = ops.gradients_of(operands, saved, upstream, main_grad, others, ctx.request)
-            found[1] = dummy
-        gradients = [gradient if wants else None for gradient, wants in zip(found, wanted, strict=True)]
+        given = ctx, ctx.saved_tensors, [logprob, logsumexp, *optional]
+        # Compiled autograd traces this too, and a graph can't ask what the running pass wants.
+        gradients = _gradients(*given) if ctx.destination is None else outside_graph(_gradients, *given)
         return *gradients, None, None, None, None, None
 
 
 def with_main_grad(operands: Operands, temperatures: Tensor, job: Job, destination: Destination) -> Any:
     """The parameter itself is the Function's input, since the dummy gradient can't go back through autocast's cast."""
     parameter = destination.weight
+    check_outside_ddp("main_grad", [parameter])
     if destination.buffer is None:
         begin_use([parameter])
     cast = None if operands.weight.dtype == parameter.dtype else operands.weight

@@ -92,6 +92,7 @@ def token_statistics(
     scale, softcap = as_float("scale", scale), as_softcap(softcap)
     lora = None if lora is None else arguments.as_lora(lora, hidden, weight)
     ignore_index = as_integer("ignore_index", ignore_index)
+    targets = arguments.as_comparable(targets, ignore_index)
     destination = _destination(main_grad, parameter)
     shard_sizes = sharding.as_shard_sizes(shard_sizes, group)
     sizes = sharding.sizes_of(weight.shape[0], hidden.device, group, shard_sizes)
@@ -230,5 +231,7 @@ def cross_entropy(
     if z_loss:
         loss = loss + z_loss * found.logsumexp.square()
     if reduction != "none":
-        loss = loss.sum() / (targets != ignore_index).sum().clamp(min=1) if reduction == "mean" else loss.sum()
+        loss = loss.sum()
+    if reduction == "mean":
+        loss = loss / (arguments.as_comparable(targets, ignore_index) != ignore_index).sum().clamp(min=1)
     return (loss, found.entropy) if return_entropy else loss

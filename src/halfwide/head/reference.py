@@ -38,15 +38,15 @@ def _logits(block: Block, rows: slice, chunk: Chunk, columns: slice, request: Re
     return logits
 
 
-def _capped(logits: Tensor, chunk: Chunk, request: Request) -> Tensor:
+def _capped(logits: Tensor, chunk: Chunk, columns: slice, request: Request) -> Tensor:
     """In place. A class that the bias masks stays masked."""
-    unmasks = chunk.bias is not None and (request.softcap is not None or request.scale <= 0)
-    masked = logits.isneginf() if unmasks else None
     if request.softcap is not None:
         logits.mul_(request.scale / request.softcap).tanh_().mul_(request.softcap)
     elif request.scale != 1:
         logits.mul_(request.scale)
-    return logits if masked is None else logits.masked_fill_(masked, -math.inf)
+    if chunk.bias is not None and (request.softcap is not None or request.scale <= 0):
+        logits.masked_fill_(chunk.bias[columns].isneginf(), -math.inf)
+    return logits
 
 
 def _is_target(targets: Tensor, first: int, width: int) -> Tensor:
@@ -93,7 +93,7 @@ def _sums(block: Block, chunk: Chunk, request: Request, kept: Kept | None, out: 
         for columns in panels:
             logits, first = _logits(block, rows, chunk, columns, request), chunk.first + columns.start
             found = [
-                _panel_sums(_capped(logits[own], chunk, request), rates[own], targets[own], first, request)
+                _panel_sums(_capped(logits[own], chunk, columns, request), rates[own], targets[own], first, request)
                 for own in _row_groups(len(logits), request)
             ]
             parts.append(torch.cat(found))
@@ -121,7 +121,7 @@ def _gradient(block: Block, chunk: Chunk, request: Request, kept: Kept | None, o
         for columns in pieces(len(chunk.weight), _PANEL_COLUMNS):
             is_target = _is_target(block.targets[rows], chunk.first + columns.start, columns.stop - columns.start)
             if kept is None:
-                logits = _capped(_logits(block, rows, chunk, columns, request), chunk, request)
+                logits = _capped(_logits(block, rows, chunk, columns, request), chunk, columns, request)
                 exponents = (logits - slopes.top).mul_(slopes.rate)
             else:
                 logits, exponents = _recalled(kept, rows, columns, slopes, is_target)

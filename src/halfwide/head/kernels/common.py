@@ -27,17 +27,18 @@ def logits_of(
 ) -> tl.tensor:
     if FORM.biased:
         product += bias[None, :]
-    logits = product
+        # Either is -inf for a masked class. Each form takes the one that costs Hopper the fewest registers.
+        mask = bias[None, :] if FORM.low_cap else product
     if FORM.low_cap:
         # A softmax minds only a logit's absolute error, which here is 2e-7 of the cap, for a quarter of the work.
-        logits = softcap - 2 * softcap / (tl.exp2(product * (2.8853900817779268 * scale / softcap)) + 1)
+        product = softcap - 2 * softcap / (tl.exp2(product * (2.8853900817779268 * scale / softcap)) + 1)
     elif FORM.capped:
-        logits = softcap * tanh(product * (scale / softcap))
+        product = softcap * tanh(product * (scale / softcap))
     elif FORM.scaled:
-        logits = product * scale
+        product *= scale
     if FORM.biased and (FORM.capped or FORM.scaled):
-        logits = tl.where(product == MASKED, MASKED, logits)  # a cap, or a scale that is not positive, would unmask it
-    return logits
+        product = tl.where(mask == MASKED, MASKED, product)  # a cap, or a scale that is not positive, would unmask it
+    return product
 
 
 @triton.jit
