@@ -32,15 +32,20 @@ def test_ten_classes_of_fifty_share_all_the_probability_under_a_cap(dtype):
     assert head.bias.grad.tolist() == pytest.approx([-0.1] * 3 + [0.9] + [-0.1] * 6 + [0] * 40, rel=2**-7)
 
 
+def ranked_classes(operands, token):
+    """From the least likely, leaving any LoRA out."""
+    hidden, weight, bias = (operands.inputs[name].detach().double() for name in ("hidden", "weight", "bias"))
+    return (weight @ hidden[token] + bias).argsort()
+
+
 @pytest.mark.parametrize("temperature", [1e-8, 1e-20])
 def test_a_greedy_token_leaves_every_fp16_gradient_as_it_is(temperature, head_device):
     """Its own gradient is zero, as an ignored token's is."""
     case = replace(IN_FP16, rank=0)
     operands = make(case, head_device)
-    hidden, weight, bias = (operands.inputs[name].detach().double() for name in ("hidden", "weight", "bias"))
     operands.targets[5] = -100
     wanted = run(case, operands)
-    operands.targets[5], operands.temperature[5] = (weight @ hidden[5] + bias).argmax(), temperature
+    operands.targets[5], operands.temperature[5] = ranked_classes(operands, 5)[-1], temperature
     got = run(case, operands)
     assert max(relative_error(got[name], wanted[name].double()) for name in got if "grad" in name) < 2**-13
 
@@ -48,6 +53,7 @@ def test_a_greedy_token_leaves_every_fp16_gradient_as_it_is(temperature, head_de
 @pytest.mark.parametrize(("temperature", "upstream"), [(1e-8, 1), (1e-20, 1), (1, 1e20)])
 def test_a_huge_gradient_spoils_no_other_tokens_in_fp16(temperature, upstream, head_device):
     operands, others = make(IN_FP16, head_device), [token for token in range(12) if token != 5]
+    operands.targets[5] = ranked_classes(operands, 5)[0]
     wanted = run(IN_FP16, operands)["grad_hidden"]
     operands.temperature[5], operands.upstream["logprob"][5] = temperature, upstream
     got = run(IN_FP16, operands)["grad_hidden"]
@@ -59,10 +65,9 @@ def test_a_cold_token_spoils_no_other_class_in_fp16(head_device):
     """Its gradient is about 1e8, at its target and at its top class alone."""
     case = replace(IN_FP16, rank=0)
     operands = make(case, head_device)
-    target = int(operands.targets[5])
     operands.targets[5] = -100
     wanted = run(case, operands)
-    operands.targets[5], operands.temperature[5] = target, 1e-8
+    operands.targets[5], operands.temperature[5] = ranked_classes(operands, 5)[0], 1e-8
     got = run(case, operands)
     others = got["grad_bias"].abs() < 1e4
     assert (~others).sum() == 2

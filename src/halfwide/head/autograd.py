@@ -84,13 +84,13 @@ def _gradients(ctx: Any, tensors: Sequence[Any], upstream: list[Tensor]) -> list
         raise NotImplementedError(
             "halfwide's logprobs takes no batch of gradients; leave out is_grads_batched=True or vectorize=True"
         )
-    found: list[Any]
+    found: Sequence[Tensor | None]
     if ctx.destination is None or not wanted.weight:
         found = ops.gradients_of(operands, saved, upstream, None, wanted, ctx.request)
     else:
         with _adding_to(ctx.destination, operands, saved.temperatures) as (main_grad, dummy):
             found = ops.gradients_of(operands, saved, upstream, main_grad, wanted._replace(weight=False), ctx.request)
-        found[1] = dummy
+        found = [found[0], dummy, *found[2:]]
     return [gradient if wants else None for gradient, wants in zip(found, wanted, strict=True)]
 
 

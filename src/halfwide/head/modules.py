@@ -81,7 +81,8 @@ class LMHead(RoutedLinear):
 
     def _full_precision_logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         hidden = hidden if self.group is None else sharding.share(hidden, self.group, self.reduce_hidden_grad)
-        bias, masked = self.bias, None
+        bias: Tensor | None = self.bias
+        masked = None
         if bias is not None and (self.softcap is not None or self.scale <= 0):  # either would unmask a class
             masked = bias.isneginf()
             bias = bias.masked_fill(masked, 0)
