@@ -3,9 +3,11 @@
 import gc
 import logging
 import os
+import runpy
 import shlex
 import sys
 import weakref
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -37,6 +39,7 @@ def layer(tmp_path_factory):
 def stock(layer, monkeypatch):
     """vLLM's own method. Each test starts with it, as a new process would."""
     monkeypatch.setattr(layer, "_apply_head", layer._apply_head)
+    monkeypatch.setattr(layer, "__init__", layer.__init__)
     monkeypatch.setattr(host, "_said", set())
     monkeypatch.setattr(warm_up, "_warm", set())
     return layer._apply_head
@@ -132,6 +135,27 @@ def test_a_models_own_subclass_is_served(layer, monkeypatch):
     (head, weight, _), hidden = make_head(), states(3)
     with served(head, 3):
         assert_exact(make_processor(kind=type("Special", (layer,), {}))(head, hidden), hidden.double() @ weight.T)
+
+
+@pytest.mark.parametrize("vendor", ["nvidia", "amd"])
+def test_inkling_is_served(vendor, monkeypatch):
+    """Its file is run alone, since its package needs vLLM's binaries."""
+    folder = Path(sys.modules["vllm"].__file__).parent / "models" / "inkling" / vendor
+    kind = runpy.run_path(str(folder / "logits_processor.py"))["InklingLogitsProcessor"]
+    load_plugins(monkeypatch)
+    (head, weight, _), hidden = make_head(), states(3)
+    with served(head, 3):
+        found = make_processor(kind=kind, logits_mup_width_multiplier=3.0)(head, hidden)
+    assert_exact(found, hidden.double() @ weight.T / 3)
+
+
+def test_a_subclass_that_ignores_an_fp32_head_dtype_is_an_error(layer, monkeypatch):
+    load_plugins(monkeypatch)
+    kind = type("Narrow", (layer,), {"forward": lambda self, head, hidden: hidden @ head.weight.T})
+    (head, _, _), hidden = make_head(), states(3)
+    assert make_processor(torch.bfloat16, kind)(head, hidden).dtype == torch.bfloat16
+    with pytest.raises(RuntimeError, match=r"Narrow computes torch\.bfloat16 logits by itself"):
+        make_processor(kind=kind)(head, hidden)
 
 
 def test_it_compiles_as_one_graph(monkeypatch):

@@ -17,6 +17,7 @@ import halfwide as hw
 from halfwide.gemm.problem import HALF_TYPES
 from halfwide.integrations.hosts import VLLM, HostChangedError
 from halfwide.integrations.vllm.host import Parts, connect, stand_aside
+from halfwide.integrations.vllm.subclasses import watching
 from halfwide.integrations.vllm.warm_up import warm_up
 
 _MARK = "_wrapped_by_halfwide"
@@ -75,3 +76,4 @@ def register() -> None:
         stand_aside(f"{owner} has already replaced LogitsProcessor._apply_head")
         return
     host.processor._apply_head = _wrap(host, stock)
+    host.processor.__init__ = watching(host, host.processor.__init__)
