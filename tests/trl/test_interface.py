@@ -1,14 +1,23 @@
 """Each output of the fused head, the settings, and the refusals."""
 
+import copy
+import importlib
+import inspect
+import pickle
+import sys
+
 import pytest
 import torch
-from peft import LoraConfig
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from accelerate.utils import extract_model_from_parallel
+from peft import LoraConfig, get_peft_model
 
 import halfwide as hw
 from halfwide.integrations.hosts import TRL
 from halfwide.integrations.transformers import check_fp32_head, use_fused_loss
-from halfwide.integrations.trl import restore_trl, use_fp32_logprobs
-from tests.support.fp32_head import VOCABULARY, assert_close_as_vectors, gradients, small_model
+from halfwide.integrations.trl import restore_trl, scores, use_fp32_logprobs
+from tests.support.fp32_head import VOCABULARY, assert_close_as_vectors, batch, gradients, small_model, widen_head
 from tests.support.hosts import raises_changed
 from tests.trl.trainers import add_reference_head, build
 
@@ -181,3 +190,84 @@ def test_a_truncated_support_is_refused(trl, utils):
     utils.add_fused_lm_head(model)
     with pytest.raises(ValueError, match="takes no support_ids"):
         model(tokens, labels=tokens, support_ids=tokens[..., None], fused_lm_head=True)
+
+
+@pytest.mark.usefixtures("either_packing")
+@pytest.mark.parametrize("adapted", [False, True])
+def test_the_log_probs_of_further_ids(adapted, trl, utils, monkeypatch):
+    """AsyncGRPO asks for them by default."""
+    if trl.__version__.startswith("1.16."):
+        pytest.skip("TRL takes score_ids from 1.17 on")
+    monkeypatch.setattr(scores, "GATHERED_BYTES", 2**11)
+    models = [small_model("phi") for _ in range(2)]
+    for model in models:
+        model.config.final_logit_softcapping = 4.0  # which only TRL reads
+        if adapted:
+            torch.manual_seed(1)
+            get_peft_model(model, LoraConfig(r=4, target_modules=["q_proj", "lm_head"], init_lora_weights=False))
+    ours, reference = models
+    use_fp32_logprobs()
+    utils.add_fused_lm_head(ours, temperature=0.7)
+    inputs, ids = batch(), torch.randint(-1, 12, (2, 9, 5))
+    got = ours(**inputs, score_ids=ids, fused_lm_head=True).score_log_probs
+    logits = widen_head(reference)(inputs["input_ids"]).logits[:, :-1]
+    wanted = (4 * (logits / 4).tanh() / 0.7).log_softmax(-1).gather(-1, ids[:, 1:].clamp(min=0))
+    wanted = wanted * (ids[:, 1:] >= 0) * (inputs["labels"][:, 1:, None] != -100)
+    torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-5)
+    slopes = torch.randn(wanted.shape)
+    got.backward(slopes)
+    wanted.backward(slopes)
+    assert_close_as_vectors(gradients(ours), gradients(reference), 2**-6)
+
+
+def test_the_padding_of_a_head_is_not_scored(utils):
+    if "vocab_size" not in inspect.signature(TRL.find("kernels", "ChunkedLogProbFunction").forward).parameters:
+        pytest.skip("TRL knows of padded heads from 1.21 on")
+    ours, reference = small_model("phi"), small_model("phi")
+    for model in (ours, reference):
+        model.resize_token_embeddings(VOCABULARY + 32, mean_resizing=False)
+    ours.config.unpadded_vocab_size = VOCABULARY
+    reference.lm_head.register_forward_hook(lambda module, args, logits: logits[..., :VOCABULARY])
+    use_fp32_logprobs()
+    utils.add_fused_lm_head(ours, outputs=OUTPUTS)
+    add_reference_head(reference)
+    got, wanted = (model(**batch(), fused_lm_head=True) for model in (ours, reference))
+    for name in OUTPUTS:
+        torch.testing.assert_close(got[name], wanted[name], rtol=1e-5, atol=1e-5)
+    got.loss.backward()
+    wanted.loss.backward()
+    assert_close_as_vectors(gradients(ours), gradients(reference), 2**-6)
+    assert not ours.lm_head.weight.grad[VOCABULARY:].any()
+
+
+@pytest.mark.parametrize("imported_first", [True, False])
+def test_async_grpo_is_served_whenever_it_was_imported(imported_first, utils, monkeypatch):
+    """The trainer itself needs a vLLM server, so this calls what its module would."""
+    homes = "trl.trainer.async_grpo_trainer", "trl.experimental.async_grpo.async_grpo_trainer"
+    home = next(name for name in homes if importlib.util.find_spec(name))
+    stock = utils.add_fused_lm_head
+    monkeypatch.delitem(sys.modules, home, raising=False)
+    if imported_first:
+        importlib.import_module(home)
+    use_fp32_logprobs()
+    module = importlib.import_module(home)
+    module.add_fused_lm_head(model := small_model())
+    with hw.trace() as calls:
+        model(**batch(), fused_lm_head=True)
+    assert [call.op for call in calls] == ["logprobs"]
+    restore_trl()
+    assert module.add_fused_lm_head is stock
+
+
+def test_a_model_is_served_after_unwrapping_and_a_copy_is_its_own(utils):
+    use_fp32_logprobs()
+    utils.add_fused_lm_head(model := use_fused_loss(small_model()))
+    wanted = score(model).log_probs, model(**batch()).loss
+    AcceleratorState._reset_state(True)  # it keeps one mixed precision for the whole process
+    prepared = Accelerator(cpu=True, mixed_precision="bf16").prepare(model)
+    twin = copy.deepcopy(extract_model_from_parallel(prepared, keep_fp32_wrapper=False))
+    model.lm_head.weight.data.fill_(torch.nan)
+    assert torch.equal(score(twin).log_probs, wanted[0])
+    assert twin(**batch()).loss == wanted[1]
+    with pytest.raises(RuntimeError, match="give it to a trainer again"):
+        score(pickle.loads(pickle.dumps(twin)))

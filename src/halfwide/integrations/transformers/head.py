@@ -1,5 +1,6 @@
 """FP32 logits from a 16-bit transformers model."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +10,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import halfwide as hw
+from halfwide.gemm.dtensor import is_dtensor, linear_on_shards
 from halfwide.gemm.modules import KEEPS_FP32, Model, adopt, has_plain_weight
 from halfwide.gemm.problem import HALF_TYPES
-from halfwide.integrations.transformers.host import method_of
-from halfwide.integrations.transformers.shadow import without, wrap_forward
+from halfwide.integrations.transformers.fsdp import check_not_rounded
+from halfwide.integrations.transformers.host import forward_name, method_of
+from halfwide.integrations.transformers.wrapping import wrap_forward
 
 _HEAD_NAME = "_halfwide_head_name"  # kept on the head's parent
 _PROMISES = ("precise", "batch_invariant")
@@ -29,9 +32,11 @@ class _WideLinear(TorchFunctionMode):
         return (self._linear if func is F.linear else func)(*args, **(kwargs or {}))
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if weight.dtype in HALF_TYPES and weight.shape[1] == self.base.in_features:
-            precise, batch_invariant = self.base.precise, self.base.batch_invariant
-            return hw.linear(input.to(weight.dtype), weight, bias, precise=precise, batch_invariant=batch_invariant)
+        if weight.dtype in HALF_TYPES and (weight is self.base.weight or weight.shape[1] == self.base.in_features):
+            product = functools.partial(hw.linear, precise=self.base.precise, batch_invariant=self.base.batch_invariant)
+            if is_dtensor(weight):
+                return linear_on_shards(product, input.to(weight.dtype), weight, bias)
+            return product(input.to(weight.dtype), weight, bias)
         if self.base.batch_invariant:
             raise hw.RouteError("an adapter on the head runs in the vendor's SGEMM, which can't keep batch_invariant")
         # What is left is an adapter's low-rank factor, which is small enough to widen.
@@ -49,13 +54,32 @@ def _wide_forward(forward: Callable[..., Tensor], base: Any, *args: Any, **kwarg
 
 def narrow_forward(forward: Any) -> Any:
     """A layer's forward as it was before `use_fp32_head`."""
-    return without(_wide_forward, forward)
+    return forward.args[0] if isinstance(forward, functools.partial) and forward.func is _wide_forward else forward
+
+
+def _widen(head: Any, base: torch.nn.Linear) -> None:
+    """Under accelerate's hook this wraps the inner forward, which is the one that stays when the hook is removed."""
+    name = forward_name(head)
+    forward = narrow_forward(getattr(head, name))
+    wide = functools.partial(_wide_forward, forward, base)  # unlike a closure, it follows deepcopy and pickle
+    vars(wide)["__wrapped__"] = forward
+    vars(head).update({name: wide, KEEPS_FP32: True})
+
+
+def has_own_forward(layer: torch.nn.Module) -> bool:
+    """Whether this one layer was given another forward than its class's, as transformers' tensor parallelism does."""
+    forward = narrow_forward(layer.__dict__.get(forward_name(layer)))
+    return forward is not None and getattr(forward, "__func__", None) is not type(layer).forward
+
+
+def is_fp32(head: torch.nn.Module) -> bool:
+    return isinstance(head, hw.nn.LMHead) or KEEPS_FP32 in head.__dict__
 
 
 def unserved_weight(layer: torch.nn.Linear) -> str | None:
     """What is wrong with a head's weight, if anything is."""
     weight = layer.weight
-    plain = has_plain_weight(layer) or type(weight).__name__ == "DTensor"  # FSDP2 gathers it before each call
+    plain = has_plain_weight(layer) or is_dtensor(weight)
     if plain and weight.dtype in (torch.float32, *HALF_TYPES):
         return None
     return (
@@ -74,13 +98,13 @@ def _base_layer(head: torch.nn.Module) -> torch.nn.Linear:
     return base
 
 
-def _promises_of(head: torch.nn.Module) -> set[str]:
+def promises_of(head: torch.nn.Module) -> set[str]:
     return {name for layer in head.modules() for name in _PROMISES if vars(layer).get(name)}
 
 
 def _make_fp32(head: torch.nn.Module, promises: set[str]) -> None:
     """Promises live on the head's layers, where `convert` puts them too, and none is ever taken back."""
-    base, promises = _base_layer(head), promises | _promises_of(head)
+    base, promises = _base_layer(head), promises | promises_of(head)
     for layer in head.modules():
         if layer is base and type(layer) in (torch.nn.Linear, hw.nn.Linear):
             adopt(layer, hw.nn.LMHead)
@@ -88,16 +112,16 @@ def _make_fp32(head: torch.nn.Module, promises: set[str]) -> None:
             adopt(layer, torch.nn.Linear)
         if layer is base or isinstance(layer, hw.nn.LMHead):
             vars(layer).update({name: name in promises for name in _PROMISES})
-    if not isinstance(head, hw.nn.LMHead):
-        wrap_forward(head, _wide_forward, base)
-        vars(head)[KEEPS_FP32] = True
+    # A forward of the layer's own may hold on to that of its old class.
+    if not isinstance(head, hw.nn.LMHead) or has_own_forward(head):
+        _widen(head, base)
 
 
 def _on_new_child(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
     """Resizing and PEFT both put a new module in the head's place, which would silently give 16-bit logits."""
     if vars(parent).get(_HEAD_NAME) == name and child is not None:
         outgoing = parent._modules.get(name)  # torch calls this hook before it replaces the child
-        _make_fp32(child, set() if outgoing is None else _promises_of(outgoing))
+        _make_fp32(child, set() if outgoing is None else promises_of(outgoing))
 
 
 torch.nn.modules.module.register_module_module_registration_hook(_on_new_child)
@@ -117,28 +141,46 @@ def places_of(head: torch.nn.Module, model: torch.nn.Module) -> list[tuple[torch
     return places
 
 
+def _checked_forward(forward: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    check_not_rounded(model)
+    output = forward(*args, **kwargs)
+    logits = getattr(output, "logits", None)
+    if isinstance(logits, Tensor) and logits.dtype in HALF_TYPES:
+        raise RuntimeError(
+            f"the model rounds its logits to {logits.dtype} after the head, or computes them without calling it; "
+            "remove the hook or the forward that does so, or call halfwide.logits on the last hidden states"
+        )
+    return output
+
+
 def use_fp32_head(model: Model, *, precise: bool = False, batch_invariant: bool = False) -> Model:
     """Make a model's logits FP32, in place. Its weights stay 16-bit and tied, and it saves as before.
 
-    It holds through later resizing, `device_map` hooks and PEFT adapters. Call it again after loading a checkpoint.
+    It holds through resizing, copying, `device_map` hooks, PEFT adapters, FSDP2 and tensor parallelism. Call it again
+    after loading a checkpoint.
     """
     head = head_of(model)
     places = places_of(head, model)
     _make_fp32(head, {name for name, asked in zip(_PROMISES, (precise, batch_invariant), strict=True) if asked})
     for parent, name in places:
         vars(parent)[_HEAD_NAME] = name
+    # The model itself, inside any wrappers that pass attributes on to it.
+    wrap_forward(
+        next((m for m in model.modules() if hasattr(type(m), "get_output_embeddings")), model), _checked_forward
+    )
     return model
 
 
 def check_fp32_head(model: torch.nn.Module) -> None:
     """Run one token through a causal language model, and raise unless its logits came out of an FP32 product."""
-    vocabulary = _base_layer(head_of(model)).out_features
+    weight: Any = _base_layer(head_of(model)).weight
+    rows = {len(weight), len(weight.to_local() if is_dtensor(weight) else weight)}  # gathered, or this rank's
     device = next((weight.device for weight in model.parameters() if not weight.is_meta), None)
     with torch.no_grad(), hw.trace() as calls:
         logits = model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=device)).logits
     # The dtype alone proves nothing: `generate` and accelerate cast rounded logits back to FP32.
     products = [call.problem for call in calls if call.op == "mm"]
-    if not any(problem.n == vocabulary and problem.out.dtype == torch.float32 for problem in products):
+    if not any(problem.n in rows and problem.out.dtype == torch.float32 for problem in products):
         raise RuntimeError("the model's head did not run through halfwide; call use_fp32_head(model) after loading it")
     if logits.dtype != torch.float32:
         raise RuntimeError(f"the model rounds its logits to {logits.dtype} after the head")

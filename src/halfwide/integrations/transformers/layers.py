@@ -5,15 +5,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
 import halfwide as hw
 from halfwide.gemm.api import autocasting
+from halfwide.gemm.dtensor import is_dtensor
 from halfwide.gemm.problem import HALF_TYPES
-from halfwide.integrations.transformers.head import narrow_forward, unserved_weight
-from halfwide.integrations.transformers.host import check_adapter, forward_name
-from halfwide.integrations.transformers.shadow import shadowed
+from halfwide.integrations.transformers.head import has_own_forward, unserved_weight
+from halfwide.integrations.transformers.hooks import call_with_hooks, has_hooks
+from halfwide.integrations.transformers.host import check_adapter
 
 Outputs = tuple[Tensor | None, ...]
 
@@ -32,6 +34,9 @@ class Head(NamedTuple):
             return [*self.wrappers, self.base]
         factors = [factor[name] for name in self.adapters for factor in (self.lora.lora_A, self.lora.lora_B)]
         return [*self.wrappers, self.base, *factors]
+
+
+_TENSOR_PARALLEL = "tensor parallelism has sharded it; use FSDP2, or use_fp32_head alone"
 
 
 def _refuse(what: str) -> TypeError:
@@ -96,8 +101,10 @@ def read_head(module: Any) -> Head:
     """Raises a TypeError for a head that computes anything but what `run_head` would."""
     head = _unwrap(module)
     for layer in head.layers():
-        forward = narrow_forward(layer.__dict__.get(forward_name(layer)))
-        if forward is not None and getattr(forward, "__func__", None) is not type(layer).forward:
+        # transformers marks the layer up to 5.7 at least, and by 5.17 gives it a DTensor and a forward of its own.
+        if "_hf_tp_plan" in layer.__dict__ or (has_own_forward(layer) and is_dtensor(head.base.weight)):
+            raise _refuse(_TENSOR_PARALLEL)
+        if has_own_forward(layer):
             raise _refuse(f"the forward of its {type(layer).__name__} has been replaced")
     if hasattr(head.base.weight, "ds_id"):
         raise _refuse("DeepSpeed ZeRO-3 has partitioned its weight; use ZeRO-2 or FSDP2")
@@ -124,10 +131,16 @@ def _low_rank(head: Head, hidden: Tensor, bias: Tensor | None) -> tuple[hw.LoRA,
     return hw.LoRA(lora.lora_A[first].weight, lora.lora_B[first].weight, lora.scaling[first], dropped), bias
 
 
-def _compute(head: Head, function: Callable[..., Outputs], targets: Tensor, hidden: Tensor) -> Outputs:
+def low_rank_input(lora: hw.LoRA, hidden: Tensor) -> Tensor:
+    """What a LoRA's second factor multiplies, in FP32. Autocast must be off."""
+    source = hidden if lora.input is None else lora.input
+    return F.linear(source.float(), lora.a.float()) * lora.scaling
+
+
+def _compute(head: Head, function: Callable[..., Outputs], targets: Tensor | None, hidden: Tensor) -> Outputs:
     weight, bias, lora = head.base.weight, head.base.bias, None
-    if type(weight).__name__ == "DTensor":
-        raise _refuse("its weight is still a DTensor when it is called; FSDP2 is served, tensor parallelism is not")
+    if is_dtensor(weight):  # FSDP2 would have gathered it by now
+        raise _refuse(_TENSOR_PARALLEL)
     if head.tokens is not None:
         weight = head.tokens.get_merged_weights(list(head.adapters))
     if weight.dtype == torch.float32 and not autocasting(weight):
@@ -136,12 +149,12 @@ def _compute(head: Head, function: Callable[..., Outputs], targets: Tensor, hidd
     hidden = hidden.to(weight.device, dtype)
     if head.lora is not None:
         lora, bias = _low_rank(head, hidden, bias)
-    return function(hidden, weight, targets.to(weight.device), bias, lora=lora)
+    return function(hidden, weight, None if targets is None else targets.to(weight.device), bias, lora=lora)
 
 
 @_disable_dynamo  # unlike torch.compiler.disable, it imports no compiler until it is called
 def _inside(layer: Any, compute: Callable[[Tensor], Outputs], hidden: Tensor) -> Outputs:
-    """Call a layer with `compute` as its forward, so that its hooks gather or load its parameters, and release them."""
+    """Run `compute` between a layer's hooks, which gather or load its parameters, and release them."""
     computed: list[Outputs] = []
 
     def forward(hidden: Tensor, *args: Any, **kwargs: Any) -> Outputs:
@@ -150,19 +163,16 @@ def _inside(layer: Any, compute: Callable[[Tensor], Outputs], hidden: Tensor) ->
         computed.append(compute(hidden))
         return computed[0]
 
-    def call() -> Any:
-        return shadowed(layer, forward_name(layer), forward, lambda: layer(hidden))
-
-    returned = shadowed(layer, "forward", narrow_forward(layer.forward), call)
+    returned = call_with_hooks(layer, forward, hidden)
     if not isinstance(returned, tuple) or list(map(id, returned)) != list(map(id, computed[0])):
-        raise _refuse(f"a hook on its {type(layer).__name__}, or FSDP2's output_dtype, changes what it returns")
+        raise _refuse(f"a hook on its {type(layer).__name__} changes what it returns")
     return computed[0]
 
 
-def run_head(head: Head, function: Callable[..., Outputs], hidden: Tensor, targets: Tensor) -> Outputs:
+def run_head(head: Head, function: Callable[..., Outputs], hidden: Tensor, targets: Tensor | None) -> Outputs:
     """Return `function(hidden, weight, targets, bias, lora=...)`, a tuple, as if the head had computed it."""
     compute: Callable[[Tensor], Outputs] = functools.partial(_compute, head, function, targets)
     for layer in reversed(head.layers()):
-        if layer._forward_pre_hooks or layer._forward_hooks or "_hf_hook" in layer.__dict__:
+        if has_hooks(layer):
             compute = functools.partial(_inside, layer, compute)
     return compute(hidden)

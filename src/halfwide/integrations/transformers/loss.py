@@ -5,17 +5,22 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+import halfwide as hw
+from halfwide.gemm.api import autocasting
 from halfwide.gemm.modules import Model
+from halfwide.integrations.transformers import trainer
 from halfwide.integrations.transformers.deferred import DeferredLogits, Squash, unsupported
-from halfwide.integrations.transformers.head import head_of, places_of
+from halfwide.integrations.transformers.fsdp import check_not_rounded
+from halfwide.integrations.transformers.head import head_of, is_fp32, places_of
 from halfwide.integrations.transformers.host import language_model
-from halfwide.integrations.transformers.layers import read_head
-from halfwide.integrations.transformers.shadow import shadowed, wrap_forward
+from halfwide.integrations.transformers.layers import Head, Outputs, low_rank_input, read_head, run_head
+from halfwide.integrations.transformers.wrapping import make_wrappable, stand_in_for, standing_in, wrap_forward
 
 
-class _Settings(NamedTuple):
+class _Fields(NamedTuple):
     head_name: str
     labels_position: int | None
     batch_invariant: bool
@@ -23,21 +28,59 @@ class _Settings(NamedTuple):
     in_eval: bool
 
 
-class _DeferringHead:
-    """Takes the head's place during a call with labels, and passes for it in everything but being called."""
+class _Settings(_Fields):
+    def __new__(cls, *fields: Any) -> "_Settings":
+        trainer.watch_trainers()  # here, since a process may get its model by unpickling it
+        return super().__new__(cls, *fields)
+
+
+class _StandIn:
+    """Takes the head's place during a call, and passes for it in everything but being called."""
 
     def __init__(self, module: torch.nn.Module, settings: _Settings) -> None:
-        self._module, self._settings, self._called = module, settings, False
+        self._module = module
+        self._settings = settings
+        self._called = False
+        self._superseded = False  # by that of a wrapped forward further in, which finishes the output too
+
+    def _is_invariant(self, head: Head) -> bool:
+        return self._settings.batch_invariant or getattr(head.base, "batch_invariant", False)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+class _DeferringHead(_StandIn):
+    """For a call with labels."""
 
     def __call__(self, hidden: Tensor) -> DeferredLogits:
         self._called = True
         head = read_head(self._module)
-        invariant = self._settings.batch_invariant or getattr(head.base, "batch_invariant", False)
-        options = {"batch_invariant": invariant, "recompute": self._settings.recompute}
+        options = {"batch_invariant": self._is_invariant(head), "recompute": self._settings.recompute}
         return DeferredLogits(head, hidden, head.base.weight.shape[0], Squash.of(head), options)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
+
+class _WideHead(_StandIn):
+    """For a Trainer that keeps the labels, and computes its own loss from the logits."""
+
+    def __call__(self, hidden: Tensor) -> Any:
+        if is_fp32(self._module):
+            return self._module(hidden)
+        head = read_head(self._module)
+        if hidden.dtype == head.base.weight.dtype == torch.float32 and not autocasting(hidden):
+            return self._module(hidden)
+        invariant = self._is_invariant(head)
+
+        def project(hidden: Tensor, weight: Tensor, targets: None, bias: Tensor | None, lora: Any) -> Outputs:
+            logits = hw.logits(hidden, weight, bias, batch_invariant=invariant)
+            if lora is None:
+                return (logits,)
+            if invariant:
+                raise hw.RouteError("a LoRA's logits come from the vendor's SGEMM, which can't keep batch_invariant")
+            with torch.autocast(hidden.device.type, enabled=False):
+                return (logits + F.linear(low_rank_input(lora, hidden), lora.b.float()),)
+
+        return run_head(head, project, hidden, None)[0]
 
 
 def _without_logits(output: Any) -> Any:
@@ -54,16 +97,31 @@ def _without_logits(output: Any) -> Any:
 def _fused_forward(
     forward: Callable[..., Any], model: Any, parent: Any, settings: _Settings, /, *args: Any, **kwargs: Any
 ) -> Any:
+    if getattr(model, "_is_replica", False):
+        raise TypeError(
+            "the fused loss does not run under nn.DataParallel, which Trainer uses when one process sees several GPUs; "
+            "launch with torchrun or accelerate, or make one GPU visible"
+        )
+    wanted = trainer.step.wants
+    # TRL's own path reads no logits.
+    if kwargs.get("fused_lm_head") or wanted == trainer.PREDICTIONS or not (settings.in_eval or model.training):
+        return forward(*args, **kwargs)
     position = settings.labels_position
     labels = args[position] if position is not None and position < len(args) else kwargs.get("labels")
-    # TRL's own path reads no logits, and an outer wrapper like this one may be deferring them already.
-    taken = kwargs.get("fused_lm_head") or isinstance(getattr(parent, settings.head_name), _DeferringHead)
-    if labels is None or taken or not (settings.in_eval or model.training):
+    name = settings.head_name
+    outer = stand_in_for(parent, name)
+    if labels is None and (wanted is None or outer is not None):
         return forward(*args, **kwargs)
-    head = _DeferringHead(getattr(parent, settings.head_name), settings)
-    output = shadowed(parent, settings.head_name, head, lambda: forward(*args, **kwargs))
+    if outer is None:
+        check_not_rounded(model)
+    else:
+        outer._superseded = True
+    head = (_WideHead if labels is None else _DeferringHead)(parent._modules[name], settings)
+    output = standing_in(parent, name, head, lambda: forward(*args, **kwargs))
+    if labels is None or head._superseded:
+        return output
     if not head._called:
-        raise unsupported(f"its forward never calls {settings.head_name}")
+        raise unsupported(f"its forward never calls {name}")
     return _without_logits(output)
 
 
@@ -72,10 +130,11 @@ def use_fused_loss(
 ) -> Model:
     """Make a model's `labels=` loss `halfwide.cross_entropy`, in place. Such a call returns None for its logits.
 
-    Calls without labels are unchanged. Call it again after loading a checkpoint, or to change these settings.
+    Calls without labels are unchanged. A `Trainer` that computes its own loss gets FP32 logits, and one that collects
+    predictions gets the model's own. Call it again after loading a checkpoint, or to change these settings.
 
     batch_invariant, recompute: as in `cross_entropy`.
-    in_eval: whether to fuse in eval mode too. Turn it off where metrics read the logits.
+    in_eval: whether to fuse in eval mode too. Turn it off where your own evaluation loop reads the logits.
     """
     inner = language_model(model)  # PEFT's wrappers call its `forward` directly, so that is what has to change
     head = head_of(inner)
@@ -86,5 +145,7 @@ def use_fused_loss(
         raise TypeError(f"{type(inner).__name__}.forward takes no labels")
     by_name = parameters["labels"].kind is inspect.Parameter.KEYWORD_ONLY
     position = None if by_name else list(parameters).index("labels") - 1
-    wrap_forward(inner, _fused_forward, inner, parent, _Settings(name, position, batch_invariant, recompute, in_eval))
+    settings = _Settings(name, position, batch_invariant, recompute, in_eval)
+    make_wrappable(parent)
+    wrap_forward(inner, _fused_forward, parent, settings)
     return model
