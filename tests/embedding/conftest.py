@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 import halfwide as hw
 from tests.conftest import Backend
@@ -52,3 +53,11 @@ def kernel_backend(request):
     """Where the kernels can run. No route is forced."""
     with hw.options(target=request.param.target):
         yield request.param
+
+
+@pytest.fixture
+def routed(device):
+    """A device. The test fails unless it makes calls, and they all take that device's default route."""
+    torch._dynamo.reset()
+    with runs_on("triton" if device == "cuda" else "torch"):
+        yield device

@@ -1,11 +1,13 @@
 """Indices and offsets that are out of range, in each mode."""
 
+import copy
 import warnings
 
 import pytest
 import torch
 
 import halfwide as hw
+from halfwide.embedding.bounds import Alarm
 from tests.support.bags import changed, column, counting_bags, look_up, rows, state_bits, train_on_ones
 
 
@@ -40,7 +42,7 @@ def test_faults_are_repaired(mode, indices, offsets, output, trained, faults, ba
 
 @pytest.mark.filterwarnings("error::halfwide.BoundsWarning")
 def test_a_fault_is_reported_once_and_counted_for_good(bag_device):
-    bags = counting_bags(bag_device)
+    bags = counting_bags(bag_device, bounds="warn")
     for total in (1, 2):
         with pytest.warns(hw.BoundsWarning):
             train_and_check(bags, [7, 1], [0, 1, 2])
@@ -82,25 +84,72 @@ def test_fatal_raises_and_loses_no_weights(indices, offsets, accumulate, bag_dev
     assert changed(state_bits(spared), state_bits(bags)) == {"faults"}
 
 
+READS = {
+    "state_dict": lambda bags: bags.state_dict(),
+    "table_weights": lambda bags: bags.table_weights(),
+    "table_states": lambda bags: bags.table_states(),
+    "deepcopy": copy.deepcopy,
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_by_default_a_bad_index_names_its_table_before_the_state_is_read(read, bag_device):
+    bags = hw.nn.EmbeddingBags([(99, 8), (5, 4)], features=[0, 0, 1], device=bag_device)
+    before = state_bits(bags)
+    with pytest.raises(IndexError, match=r"feature 2 .* table 1, which has 5 rows"):  # noqa: PT012 (the CPU is sooner)
+        train_on_ones(bags, [77, 1, 77], [0, 1, 2, 3])
+        READS[read](bags)
+    assert changed(before, state_bits(bags)) == {"faults"}
+
+
+def test_a_lookup_with_no_gradient_names_its_table_too(bag_device):
+    bags = hw.nn.EmbeddingBags([(5, 8), (99, 4)], device=bag_device)
+    with torch.no_grad(), pytest.raises(IndexError, match="table 0, which has 5 rows"):  # noqa: PT012
+        look_up(bags, [77, 77], [0, 1, 2])
+        bags.check_bounds()
+
+
+@pytest.mark.parametrize("place", [None, 7, 4500])
+def test_a_bad_offset_in_any_span_halts_the_batch_on_the_device(place, bag_device, monkeypatch):
+    """The host doesn't look, as on a GPU that is behind it."""
+    monkeypatch.setattr(Alarm, "report", lambda *arguments, **keywords: None)
+    bags = counting_bags(bag_device, pooling="none")
+    offsets = [0] * 5000 + [1]
+    if place:
+        offsets[place] = -1
+    train_on_ones(bags, [1], offsets)
+    assert (rows(bags), bags.steps) == (([1, 2, 3, 4, 5], 0) if place else ([1, 1, 3, 4, 5], 1))
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_s_replay_sets_off_the_alarm():
+    bags, graph = counting_bags("cuda"), torch.cuda.CUDAGraph()
+    indices, offsets = torch.tensor([1], device="cuda"), torch.tensor([0, 1], device="cuda")
+    with torch.no_grad():
+        bags(indices, offsets)
+        with torch.cuda.graph(graph):
+            bags(indices, offsets)
+    indices.fill_(77)
+    graph.replay()
+    with pytest.raises(IndexError, match="table 0"):
+        bags.state_dict()
+
+
 @pytest.mark.gpu
 def test_on_a_gpu_a_later_forward_pass_reports_the_fault():
-    bags = counting_bags("cuda", bounds="fatal")
-
-    def go_on():
-        look_up(bags, [5], [0, 1])
-        for _ in range(200):
-            torch.cuda.synchronize()
-            look_up(bags, [0], [0, 1])
-
+    bags = counting_bags("cuda")
+    look_up(bags, [5], [0, 1])
+    torch.cuda.synchronize()
     with pytest.raises(IndexError):
-        go_on()
+        look_up(bags, [0], [0, 1])
+    assert column(look_up(bags, [0], [0, 1])) == [1]
 
 
 @pytest.mark.filterwarnings("ignore::halfwide.BoundsWarning")
 @pytest.mark.parametrize("place", [8191, 8192, 16383])
 def test_the_running_maximum_of_offsets_carries_across_spans(place, bag_device):
     """Without pooling there is no program for each bag, so the interpreter can afford this many."""
-    bags = hw.nn.EmbeddingBags([(1, 4)] * 2, pooling="none", device=bag_device)
+    bags = hw.nn.EmbeddingBags([(1, 4)] * 2, pooling="none", bounds="warn", device=bag_device)
     bags.weights.copy_(torch.tensor([1.0, 2.0]).repeat_interleave(4))
     offsets = [0] * 16400 + [3]
     offsets[place] = 2

@@ -64,13 +64,13 @@ def test_a_compiled_model_trains_as_the_eager_one(device, backend):
     assert counter.frame_count == 1
 
 
-def test_two_compiled_forward_passes_make_two_updates(device):
+def test_two_compiled_forward_passes_make_one_update(device):
     eager, compiled = twins(device)
     batches = batch(device), batch(device)
     for run in (eager, torch.compile(compiled, backend="aot_eager", fullgraph=True)):
         with runs_on(default_route(device)):
             (run(*batches[0]) + 3 * run(*batches[1])).sum().backward()
-    assert int(compiled.steps) == 2
+    assert int(compiled.steps) == 1
     assert not changed(state_bits(eager), state_bits(compiled))
 
 

@@ -9,6 +9,7 @@ import halfwide as hw
 from halfwide.cli.embedding import cases
 from halfwide.cli.embedding.cases import OPTIMIZERS, BagCase
 from halfwide.embedding import reference
+from halfwide.embedding.bounds import Faults
 from halfwide.embedding.host import reference as cache_reference
 
 PAIR = (20, 36), (7, 36)
@@ -112,7 +113,7 @@ def test_a_wrong_output_sample_gradient_and_fault_count_are_found(monkeypatch):
 
     for name, plant, finding in [
         ("forward", scaled, "the output of bag"),
-        ("forward", lambda *args: forward(*args[:4], None, *args[5:]), "it counted 0 faults"),
+        ("forward", lambda *args: forward(*args[:4], Faults(), *args[5:]), "it counted 0 faults"),
         ("sample_grad", lambda *args: sample_grad(*args).bfloat16().float(), "the gradient of per-sample weight"),
         ("sample_grad", lambda *args: sample_grad(*args) + 1e-30, "a skipped lookup's weight"),
     ]:

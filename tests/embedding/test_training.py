@@ -53,14 +53,14 @@ def test_a_forward_pass_alone_changes_nothing(bag_device):
     assert bags.steps == 1
 
 
-def test_two_forward_passes_make_two_updates_each_at_its_own_rate(bag_device):
+def test_two_forward_passes_make_one_update_at_the_later_one_s_rate(bag_device):
     bags = counting_bags(bag_device)
     first = look_up(bags, [1], [0, 1])
     bags.set_learning_rate(torch.tensor(0.25))
     second = look_up(bags, [3], [0, 1])
     bags.set_learning_rate(100)
     (first + second).sum().backward()
-    assert (rows(bags), bags.steps) == ([1, 1, 3, 3.75, 5], 2)
+    assert (rows(bags), bags.steps) == ([1, 1.75, 3, 3.75, 5], 1)
 
 
 def test_a_replaced_optimizer_takes_effect(bag_device):

@@ -87,7 +87,7 @@ def test_no_method_of_a_step_flushes():
     assert "embedding_flush" not in {call.op for call in calls}
 
 
-def test_flush_writes_the_lines_and_a_reset_forgets_them():
+def test_reading_the_buffer_writes_the_lines_and_a_reset_forgets_them():
     module, plain = cached(cache_sets=8), split("cpu", LARGE)
     module.flush()
     start = module.weights_uvm.clone()
@@ -95,8 +95,7 @@ def test_flush_writes_the_lines_and_a_reset_forgets_them():
     module.flush()
     assert_equal(module.weights_uvm, start)
     trained(module, seeds=[1], tables=LARGE)
-    assert_equal(module.weights_uvm, start)
-    module.flush()
+    assert_equal(module.weights_uvm.memory, start)
     first, _, last = state_of(trained(plain, seeds=[1], tables=LARGE))
     assert_equal(module.weights_uvm, torch.cat([first.flatten(), last.flatten()]))
 

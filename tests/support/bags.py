@@ -107,7 +107,7 @@ def check_ragged_bags(device, route, training, width=128, longest=130):
     table = torch.randint(-8, 9, (50, width)).float()
     indices, weights = torch.randint(50, (longest + 86,)), torch.randint(1, 4, (longest + 86,)).float()
     indices[5], indices[200] = 50, -1
-    bags = hw.nn.EmbeddingBags([(50, width)], pooling="mean", dtype=torch.float16, device=device)
+    bags = hw.nn.EmbeddingBags([(50, width)], pooling="mean", dtype=torch.float16, bounds="warn", device=device)
     bags.table_weights()[0].copy_(table)
     offsets = torch.cat([lengths[:1] * 0, lengths.cumsum(0)])
     with runs_on(route) as calls, torch.set_grad_enabled(training), warnings.catch_warnings():
@@ -118,3 +118,14 @@ def check_ragged_bags(device, route, training, width=128, longest=130):
     assert torch.equal(out.detach().cpu(), wanted)
     assert int(bags.faults) == 1
     return calls
+
+
+def ones_table(device, optimizer=None, **arguments):
+    """One table of 5 x 4 ones, under SGD at 0.5 unless told otherwise."""
+    bags = hw.nn.EmbeddingBags([(5, 4)], optimizer or hw.optim.SGD(0.5), device=device, **arguments)
+    bags.table_weights()[0].fill_(1)
+    return bags
+
+
+def one_lookup(device, row=1):
+    return torch.tensor([row], device=device), torch.tensor([0, 1], device=device)

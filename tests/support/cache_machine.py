@@ -169,7 +169,7 @@ class Player:
         batch, gradient = self._next_pass(chance)
         with self.streams.ordered() as stream:
             output, weights = self._look_up(batch)
-        self.graphs.append((self.bags, stream, output, gradient, weights))
+        self.graphs.append((self.bags, stream, output, gradient, weights, self.bags._ledger.writes))
         return [output.detach()]
 
     def backward(self, chance, which=None):
@@ -177,9 +177,11 @@ class Player:
         if not self.graphs:
             return []
         which, keeps = chance.randrange(len(self.graphs)) if which is None else which, chance.random() < 0.1
-        bags, stream, output, gradient, weights = self.graphs[which] if keeps else self.graphs.pop(which)
+        bags, stream, output, gradient, weights, writes = self.graphs[which] if keeps else self.graphs.pop(which)
         with self.streams.ordered(stream):
-            output.backward(gradient, retain_graph=keeps)
+            if writes != bags._ledger.writes:  # the rows have changed, so the weights would be refused a gradient
+                weights = None
+            output.backward(gradient, retain_graph=keeps, inputs=[bags.anchor] if weights is None else None)
             if self.case.accumulate and chance.random() < 0.6:
                 bags.step()
             return [] if weights is None else [weights.grad.clone()]

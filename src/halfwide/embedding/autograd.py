@@ -1,118 +1,195 @@
-"""The backward pass of a lookup."""
+"""The backward pass of a lookup, for ordinary tables, fused ones, and fused ones in a compiled graph."""
 
-from collections.abc import Callable
+import contextlib
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from halfwide.dispatch import backward as running
 from halfwide.dispatch import library
-from halfwide.embedding import calls, gradients, ops
+from halfwide.dispatch.derivatives import first_order
+from halfwide.dispatch.transforms import ReverseOnly
+from halfwide.embedding import batch, calls, gradients, ops
 from halfwide.embedding.configs import MOST_SMALL
 from halfwide.embedding.host.schedule import Visit
-from halfwide.embedding.problem import Gradient, Inputs, Lookups, SampleInputs, State
+from halfwide.embedding.problem import Gradient, Inputs, Lookups, SampleInputs
+from halfwide.embedding.training import Lookup, TrainedTables
 
 _saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
-class Context(NamedTuple):
-    """A call's arguments that take no gradient."""
+class Call(NamedTuple):
+    """A lookup's arguments, but for the per-sample weights, which autograd must see."""
 
-    state: State | None  # None when the weights get an ordinary gradient
-    directory: Tensor
-    indices: Tensor
-    offsets: Tensor
-    learning_rate: Tensor | None
+    inputs: Inputs
     faults: Tensor
     request: calls.Request
     mean: bool
-    pending: list[Gradient] | None  # where the gradient waits, if it accumulates
-    compact_directory: Tensor | None  # given if the gradient is sparse
-    unique_rows: int | None
-    visit: Visit | None  # to the cache
 
 
-class _Prepared(NamedTuple):
-    update: Callable[[Tensor], None]
+class _Saved(NamedTuple):
+    weights: Tensor | None  # this and the next three serve the gradient of the per-sample weights
+    keys: Tensor
+    offsets: Tensor
+    sample_weights: Tensor | None  # only so that a second derivative raises
     lookups: Lookups
 
 
-def _can_prepare(call: Context, weights: Tensor) -> bool:
-    """Hooks on saved tensors, such as a checkpoint's, must be given the lookups."""
-    return (
-        call.pending is None
-        and library.unobserved(weights, call.indices)
-        and call.indices.numel() <= MOST_SMALL
-        and _saving_hooks(False) is None
-    )
+def _forward(ctx: Any, weights: Tensor, sample_weights: Tensor | None, call: Call, saves_weights: bool) -> Tensor:
+    inputs = call.inputs._replace(weights=weights, sample_weights=sample_weights)
+    result: Any = ops.look_up_for_training(inputs, call.faults, call.request, call.mean)
+    is_weighted = sample_weights is not None and sample_weights.requires_grad
+    by_position = (result.keys, result.offsets) if is_weighted else (None, None)
+    linked = sample_weights if is_weighted and weights.requires_grad else None
+    ctx.save_for_backward(weights if saves_weights else None, *by_position, linked, *result.lookups)
+    ctx.call = call
+    out: Tensor = result.out
+    return out
 
 
-def _backward(ctx: Any, values: Tensor, prepared: _Prepared | None) -> tuple[Tensor | None, Tensor | None, None]:
-    call: Context = ctx.call
-    tensors: Any = (None, None, None, *prepared.lookups.as_tensors()) if prepared else ctx.saved_tensors
-    trained, keys, offsets, *saved = tensors
-    lookups, request = Lookups(*saved), call.request
-    weights, host = (trained, None) if call.state is None else (call.state.weights, call.state.host)
-    sample_grad = None
-    if ctx.needs_input_grad[1]:  # from the rows as they are before the update
-        sample_grad = ops.sample_grad(SampleInputs(weights, host, call.directory, values, keys, offsets), request)
-    if not ctx.needs_input_grad[0]:
-        return None, sample_grad, None
-
-    gradient = Gradient(values, lookups)
-    if call.compact_directory is not None:
-        return gradients.sparse(weights, call.compact_directory, gradient, request, call.unique_rows), sample_grad, None
-    if call.state is None:
-        return gradients.dense(weights, call.directory, gradient, request), sample_grad, None
-    if call.pending is None:
-        ops.update(call.state, call.directory, gradient, request)
-    else:  # autograd may reuse the buffer
-        call.pending.append(gradient._replace(values=values.clone(memory_format=torch.contiguous_format)))
-    return None, sample_grad, None
+def _saved(ctx: Any) -> _Saved:
+    weights, keys, offsets, sample_weights, *lookups = ctx.saved_tensors
+    return _Saved(weights, keys, offsets, sample_weights, Lookups(*lookups))
 
 
-_backward_once = once_differentiable(_backward)  # only `create_graph` needs it, and it costs microseconds
+def _sample_grad(call: Call, saved: _Saved, values: Tensor) -> Tensor:
+    weights = call.inputs.weights if saved.weights is None else saved.weights
+    inputs = SampleInputs(weights, call.inputs.host, call.inputs.directory, values, saved.keys, saved.offsets)
+    return ops.sample_grad(inputs, call.request)
 
 
-class LookUp(torch.autograd.Function):
-    """`trained` is the weights if they get a gradient. With a fused optimizer it is an empty anchor.
+class LookUp(ReverseOnly):
+    """The weights are a parameter. Their gradient is sparse if there is a `compact_directory`."""
 
-    Fused tables are held as attributes and not saved: another backward pass may update them before this one runs.
-    """
+    op = "EmbeddingBags"
 
     @staticmethod
-    def forward(ctx: Any, trained: Tensor, sample_weights: Tensor | None, call: Context) -> Tensor:
-        weights, host = (trained, None) if call.state is None else (call.state.weights, call.state.host)
-        given = call.directory, call.indices, call.offsets, sample_weights, call.learning_rate
-        weighted = sample_weights is not None and sample_weights.requires_grad
-        ctx.call, ctx.prepared = call, None
-        result: Any
-        if call.state is not None and host is None and not weighted and _can_prepare(call, weights):
+    def forward(
+        ctx: Any,
+        weights: Tensor,
+        sample_weights: Tensor | None,
+        call: Call,
+        compact_directory: Tensor | None,
+        unique_rows: int | None,
+    ) -> Tensor:
+        ctx.compact_directory, ctx.unique_rows = compact_directory, unique_rows
+        is_widened = not torch.compiler.is_compiling() and weights.is_leaf and weights.grad_dtype == torch.float32
+        ctx.grad_dtype = torch.float32 if is_widened else weights.dtype
+        return _forward(ctx, weights, sample_weights, call, saves_weights=True)
+
+    @staticmethod
+    @first_order(op)
+    def backward(ctx: Any, values: Tensor) -> tuple[Tensor | None, ...]:
+        call, saved = ctx.call, _saved(ctx)
+        wants_tables, wants_samples = running.asked(ctx)[:2]
+        weights_grad, sample_grad = None, _sample_grad(call, saved, values) if wants_samples else None
+        weights: Any = saved.weights
+        gradient = Gradient(values, saved.lookups)
+        if wants_tables and ctx.compact_directory is not None:
+            weights_grad = gradients.sparse(
+                weights, ctx.grad_dtype, ctx.compact_directory, gradient, call.request, ctx.unique_rows
+            )
+        elif wants_tables:
+            weights_grad = gradients.dense(weights, ctx.grad_dtype, call.inputs.directory, gradient, call.request)
+        return weights_grad, sample_grad, None, None, None
+
+
+class TracedLookUp(ReverseOnly):
+    """Fused tables, under a compiler or with tensors that hold no values. The update is made outside the graph."""
+
+    op = LookUp.op
+
+    @staticmethod
+    def forward(
+        ctx: Any, anchor: Tensor, sample_weights: Tensor | None, call: Call, token: Tensor, guards: bool
+    ) -> Tensor:
+        """With `guards`, autograd refuses the per-sample weights a gradient from rows that were updated since."""
+        ctx.token = token
+        if torch.compiler.is_exporting():  # only the operator is kept, and it must know to refuse a backward pass
+            call = call._replace(inputs=call.inputs._replace(learning_rate=anchor.sum() + call.inputs.learning_rate))
+        return _forward(ctx, call.inputs.weights, sample_weights, call, guards and ctx.needs_input_grad[1])
+
+    @staticmethod
+    @first_order(op)
+    def backward(ctx: Any, values: Tensor) -> tuple[Tensor | None, ...]:
+        saved = _saved(ctx)
+        sample_grad = _sample_grad(ctx.call, saved, values) if ctx.needs_input_grad[1] else None
+        if ctx.needs_input_grad[0]:
+            ops.hand_over(ctx.token, Gradient(values, saved.lookups), ctx.call.request)
+        return None, sample_grad, None, None, None
+
+
+class _Prepared(NamedTuple):
+    update: calls.Update
+    lookups: Lookups
+
+
+class FusedLookUp(ReverseOnly):
+    """Fused tables in eager code. They are not saved, since another backward pass may update them before this one."""
+
+    op = LookUp.op
+
+    @staticmethod
+    def forward(
+        ctx: Any, anchor: Tensor, sample_weights: Tensor | None, call: Call, tables: TrainedTables, visit: Visit | None
+    ) -> Tensor:
+        inputs, is_hooked = call.inputs, _saving_hooks(False) is not None
+        ctx.lookup = lookup = tables._begin_lookup(inputs.host, call.request, is_hooked)
+        ctx.tables, ctx.visit, ctx.prepared = tables, visit, None
+        if (
+            inputs.host is None
+            and inputs.indices.numel() <= MOST_SMALL
+            and not (is_hooked or ctx.needs_input_grad[1] or tables._keeps_gradient)  # hooks must be given the lookups
+            and library.unobserved(inputs.weights, inputs.indices, inputs.offsets, sample_weights)
+        ):
             # The host paces a small batch, and Python runs several times slower on autograd's thread, which has just
             # woken. So the update is made ready here.
-            result = calls.forward(Inputs(weights, *given, private=True), call.faults, call.request, training=True)
-            update = calls.prepare_update(call.state, call.directory, result.lookups, call.request)
+            private = Inputs(*inputs[:4], sample_weights, inputs.learning_rate, private=True)
+            result: Any = calls.forward(private, call.faults, call.request, training=True)
+            update = calls.prepare_update(lookup.state, inputs.directory, result.lookups, call.request)
             ctx.prepared = _Prepared(update, result.lookups)
-        else:
-            inputs = Inputs(weights, *given, host, None if call.visit is None else call.visit.held)
-            result = ops.look_up_for_training(inputs, call.faults, call.request, call.mean)
-            by_position = (result.keys, result.offsets) if weighted else (None, None)
-            ctx.save_for_backward(trained if call.state is None else None, *by_position, *result.lookups)
-        out: Tensor = result.out
-        return out
+            out: Tensor = result.out
+            return out
+        return _forward(ctx, inputs.weights, sample_weights, call, saves_weights=False)
 
     @staticmethod
     def backward(ctx: Any, values: Tensor) -> Any:
-        if prepared := ctx.prepared:
-            if not _keeps_graph():  # a further pass then asks for the saved tensors, and gets torch's error
-                ctx.prepared = None
-            if not torch.is_grad_enabled() and library.unobserved(values, values):
-                prepared.update(values)
-                return None, None, None
-        backward = _backward_once if torch.is_grad_enabled() else _backward
-        if ctx.call.visit is None:
-            return backward(ctx, values, prepared)
-        with ctx.call.visit.backward():
-            return backward(ctx, values, prepared)
+        if torch.compiler.is_compiling():  # compiled autograd
+            return library.outside_graph(FusedLookUp.backward, ctx, values)
+        tables, prepared, is_last = ctx.tables, ctx.prepared, not _keeps_graph()
+        if is_last:  # a further pass then asks for the saved tensors, and gets torch's error
+            ctx.prepared = None
+        if (
+            prepared
+            and running.wants_everything()
+            and library.unobserved(values)
+            and tables._updates_at_once(ctx.lookup)
+        ):
+            tables._run_update(prepared.update, values)
+            found = None, None, None, None, None
+        else:
+            found = _fused_backward(ctx, values, prepared)
+        if is_last:
+            tables._ledger.return_ticket(ctx.lookup.ticket)
+        return found
+
+
+@first_order(LookUp.op)
+def _fused_backward(ctx: Any, values: Tensor, prepared: _Prepared | None) -> tuple[Tensor | None, ...]:
+    tables: TrainedTables = ctx.tables
+    lookup: Lookup = ctx.lookup
+    saved = None if prepared else _saved(ctx)  # a checkpoint runs its forward again here
+    wants_tables, wants_samples = running.asked(ctx)[:2]
+    tables._check_rows_unchanged(lookup, wants_samples)
+    if library.computes(lookup.state.weights, values):
+        values = batch.plain("the output's gradient", values)
+    sample_grad = None
+    with contextlib.nullcontext() if ctx.visit is None else ctx.visit.backward():
+        if saved and wants_samples:
+            sample_grad = _sample_grad(ctx.call, saved, values)
+        if wants_tables:
+            lookups: Any = saved.lookups if saved else prepared and prepared.lookups.as_tensors()
+            tables._receive(Gradient(values, lookups), lookup)
+    return None, sample_grad, None, None, None

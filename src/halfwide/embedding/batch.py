@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import numbers
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -40,6 +41,11 @@ class Batch(NamedTuple):
         return torch.int32 if elements < 2**31 else torch.int64
 
 
+def _as_size(size: int) -> int:
+    """NumPy's integers become Python's. `measure` refuses what is neither."""
+    return int(size) if not isinstance(size, int) and isinstance(size, numbers.Integral) else size
+
+
 def flatten_sizes(batch_sizes: Sequence[Sequence[int]], features: int) -> list[int]:
     lists = isinstance(batch_sizes, list | tuple) and all(isinstance(sizes, list | tuple) for sizes in batch_sizes)
     if not lists:
@@ -47,7 +53,20 @@ def flatten_sizes(batch_sizes: Sequence[Sequence[int]], features: int) -> list[i
     lengths = [len(sizes) for sizes in batch_sizes]
     if len(lengths) != features or not 0 < min(lengths) == max(lengths):
         raise ValueError(f"batch_sizes must hold {features} lists with one size for each rank, got lengths {lengths}")
-    return [size for sizes in batch_sizes for size in sizes]
+    return [_as_size(size) for sizes in batch_sizes for size in sizes]
+
+
+def plain(name: str, tensor: Tensor) -> Tensor:
+    """Kernels read memory as it lies, and a subclass or a lazy view may hold something else there."""
+    if type(tensor) in (Tensor, torch.nn.Parameter) and not (tensor.is_neg() or tensor._is_zerotensor()):
+        return tensor
+    refusal = TypeError(f"{name} is a {type(tensor).__name__}, which can't be read as a plain tensor; pass one")
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    try:
+        copy.copy_(tensor)
+    except (RuntimeError, TypeError, AssertionError) as error:
+        raise (error if isinstance(error, torch.OutOfMemoryError) else refusal) from error
+    return copy
 
 
 def _check_vector(name: str, tensor: Tensor, device: torch.device, types: tuple[torch.dtype, ...]) -> None:

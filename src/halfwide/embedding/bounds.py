@@ -1,82 +1,99 @@
 """Telling the user of bad indices and offsets, without waiting for the device.
 
-Kernels add to a count on the device. It is copied to pinned memory behind the host's back, and a later call looks.
+Each module has an *alarm*: one word of pinned host memory. A kernel that meets a fault writes the feature's number
+there, straight over the bus, and the module's next call looks. So a sound batch costs no launch and no copy.
 """
 
 import ctypes
 import itertools
 import warnings
 import weakref
-from dataclasses import dataclass
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-MODES = ("warn", "fatal", "ignore")
-CALLS_PER_WARNING_COPY = 64  # a copy between two kernels costs several microseconds, and a warning can wait
+from halfwide.embedding import layout
+
+MODES = ("fatal", "warn", "ignore")
+BAD_OFFSETS = -1  # in an alarm; a bad index leaves 1 + its feature, and 0 is no fault
+_ALARMS_PER_PAGE = 256
 
 
 class BoundsWarning(UserWarning):
     """An index was outside its table, or offsets were out of order."""
 
 
-@dataclass
-class _Watch:
-    reported: int = 0
-    calls: int = 0
-    copy: Tensor | None = None
+class Faults(NamedTuple):
+    """Where a forward pass reports its faults."""
+
+    total: Tensor | None = None  # the module's running count, on the device
+    alarm: Tensor | None = None
+    halts: bool = False  # a batch that has one must train nothing
 
 
-_watches: dict[int, _Watch] = {}  # an operator can take a number, but no object
-_numbers = itertools.count()
+def _pinned_words() -> Iterator[Tensor]:
+    """No word is freed or used twice, since a queued kernel or a CUDA graph may outlive its module."""
+    pages = []
+    while True:
+        pages.append(torch.zeros(_ALARMS_PER_PAGE, 2, dtype=torch.int64, device="cpu", pin_memory=True))
+        yield from pages[-1][:, 0].unbind()  # each 16-byte aligned, as compiled kernels assume
 
 
-def watch(owner: object, reported: int = 0) -> int:
-    """Start watching a count of faults, for as long as its owner lives."""
-    number = next(_numbers)
-    _watches[number] = _Watch(reported)
-    weakref.finalize(owner, _watches.pop, number, None)
-    return number
+_pinned = _pinned_words()
 
 
-def reported(number: int) -> int:
-    return _watches[number].reported
+class Alarm:
+    def __init__(self) -> None:
+        self._word: Tensor | None = None
+        self._is_pinned = False
+        self._code = ctypes.c_int64()
+
+    def word_for(self, tables: Tensor) -> Tensor:
+        """The word, in memory that the tables' device can write."""
+        if self._word is None or (tables.is_cuda and not self._is_pinned):
+            with torch.inference_mode(False):
+                self._word = next(_pinned) if tables.is_cuda else torch.zeros((), dtype=torch.int64, device="cpu")
+            self._is_pinned = tables.is_cuda
+            self._code = ctypes.c_int64.from_address(self._word.data_ptr())  # `int(word)` takes microseconds
+        return self._word
+
+    def report(self, mode: str, encoded_layout: str, tables: Tensor, wait: bool = False) -> None:
+        """Raise or warn for a fault that has reached the host. With `wait`, every launched kernel gets there first."""
+        # Before an error, the rest of the bad batch must end, or it would set off a second one.
+        waits = wait or (self._code.value and mode == "fatal")
+        if waits and tables.is_cuda and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.synchronize(tables.device)
+        if not (code := self._code.value):
+            return
+        self._code.value = 0
+        found = _describe(code, layout.decode(encoded_layout))
+        if mode == "fatal":
+            raise IndexError(f"{found}. That batch trains no row; bounds='warn' would repair it and go on")
+        repair = "they were clamped" if code == BAD_OFFSETS else "row 0 stood in"
+        warnings.warn(f"{found}; {repair}", BoundsWarning, stacklevel=2)
 
 
-def restart(number: int, count: int) -> None:
-    """The count was set to this value, which is no news."""
-    known = _watches[number]
-    known.reported = count
-    if known.copy is not None:
-        known.copy.zero_()
+def _describe(code: int, shape: layout.Layout) -> str:
+    if code == BAD_OFFSETS:
+        return "offsets were out of bounds: they must never fall, and end at the count of indices"
+    feature = code - 1
+    table = shape.features[feature]
+    return f"an index of feature {feature} was out of bounds for table {table}, which has {shape.tables[table][0]} rows"
 
 
-def report(number: int, mode: str, count: int) -> None:
-    known = _watches.get(number) or _watches.setdefault(number, _Watch())
-    if count <= known.reported:
-        return
-    found = f"{count - known.reported} of the indices and offsets were out of bounds"
-    known.reported = count
-    if mode == "fatal":
-        raise IndexError(f"{found}; no batch that holds one is trained on")
-    warnings.warn(f"{found}; row 0 stood in for such indices, and offsets were clamped", BoundsWarning, stacklevel=2)
+_alarms: dict[int, Alarm] = {}  # by handle, since an operator can take a number but no object
+_handles = itertools.count()
 
 
-def before_call(number: int, mode: str) -> None:
-    """Report what has reached the host by now."""
-    known = _watches.get(number)
-    if known and known.copy is not None:
-        report(number, mode, ctypes.c_int64.from_address(known.copy.data_ptr()).value)  # `int` takes microseconds
+def new_handle(owner: object) -> int:
+    """A module's number, which has an alarm for as long as the module lives."""
+    handle = next(_handles)
+    weakref.finalize(owner, _alarms.pop, handle, None)
+    return handle
 
 
-def after_call(number: int, mode: str, faults: Tensor) -> None:
-    if not faults.is_cuda:
-        report(number, mode, int(faults))
-        return
-    known = _watches.get(number) or _watches.setdefault(number, _Watch())
-    if known.copy is None:
-        with torch.inference_mode(False):
-            known.copy = torch.zeros((), dtype=torch.int64, device="cpu", pin_memory=True)
-    if mode == "fatal" or known.calls % CALLS_PER_WARNING_COPY == 0:
-        known.copy.copy_(faults, non_blocking=True)
-    known.calls += 1
+def alarm_of(handle: int) -> Alarm:
+    """An exported program may bring a handle that no module of this process has."""
+    return _alarms.get(handle) or _alarms.setdefault(handle, Alarm())

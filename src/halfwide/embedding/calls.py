@@ -29,6 +29,8 @@ from halfwide.embedding.problem import (
 )
 from halfwide.embedding.routes import FLUSH, FORWARD, PREFETCH, SAMPLE_GRAD, UPDATE
 
+Update = Callable[[Tensor], None]  # takes the output's gradient
+
 
 class Request(NamedTuple):
     """All that a call is given besides tensors. Records travel as strings."""
@@ -37,7 +39,7 @@ class Request(NamedTuple):
     layout: str
     rule: str
     bounds: str
-    watch: int
+    handle: int  # the module's number
     options: str
 
 
@@ -118,21 +120,19 @@ def flush(host: Host | None, directory: Tensor, request: Request, reread: bool) 
 def forward(inputs: Inputs, faults: Tensor, request: Request, training: bool) -> Result:
     weights, directory, indices, offsets, sample_weights, learning_rate, host, held, _ = inputs
     batch, mode = measure_inputs(inputs, request), request.bounds
-    counted: Tensor | None = None
+    alarm, reports = None, bounds.Faults()
     if mode != "ignore":
-        bounds.before_call(request.watch, mode)
-        counted = torch.zeros_like(faults) if mode == "fatal" else faults
-    absent = sample_weights is None, learning_rate is None, batch.sizes is None, counted is None
+        alarm = bounds.alarm_of(request.handle)
+        alarm.report(mode, request.layout, weights)  # of an earlier call
+        reports = bounds.Faults(faults, alarm.word_for(weights), halts=training and mode == "fatal")
+    absent = sample_weights is None, learning_rate is None, batch.sizes is None
     types = indices.dtype, offsets.dtype, batch.source_dtype
-    key = _ceiling(batch.lookups), batch.length, training, directory.get_device(), types, absent
+    key = _ceiling(batch.lookups), batch.length, training, directory.get_device(), types, absent, mode
     plan = _plan(FORWARD, key, lambda: _forward_problem(inputs, batch, request, training), request, weights, host)
     bring_in = None if held is None else functools.partial(prefetch, inputs, request)  # it shares the forward's sort
-    result: Result = _run(weights, *plan, inputs, batch, counted, bring_in)
-    if counted is not None:
-        if counted is not faults:
-            faults.add_(counted)
-            result = result._replace(lookups=result.lookups and result.lookups._replace(halt=counted))
-        bounds.after_call(request.watch, mode, faults)
+    result: Result = _run(weights, *plan, inputs, batch, reports, bring_in)
+    if alarm is not None and not weights.is_cuda:
+        alarm.report(mode, request.layout, weights)
     return result
 
 
@@ -142,7 +142,7 @@ def _aligned(values: Tensor) -> Tensor:
     return values.clone() if values.data_ptr() % 16 else values
 
 
-def prepare_update(state: State, directory: Tensor, lookups: Lookups, request: Request) -> Callable[[Tensor], None]:
+def prepare_update(state: State, directory: Tensor, lookups: Lookups, request: Request) -> Update:
     """Do all that needs no gradient. The result takes the gradient, and updates."""
     weights, first, second = state[:3]
     rule, count = optimizers.decode(request.rule), lookups.order.numel()

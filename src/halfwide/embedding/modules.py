@@ -8,17 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfwide.dispatch import transforms
 from halfwide.dispatch.arguments import as_integer, check_kind, check_tensor, check_tensors
 from halfwide.dispatch.library import computes, outside_graph
-from halfwide.embedding import batch, calls, gradients, homes, layout, ops, optimizers
+from halfwide.embedding import batch, calls, homes, layout, ops, optimizers
 from halfwide.embedding import bounds as bounds_checks
-from halfwide.embedding.autograd import Context, LookUp
+from halfwide.embedding.autograd import Call, FusedLookUp, LookUp, TracedLookUp
 from halfwide.embedding.calls import Request
 from halfwide.embedding.host.schedule import Visit
 from halfwide.embedding.host.settings import COUNTER, Cache, CacheStatistics, CacheTensors
 from halfwide.embedding.optimizers import SGD, Optimizer
-from halfwide.embedding.problem import Host, Inputs, State
-from halfwide.embedding.storage import Storage
+from halfwide.embedding.problem import Host, Inputs
+from halfwide.embedding.training import MAX_ACCUMULATED, TrainedTables
 
 _DEFAULT_OPTIMIZER = SGD()
 
@@ -48,30 +49,23 @@ def _check_cache(shape: layout.Layout, optimizer: Optimizer | None, cache: Cache
         raise ValueError(f"cache is given, but no table has the location 'cached': got {sorted(set(shape.locations))}")
 
 
-def _check_learning_rate(rate: Tensor, own: Tensor) -> None:
-    """Its value is not looked at, which would wait for its GPU."""
-    check_tensor("learning_rate", rate)
-    if rate.is_complex() or rate.dtype == torch.bool:
-        raise TypeError(f"learning_rate must be a real number, got {rate.dtype}")
-    if rate.numel() != 1 or (rate.is_meta and not own.is_meta):
-        raise ValueError(f"learning_rate must hold one value, got shape {tuple(rate.shape)} on {rate.device}")
-
-
-class EmbeddingBags(Storage):
+class EmbeddingBags(TrainedTables):
     """Many embedding tables, looked up in one call and updated inside the backward pass.
 
     tables: (rows, width) of each.
     optimizer: one of `hw.optim`'s. With None, `weights` is a parameter and gets a gradient, `sparse` or dense.
     features: the table of each feature, where some share one.
     pooling: "sum", "mean" or "none".
-    bounds: what an index outside its table does: "warn", "fatal" or "ignore".
+    bounds: what an index outside its table does: "fatal", "warn" or "ignore".
     max_gradient: clamp each element of the output's gradient to this size.
     accumulate: let gradients wait for `step`.
+    max_accumulated: the backward passes that may wait for one step, here or under a `TableOptimizer`.
     seed: of the stochastic rounding. By default it follows `torch.manual_seed`.
     locations: of all tables or of each: "device", "host" (pinned, and read directly) or "cached".
     cache: the `hw.Cache` of the "cached" tables.
     """
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         tables: Iterable[Sequence[int]],
@@ -81,10 +75,11 @@ class EmbeddingBags(Storage):
         pooling: str = "sum",
         dtype: torch.dtype = torch.float32,
         out_dtype: torch.dtype = torch.float32,
-        bounds: str = "warn",
+        bounds: str = "fatal",
         stochastic_rounding: bool = True,
         max_gradient: float | None = None,
         accumulate: bool = False,
+        max_accumulated: int = MAX_ACCUMULATED,
         sparse: bool = False,
         seed: int | None = None,
         locations: str | Iterable[str] = "device",
@@ -102,37 +97,15 @@ class EmbeddingBags(Storage):
         check_kind("seed", seed, int | None, "an integer or None")
         self._layout, self._rule, self._optimizer = layout.encode(shape), optimizers.encode(rule), optimizer
         self._features, self._mean, self._bounds, self._sparse = len(shape.features), pooling == "mean", bounds, sparse
-        self._pending = [] if accumulate else None
-        self._watch = bounds_checks.watch(self)
+        self._accumulates = bool(accumulate)
+        self._max_accumulated = as_integer("max_accumulated", max_accumulated, 1)
+        self._known_rate = optimizer.lr if optimizer else 0.0
+        self._enrol()
         # Drawing a seed would shift the random numbers of every module that is built later.
         self._first_seed = torch.initial_seed() ^ zlib.crc32(repr(shape.tables).encode()) if seed is None else seed
         self._cache_settings = cache or Cache() if "cached" in shape.locations else None
         self._allocate(dtype, device)
         self.reset_parameters()
-
-    @property
-    def optimizer(self) -> Optimizer | None:
-        """May be set to another of its kind. `lr` is only the initial learning rate: see `set_learning_rate`."""
-        return self._optimizer
-
-    @optimizer.setter
-    def optimizer(self, optimizer: Optimizer | None) -> None:
-        old, new = optimizers.decode(self._rule), optimizers.rule_of(optimizer)
-        if new.name != old.name:
-            raise ValueError(f"the state is that of {self._optimizer!r}, so the optimizer can't become {optimizer!r}")
-        self._optimizer = optimizer
-        self._rule = optimizers.encode(new._replace(max_gradient=old.max_gradient, stochastic=old.stochastic))
-
-    def set_learning_rate(self, learning_rate: float | Tensor) -> None:
-        """Takes effect from the next forward pass, in a compiled or captured one too."""
-        if isinstance(learning_rate, Tensor):
-            _check_learning_rate(learning_rate, self.learning_rate)
-            self.learning_rate.copy_(learning_rate.detach().reshape(()), non_blocking=learning_rate.is_cuda)
-        else:
-            self.learning_rate.fill_(optimizers.check_number("learning_rate", learning_rate))
-
-    def _state(self, weights: Tensor, host: Host | None) -> State:
-        return State(weights, *self._moments, self._buffers["steps"], self._buffers["seed"], host)
 
     def forward(
         self,
@@ -158,6 +131,8 @@ class EmbeddingBags(Storage):
             per_sample_weights = per_sample_weights.float()
         if unique_rows is not None:
             unique_rows = as_integer("unique_rows", unique_rows, 0)
+        if self._directory.device != self._weights.device:
+            outside_graph(self._adopt_loaded_tensors)
         request = self._request(None if batch_sizes is None else batch.flatten_sizes(batch_sizes, self._features))
         given = indices, offsets, per_sample_weights, request, unique_rows
         out: Tensor = outside_graph(self._look_up_on_host, *given) if self._has_host else self._look_up(*given)
@@ -173,41 +148,48 @@ class EmbeddingBags(Storage):
         host: Host | None = None,
         visit: Visit | None = None,
     ) -> Tensor:
-        weights, fused = self._weights, self._optimizer is not None
-        trained: Any = self._parameters[self.storage_names.anchor] if fused else weights
+        weights, is_fused = self._weights, self._optimizer is not None
+        is_eager = not torch.compiler.is_compiling() and computes(weights, indices)
+        trained = self._anchor if is_fused else weights
+        if is_fused and is_eager and torch.is_grad_enabled():
+            self._check_may_train()
         faults: Any = self._buffers["faults"]
+        held = None if visit is None else visit.held
         wanted = trained.requires_grad or (sample_weights is not None and sample_weights.requires_grad)
         if not (wanted and torch.is_grad_enabled()):
-            held = None if visit is None else visit.held
+            if is_fused and is_eager:
+                self._ledger.note_read()
             inputs = Inputs(weights.detach(), self._directory, indices, offsets, sample_weights, None, host, held)
             return ops.look_up(inputs, faults, request)
-        call = Context(
-            self._state(weights, host) if fused else None,
-            self._directory,
-            indices,
-            offsets,
-            self._buffers["learning_rate"] if fused else None,
-            faults,
-            request,
-            self._mean,
-            self._pending,
-            self._compact_directory,
-            unique_rows,
-            visit,
+
+        rate = self._buffers["learning_rate"] if is_fused else None
+        call = Call(
+            Inputs(weights, self._directory, indices, offsets, None, rate, host, held), faults, request, self._mean
         )
-        # A compiled graph can hold neither a list that outlives it nor a sparse tensor.
-        if self._sparse or self._pending is not None:
-            out: Tensor = outside_graph(LookUp.apply, trained, sample_weights, call)
+        out: Tensor
+        if is_fused and is_eager:
+            out = FusedLookUp.apply(trained, sample_weights, call, self, visit)
+        elif is_fused:
+            out = TracedLookUp.apply(trained, sample_weights, call, self._token, not self._updates_each_call)
+        elif self._sparse:  # a compiled graph can't hold a sparse tensor
+            out = outside_graph(LookUp.apply, trained, sample_weights, call, self._compact_directory, unique_rows)
         else:
-            out = LookUp.apply(trained, sample_weights, call)
+            out = LookUp.apply(trained, sample_weights, call, None, None)
         return out
 
     def _look_up_on_host(
         self, indices: Tensor, offsets: Tensor, sample_weights: Tensor | None, request: Request, unique_rows: int | None
     ) -> Tensor:
-        given = indices, offsets, sample_weights, request, unique_rows
-        host = self._host if computes(self._weights, indices) else None
-        if self._cache is None or host is None:
+        if not computes(self._weights, indices):
+            return self._look_up(indices, offsets, sample_weights, request, unique_rows)
+        # No operator is called, so nothing else would see to these.
+        transforms.check_no_func_transform(LookUp.op)
+        transforms.check_no_tangent(LookUp.op, [sample_weights])
+        indices, offsets = batch.plain("indices", indices), batch.plain("offsets", offsets)
+        if sample_weights is not None:
+            sample_weights = batch.plain("per_sample_weights", sample_weights)
+        given, host = (indices, offsets, sample_weights, request, unique_rows), self._host
+        if self._cache is None:
             return self._look_up(*given, host)
         inputs = Inputs(self._weights, self._directory, indices, offsets, None, None, host)
         return self._cache.forward(inputs, request, lambda visit: self._look_up(*given, host, visit))
@@ -228,6 +210,8 @@ class EmbeddingBags(Storage):
         check_kind("stream", stream, torch.cuda.Stream | None, "a torch.cuda.Stream or None")
         if stream is not None and stream.device != self._weights.device:
             raise ValueError(f"stream is on {stream.device}, but the tables are on {self._weights.device}")
+        if self._directory.device != self._weights.device:
+            outside_graph(self._adopt_loaded_tensors)
         request = self._request(None if batch_sizes is None else batch.flatten_sizes(batch_sizes, self._features))
         outside_graph(self._prefetch, indices, offsets, request, stream)
 
@@ -235,6 +219,7 @@ class EmbeddingBags(Storage):
         inputs = Inputs(self._weights, self._directory, indices, offsets, None, None, self._host)
         calls.measure_inputs(inputs, request)
         if self._cache is not None and computes(self._weights, indices):
+            inputs = inputs._replace(indices=batch.plain("indices", indices), offsets=batch.plain("offsets", offsets))
             self._cache.prefetch(inputs, request, stream)
 
     @contextlib.contextmanager
@@ -264,22 +249,6 @@ class EmbeddingBags(Storage):
         numbers, totals = self.cache_counters(reset).tolist(), COUNTER["missed_by_table"]
         return CacheStatistics._make([*numbers[:totals], tuple(numbers[totals:])])
 
-    def step(self) -> None:
-        """With `accumulate`: update each row once, from all the backward passes since the last step."""
-        if self._pending is None:
-            raise RuntimeError("step() is for accumulate=True; without it, the backward pass has done the update")
-        if self._pending:
-            merged = gradients.merge(self._pending, layout.decode(self._layout).no_key, self.learning_rate)
-            host, request = self._host, self._request()
-            with self._cache.update(host, self._directory, request) if self._cache else contextlib.nullcontext():
-                ops.update(self._state(self._weights, host), self._directory, merged, request)
-            self._pending.clear()
-
-    def check_bounds(self) -> None:
-        """Wait for the device, then raise or warn if there is a fault that no call has reported yet."""
-        if self._bounds != "ignore":
-            bounds_checks.report(self._watch, self._bounds, int(self.faults))
-
     def extra_repr(self) -> str:
         shape = layout.decode(self._layout)
-        return f"{shape}, {self._weights.dtype}, pooling={shape.pooling!r}, optimizer={self._optimizer}"
+        return f"{shape}, {self._weights.dtype}, pooling={shape.pooling!r}, optimizer={self._settings()}"

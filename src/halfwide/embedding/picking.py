@@ -4,13 +4,29 @@ Off the CPU no shape depends on a tensor's values, so nothing waits for the devi
 """
 
 import contextlib
-from collections.abc import Iterator
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 Journal = list[tuple[Tensor, Tensor, Tensor]]  # of each write: the windows, the starts, and the old rows
+
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def without_autocast(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Under autocast, torch refuses to join or index tensors of the other 16-bit type."""
+
+    @functools.wraps(function)
+    def plain(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        with torch._C._DisableAutocast():
+            return function(*args, **kwargs)
+
+    return plain
 
 
 class Picked(NamedTuple):

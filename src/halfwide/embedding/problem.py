@@ -70,7 +70,7 @@ class Lookups(NamedTuple):
     sources: Tensor  # by position: where the lookup's row of the output, and so of its gradient, starts
     scales: Tensor | None  # by position: the per-sample weight, over the bag's length under mean pooling
     learning_rate: Tensor | None  # as it was during the forward pass
-    halt: Tensor | None = None  # if not zero, the batch had a fatal fault and must change nothing
+    halt: Tensor | None = None  # if its first entry is not zero, the batch must change nothing
 
     def as_tensors(self) -> "Lookups":
         """Those of `private` inputs may be Parts."""

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from halfwide.embedding import formulas, homes
 from halfwide.embedding.batch import Batch, blocks
+from halfwide.embedding.bounds import BAD_OFFSETS, Faults
 from halfwide.embedding.host.settings import COUNTER, MARKS
 from halfwide.embedding.layout import FIELD, Layout
 from halfwide.embedding.optimizers import MOMENTS, ROW, Rule
-from halfwide.embedding.picking import Journal, all_or_nothing, pick, put, read, write
+from halfwide.embedding.picking import Journal, all_or_nothing, pick, put, read, without_autocast, write
 from halfwide.embedding.problem import Gradient, Host, Inputs, Lookups, Result, SampleInputs, State
 
 
@@ -66,33 +67,47 @@ class Listed(NamedTuple):
     offsets: Tensor  # repaired
     entries: Tensor  # this and the next as `_bags` gives them
     starts: Tensor
+    halt: Tensor | None
 
 
-def list_keys(layout: Layout, inputs: Inputs, batch: Batch, faults: Tensor | None) -> Listed:
+def _report(faults: Faults, bad_indices: Tensor, features: Tensor, bad_offsets: Tensor) -> Tensor | None:
+    """As the kernels do. Returns the batch's `Lookups.halt`."""
+    if faults.total is None or faults.alarm is None:
+        return None
+    count = bad_indices.sum() + bad_offsets.sum()
+    faults.total.data.add_(count)  # unseen by autograd, as a kernel's write is
+    code = torch.where(bad_offsets.any(), BAD_OFFSETS, _spare(torch.where(bad_indices, features + 1, 0)).max())
+    earlier = faults.alarm.to(count.device, non_blocking=True)
+    faults.alarm.copy_(torch.where(count > 0, code, earlier), non_blocking=True)
+    return (count > 0).int().view(1) if faults.halts else None
+
+
+def list_keys(layout: Layout, inputs: Inputs, batch: Batch, faults: Faults) -> Listed:
     directory, indices = inputs.directory, inputs.indices.long()
     offsets = inputs.offsets.clamp(0, batch.lookups).cummax(0).values.int()
     offsets[-1:].fill_(batch.lookups)
     bag = _bag_of_lookups(offsets, batch)
     entries, starts = _bags(layout, batch, directory)
-    first_key, rows = (directory[FIELD[name]][_spare(entries)[bag]] for name in ("first_key", "rows"))
+    entry = _spare(entries)[bag]
+    features, first_key, rows = (directory[FIELD[name]][entry] for name in ("number", "first_key", "rows"))
     wanted = (bag >= 0) & (indices != -1)
     bad = wanted & ((indices < 0) | (indices >= rows))
     keys = torch.where(wanted & (rows > 0), first_key + torch.where(bad, 0, indices), layout.no_key)
-    if faults is not None:
-        faults += bad.sum() + (offsets != inputs.offsets).sum()
-    return Listed(keys.to(layout.key_dtype), bag, offsets, entries, starts)
+    halt = _report(faults, bad, features, offsets != inputs.offsets)
+    return Listed(keys.to(layout.key_dtype), bag, offsets, entries, starts, halt)
 
 
+@without_autocast
 def forward(
     layout: Layout,
     training: bool,
     inputs: Inputs,
     batch: Batch,
-    faults: Tensor | None,
+    faults: Faults,
     bring_in: Callable[[Tensor], None] | None,
 ) -> Result:
     weights, directory, cache = inputs.weights, inputs.directory, inputs.host.cache if inputs.host else None
-    keys, bag, offsets, entries, starts = list_keys(layout, inputs, batch, faults)
+    keys, bag, offsets, entries, starts, halt = list_keys(layout, inputs, batch, faults)
     if training or bring_in is not None:
         sorted_keys, order = keys.sort(stable=True)
     if bring_in is not None:
@@ -126,13 +141,14 @@ def forward(
     if layout.pooling == "mean":
         scales = (1.0 if scales is None else scales) / _spare(lengths)[bag].float().clamp(min=1)
     rate = None if inputs.learning_rate is None else inputs.learning_rate.clone()
-    return Result(out, Lookups(sorted_keys, order, sources.to(batch.source_dtype), scales, rate), keys, offsets)
+    return Result(out, Lookups(sorted_keys, order, sources.to(batch.source_dtype), scales, rate, halt), keys, offsets)
 
 
 def _clipped(rows: Tensor, rule: Rule) -> Tensor:
     return rows if rule.max_gradient is None else rows.clamp(-rule.max_gradient, rule.max_gradient)
 
 
+@without_autocast
 def sample_grad(layout: Layout, inputs: SampleInputs, batch: Batch, rule: Rule) -> Tensor:
     weights, host, directory, values, keys, offsets = inputs
     bag = _bag_of_lookups(offsets, batch)
@@ -157,9 +173,10 @@ def _rounder(state: State, rule: Rule, keys: Tensor) -> Callable[[Tensor, torch.
     return rounded
 
 
+@without_autocast
 def update(layout: Layout, state: State, directory: Tensor, gradient: Gradient, rule: Rule) -> None:
     halt = gradient.lookups.halt
-    going = torch.ones((), dtype=torch.bool, device=directory.device) if halt is None else halt == 0
+    going = torch.ones((), dtype=torch.bool, device=directory.device) if halt is None else halt.view(-1)[0] == 0
     stepped = state if state.steps is None else state._replace(steps=state.steps + going)
     with all_or_nothing() as journal:
         _update_rows(layout, stepped, directory, gradient, rule, going, journal)

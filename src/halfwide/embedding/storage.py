@@ -1,9 +1,11 @@
-"""The tensors of `hw.nn.EmbeddingBags`: making, viewing, moving, saving and loading them."""
+"""The tensors of `hw.nn.EmbeddingBags`: making, viewing and moving them."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+import struct
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +14,15 @@ from halfwide import hardware
 from halfwide.dispatch import options
 from halfwide.dispatch.arguments import as_device
 from halfwide.dispatch.library import computes, outside_graph
-from halfwide.embedding import bounds, calls, checkpoint, gradients, layout, optimizers
+from halfwide.embedding import bounds, checkpoint, gradients, layout, optimizers, views
 from halfwide.embedding.calls import Request
 from halfwide.embedding.checkpoint import Family
-from halfwide.embedding.host import memory, settings
+from halfwide.embedding.host import coherent, memory, settings
 from halfwide.embedding.host.schedule import Schedule
+from halfwide.embedding.interrupts import uninterrupted
 from halfwide.embedding.optimizers import ELEMENT, MOMENTS, Optimizer
-from halfwide.embedding.problem import Gradient, Host, moment_sizes
+from halfwide.embedding.passes import Ledger
+from halfwide.embedding.problem import Host, State, moment_sizes
 
 _INIT_ELEMENTS = 2**24
 
@@ -35,6 +39,10 @@ class StorageNames(NamedTuple):
     host_second_moment: str = "host_second_moment"
 
 
+def _as_fp32(number: float) -> float:
+    return float(struct.unpack("f", struct.pack("f", min(number, torch.finfo(torch.float32).max)))[0])
+
+
 class Storage(nn.Module):
     storage_names: StorageNames = StorageNames()
     learning_rate: Tensor
@@ -48,9 +56,10 @@ class Storage(nn.Module):
     _optimizer: Optimizer | None
     _bounds: str
     _sparse: bool
-    _pending: list[Gradient] | None
-    _watch: int
+    _handle: int
+    _ledger: Ledger
     _first_seed: int
+    _known_rate: float | None = None  # the host's copy of `learning_rate`, unless that came from a GPU
     _has_host: bool = False
     _cache_settings: settings.Cache | None = None
     _cache: Schedule | None = None
@@ -78,7 +87,7 @@ class Storage(nn.Module):
             self.register_buffer(name, weights.new_empty((), dtype=torch.int64))
         self.register_buffer("format", None)
         self._follow_weights()
-        self._reset_scalars()
+        self._settle(unwritten=self._first_values())
 
     @property
     def _weights(self) -> Tensor:
@@ -100,9 +109,16 @@ class Storage(nn.Module):
         )
 
     @property
+    def _anchor(self) -> Tensor:
+        """A fused module's only parameter. It is empty, and stands for the tables in autograd's graph."""
+        anchor: Any = self._parameters.get(self.storage_names.anchor)
+        return anchor  # type: ignore[no-any-return]
+
+    @property
     def _host_buffers(self) -> dict[str, Any]:
+        """As they lie in memory, without the rows that are newer in the cache."""
         names = [family.host_name for family in self._families if family.kind == ELEMENT and self._has_host]
-        return {name: self._buffers[name] for name in names}
+        return {name: coherent.unwrap(self._buffers[name]) for name in names}
 
     @property
     def _host(self) -> Host | None:
@@ -112,9 +128,8 @@ class Storage(nn.Module):
         tensors: Any = [buffers.get(family.host_name) for family in self._families]
         return Host._make([*tensors, self._cache and self._cache.tensors, self._buffers["seed"]])
 
-    @property
-    def _fp32_buffers(self) -> tuple[str, ...]:
-        return self.storage_names.first_moment, self.storage_names.second_moment, "learning_rate"
+    def _state(self, host: Host | None) -> State:
+        return State(self._weights, *self._moments, self._buffers["steps"], self._buffers["seed"], host)
 
     @property
     def tables(self) -> tuple[tuple[int, int], ...]:
@@ -131,7 +146,7 @@ class Storage(nn.Module):
         return cache and (cache.sets, cache.ways)
 
     def _request(self, batch_sizes: list[int] | None = None) -> Request:
-        return Request(batch_sizes, self._layout, self._rule, self._bounds, self._watch, options.active.token)
+        return Request(batch_sizes, self._layout, self._rule, self._bounds, self._handle, options.active.token)
 
     def _with_cache(self, dtype: torch.dtype, device: torch.device) -> layout.Layout:
         shape = layout.decode(self._layout)
@@ -140,34 +155,105 @@ class Storage(nn.Module):
         card = hardware.to_plan_for(device, options.decode(options.active.token).target)
         return replace(shape, cache=settings.geometry(self._cache_settings, shape, dtype, card))
 
+    def _know_stored_rate(self) -> None:
+        stored = float(self.learning_rate)
+        if self._known_rate is None or _as_fp32(self._known_rate) != stored:
+            self._known_rate = stored
+
+    def _current_rate(self) -> float:
+        """The learning rate. This waits for a GPU only if the rate was set from a tensor there."""
+        rate = self.learning_rate
+        if computes(rate, rate) and (self._known_rate is None or rate.is_cpu):
+            self._know_stored_rate()
+        return self._first_values()["learning_rate"]
+
+    # Keeping the tensors in step with the weights
+
+    def _first_values(self) -> dict[str, float]:
+        """The state beside the tables, with what each tensor holds if nothing else is known."""
+        rate = self._known_rate
+        if rate is None:
+            rate = self._optimizer.lr if self._optimizer else 0.0
+        moments = {family.name: 0 for family in self._families[1:] if family.kind}
+        return moments | {"learning_rate": rate, "steps": 0, "seed": self._first_seed % 2**63, "faults": 0}
+
     def _follow_weights(self) -> None:
         """Make the directories and an empty cache for the weights' device and type."""
         device = self._weights.device
         shape = self._with_cache(self._weights.dtype, device)
         self._layout, self._directory = layout.encode(shape), layout.directory(shape, device)
         self._compact_directory = layout.directory(gradients.compact_layout(shape), device) if self._sparse else None
+        self._token = torch.zeros((), device=device)  # see `ops.hand_over`
+        if self._bounds != "ignore" and computes(self._weights, self._directory):
+            bounds.alarm_of(self._handle).word_for(self._weights)  # now, since no CUDA graph's capture may pin
         if shape.cache is not None:
             self._cache = None  # two might not fit
-            with torch.inference_mode(False):
-                self._cache = Schedule(settings.make_tensors(shape, shape.cache, device))
+            self._cache = Schedule(settings.make_tensors(shape, shape.cache, device))
 
-    def _reset_format(self) -> None:
-        described = checkpoint.describe(layout.decode(self._layout), optimizers.decode(self._rule).name)
-        self.format = described.to(self._weights.device)
+    def _own_format(self) -> Tensor:
+        return checkpoint.describe(layout.decode(self._layout), optimizers.decode(self._rule).name)
 
-    def _reset_scalars(self) -> None:
-        self.learning_rate.fill_(self._optimizer.lr if self._optimizer else 0.0)
-        self.seed.fill_(self._first_seed % 2**63)
-        self.steps.zero_()
-        self._reset_format()
-        self.faults.zero_()
-        bounds.restart(self._watch, 0)
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _settle(self, unwritten: Collection[str] = ()) -> None:
+        """Make all else fit the weights, however those got there. State with no values gets its first ones."""
+        self._buffers |= self._host_buffers
+        for tensors in (self._parameters, self._buffers):
+            for name, tensor in tensors.items():
+                if tensor is not None and tensor.is_inference():
+                    tensors[name] = _like(tensor, tensor.clone())
+        device = self._weights.device
+        for name, value in self._first_values().items():
+            state: Any = self._buffers[name]
+            dtype = torch.float32 if state.is_floating_point() else torch.int64
+            if state.is_meta or name in unwritten:
+                fitting = state if state.device == device else torch.empty(state.shape, dtype=dtype, device=device)
+                state = fitting.fill_(value)
+            self._buffers[name] = state.to(device, dtype).contiguous()
+        for name, moment in list(self._host_buffers.items())[1:]:
+            if moment.is_meta and device.type != "meta":
+                self._buffers[name] = memory.allocate(moment.numel(), torch.float32, device).zero_()
+            elif name in unwritten:
+                moment.zero_()
+        anchor = self._anchor
+        if anchor is not None and (anchor.device, anchor.dtype) != (device, torch.float32):
+            self._parameters[self.storage_names.anchor] = _like(anchor, torch.empty(0, device=device).float())
+        self._buffers["format"] = self._own_format().to(device)
+        if self._directory.device != device:
+            self._follow_weights()
+        if self._cache is not None and computes(self._weights, self._directory):
+            name = self.storage_names.host_weights
+            self._buffers[name] = coherent.wrap(self._host_buffers[name], self._lender(self._cache))
+
+    def _lender(self, cache: Schedule) -> Callable[[], None]:
+        """A flush that needs no module, so that it serves a tensor which outlives this one."""
+        return functools.partial(cache.flush, self._host, self._directory, self._request(), lending=True)
+
+    def _adopt_loaded_tensors(self) -> None:
+        """A loader such as `from_pretrained` put tensors in place one by one, and made empty ones for the rest."""
+        unwritten: set[str] = set()
+        if self._directory.is_meta:
+            unwritten = set(self._non_persistent_buffers_set)
+            if "format" not in unwritten and (
+                self.format.is_meta or self.format.tolist() != self._own_format().tolist()
+            ):
+                unwritten = {*self._first_values(), *self._host_buffers}  # it was no whole state dict of ours
+        self._ledger.moves += 1
+        self._settle(unwritten)
+
+    # Reading and writing the tables
+
+    def _report_faults(self, wait: bool) -> None:
+        if self._bounds != "ignore" and computes(self._directory, self._directory):
+            bounds.alarm_of(self._handle).report(self._bounds, self._layout, self._directory, wait)
+
+    def check_bounds(self) -> None:
+        """Wait for the device, then raise or warn if there is a fault that no call has reported yet."""
+        self._report_faults(wait=True)
 
     def _flush(self, lending: bool) -> None:
         if self._cache is not None and computes(self._weights, self._weights):
-            with self._cache.turn():
-                calls.flush(self._host, self._directory, self._request(), reread=False)
-                self._cache.lent |= lending
+            self._cache.flush(self._host, self._directory, self._request(), lending)
 
     def flush(self) -> None:
         """Write the cache's dirty lines to the tables, and keep them."""
@@ -180,12 +266,11 @@ class Storage(nn.Module):
 
     @contextlib.contextmanager
     def _rewriting(self) -> Iterator[None]:
-        """The block overwrites tables. What waits, in the cache or for `step`, belongs to the old ones."""
-        with self._cache.turn() if self._cache else contextlib.nullcontext():
+        """The block overwrites tables. What waits in the cache belongs to the old ones."""
+        with uninterrupted(), self._cache.turn() if self._cache else contextlib.nullcontext():
             Storage.reset_cache_states(self)
+            self._ledger.note_write()
             yield
-        if self._pending:
-            self._pending.clear()
 
     def reset_parameters(self) -> None:
         """Draw the weights from N(0, 1), as `nn.EmbeddingBag` does, and start the optimizer afresh."""
@@ -204,120 +289,87 @@ class Storage(nn.Module):
         own = {family.name: getattr(self, family.name)} | self._host_buffers
         return checkpoint.by_table(own, family, layout.decode(self._layout))
 
+    def _before_lending(self) -> None:
+        self._report_faults(wait=self._bounds == "fatal")
+        self._ledger.has_lent_views = True
+        self._flush(True)
+
     def table_weights(self) -> list[Tensor]:
-        """A writable [rows, width] view of each table. With a cache, it is up to date until the next call."""
-        outside_graph(self._flush, True)
+        """A writable [rows, width] view of each table. With a cache, it is up to date until the next call.
+
+        With `optimizer=None`, gradients flow through the views to `weights`, so one can be a tied head.
+        """
+        if self._weights.requires_grad and torch.is_grad_enabled():
+            return views.differentiable(self._weights, self.tables)
+        outside_graph(self._before_lending)
         return self._by_table(self._families[0])
 
     def table_states(self) -> list[list[Tensor]]:
         """For each table, writable views of the moments that its optimizer keeps: [rows] or [rows, width]."""
+        outside_graph(self._report_faults, self._bounds == "fatal")
         moments = [self._by_table(family) for family in self._families[1:] if family.kind]
         return [[moment[table] for moment in moments] for table in range(len(self.tables))]
 
-    def _moved_host_buffers(self, fn: Callable[[Tensor], Tensor]) -> dict[int, Tensor]:
-        """By the old ones' ids. They come first, so that a failure to pin leaves the module as it was."""
-        if not self._has_host:
-            return {}
-        weights, olds = self._weights, list(self._host_buffers.values())
-        sample = fn(weights.new_empty(0))
-        if (sample.dtype, sample.device) == (weights.dtype, weights.device):
-            return {id(old): old for old in olds if old.is_cuda}  # `fn` would allocate on the GPU
-        self._flush(False)
-        types = [sample.dtype, *(old.dtype for old in olds[1:])]
-        return {
-            id(old): old
-            if (old.dtype, old.device) == (dtype, sample.device)
-            else memory.moved(old, dtype, sample.device)
-            for old, dtype in zip(olds, types, strict=True)
-        }
+    # Moving
 
+    def _check_sharing(self) -> None:
+        if self._cache_settings is not None or (self._has_host and self._weights.is_cuda):
+            raise RuntimeError(
+                "processes can't share tables that have a cache, or a GPU's host tables: each would train its own "
+                "copy. Use locations='device', or send the other process a state dict"
+            )
+
+    def _moved_host_buffers(self, fn: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        """They come first, so that a failure to pin leaves the module as it was."""
+        sample, moved = fn(self._weights.new_empty(0)), {}
+        if (sample.dtype, sample.device) != (self._weights.dtype, self._weights.device):
+            self._flush(False)
+        for name, old in self._host_buffers.items():
+            is_moment = name != self.storage_names.host_weights
+            dtype = old.dtype if is_moment else sample.dtype
+            if (old.dtype, old.device) != (dtype, sample.device) and not (is_moment and old.is_meta):
+                moved[name] = memory.moved(old, dtype, sample.device)
+        return moved
+
+    @torch.inference_mode(False)
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`half()` and its like cast the tables, and must leave the optimizer's state in FP32."""
-        moved = self._moved_host_buffers(fn)
-        kept = [*(self._buffers[name] for name in self._fp32_buffers), *list(self._host_buffers.values())[1:]]
-        was_meta, was = self.steps.is_meta, (self._weights.dtype, self._directory.device)
+        """`fn` gets the device's tables. The rest follows them, so `half()` can't cast it, nor `to_empty` lose it."""
+        with torch.no_grad():
+            if fn(probe := torch.zeros(1, device="cpu")).is_meta:
+                self._current_rate()  # the host's copy will be the only one
+            if shares := probe.is_shared():
+                self._check_sharing()
+            moved = self._moved_host_buffers(fn) if self._has_host else {}
+        was = self._weights.dtype, self._weights.device
 
         def convert(tensor: Tensor) -> Tensor:
-            if id(tensor) in moved:
-                return moved[id(tensor)]
-            if any(tensor is state for state in kept) or not tensor.is_floating_point():
-                sample = fn(tensor.new_empty(0))
-                if sample.dtype != tensor.dtype:
-                    return tensor.to(sample.device)
+            if any(tensor is own for own in following):
+                return fn(tensor) if shares else tensor
+            if not tensor.is_floating_point() and (sample := fn(tensor.new_empty(0))).dtype != tensor.dtype:
+                return tensor.to(sample.device)  # a subclass's integers, under `type()`
             return fn(tensor)
 
-        super()._apply(convert, recurse)
-        if self._weights.device != was[1] or (self._cache and self._weights.dtype != was[0]):
-            self._follow_weights()
-        if was_meta:
-            self._reset_scalars()
+        with uninterrupted():
+            self._buffers |= self._host_buffers
+            following = [self._anchor, *(self._buffers[name] for name in (*self._first_values(), *self._host_buffers))]
+            self._ledger.moves += 1
+            try:
+                super()._apply(convert, recurse)
+            finally:  # if memory ran out, the weights may have moved or not
+                if (self._weights.dtype, self._weights.device) != was:
+                    self._buffers |= moved
+                    if self._cache is not None:
+                        self._follow_weights()
+                self._settle()
         return self
 
-    def __getstate__(self) -> dict[str, Any]:
-        self._flush(False)
-        state: dict[str, Any] = super().__getstate__()
-        buffers = self._buffers | {name: memory.on_cpu(tensor) for name, tensor in self._host_buffers.items()}
-        return state | {"_watch": bounds.reported(self._watch), "_buffers": buffers, "_cache": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_watch": bounds.watch(self, state["_watch"])})
-        if self._weights.is_cuda:
-            for name, tensor in self._host_buffers.items():
-                self._buffers[name] = memory.moved(tensor, tensor.dtype, self._weights.device)
-        self._follow_weights()
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        self._flush(True)
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update(
-            {prefix + name: memory.on_cpu(tensor.detach()) for name, tensor in self._host_buffers.items()}
+    def _replicate_for_data_parallel(self) -> NoReturn:
+        raise RuntimeError(
+            "DataParallel can't replicate EmbeddingBags, since updates to a replica would be lost; "
+            "use DistributedDataParallel with optimizer=None, or keep the tables outside the wrapped module"
         )
 
-    def _assigned(self, saved: dict[str, Tensor], family: Family, same_sides: bool) -> dict[str, Tensor]:
-        """New tensors like the saved ones, as `assign=True` asks, with the host's tables still in host memory."""
-        like, sizes = saved[family.name], layout.decode(self._layout).elements
-        dtype = like.dtype if family == self._families[0] else torch.float32
-        shape = getattr(self, family.name).shape
-        new = {family.name: like if same_sides else torch.empty(shape, dtype=dtype, device=like.device)}
-        return new | ({family.host_name: memory.allocate(sizes[1], dtype, like.device)} if self._has_host else {})
 
-    def _load_by_table(self, saved: dict[str, Tensor], theirs: layout.Layout, assign: bool) -> dict[str, Tensor]:
-        """Copy each table to where it lies here. Returns `saved` with the tensors that were filled in their places."""
-        shape, rest = layout.decode(self._layout), dict(saved)
-        for family in (family for family in self._families if family.kind == ELEMENT):
-            names = [family.name, *([family.host_name] if self._has_host else [])]
-            sources, own = checkpoint.by_table(saved, family, theirs), {name: getattr(self, name) for name in names}
-            whole = family.name in saved and all(source is not None for source in sources)
-            if assign and whole:
-                own = self._assigned(saved, family, theirs.on_host == shape.on_host)
-            for target, source in zip(checkpoint.by_table(own, family, shape), sources, strict=True):
-                if target is not None and source is not None:
-                    memory.copy(target, source)
-            rest = {name: value for name, value in rest.items() if name not in family[:2]}
-            rest |= {name: tensor for name, tensor in own.items() if whole or name in saved}
-        return rest | ({"format": self.format} if "format" in saved else {})
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
-        shape, rule = layout.decode(self._layout), optimizers.decode(self._rule).name
-        own = {name: tensor for name, tensor in (self._parameters | self._buffers).items() if tensor is not None}
-        names = {*own, *(family.host_name for family in self._families)}
-        saved = {name: state_dict[prefix + name] for name in names if prefix + name in state_dict}
-        if reason := checkpoint.refusal(saved, own, self._families, shape, rule):
-            args[-1].append(f"nothing was loaded into {prefix.rstrip('.') or type(self).__name__}: {reason}")
-            return
-        self._flush(False)  # the state dict may hold only a part
-        theirs, assign = checkpoint.saved_layout(saved, shape), metadata.get("assign_to_params_buffers", False)
-        with self._rewriting():
-            if self._has_host or any(theirs.on_host):
-                others = {key: value for key, value in state_dict.items() if key.removeprefix(prefix) not in saved}
-                filled = self._load_by_table(saved, theirs, assign)
-                state_dict = others | {prefix + name: tensor for name, tensor in filled.items()}
-            super()._load_from_state_dict(state_dict, prefix, metadata, *args)
-        self._reset_format()
-        for name in self._fp32_buffers:  # `assign=True` keeps the saved tensors as they are
-            if (state := self._buffers[name]) is not None:
-                self._buffers[name] = state.float().contiguous()
-        if self._directory.device != self._weights.device or (self._cache and assign):  # older graphs keep the old one
-            self._follow_weights()
-        if not self.faults.is_meta:
-            bounds.restart(self._watch, int(self.faults))
+def _like(old: Tensor, new: Tensor) -> Any:
+    """`new` as a parameter, if `old` is one."""
+    return nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new

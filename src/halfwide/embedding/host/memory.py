@@ -18,6 +18,7 @@ from halfwide.dispatch.descriptors import bind_context
 
 _PORTABLE_AND_MAPPED = 0x1 | 0x2  # the same flags for both vendors
 _COPIED_ELEMENTS = 2**24
+_POOLED_STREAMS = 32  # that torch has for each device and priority
 
 
 def _driver() -> tuple[Any, Any]:
@@ -46,11 +47,38 @@ def _too_much(size: int, what: str, cause: str) -> torch.OutOfMemoryError:
     )
 
 
+def _any_stream_captures() -> bool:
+    """In any thread. torch deals out its streams in turn, so a whole round meets each one and moves nothing on."""
+    lowest, highest = torch.cuda.Stream.priority_range()
+    for device in filter(torch.cuda.memory_reserved, range(torch.cuda.device_count())):
+        streams = {torch.cuda.current_stream(device)}
+        for priority in range(highest, lowest + 1):
+            streams |= {torch.cuda.Stream(device, priority) for _ in range(_POOLED_STREAMS)}
+        for stream in streams:
+            with torch.cuda.stream(stream):
+                if torch.cuda.is_current_stream_capturing():
+                    return True
+    return False
+
+
+_unused: list[tuple[int, torch.device]] = []  # addresses that are yet to be freed
+
+
+def _free_unused() -> None:
+    """Freeing waits for the device, which would end any CUDA graph's capture. It is then left for the next time."""
+    if not _unused or _any_stream_captures():
+        return
+    while _unused:
+        address, device = _unused.pop()
+        with torch.cuda.device(device):
+            bind_context(device)
+            torch.cuda.synchronize()  # kernels may still be reading
+            _driver()[1](ctypes.c_void_p(address))
+
+
 def _free(address: int, device: torch.device) -> None:
-    with torch.cuda.device(device):
-        bind_context(device)
-        torch.cuda.synchronize()  # kernels may still be reading
-        _driver()[1](ctypes.c_void_p(address))
+    _unused.append((address, device))
+    _free_unused()
 
 
 class _Block:
@@ -87,6 +115,7 @@ def allocate(elements: int, dtype: torch.dtype, device: torch.device) -> Tensor:
             return torch.empty(elements, dtype=dtype, device=device)
         except RuntimeError as error:
             raise _too_much(size, "memory", "the allocator refused") from error
+    _free_unused()
     with torch.cuda.device(device):
         block = _Block(size, device)
         tensor = torch.as_tensor(block, device=device)

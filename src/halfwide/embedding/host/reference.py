@@ -7,9 +7,10 @@ from torch import Tensor
 
 from halfwide.embedding import formulas, homes, reference
 from halfwide.embedding.batch import Batch
+from halfwide.embedding.bounds import Faults
 from halfwide.embedding.host.settings import COUNTER, KEY_BITS, MAX_COUNT, MAX_PRIORITY, CacheTensors
 from halfwide.embedding.layout import Layout
-from halfwide.embedding.picking import Picked, pick, put, read, write
+from halfwide.embedding.picking import Picked, pick, put, read, without_autocast, write
 from halfwide.embedding.problem import Host, Inputs, Problem, cache_of
 
 FLUSHED_ELEMENTS = 2**24  # at a time
@@ -65,11 +66,12 @@ def _places(cache: CacheTensors, sets: Tensor, offers: Tensor, now: Tensor, held
     return torch.where((ranks < ways) & (offers > rival), sets * ways + way, -1)
 
 
+@without_autocast
 def prefetch(problem: Problem, inputs: Inputs, batch: Batch, keys: Tensor | None) -> None:
     """`keys` are sorted, if the caller has them."""
     layout, host, cache = problem.layout, inputs.host, cache_of(inputs.host)
     assert host is not None
-    keys = (reference.list_keys(layout, inputs, batch, None).keys.sort().values if keys is None else keys).long()
+    keys = (reference.list_keys(layout, inputs, batch, Faults()).keys.sort().values if keys is None else keys).long()
     rows, now = homes.find(layout, inputs.directory, keys, cache), 2 * (cache.clock + 1)
     heads = (rows.number >= 0) & (keys.diff(prepend=keys[:1] - 1) != 0)
     hits, misses = heads & (rows.line >= 0), heads & (rows.line < 0)
@@ -117,6 +119,7 @@ def _reread(problem: Problem, host: Host, directory: Tensor, lines: Tensor) -> N
         write(cache.lines, starts, values, own.real.any())
 
 
+@without_autocast
 def flush(problem: Problem, host: Host, directory: Tensor, reread: bool) -> None:
     count, at_once = cache_of(host).tags.numel(), max(1, FLUSHED_ELEMENTS // problem.layout.line_width)
     for first in range(0, count, at_once):

@@ -16,9 +16,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from halfwide.dispatch import options
 from halfwide.embedding import calls
 from halfwide.embedding.calls import Request
 from halfwide.embedding.host.settings import CacheTensors, forget
+from halfwide.embedding.interrupts import uninterrupted
 from halfwide.embedding.problem import Host, Inputs
 
 MAX_WAITING = 100
@@ -82,8 +84,11 @@ class Schedule:
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
-        """Work in this block, in the current stream, comes after all earlier turns and before all later ones."""
-        with self._lock:
+        """Work in this block, in the current stream, comes after all earlier turns and before all later ones.
+
+        No signal is handled within it: between two launches a line's tag may not yet match its row.
+        """
+        with uninterrupted(), self._lock:
             if self._device.type != "cuda":
                 yield
                 return
@@ -171,6 +176,12 @@ class Schedule:
             yield
             if hold is not None:
                 self._holds.discard(hold)
+
+    def flush(self, host: Host | None, directory: Tensor, request: Request, lending: bool) -> None:
+        """With `lending`, the caller may go on to write to the tables."""
+        with self.turn():
+            calls.flush(host, directory, request._replace(options=options.active.token), reread=False)
+            self.lent |= lending
 
     def forget(self) -> None:
         with self.turn():

@@ -197,11 +197,10 @@ def checked(index: tl.tensor, table: Table, KEY: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def count_faults(faults: tl.tensor, found: tl.tensor) -> None:
-    """A sound batch issues no atomic."""
-    if faults is not None:
-        count = tl.sum(found)
-        tl.atomic_add(faults, count.to(tl.int64), count > 0, sem="relaxed")
+def report_faults(faults: tl.tensor, alarm: tl.tensor, count: tl.tensor, code: tl.tensor) -> None:
+    """Add to the module's count, and leave `code` in its alarm (see `bounds`). A sound batch writes nothing."""
+    tl.atomic_add(faults, count.to(tl.int64), count > 0, sem="relaxed")
+    tl.store(alarm, code, count > 0)
 
 
 @triton.jit

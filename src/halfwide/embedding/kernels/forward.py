@@ -18,12 +18,12 @@ from halfwide.embedding.kernels.common import (
     Table,
     checked,
     clipped,
-    count_faults,
     find_bags,
     follow,
     load_rows,
     load_slots,
     program_after,
+    report_faults,
     start_of,
     tables_of,
     unsigned,
@@ -48,6 +48,7 @@ class Pooling(NamedTuple):
     sample_weights: tl.tensor | None
     out: tl.tensor
     faults: tl.tensor | None
+    alarm: tl.tensor | None
     key_type: tl.constexpr
 
 
@@ -139,8 +140,9 @@ def _sum_rows(
         if columns.tail is not None:
             tail += _summed(job, tails, at + done, live)
         bad += fault.to(tl.int32)
-    if columns.first == 0:  # every slice sees the same indices
-        count_faults(job.faults, bad)
+    if job.faults is not None:
+        if columns.first == 0:  # every slice sees the same indices
+            report_faults(job.faults, job.alarm, tl.sum(bad), table.number + 1)
     return head, tail
 
 
@@ -290,6 +292,7 @@ def pool_bags(
     sample_weights: tl.tensor,
     out: tl.tensor,
     faults: tl.tensor,
+    alarm: tl.tensor,
     fields: tl.tensor,
     blocks: tl.tensor,
     size: tl.tensor,
@@ -306,11 +309,10 @@ def pool_bags(
     CHAINED: tl.constexpr,
 ) -> None:
     follow(CHAINED)
+    rows = Rows(weights, lines, slots, rounded(line_width, VECTOR))
     _walk(
         _pool,
-        Pooling(
-            Rows(weights, lines, slots, rounded(line_width, VECTOR)), indices, offsets, sample_weights, out, faults, KEY
-        ),
+        Pooling(rows, indices, offsets, sample_weights, out, faults, alarm, KEY),
         Directory(fields, entries),
         Shape(blocks, size, ranks, out_width),
         program_after(first_program),

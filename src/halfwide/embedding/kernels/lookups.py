@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from halfwide.embedding.kernels.common import Directory, Shape, checked, count_faults, find_bags, follow
+from halfwide.embedding.kernels.common import Directory, Shape, checked, find_bags, follow, report_faults
 
 
 @triton.jit
@@ -25,7 +25,7 @@ def _note(
 
 
 @triton.jit(
-    do_not_specialize=["levels", "size", "ranks", "entries", "out_width", "no_key"],
+    do_not_specialize=["spans", "levels", "size", "ranks", "entries", "out_width", "no_key"],
     do_not_specialize_on_alignment=["indices", "sample_weights"],
 )
 def list_lookups(
@@ -36,8 +36,11 @@ def list_lookups(
     sources: tl.tensor,
     scales: tl.tensor,
     faults: tl.tensor,
+    alarm: tl.tensor,
+    halt: tl.tensor,
     fields: tl.tensor,
     blocks: tl.tensor,
+    spans: tl.tensor,
     levels: tl.tensor,
     size: tl.tensor,
     ranks: tl.tensor,
@@ -48,7 +51,10 @@ def list_lookups(
     CHUNK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """A program walks the positions of 2^levels bags, so its loads are dense whatever their lengths."""
+    """A program walks the positions of 2^levels bags, so its loads are dense whatever their lengths.
+
+    `halt` comes with the bad offsets of each of the `spans`. Its first entry leaves nonzero if the batch has any fault.
+    """
     follow(CHAINED)
     most = tl.full((), 1, tl.int32) << levels
     lane = tl.arange(0, CHUNK)
@@ -56,6 +62,11 @@ def list_lookups(
         orphans = tl.load(offsets)
         for done in range(0, orphans, CHUNK):
             _note(keys, sources, scales, done + lane, done + lane < orphans, no_key, 0, 0.0)
+        if halt is not None:
+            bad_offsets = tl.zeros((CHUNK,), tl.int32)
+            for done in range(1, spans, CHUNK):
+                bad_offsets |= tl.load(halt + done + lane, done + lane < spans, 0)
+            tl.store(halt, 1, tl.max(bad_offsets) > 0)
         return
     table, bags = find_bags(
         Directory(fields, entries), Shape(blocks, size, ranks, out_width), 0, tl.program_id(0), most, 1
@@ -84,4 +95,8 @@ def list_lookups(
                 length = tl.maximum(tl.load(bounds + bag + 1) - tl.load(bounds + bag), 1).to(tl.float32)
                 scale = tl.div_rn(scale + tl.zeros_like(length), length)
         _note(keys, sources, scales, at, at < end, tl.where(live, table.first_key + row, no_key), source, scale)
-    count_faults(faults, bad)
+    if faults is not None:
+        bad_indices = tl.sum(bad)
+        report_faults(faults, alarm, bad_indices, table.number + 1)
+        if halt is not None:
+            tl.store(halt, 1, bad_indices > 0)

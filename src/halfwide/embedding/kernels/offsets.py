@@ -3,7 +3,10 @@
 import triton
 import triton.language as tl
 
-from halfwide.embedding.kernels.common import count_faults, follow, larger
+from halfwide.embedding import bounds
+from halfwide.embedding.kernels.common import follow, larger, report_faults
+
+BAD_OFFSETS = tl.constexpr(bounds.BAD_OFFSETS)
 
 
 @triton.jit
@@ -27,6 +30,8 @@ def repair_offsets(
     offsets: tl.tensor,
     maxima: tl.tensor,
     faults: tl.tensor,
+    alarm: tl.tensor,
+    halt: tl.tensor,
     learning_rate: tl.tensor,
     kept_learning_rate: tl.tensor,
     per_span: tl.tensor,
@@ -37,7 +42,8 @@ def repair_offsets(
 ) -> None:
     """`maxima` stands for the earlier spans, with `per_span` values for each: their maxima, or the offsets themselves.
 
-    It also notes the learning rate for the backward pass, which would otherwise take a launch.
+    Two more jobs would otherwise take a launch each. It notes the learning rate for the backward pass, and starts
+    `halt` off with each span's count of faults.
     """
     follow(CHAINED)
     span = tl.program_id(0)
@@ -53,6 +59,10 @@ def repair_offsets(
     if tl.max((_clamped(previous, lookups) > repaired).to(tl.int32)) > 0:
         repaired = tl.associative_scan(repaired, 0, larger)
     tl.store(offsets + at, repaired, at <= bags)
-    count_faults(faults, ((repaired != offset) & (at <= bags)).to(tl.int32))
+    if faults is not None:
+        count = tl.sum(((repaired != offset) & (at <= bags)).to(tl.int32))
+        report_faults(faults, alarm, count, BAD_OFFSETS)
+        if halt is not None:
+            tl.store(halt + span, count)
     if learning_rate is not None:
         tl.store(kept_learning_rate, tl.load(learning_rate), span == 0)

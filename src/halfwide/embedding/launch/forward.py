@@ -10,6 +10,7 @@ from torch import Tensor
 from halfwide.dispatch.buffers import make_allocator, make_scratch
 from halfwide.dispatch.launcher import ceil_div
 from halfwide.embedding.batch import Batch, blocks
+from halfwide.embedding.bounds import Faults
 from halfwide.embedding.configs import ForwardConfig
 from halfwide.embedding.launch.cache import make_finder
 from halfwide.embedding.launch.common import Launch, launcher, side_filter
@@ -83,31 +84,32 @@ def build_forward(problem: Problem, config: ForwardConfig) -> Callable[..., Resu
     find, new_tensor = make_finder(problem, counts=True), make_allocator(problem.device)
     scratch = make_scratch(problem.device) if config.sort == "merge" else None
 
-    def forward(
-        inputs: Inputs, batch: Batch, faults: Tensor | None, bring_in: Callable[[Tensor], None] | None
-    ) -> Result:
+    def forward(inputs: Inputs, batch: Batch, faults: Faults, bring_in: Callable[[Tensor], None] | None) -> Result:
         directory, each = inputs.directory, (batch.lookups,)
         indices, variable = inputs.indices.contiguous(), blocks(layout, batch, problem.device)
         sample_weights = None if inputs.sample_weights is None else inputs.sample_weights.contiguous()
         lookups = slots = None
         new = scratch(_LOOKUP_BYTES * batch.lookups + 4 * batch.bags, 16) if scratch and inputs.private else new_tensor
-        offsets, rate = repaired(inputs, batch, faults, new)
+        offsets, rate, halt = repaired(inputs, batch, faults, new)
+        reports = faults.total, faults.alarm
         if training or not pooled or layout.cache:
             keys = new(each, (1,), layout.key_dtype)
             sources = new(each, (1,), batch.source_dtype) if training else None
             scaled = training and (sample_weights is not None or layout.pooling == "mean")
             scales = new(each, (1,), torch.float32) if scaled else None
-            list_all(batch, indices, offsets, sample_weights, keys, sources, scales, faults, directory, variable)
-            faults = None  # they have been counted
+            list_all(
+                batch, indices, offsets, sample_weights, keys, sources, scales, *reports, halt, directory, variable
+            )
+            reports = None, None  # the faults have been counted
             if sources is not None:  # now, while the keys are in L2
-                lookups = Lookups(*sort(keys, new), sources, scales, rate)
+                lookups = Lookups(*sort(keys, new), sources, scales, rate, halt)
             if bring_in is not None:
                 bring_in(lookups.sorted_keys if lookups else sort(keys, new)[0])
             slots = find(inputs.host, directory, keys)
         out = new_tensor(batch.out_shape, (*batch.out_shape[1:], 1), layout.out_dtype)
         sides = _sides(inputs.weights, inputs.host, slots)
         if pooled:
-            pool(batch, sides, indices, offsets, sample_weights, out, faults, directory, variable)
+            pool(batch, sides, indices, offsets, sample_weights, out, *reports, directory, variable)
         else:
             copy(sides, keys, out, directory)
         return Result(out, lookups, keys, offsets) if training else Result(out)

@@ -1,5 +1,6 @@
 """`DenseTableBatchedEmbeddingBagsCodegen`."""
 
+import torch
 from torch import Tensor
 
 from halfwide.integrations.fbgemm import arguments, batches, checkpoint, layout
@@ -10,6 +11,7 @@ from halfwide.integrations.fbgemm.tables import Contents, TableBatched
 class DenseTableBatchedEmbeddingBagsCodegen(TableBatched):
     """Tables in one flat parameter, `weights`, which gets a dense gradient."""
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         embedding_specs: list[tuple[int, int]],
@@ -29,6 +31,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(TableBatched):
             pooling=arguments.pooling_name(pooling_mode),
             dtype=arguments.table_dtype(weights_precision),
             out_dtype=output.as_dtype(),
+            bounds="warn",
             device=arguments.device_for(use_cpu),
         )
         self._adopt(feature_table_map, unsaved=("seed",))

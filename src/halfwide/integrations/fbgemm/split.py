@@ -1,8 +1,8 @@
 """`SplitTableBatchedEmbeddingBagsCodegen`."""
 
 import struct
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +34,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
 
     _faults_before_call: Tensor
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         embedding_specs: list[tuple[int, int, EmbeddingLocation, ComputeDevice]],
@@ -160,7 +161,6 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
         self.register_buffer("_faults_before_call", torch.zeros_like(self.faults), persistent=False)
         self._fused, self._counts_faults = fused, bounds is BoundsCheckMode.WARNING
         self._optimizer_type, self._optimizer_args = optimizer, settings
-        self._known_learning_rate: float | None = float(learning_rate)
 
         # Enums stay as they were given, so that they compare equal to the caller's own.
         self.embedding_specs, self.pooling_mode, self.table_names = embedding_specs, pooling_mode, table_names
@@ -250,13 +250,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
     def set_learning_rate(self, lr: float | Tensor) -> None:
         self._need_optimizer("set_learning_rate")
         super().set_learning_rate(lr)
-        self._known_learning_rate = None if isinstance(lr, Tensor) and not lr.is_cpu else float(lr)
 
     def get_learning_rate(self) -> float:
         """The FP32 value that updates use. This waits for a GPU only if the rate was set from a tensor there."""
-        if self._known_learning_rate is None:
-            return float(self.learning_rate)
-        return float(struct.unpack("f", struct.pack("f", self._known_learning_rate))[0])
+        return float(struct.unpack("f", struct.pack("f", self._current_rate()))[0])
 
     def update_hyper_parameters(self, params_dict: dict[str, float]) -> None:
         self._need_optimizer("update_hyper_parameters")
@@ -268,7 +265,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
         fused = arguments.fused_optimizer(self._optimizer_type, self.get_learning_rate(), settings)
         if "lr" in params_dict:
             self.set_learning_rate(params_dict["lr"])
-        vars(hw.nn.EmbeddingBags)["optimizer"].fset(self, fused)  # this class shows the enum under that name
+        self._change_settings(fused)
         self._fused, self._optimizer_args = fused, settings
 
     def set_optimizer_step(self, step: int) -> None:
@@ -306,28 +303,20 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
         return storage._replace(tensors=tensors)
 
     def _loaded(self, tensors: Mapping[str, Tensor]) -> None:
-        rate_is_lost, seed_is_lost = self.learning_rate.is_meta, self.seed.is_meta
-        self._follow_tables()
-        if seed_is_lost:
-            self.seed.fill_(torch.initial_seed() % 2**63)
         if self._fused is not None and not tensors["iter"].is_meta:
             self.steps.copy_(tensors["iter"].reshape(()))
-        if rate_is_lost:
-            self._restore_scalars()
         self._describe()
 
-    def _restore_scalars(self) -> None:
-        """The meta device keeps no values."""
-        self._faults_before_call.zero_()
-        if self._known_learning_rate is not None:
-            self.learning_rate.fill_(self._known_learning_rate)
+    def _first_values(self) -> dict[str, float]:
+        """`assign=True` takes the tables where the checkpoint has them, and leaves behind what it does not hold."""
+        return super()._first_values() | {name: 0 for name in ("_faults_before_call",) if name in self._buffers}
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        was_meta = self.learning_rate.is_meta
-        super()._apply(fn, recurse)
-        if was_meta:
-            self._restore_scalars()
-        return self
+    def _adopt_loaded_tensors(self) -> None:
+        count = self._buffers.get("iter") if self._directory.is_meta else None
+        super()._adopt_loaded_tensors()
+        if count is not None and not count.is_meta:
+            self.steps.copy_(count.reshape(()))
+        self._describe()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         self._buffers["bounds_check_warning"] = self.bounds_check_warning

@@ -25,6 +25,8 @@ class Contents(NamedTuple):
 class TableBatched(hw.nn.EmbeddingBags, abc.ABC):
     """FBGEMM's descriptive tensors are real buffers, because torch's checkpoint tools find keys by walking those."""
 
+    _updates_each_call = True
+
     def _adopt(self, feature_table_map: list[int] | None, unsaved: tuple[str, ...]) -> None:
         rows, widths = zip(*self.tables, strict=True)
         self.feature_table_map = list(range(len(rows)) if feature_table_map is None else map(int, feature_table_map))
@@ -56,10 +58,11 @@ class TableBatched(hw.nn.EmbeddingBags, abc.ABC):
 
     def split_embedding_weights(self) -> list[Tensor]:
         """A writable [rows, width] view of each table."""
-        return self.table_weights()
+        with torch.no_grad():
+            return self.table_weights()
 
     def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
-        for table in self.table_weights():
+        for table in self.split_embedding_weights():
             if table.element_size() > 1:
                 table.uniform_(min_val, max_val)
             elif not table.is_meta:  # torch draws no FP8
@@ -73,6 +76,7 @@ class TableBatched(hw.nn.EmbeddingBags, abc.ABC):
             "torch.compile, or load its state_dict() into FBGEMM's own module and script that"
         )
 
+    @torch.inference_mode(False)
     def _describe(self) -> None:
         self._buffers.update({name: tensor.to(self.current_device) for name, tensor in self._descriptions().items()})
 
@@ -81,15 +85,7 @@ class TableBatched(hw.nn.EmbeddingBags, abc.ABC):
         self._describe()  # `to_empty` leaves garbage
         return self
 
-    def _follow_tables(self) -> None:
-        """`assign=True` takes the tables where the checkpoint has them, and leaves behind what it does not hold."""
-        device = self.current_device
-        for name, buffer in list(self.named_buffers(recurse=False)):
-            if buffer.device != device:
-                self._buffers[name] = torch.zeros_like(buffer, device=device) if buffer.is_meta else buffer.to(device)
-
     def _loaded(self, tensors: Mapping[str, Tensor]) -> None:
-        self._follow_tables()
         self._describe()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:

@@ -1,0 +1,123 @@
+"""Telling when a backward pass has no more use for a module's old rows, so that its one update can be made.
+
+Nearly always a step has one lookup, and that lookup's backward updates at once. Where the pass may hold another lookup,
+or a checkpoint may read the rows again, the gradients are gathered until the pass ends.
+"""
+
+import functools
+import sys
+import threading
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from halfwide.dispatch import backward
+from halfwide.embedding.calls import Request
+from halfwide.embedding.problem import Gradient
+
+
+class Arrival(NamedTuple):
+    """One lookup's gradient, in tensors that nothing else will write to."""
+
+    gradient: Gradient
+    request: Request
+    stream: torch.cuda.Stream | None  # in which they were made
+    captured: bool  # by a CUDA graph
+    scaled: bool  # by a GradScaler
+
+
+@dataclass(eq=False)
+class Ticket:
+    """Stands for an eager lookup, from its forward pass to its backward. It has the ledger's counts of that time."""
+
+    writes: int
+    moves: int
+
+
+@dataclass(eq=False)
+class _Pass:
+    number: int
+    recomputes: bool = False
+    arrivals: list[Arrival] = field(default_factory=list)
+
+
+def can_gather() -> bool:
+    """Not under compiled autograd, which never tells of a pass's end, nor in a backward graph that is run by itself."""
+    compiler = sys.modules.get("torch._dynamo.compiled_autograd")
+    return backward.current_pass() != backward.NO_PASS and not getattr(compiler, "in_compiled_autograd_region", False)
+
+
+class Ledger:
+    """What one module knows of its lookups. The module's `_finish_pass` gets the gradients of each pass that ends."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = weakref.ref(module)
+        self.has_lent_views = False  # of the tables, since the last write
+        self.outlived_a_step = False  # another optimizer has stepped while the kept gradient waited
+        self.writes = 0  # updates and loads
+        self.moves = 0  # times that the module's tensors may have been replaced
+        self._tickets: weakref.WeakSet[Ticket] = weakref.WeakSet()
+        self._passes: weakref.WeakSet[_Pass] = weakref.WeakSet()  # autograd owns them, so a failed one goes away
+        self._read_without_ticket = False  # since the last write
+        self._always_gathers = False
+        self._lock = threading.RLock()
+
+    def note_read(self, repeats: bool = False) -> None:
+        """The rows were read, and no ticket stands for it. With `repeats`, that may happen again unannounced.
+
+        It may be a reentrant checkpoint's first run, which the backward pass will repeat and train on.
+        """
+        self._read_without_ticket = True
+        self._always_gathers |= repeats
+        if backward.current_pass() != backward.NO_PASS:
+            self._note_recomputation()
+
+    def _note_recomputation(self) -> None:
+        """A checkpoint is running its forward again. If it starts a pass of its own, that belongs to this one."""
+        self._always_gathers = True
+        with self._lock:
+            self._running_pass().recomputes = True
+
+    def note_write(self) -> None:
+        self.writes += 1
+        self._read_without_ticket = self.has_lent_views = False
+
+    def new_ticket(self) -> Ticket:
+        if backward.current_pass() != backward.NO_PASS:
+            self._note_recomputation()
+        self._tickets.add(ticket := Ticket(self.writes, self.moves))
+        return ticket
+
+    def return_ticket(self, ticket: Ticket) -> None:
+        self._tickets.discard(ticket)
+
+    def has_one_reader(self) -> bool:
+        """Whether the lookup whose backward is running is the only one that this pass can hold."""
+        return len(self._tickets) == 1 and not (self._read_without_ticket or self._always_gathers or self._passes)
+
+    def is_recomputing(self) -> bool:
+        return any(own.recomputes and backward.is_running(own.number) for own in list(self._passes))
+
+    def gather(self, arrival: Arrival) -> None:
+        with self._lock:
+            self._running_pass().arrivals.append(arrival)
+
+    def _running_pass(self) -> _Pass:
+        number = backward.watch_pass()
+        for own in self._passes:
+            if own.number == number or (own.recomputes and backward.is_running(own.number)):
+                return own
+        self._passes.add(new := _Pass(number))
+        torch.autograd.Variable._execution_engine.queue_callback(functools.partial(self._end, new))
+        return new
+
+    def _end(self, ended: _Pass) -> None:
+        with self._lock:
+            self._passes.discard(ended)
+            if ended.arrivals and (module := self.module()) is not None:
+                module._finish_pass(ended.arrivals)
+
+
+ledgers: weakref.WeakValueDictionary[int, Ledger] = weakref.WeakValueDictionary()  # by the module's handle

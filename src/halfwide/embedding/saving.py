@@ -1,0 +1,122 @@
+"""Saving, loading and copying the tensors of `hw.nn.EmbeddingBags`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfwide.dispatch.library import computes
+from halfwide.embedding import checkpoint, layout, optimizers
+from halfwide.embedding.checkpoint import Family
+from halfwide.embedding.host import coherent, memory
+from halfwide.embedding.optimizers import ELEMENT
+from halfwide.embedding.storage import Storage
+
+
+def _wait_for(device: torch.device, flush: Callable[[], None] | None) -> None:
+    if flush is not None:
+        flush()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+class SavedStorage(Storage):
+    def _before_saving(self, lending: bool) -> None:
+        if self._directory.device != self._weights.device:
+            self._adopt_loaded_tensors()
+        self._report_faults(wait=True)
+        self._flush(lending)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._before_saving(lending=False)
+        state: dict[str, Any] = super().__getstate__()
+        buffers = self._buffers | {name: memory.on_cpu(tensor) for name, tensor in self._host_buffers.items()}
+        return state | {"_buffers": buffers, "_cache": None}
+
+    @torch.inference_mode(False)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name, tensor in self._host_buffers.items():
+            if tensor.is_cpu and tensor.is_shared():  # as `torch.multiprocessing` sends it
+                self._check_sharing()
+            if self._weights.is_cuda:
+                self._buffers[name] = memory.moved(tensor, tensor.dtype, self._weights.device)
+        self._follow_weights()
+        self._settle()
+
+    def __copy__(self) -> Any:
+        """A shallow copy shares the tables, which two caches could not."""
+        self._check_sharing()
+        twin = type(self).__new__(type(self))
+        twin.__setstate__(self.__getstate__())
+        return twin
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """As a device table's, the entries for the host stay up to date for as long as they are kept."""
+        self._before_saving(lending=True)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        device, is_real = self._weights.device, computes(self._weights, self._directory)
+        if is_real and prefix + "format" in destination:  # an average of models takes the buffer for a number too
+            destination[prefix + "format"] = self._own_format().to(device)
+        for name, tensor in self._host_buffers.items():
+            entry = memory.on_cpu(tensor.detach())
+            flush = self._lender(self._cache) if self._cache and name == self.storage_names.host_weights else None
+            if is_real and (flush or device.type == "cuda"):
+                entry = coherent.wrap(entry, functools.partial(_wait_for, device, flush))
+            destination[prefix + name] = entry
+
+    def _assigned(self, saved: dict[str, Tensor], family: Family, same_sides: bool) -> dict[str, Tensor]:
+        """New tensors like the saved ones, as `assign=True` asks, with the host's tables still in host memory."""
+        like, sizes = saved[family.name], layout.decode(self._layout).elements
+        dtype = like.dtype if family == self._families[0] else torch.float32
+        shape = getattr(self, family.name).shape
+        new = {family.name: like if same_sides else torch.empty(shape, dtype=dtype, device=like.device)}
+        return new | ({family.host_name: memory.allocate(sizes[1], dtype, like.device)} if self._has_host else {})
+
+    def _load_by_table(self, saved: dict[str, Tensor], theirs: layout.Layout, assign: bool) -> dict[str, Tensor]:
+        """Copy each table to where it lies here. Returns `saved` with the tensors that were filled in their places."""
+        shape, rest = layout.decode(self._layout), dict(saved)
+        for family in (family for family in self._families if family.kind == ELEMENT):
+            names = [family.name, *([family.host_name] if self._has_host else [])]
+            sources, own = checkpoint.by_table(saved, family, theirs), {name: getattr(self, name) for name in names}
+            whole = family.name in saved and all(source is not None for source in sources)
+            if assign and whole:
+                own = self._assigned(saved, family, theirs.on_host == shape.on_host)
+            for target, source in zip(checkpoint.by_table(own, family, shape), sources, strict=True):
+                if target is not None and source is not None:
+                    memory.copy(target, source)
+            rest = {name: value for name, value in rest.items() if name not in family[:2]}
+            rest |= {name: tensor for name, tensor in own.items() if whole or name in saved}
+        return rest | ({"format": self.format} if "format" in saved else {})
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
+        shape, rule = layout.decode(self._layout), optimizers.decode(self._rule).name
+        own = {name: tensor for name, tensor in (self._parameters | self._buffers).items() if tensor is not None}
+        names = {*own, *(family.host_name for family in self._families)}
+        saved = {name: coherent.settled(state_dict[prefix + name]) for name in names if prefix + name in state_dict}
+        if reason := checkpoint.refusal(saved, own, self._families, shape, rule):
+            args[-1].append(f"nothing was loaded into {prefix.rstrip('.') or type(self).__name__}: {reason}")
+            return
+        self._flush(False)  # the state dict may hold only a part
+        theirs, assign = checkpoint.saved_layout(saved, shape), metadata.get("assign_to_params_buffers", False)
+        if assign:
+            saved = {name: tensor.clone() if tensor.is_inference() else tensor for name, tensor in saved.items()}
+        others = {key: value for key, value in state_dict.items() if key.removeprefix(prefix) not in saved}
+        with self._rewriting():
+            self._buffers |= self._host_buffers
+            self._ledger.moves += assign
+            try:
+                if self._has_host or any(theirs.on_host):
+                    saved = self._load_by_table(saved, theirs, assign)
+                entries = others | {prefix + name: tensor for name, tensor in saved.items()}
+                super()._load_from_state_dict(entries, prefix, metadata, *args)
+                if self._cache and assign:  # older graphs keep the old one
+                    self._follow_weights()
+            finally:
+                self._settle()
+        if "learning_rate" in saved and computes(self.learning_rate, saved["learning_rate"]):
+            self._know_stored_rate()

@@ -1,0 +1,100 @@
+"""`hw.optim.TableOptimizer`."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from halfwide.dispatch.arguments import check_kind
+from halfwide.dispatch.library import outside_graph
+from halfwide.embedding.interrupts import uninterrupted
+from halfwide.embedding.surroundings import GROUP_MARK
+from halfwide.embedding.training import TrainedTables
+
+FORMAT = 1  # of the state dict
+
+
+class TableOptimizer(torch.optim.Optimizer):
+    """Steps every module in `model` that has a fused optimizer, each by its own rule.
+
+    From now on their backward passes only keep the gradient. Each module has a parameter group, whose "lr" a scheduler
+    may set. The moments stay in the modules, and are saved with the model.
+    """
+
+    _step_supports_amp_scaling = True  # a GradScaler then leaves the skipping to `step`, and need not wait
+
+    def __init__(self, model: nn.Module) -> None:
+        check_kind("model", model, nn.Module, "the module that holds the tables")
+        self._tables = [own for own in model.modules() if isinstance(own, TrainedTables) and own._optimizer is not None]
+        if not self._tables:
+            raise ValueError(
+                f"{type(model).__name__} holds no tables with a fused optimizer; "
+                "those with optimizer=None are ordinary parameters, for any torch optimizer"
+            )
+        groups = [{"params": [tables._anchor], "lr": tables._current_rate()} for tables in self._tables]
+        super().__init__(groups, {"lr": groups[0]["lr"], GROUP_MARK: FORMAT})
+        self._take_over()
+
+    def _take_over(self) -> None:
+        for tables in self._tables:
+            tables._stepped_by = weakref.ref(self)
+
+    def _follow_anchors(self) -> None:
+        """Moving a module, or loading it with `assign=True`, gives it a new anchor."""
+        for tables, group in zip(self._tables, self.param_groups, strict=True):
+            group["params"][0] = tables._anchor
+
+    def _follow_rate(self, tables: TrainedTables) -> None:
+        group = self.param_groups[self._tables.index(tables)]
+        if isinstance(group["lr"], Tensor):
+            group["lr"].copy_(tables.learning_rate)
+        else:
+            group["lr"] = tables.learning_rate.clone() if tables._known_rate is None else tables._known_rate
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if len(self.param_groups) == len(self._tables):
+            raise TypeError("a TableOptimizer steps only its model's tables; give other parameters their own optimizer")
+        super().add_param_group(param_group)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each looked-up row once, from the gradient that has been kept, and drop that gradient."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        outside_graph(self._step)
+        return loss
+
+    @torch.no_grad()
+    def _step(self) -> None:
+        grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        steps = []
+        for tables, group in zip(self._tables, self.param_groups, strict=True):
+            tables._store_rate(group["lr"])
+            steps.append(tables._prepare_step(grad_scale, found_inf))
+        with uninterrupted():
+            for step in steps:
+                step()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for tables in self._tables:
+            tables._drop_gradient()
+        super().zero_grad(set_to_none)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        versions = {group.get(GROUP_MARK) for group in state_dict["param_groups"]}
+        if versions != {FORMAT}:
+            raise ValueError(
+                f"this is no state dict of a TableOptimizer at format {FORMAT}: its formats are {versions}"
+            )
+        super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._follow_anchors()
+        return super().__getstate__() | {"_tables": self._tables}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._take_over()

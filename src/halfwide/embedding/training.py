@@ -1,0 +1,345 @@
+"""When a fused module updates its tables: in the backward pass, at the end of that pass, or at `step()`."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from halfwide.dispatch import backward
+from halfwide.dispatch.arguments import check_tensor
+from halfwide.dispatch.library import outside_graph
+from halfwide.embedding import bounds, calls, gradients, kept, ops, optimizers, passes, surroundings
+from halfwide.embedding.calls import Request
+from halfwide.embedding.interrupts import uninterrupted
+from halfwide.embedding.kept import Kept, TableGradient
+from halfwide.embedding.optimizers import Optimizer
+from halfwide.embedding.passes import Arrival, Ledger, Ticket
+from halfwide.embedding.problem import Gradient, Host, Lookups, State
+from halfwide.embedding.saving import SavedStorage
+
+MAX_ACCUMULATED = 256  # backward passes
+
+_users_of = torch._C._storage_Use_Count
+_STEP_LATER = "let the update wait for hw.optim.TableOptimizer(model).step()"
+
+
+class Lookup(NamedTuple):
+    """What the backward of an eager lookup needs to know of its forward pass."""
+
+    ticket: Ticket
+    state: State
+    request: Request
+    may_be_recomputed: bool
+
+
+def _check_learning_rate(rate: Tensor, own: Tensor) -> None:
+    """Its value is not looked at, which would wait for its GPU."""
+    check_tensor("learning_rate", rate)
+    if rate.is_complex() or rate.dtype == torch.bool:
+        raise TypeError(f"learning_rate must be a real number, got {rate.dtype}")
+    if rate.numel() != 1 or (rate.is_meta and not own.is_meta):
+        raise ValueError(f"learning_rate must hold one value, got shape {tuple(rate.shape)} on {rate.device}")
+
+
+def _is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+@contextlib.contextmanager
+def _after_all_of(streams: list[torch.cuda.Stream]) -> Iterator[None]:
+    """The block runs in the first stream. For the others and for the current one, it is as if it ran in them too."""
+    others = {*streams, torch.cuda.current_stream(streams[0].device)} - {streams[0]} if streams else set()
+    if not others:
+        yield
+        return
+    for stream in others.intersection(streams):
+        streams[0].wait_stream(stream)
+    with torch.cuda.stream(streams[0]):
+        yield
+    for stream in others:
+        stream.wait_stream(streams[0])
+
+
+class TrainedTables(SavedStorage):
+    _updates_each_call: ClassVar[bool] = False  # as FBGEMM does, and not once for each backward pass
+    _accumulates: bool = False
+    _max_accumulated: int = MAX_ACCUMULATED
+    _stepped_by: weakref.ref[Any] | None = None  # a `TableOptimizer`
+
+    def _enrol(self) -> None:
+        """Give a new module or a copy its number, by which operators find it."""
+        self._handle = bounds.new_handle(self)
+        self._ledger = passes.ledgers[self._handle] = Ledger(self)
+        if self._optimizer is not None:
+            surroundings.watch_scalers_and_wrappers()
+
+    # Settings
+
+    def _settings(self) -> Optimizer | None:
+        return self._optimizer and replace(self._optimizer, lr=self._current_rate())
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        """The settings, with the present learning rate. It may be set to another of its kind."""
+        return self._settings()
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer | None) -> None:
+        self._change_settings(optimizer)
+        if optimizer is not None:
+            self.set_learning_rate(optimizer.lr)
+
+    def _change_settings(self, optimizer: Optimizer | None) -> None:
+        old, new = optimizers.decode(self._rule), optimizers.rule_of(optimizer)
+        if new.name != old.name:
+            raise ValueError(f"the state is that of {self._optimizer!r}, so the optimizer can't become {optimizer!r}")
+        self._optimizer = optimizer
+        self._rule = optimizers.encode(new._replace(max_gradient=old.max_gradient, stochastic=old.stochastic))
+
+    def _store_rate(self, rate: float | Tensor) -> None:
+        if isinstance(rate, Tensor):
+            _check_learning_rate(rate, self.learning_rate)
+            self.learning_rate.copy_(rate.detach().reshape(()), non_blocking=rate.is_cuda)
+            self._known_rate = float(rate) if rate.is_cpu and not torch.compiler.is_compiling() else None
+        else:
+            rate = optimizers.check_number("learning_rate", rate)
+            self.learning_rate.fill_(rate)
+            self._known_rate = rate
+
+    def set_learning_rate(self, learning_rate: float | Tensor) -> None:
+        """Takes effect from the next forward pass, in a compiled or captured one too, or else at the next `step()`."""
+        self._store_rate(learning_rate)
+        if stepper := self._stepped_by and self._stepped_by():
+            stepper._follow_rate(self)
+
+    # A lookup's gradient
+
+    @property
+    def _keeps_gradient(self) -> bool:
+        return self._accumulates or self._stepped_by is not None
+
+    def _check_may_train(self) -> None:
+        anchor = self._anchor
+        if anchor is None or anchor.requires_grad:
+            surroundings.check_not_replicated(self, anchor, self._keeps_gradient)
+
+    def _begin_lookup(self, host: Host | None, request: Request, may_be_recomputed: bool) -> Lookup:
+        return Lookup(self._ledger.new_ticket(), self._state(host), request, may_be_recomputed)
+
+    def _has_live_views(self) -> bool:
+        """A later node of the pass may have saved one. The weights and the storage's Python object are two users."""
+        return self._ledger.has_lent_views and _users_of(self._weights.untyped_storage()._cdata) > 2
+
+    def _updates_at_once(self, lookup: Lookup) -> bool:
+        return (
+            (self._updates_each_call or (self._ledger.has_one_reader() and not self._has_live_views()))
+            and lookup.state.weights is self._weights
+            and lookup.ticket.moves == self._ledger.moves
+            and not (self._keeps_gradient or surroundings.in_scaled_pass())
+        )
+
+    def _check_rows_unchanged(self, lookup: Lookup, wants_samples: bool) -> None:
+        if lookup.ticket.writes == self._ledger.writes or self._updates_each_call:
+            return
+        if wants_samples or (lookup.may_be_recomputed and self._ledger.is_recomputing()):
+            reader = "the gradient of per_sample_weights" if wants_samples else "a checkpoint"
+            raise RuntimeError(
+                f"{reader} needs the rows as the forward pass read them, and the tables have changed since; "
+                f"add up the losses for one backward pass, or {_STEP_LATER}"
+            )
+
+    def _check_may_receive(self) -> None:
+        if surroundings.in_scaled_pass() and self._stepped_by is None:
+            raise RuntimeError(
+                "a GradScaler has scaled the gradient of tables that it can't unscale or skip; "
+                "make optimizer = hw.optim.TableOptimizer(model), and call scaler.step(optimizer)"
+            )
+        if not self._updates_each_call and backward.may_be_returned(self._anchor):
+            raise RuntimeError(
+                "torch.autograd.grad can't return the gradient of tables with a fused optimizer; "
+                "call backward(), leave the module's anchor out of the inputs, or build it with optimizer=None"
+            )
+
+    def _receive(self, gradient: Gradient, lookup: Lookup) -> None:
+        self._check_may_receive()
+        if self._updates_at_once(lookup):
+            self._update(gradient, lookup.request)
+            return
+        if lookup.ticket.moves == self._ledger.moves and lookup.state.weights.data_ptr() != self._weights.data_ptr():
+            raise RuntimeError(
+                "the forward pass read other tables than the module now holds, as under torch.func.functional_call, "
+                "so its update has no place to go; call the module with its own buffers, or use optimizer=None"
+            )
+        # Later nodes may write to the tensor that autograd gave this one.
+        values = gradient.values.clone(memory_format=torch.contiguous_format)
+        self._gather(gradient._replace(values=values), lookup.request)
+
+    @torch.no_grad()
+    def _receive_traced(self, gradient: Gradient, is_used: Tensor, request: Request) -> None:
+        """A compiled backward makes every gradient, whatever was asked for, and reuses its buffers."""
+        if not backward.wants(self._anchor):
+            return
+        self._check_may_train()
+        self._check_may_receive()
+        values = gradient.values.clone(memory_format=torch.contiguous_format)
+        lookups = Lookups._make(None if field is None else field.clone() for field in gradient.lookups)
+        self._gather(Gradient(values, gradients.halted_if(lookups, ~is_used)), request)
+
+    def _gather(self, gradient: Gradient, request: Request) -> None:
+        values = gradient.values
+        stream = torch.cuda.current_stream(values.device) if values.is_cuda else None
+        arrival = Arrival(gradient, request, stream, _is_capturing(values), surroundings.in_scaled_pass())
+        if passes.can_gather():
+            self._ledger.gather(arrival)
+        elif self._updates_each_call and not self._keeps_gradient:
+            self._finish_pass([arrival])
+        else:
+            raise NotImplementedError(
+                "this update must wait for the end of the backward pass, which compiled autograd doesn't report; "
+                "turn that off, or build the tables with optimizer=None"
+            )
+
+    @torch.no_grad()
+    def _finish_pass(self, arrivals: list[Arrival]) -> None:
+        """The first to arrive is of the latest forward pass, whose settings count."""
+        device = self._weights.device
+        if any(arrival.captured for arrival in arrivals) and not _is_capturing(self._weights):
+            raise RuntimeError(
+                "a CUDA graph holds a lookup's backward without the end of its pass, so replays would train nothing; "
+                "capture the whole of backward(), or compile with mode='reduce-overhead'"
+            )
+        streams = [own.stream for own in arrivals if own.stream is not None and own.stream.device == device]
+        with _after_all_of(streams):
+            parts = [gradients.moved(arrival.gradient, device) for arrival in arrivals]
+            requests = [arrival.request._replace(layout=self._layout) for arrival in arrivals]
+            if self._keeps_gradient:
+                self._keep(parts, any(arrival.scaled for arrival in arrivals))
+            elif self._updates_each_call:
+                for part, request in zip(parts, requests, strict=True):
+                    self._update(part, request)
+            else:
+                self._update(*gradients.merge(parts, requests[0]))
+
+    def _update(self, gradient: Gradient, request: Request) -> None:
+        host = self._host
+        with self._cache.update(host, self._directory, request) if self._cache else contextlib.nullcontext():
+            state, directory = self._state(host), self._directory
+            self._run_update(lambda _: ops.update(state, directory, gradient, request), gradient.values)
+
+    def _run_update(self, update: calls.Update, values: Tensor) -> None:
+        with uninterrupted():
+            update(values)
+            self._ledger.note_write()
+            if not self._updates_each_call:  # so that autograd refuses any graph that saved the old rows
+                torch.autograd.graph.increment_version(self._weights)
+
+    # Gradients that wait for a step
+
+    def _kept(self) -> Kept | None:
+        surroundings.reveal()
+        gradient = None if self._optimizer is None else self._anchor.grad
+        return gradient.kept if isinstance(gradient, TableGradient) else None
+
+    def _show(self, own: Kept) -> None:
+        if self._anchor.device != self._weights.device:  # `init_empty_weights` leaves buffers where they are
+            self._settle()
+        surroundings.watch_optimizers()
+        kept.show(self._anchor, own)
+        if stepper := self._stepped_by and self._stepped_by():
+            stepper._follow_anchors()
+
+    def _keep(self, parts: list[Gradient], is_scaled: bool) -> None:
+        own = self._kept()
+        if own is None:
+            self._show(own := Kept(self._directory, self._request(), self._ledger))
+        if own.passes >= self._max_accumulated:
+            raise RuntimeError(
+                f"the gradients of {own.passes} backward passes already wait for step(), and each holds memory; "
+                "call step() or zero_grad(), or raise max_accumulated"
+            )
+        own.parts += parts
+        own.passes += 1
+        own.request = self._request()
+        own.is_scaled |= is_scaled
+        self._ledger.outlived_a_step = False
+
+    def _drop_gradient(self) -> None:
+        self._ledger.outlived_a_step = False
+        if (own := self._kept()) is not None:
+            own.clear()
+            self._anchor.grad = None
+
+    def _prepare_step(self, grad_scale: Tensor | None = None, found_inf: Tensor | None = None) -> Callable[[], None]:
+        """Do all that may be refused. The result makes the update, unless `found_inf` is not zero."""
+        own, device = self._kept(), self._weights.device
+        if not own:
+            return self._drop_gradient
+        if own.is_scaled:
+            raise RuntimeError("the tables' gradient is still scaled; step them with scaler.step(optimizer)")
+        (values, lookups), request = own.merged(self._request(), None if grad_scale is None else grad_scale.to(device))
+        lookups = lookups._replace(learning_rate=self.learning_rate)
+        if found_inf is not None:
+            lookups = gradients.halted_if(lookups, found_inf.to(device) != 0)
+
+        def step() -> None:
+            with uninterrupted():
+                self._update(Gradient(values, lookups), request)
+                self._drop_gradient()
+
+        return step
+
+    @torch.no_grad()
+    def step(self) -> None:
+        """With `accumulate`: update each row once, from all the backward passes since the last step."""
+        if self._stepped_by is not None:
+            raise RuntimeError("a TableOptimizer has taken over these tables; call its step()")
+        if not self._accumulates:
+            raise RuntimeError("step() is for accumulate=True; without it, the backward pass has done the update")
+        if self._ledger.outlived_a_step and not self._kept():
+            self._drop_gradient()
+            raise RuntimeError(
+                "the model's zero_grad() dropped the tables' gradient after the other optimizer's step; "
+                "call this step() first"
+            )
+        outside_graph(lambda: self._prepare_step()())
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._drop_gradient()
+        super().zero_grad(set_to_none)
+
+    @contextlib.contextmanager
+    def _rewriting(self) -> Iterator[None]:
+        self._drop_gradient()  # it belongs to the old tables
+        with super()._rewriting():
+            yield
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        own = self._kept()
+        if own is not None:
+            self._anchor.grad = None
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            if own is not None and not self._weights.is_meta:
+                own.move(self._directory, self._request())
+                self._show(own)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy belongs to no `TableOptimizer`, unless that is copied with it."""
+        own = self._kept() if self._accumulates else None
+        pending = (list(own.parts) if own else []) if self._accumulates else None
+        state = super().__getstate__() | {"_pending": pending, "_pending_sums": own.by_row if own else None}
+        return {name: value for name, value in state.items() if name not in ("_ledger", "_stepped_by")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        pending, by_row = state.pop("_pending"), state.pop("_pending_sums", None)
+        vars(self).update(state)
+        self._enrol()
+        super().__setstate__(state | {"_handle": self._handle, "_accumulates": pending is not None})
+        if pending or by_row:
+            self._show(own := Kept(self._directory, self._request(), self._ledger))
+            own.parts, own.by_row, own.passes = pending, by_row, len(pending)

@@ -1,0 +1,1 @@
+"""Whole training loops, against plain torch in float64."""
