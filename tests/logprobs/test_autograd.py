@@ -61,13 +61,21 @@ def test_a_pass_for_each_gradient_adds_to_main_grad_once(how, device):
     assert is_zero(second[0] if second else weight.grad)
 
 
-def test_compiled_autograd_adds_to_main_grad_once():
+@pytest.mark.parametrize("how", ["compiled autograd", "a compiled step"])
+def test_compiled_backward_passes_add_to_main_grad_once(how):
     hidden, weight, targets = head_operands("cpu")
     wanted, weight.main_grad = gradients_of(hidden, weight, targets)[1], torch.zeros(weight.shape)
     loss = hw.cross_entropy(hidden, weight, targets, main_grad=True)
-    with torch._dynamo.compiled_autograd._enable(compiled):
+
+    def passes():
         loss.backward(inputs=[hidden], retain_graph=True)
-        loss.backward()
+        loss.backward(inputs=[weight])
+
+    if how == "a compiled step":
+        compiled(passes)()
+    else:
+        with torch._dynamo.compiled_autograd._enable(compiled):
+            passes()
     assert torch.equal(weight.main_grad, wanted)
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from halfwide.dispatch.aliasing import check_no_alias
-from halfwide.dispatch.backward import asked
+from halfwide.dispatch.backward import asked, never_compiled
 from halfwide.dispatch.derivatives import first_order
-from halfwide.dispatch.library import computes, outside_graph
+from halfwide.dispatch.library import computes
 from halfwide.dispatch.transforms import ReverseOnly
 from halfwide.gemm.main_grad import adding_to, begin_use, buffer_of, check_outside_ddp, missing_buffer, writing
 from halfwide.head import ops, sharding
@@ -94,6 +94,9 @@ def _gradients(ctx: Any, tensors: Sequence[Any], upstream: list[Tensor]) -> list
     return [gradient if wants else None for gradient, wants in zip(found, wanted, strict=True)]
 
 
+_gradients_with_main_grad = never_compiled(_gradients)
+
+
 class Statistics(ReverseOnly):
     op = "logprobs"
 
@@ -123,10 +126,8 @@ class Statistics(ReverseOnly):
     @staticmethod
     @first_order("halfwide's logprobs")
     def backward(ctx: Any, logprob: Tensor, logsumexp: Tensor, _: Tensor, *optional: Tensor) -> tuple[Any, ...]:
-        given = ctx, ctx.saved_tensors, [logprob, logsumexp, *optional]
-        # Compiled autograd traces this too, and a graph can't ask what the running pass wants.
-        gradients = _gradients(*given) if ctx.destination is None else outside_graph(_gradients, *given)
-        return *gradients, None, None, None, None, None
+        find = _gradients if ctx.destination is None else _gradients_with_main_grad
+        return *find(ctx, ctx.saved_tensors, [logprob, logsumexp, *optional]), None, None, None, None, None
 
 
 def with_main_grad(operands: Operands, temperatures: Tensor, job: Job, destination: Destination) -> Any:

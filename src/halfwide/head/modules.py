@@ -1,5 +1,6 @@
 """`LMHead`."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfwide.dispatch.arguments import as_float
+from halfwide.gemm.dtensor import is_dtensor, linear_on_shards
 from halfwide.gemm.modules import RoutedLinear
 from halfwide.head import losses, sharding
 from halfwide.head.api import as_softcap, logits
@@ -54,6 +56,9 @@ class LMHead(RoutedLinear):
         weight = self.weight
         if self._is_full_precision(input, weight):
             return self._full_precision_logits(input, weight)
+        if is_dtensor(weight) and (self.scale, self.softcap, self.group) == (1, None, None):  # tensor parallelism
+            product = functools.partial(logits, precise=self.precise, batch_invariant=self.batch_invariant)
+            return linear_on_shards(product, input, weight, self.bias)
         return logits(
             input,
             weight,
