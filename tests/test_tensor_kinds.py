@@ -71,3 +71,9 @@ def test_a_subclass_that_refuses_the_operator_is_named():
     weight = torch.Tensor._make_wrapper_subclass(Opaque, (8, 16), dtype=torch.bfloat16)
     with pytest.raises(TypeError, match=r"mm can't take a tensor of type Opaque; pass a plain tensor"):
         hw.linear(rand(4, 16), weight)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_input_is_refused():
+    with pytest.raises(TypeError, match="got a nested one"):
+        hw.linear(torch.nested.nested_tensor([rand(2, 16), rand(3, 16)]), rand(8, 16))

@@ -23,7 +23,6 @@ _compiling = torch.compiler.is_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_tracing = torch._C._is_tracing
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
-_DEVICE_KEYS = (torch._C.DispatchKey.CUDA, torch._C.DispatchKey.CPU)
 
 
 def _tensors_in(args: Sequence[Any]) -> list[Tensor]:
@@ -31,20 +30,25 @@ def _tensors_in(args: Sequence[Any]) -> list[Tensor]:
     return [value for value in values if isinstance(value, Tensor)]
 
 
+@functools.cache
+def _only_device_is_left(key_bits: int) -> bool:
+    """Whether no subclass, mode or lazy view lies between autograd and the operator's body."""
+    keys = torch._C.DispatchKeySet.from_raw_repr(key_bits) & _BELOW_AUTOGRAD
+    return keys.highestPriorityTypeId() in (torch._C.DispatchKey.CUDA, torch._C.DispatchKey.CPU)
+
+
 def _autograd_kernel(operator: Any, run: Callable[..., Any]) -> Callable[..., Any]:
     """What the dispatcher calls first. Without one, torch takes every derivative of the operator for zero."""
     name = operator._opname
 
     def compute(keys: Any, args: Sequence[Any]) -> Any:
-        keys = keys & _BELOW_AUTOGRAD
-        if keys.highestPriorityTypeId() in _DEVICE_KEYS and not torch.is_grad_enabled():
-            return run(*args)  # as from a compiled graph, which is spared a second trip through the dispatcher
         with torch._C._AutoDispatchBelowAutograd():
-            return operator.redispatch(keys, *args)
+            return operator.redispatch(keys & _BELOW_AUTOGRAD, *args)
 
     def kernel(keys: Any, *args: Any) -> Any:
-        if not (torch.is_grad_enabled() or transforms.in_forward_mode()):
-            return compute(keys, args)
+        if not torch.is_grad_enabled() and forward_ad._current_level < 0:
+            # As from a compiled graph, which is spared a second trip through the dispatcher.
+            return run(*args) if _only_device_is_left(keys.raw_repr()) else compute(keys, args)
         tensors = _tensors_in(args)
         records = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         if not (records or transforms.has_tangent(tensors)):

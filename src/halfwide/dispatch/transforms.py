@@ -33,7 +33,7 @@ def in_export() -> bool:
 
 def in_strict_export() -> bool:
     """There a Function becomes its `forward` under `no_grad`, so that the exported program drops its gradient."""
-    return in_export() and torch.compiler.is_dynamo_compiling()
+    return torch.compiler.is_dynamo_compiling() and in_export()
 
 
 def has_tangent(values: Iterable[object]) -> bool:
@@ -76,14 +76,14 @@ class ReverseOnly(torch.autograd.Function):
             with torch.enable_grad():  # its operators then raise if the exported program runs backward
                 return forward(ctx, *args)
 
-        cls.forward = staticmethod(exportable)  # type: ignore[method-assign, assignment]
+        cls.forward = staticmethod(exportable)  # type: ignore[method-assign]
 
     @classmethod
     def apply(cls, *args: Any) -> Any:
         if forward_ad._current_level >= 0 or in_func_transform():
             check_no_func_transform(cls.op)
             check_no_tangent(cls.op, args)
-        return super().apply(*args)  # type: ignore[no-untyped-call]
+        return super().apply(*args)
 
 
 class _NoBackward(torch.autograd.Function):

@@ -90,6 +90,8 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None, request: Request) ->
         return product(x, weight, bias, request)
     if x.dim() == 0:
         raise ValueError("the input must have at least 1 dimension, got a scalar")
+    if x.is_nested:
+        raise TypeError("the input must be a dense tensor, got a nested one; pad it, or join its rows")
     *batch, features = x.shape
     result = product(x.reshape(math.prod(batch), features), weight, bias, request)
     return result.view(*batch, result.shape[1])

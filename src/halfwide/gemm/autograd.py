@@ -13,6 +13,7 @@ from halfwide.gemm import ops
 from halfwide.gemm.problem import Request
 
 _SLICE_ELEMENTS = 128 * 2**20 // 4
+_compiling = torch.compiler.is_compiling
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None, request: Request) -> Tensor:
@@ -29,17 +30,17 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None, request: Request) -> Tens
 
 def _is_transformed() -> bool:
     """In forward mode, or within `torch.func`."""
-    return transforms.in_forward_mode() or transforms.in_func_transform()
+    return forward_ad._current_level >= 0 or transforms.in_func_transform()
 
 
 def _recorded(a: Tensor, b: Tensor, bias: Tensor | None, request: Request) -> Tensor:
-    if transforms.in_strict_export():
+    if _compiling() and transforms.in_strict_export():
         return ops.multiply(a, b, bias, None, request)
     result: Tensor = (_TransformedProduct if _is_transformed() else _Product).apply(a, b, bias, request)
     if request.softcap is None or transforms.in_export():  # an exported operator comes back here when it runs
         return result
     # Backward reads a capped result, so the caller gets a copy, which they may change in place.
-    copied: Tensor = _Copy.apply(result) if torch.compiler.is_compiling() and not _is_transformed() else result.clone()
+    copied: Tensor = _Copy.apply(result) if _compiling() and not _is_transformed() else result.clone()
     return copied
 
 
@@ -89,7 +90,7 @@ def _gradient_product(grad: Tensor, b: Tensor, request: Request) -> Tensor:
 
 def _gradient_dtype(tensor: Tensor) -> torch.dtype:
     """A leaf whose `grad_dtype` is another type gets the FP32 sums, and not sums that were rounded to its own type."""
-    if torch.compiler.is_compiling() or not tensor.is_leaf or tensor.grad_dtype in (tensor.dtype, None):  # type: ignore[attr-defined]
+    if _compiling() or not tensor.is_leaf or tensor.grad_dtype in (tensor.dtype, None):
         return tensor.dtype
     return torch.float32
 

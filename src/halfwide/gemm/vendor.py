@@ -12,7 +12,7 @@ _sums_in_fp16 = torch._C._get_cublas_allow_fp16_accumulation
 
 
 def _prefers_ck() -> bool:
-    return torch.backends.cuda.preferred_blas_library().name == "Ck"
+    return torch.backends.cuda.preferred_blas_library() == torch._C._BlasBackend.Ck
 
 
 # A switch may be flipped at any time, so a plan that rests on `refuse_switches` has this in its key.
