@@ -28,7 +28,7 @@ FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 MIXED = "cached", "device", "host", "cached"
 ONE_WIDTH, MANY_WIDTHS = ((90, 8), (9, 8), (12, 8), (70, 8)), ((90, 200), (9, 24), (12, 16), (70, 6))
 
-PLAIN = BagCase(ONE_WIDTH, "rowwise_adagrad", 4, 6, dtype=FP16, locations=MIXED)
+PLAIN = BagCase(ONE_WIDTH, "rowwise_adagrad", 4, 6, dtype=FP16, locations=MIXED, bounds="warn")
 CASES = {
     "widths": replace(PLAIN, tables=MANY_WIDTHS, optimizer="adam", weighted=True, pooling="mean", algorithm="lfu"),
     "plain": PLAIN,

@@ -88,7 +88,7 @@ def test_one_graph_that_looks_up_twice_updates_in_the_eager_order(device):
 
 @pytest.mark.parametrize(
     ("arguments", "whole"),
-    [({"optimizer": None}, True), ({"optimizer": None, "sparse": True}, False), ({"accumulate": True}, False)],
+    [({"optimizer": None}, True), ({"optimizer": None, "sparse": True}, False), ({"accumulate": True}, True)],
     ids=["dense", "sparse", "accumulating"],
 )
 def test_other_gradients_compile(device, arguments, whole):

@@ -31,6 +31,7 @@ WORKLOADS = {
     ),
     "head": (heads, heads.logprobs(150, 20001, 136, outputs=heads.ENTROPY, ignored="scattered", main_grad=True)),
     "head, kept": (heads, heads.logprobs(9, 4001, heads.ALIGNED, FP16, recompute=False)),
+    "head, masked": (heads, heads.logprobs(20, 300, heads.ALIGNED, FP16, softcap=20.0, bias=FP16, banned=True)),
     "head, portable": (heads, heads.logprobs(70, 389, heads.ODD, ignored="runs")),
     "experts": (
         experts,
@@ -47,6 +48,7 @@ WORKLOADS = {
     # Both have slices. The shorter bags also get a tile with a tail.
     "bags, in parts": (bags, *(replace(_BAGS, tables=((300, 320), (7, 520)), length=length) for length in (12, 1))),
     "bags, unpooled": (bags, replace(_BAGS, bags=5000, length=0.1, pooling="none")),
+    "bags, many spans": (bags, replace(_BAGS, bags=9000, length=0.1, faulty=False)),  # `halt` has an entry for each
     "cache": (bags, _CACHED),
 }
 

@@ -199,13 +199,13 @@ class Player:
 
     def train_on_bad_input(self, chance):
         batch, gradient = self.bad_pass
-        fatal = pytest.raises(IndexError) if self.case.bounds == "fatal" else contextlib.nullcontext()
+        fatal = pytest.raises(IndexError) if self.case.bounds_mode == "fatal" else contextlib.nullcontext()
         del self.prefetched[:1]
         with self.streams.ordered(), fatal:
             if chance.random() < 0.5:
                 self.bags.prefetch(batch.indices, batch.offsets, batch_sizes=batch.batch_sizes)
             self._look_up(batch)[0].backward(gradient)
-            if self.case.bounds == "fatal":
+            if self.case.bounds_mode == "fatal":
                 self.bags.check_bounds()
 
     def flush(self, chance):

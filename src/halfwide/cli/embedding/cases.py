@@ -55,7 +55,7 @@ class BagCase:
     sparse: bool = False
     steps: int = 2
     resumed: bool = False  # start from random moments and a later step, so that one step shows a whole formula
-    bounds: str = "warn"
+    bounds: str | None = None  # the default, or "warn" for a faulty case
     locations: str | tuple[str, ...] = "device"
     sets: int = 1  # of the cache, if a table is cached
     algorithm: str = "lru"
@@ -67,6 +67,10 @@ class BagCase:
         words = [tables if len(self.tables) <= 8 else f"{len(self.tables)} tables", str(self.optimizer or "gradient")]
         words += [f"{name}={getattr(self, name)}".replace(" ", "") for name in changed]
         return " ".join(words).replace("torch.", "")
+
+    @property
+    def bounds_mode(self) -> str:
+        return self.bounds or ("warn" if self.faulty else "fatal")
 
     @property
     def places(self) -> tuple[str, ...]:
@@ -162,7 +166,7 @@ def make_bags(case: BagCase, device: torch.device | str, seed: int = 0) -> hw.nn
     """A module with normal weights, which are the same on every route."""
     names = "features", "pooling", "dtype", "out_dtype", "stochastic_rounding", "max_gradient", "accumulate", "sparse"
     arguments = {name: getattr(case, name) for name in names}
-    arguments |= {"bounds": case.bounds, "locations": case.locations, "cache": case.cache}
+    arguments |= {"bounds": case.bounds_mode, "locations": case.locations, "cache": case.cache}
     optimizer = OPTIMIZERS[case.optimizer] if isinstance(case.optimizer, str) else case.optimizer
     bags = hw.nn.EmbeddingBags(case.tables, optimizer, seed=seed, device=device, **arguments)
     generator = torch.Generator(device).manual_seed(seed)
