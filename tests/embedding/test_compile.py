@@ -11,7 +11,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import halfwide as hw
 from halfwide.dispatch import plans
-from halfwide.embedding import ops
 from halfwide.integrations import fbgemm
 from tests.support.bags import changed, state_bits
 from tests.support.checks import no_waiting, runs_on
@@ -122,7 +121,8 @@ def test_the_forward_operator_keeps_to_its_schema(device, arguments):
     bags, _ = twins(device, **arguments)
     inputs = bags.weights, bags._directory, *batch(device), None, bags.learning_rate, bags.faults, *bags._request()
     checks = "test_schema", "test_faketensor"
-    assert set(torch.library.opcheck(ops._training_op, inputs, test_utils=checks).values()) == {"SUCCESS"}
+    operator = torch.ops.halfwide.embedding_forward_training.default
+    assert set(torch.library.opcheck(operator, inputs, test_utils=checks).values()) == {"SUCCESS"}
 
 
 @pytest.mark.compiler

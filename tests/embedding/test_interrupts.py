@@ -11,6 +11,14 @@ import halfwide as hw
 from halfwide.embedding.interrupts import uninterrupted
 
 
+@pytest.fixture(autouse=True)
+def _ctrl_c_raises():
+    """A shell's background job starts with SIGINT ignored."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
 def batch(first, device):
     return torch.arange(first, first + 32, device=device), torch.arange(33, device=device)
 

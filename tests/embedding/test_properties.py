@@ -69,7 +69,7 @@ def test_any_module_is_right(bag_backend):
 @pytest.mark.filterwarnings("ignore::halfwide.BoundsWarning")
 @pytest.mark.parametrize("pooling", ["mean", "none"])
 def test_any_integers_are_a_batch(pooling, bag_backend, bag_device):
-    case = BagCase(((9, 36), (0, 36), (5, 36)), pooling=pooling)
+    case = BagCase(((9, 36), (0, 36), (5, 36)), pooling=pooling, bounds="warn")
     integers = st.integers(-2, 12) | st.integers(-(2**63), 2**63 - 1)
 
     @seeded(bag_backend, on_torch=100, on_triton=10)

@@ -81,7 +81,16 @@ def _embeddings(new):
     device = weights.device
     batch = {"indices": torch.arange(6, device=device), "offsets": torch.tensor([0, 1, 3, 4, 6], device=device)}
     bags = hw.nn.EmbeddingBags(tables, hw.optim.Adam(), locations=["device", "cached"], device=device)
+    stepped = hw.nn.EmbeddingBags(tables, hw.optim.Adam(), device=device)
+    optimizer = hw.optim.TableOptimizer(stepped)
     return {f"optim.{name}": PublicCall(getattr(hw.optim, name), {}) for name in hw.optim.__all__} | {
+        "optim.TableOptimizer": PublicCall(
+            hw.optim.TableOptimizer, {"model": hw.nn.EmbeddingBags(tables, hw.optim.SGD(), device=device)}
+        ),
+        "optim.TableOptimizer.step": PublicCall(optimizer.step, {}),
+        "optim.TableOptimizer.load_state_dict": PublicCall(
+            optimizer.load_state_dict, {"state_dict": optimizer.state_dict()}
+        ),
         "Cache": PublicCall(hw.Cache, {}),
         "nn.EmbeddingBags": PublicCall(hw.nn.EmbeddingBags, {"tables": tables}),
         "nn.EmbeddingBags.forward": PublicCall(bags.forward, batch | {"per_sample_weights": weights}),

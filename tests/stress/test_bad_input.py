@@ -15,6 +15,7 @@ from tests.support.logprobs import head_operands
 
 NAMES = list(public_calls("cpu", ""))
 RECORDS = {"Call", "CacheStatistics", "TokenStatistics", "nn.StorageNames"}  # they only hold values
+ALWAYS_REFUSED = {"optim.TableOptimizer.add_param_group"}
 
 # Values of the right kind that are wrong all the same, by argument.
 WRONG = {
@@ -145,7 +146,7 @@ def complaint(call, name, changes):
 
 
 def test_the_table_holds_every_public_call():
-    assert {name.split()[0] for name in NAMES} == set(public_names())
+    assert {name.split()[0] for name in NAMES} == set(public_names()) - ALWAYS_REFUSED
 
 
 @pytest.mark.parametrize("public_name", NAMES)

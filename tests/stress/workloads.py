@@ -32,7 +32,8 @@ def losses(device):
     def step(x):
         targets = _numbers(x, 201) - 1
         loss = hw.cross_entropy(x, weight, targets, ignore_index=-1, main_grad=main_grad)
-        return loss.detach(), *torch.autograd.grad(loss, x), main_grad
+        loss.backward()
+        return loss.detach(), x.grad, main_grad
 
     return step
 
@@ -47,7 +48,8 @@ def experts(device):
 
     def step(x):
         out = layer(x, (_numbers(x, 3)[:, None] == torch.arange(3, device=device)).sum(0))
-        return out.detach(), *torch.autograd.grad(out, x, out.detach()), main_grads
+        out.backward(out.detach())
+        return out.detach(), x.grad, main_grads
 
     return step
 

@@ -1,5 +1,7 @@
 """Tables of over 2^31 elements, of which only a few rows are ever touched. The other pages cost no memory."""
 
+import torch
+
 import halfwide as hw
 from halfwide.cli.embedding import cases
 from halfwide.cli.embedding.cases import OPTIMIZERS, BagCase
@@ -35,6 +37,9 @@ def check_huge_tables(case, device, route):
     stride = 2**27 // case.tables[0][1] + 1
     arguments = {"dtype": case.dtype, "out_dtype": case.out_dtype, "locations": case.locations, "cache": case.cache}
     bags = SpreadBags(case.tables, stride, OPTIMIZERS[case.optimizer], **arguments, device="meta")
+    for name in ("first_moment", "second_moment"):  # `to_empty` would zero them, and so touch every page
+        if (moment := getattr(bags, name)) is not None:
+            setattr(bags, name, torch.empty(moment.shape, device=device))
     bags.to_empty(device=device)
     for table, moments in zip(bags.table_weights(), bags.table_states(), strict=True):
         for tensor in (table, *moments):

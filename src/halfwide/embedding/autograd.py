@@ -108,7 +108,8 @@ class TracedLookUp(ReverseOnly):
         """With `guards`, autograd refuses the per-sample weights a gradient from rows that were updated since."""
         ctx.token = token
         if torch.compiler.is_exporting():  # only the operator is kept, and it must know to refuse a backward pass
-            call = call._replace(inputs=call.inputs._replace(learning_rate=anchor.sum() + call.inputs.learning_rate))
+            rate: Any = call.inputs.learning_rate
+            call = call._replace(inputs=call.inputs._replace(learning_rate=anchor.sum() + rate))
         return _forward(ctx, call.inputs.weights, sample_weights, call, guards and ctx.needs_input_grad[1])
 
     @staticmethod

@@ -166,9 +166,8 @@ class EmbeddingBags(TrainedTables):
         call = Call(
             Inputs(weights, self._directory, indices, offsets, None, rate, host, held), faults, request, self._mean
         )
-        out: Tensor
         if is_fused and is_eager:
-            out = FusedLookUp.apply(trained, sample_weights, call, self, visit)
+            out: Tensor = FusedLookUp.apply(trained, sample_weights, call, self, visit)
         elif is_fused:
             out = TracedLookUp.apply(trained, sample_weights, call, self._token, not self._updates_each_call)
         elif self._sparse:  # a compiled graph can't hold a sparse tensor

@@ -62,7 +62,8 @@ class Ledger:
         self._passes: weakref.WeakSet[_Pass] = weakref.WeakSet()  # autograd owns them, so a failed one goes away
         self._read_without_ticket = False  # since the last write
         self._always_gathers = False
-        self._lock = threading.RLock()
+        self._lock = threading.RLock()  # over `_passes`. It is taken within a cache's turn, so no update runs under it.
+        self._finishing = threading.RLock()  # one pass at a time updates the tables or adds to their gradient
 
     def note_read(self, repeats: bool = False) -> None:
         """The rows were read, and no ticket stands for it. With `repeats`, that may happen again unannounced.
@@ -116,7 +117,8 @@ class Ledger:
     def _end(self, ended: _Pass) -> None:
         with self._lock:
             self._passes.discard(ended)
-            if ended.arrivals and (module := self.module()) is not None:
+        if ended.arrivals and (module := self.module()) is not None:
+            with self._finishing:
                 module._finish_pass(ended.arrivals)
 
 

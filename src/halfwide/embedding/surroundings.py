@@ -76,6 +76,7 @@ def _wrap_scalers(kind: type) -> None:
         for name, wrap in (("scale", _marking), ("unscale_", _sparing_tables)):
             if name in vars(kind):
                 setattr(kind, name, wrap(vars(kind)[name]))
+    subclass: type
     for subclass in kind.__subclasses__():
         _wrap_scalers(subclass)
 

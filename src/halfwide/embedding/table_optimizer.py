@@ -1,7 +1,7 @@
 """`hw.optim.TableOptimizer`."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -62,6 +62,7 @@ class TableOptimizer(torch.optim.Optimizer):
         """Update each looked-up row once, from the gradient that has been kept, and drop that gradient."""
         loss = None
         if closure is not None:
+            check_kind("closure", closure, Callable, "callable")
             with torch.enable_grad():
                 loss = closure()
         outside_graph(self._step)
@@ -84,7 +85,8 @@ class TableOptimizer(torch.optim.Optimizer):
         super().zero_grad(set_to_none)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        versions = {group.get(GROUP_MARK) for group in state_dict["param_groups"]}
+        check_kind("state_dict", state_dict, Mapping, "what state_dict() returned")
+        versions = {group.get(GROUP_MARK) for group in state_dict.get("param_groups", ())}
         if versions != {FORMAT}:
             raise ValueError(
                 f"this is no state dict of a TableOptimizer at format {FORMAT}: its formats are {versions}"

@@ -10,7 +10,7 @@ from torch import Tensor
 from halfwide.dispatch.buffers import upload
 from halfwide.gemm import blas
 from halfwide.gemm import problem as gemm
-from halfwide.gemm.vendor import with_valid_pitch
+from halfwide.gemm.vendor import with_valid_pitch, without_gaps
 from halfwide.grouped.problem import Launch, Matrices, Problem
 from halfwide.grouped.sizes import Sizes, row_ranges
 
@@ -134,7 +134,9 @@ def _each_expert(problem: Problem) -> Launch:
             else (x[rows], matrices[expert], None if bias is None else bias[expert], y[rows])
             for expert, rows in busy
         ]
-        # A stage for each stream, before the first write: running out of memory then leaves the output whole.
+        # All memory is taken before the first write, so that running out of it leaves the output whole.
+        if x.is_cpu:
+            products = [(*without_gaps(a, b), own_bias, out) for a, b, own_bias, out in products]
         stages = [
             x.new_empty(max(out.numel() for *_, out in products[turn::STREAMS]), dtype=torch.float32)
             if staged

@@ -49,7 +49,7 @@ def _too_much(size: int, what: str, cause: str) -> torch.OutOfMemoryError:
 
 def _any_stream_captures() -> bool:
     """In any thread. torch deals out its streams in turn, so a whole round meets each one and moves nothing on."""
-    lowest, highest = torch.cuda.Stream.priority_range()
+    lowest, highest = torch.cuda.Stream.priority_range()  # type: ignore[call-arg]  # it is static
     for device in filter(torch.cuda.memory_reserved, range(torch.cuda.device_count())):
         streams = {torch.cuda.current_stream(device)}
         for priority in range(highest, lowest + 1):
