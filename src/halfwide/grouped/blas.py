@@ -116,6 +116,10 @@ def _each_expert(problem: Problem) -> Launch:
     multiply = blas.build(product, None)
     request = gemm.Request(product.out.dtype, False, False, False, "", beta=float(problem.accumulate))
 
+    def dense(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        a, b = without_gaps(a, b.t() if product.transpose_b else b)
+        return a, b.t() if product.transpose_b else b
+
     def one(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, stage: Tensor | None) -> None:
         # The plan could not know which experts have a lone row.
         a, b = with_valid_pitch(a), with_valid_pitch(b)
@@ -136,7 +140,7 @@ def _each_expert(problem: Problem) -> Launch:
         ]
         # All memory is taken before the first write, so that running out of it leaves the output whole.
         if x.is_cpu:
-            products = [(*without_gaps(a, b), own_bias, out) for a, b, own_bias, out in products]
+            products = [(*dense(a, b), own_bias, out) for a, b, own_bias, out in products]
         stages = [
             x.new_empty(max(out.numel() for *_, out in products[turn::STREAMS]), dtype=torch.float32)
             if staged
