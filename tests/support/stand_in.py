@@ -33,6 +33,12 @@ class Launch:
     shared_memory: int  # bytes
 
 
+def _leave_valid_indices(launch):
+    """In place of running. torch indexes with the order of the packed tokens, so that can't stay unwritten."""
+    if launch.name == "pack_tokens":
+        launch.arguments[launch.kernel.arg_names.index("order")].zero_()
+
+
 class Driver:
     def __init__(self, card, execute):
         arch = card.arch if card.vendor == "amd" else int(card.arch.removeprefix("sm_"))
@@ -40,7 +46,7 @@ class Driver:
         self.device = _device_ids.setdefault(card.arch, 1000 + len(_device_ids))
         self.stream = 0
         self.launches = []
-        self.execute = execute
+        self.execute = execute or _leave_valid_indices
         self.utils = SimpleNamespace(
             get_device_properties=lambda device: {"max_shared_mem": card.shared_memory},
             load_binary=lambda name, binary, shared, device: (object(), object(), 0, 0, 1024),
@@ -74,8 +80,7 @@ class Driver:
                 shared_memory=metadata.shared,
             )
             driver.active.launches.append(record)
-            if driver.active.execute:
-                driver.active.execute(record)
+            driver.active.execute(record)
 
         return launch
 
