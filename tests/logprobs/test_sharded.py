@@ -173,6 +173,10 @@ def ddp_would_never_average_main_grad(rank):
     head.forward = functools.partial(head.cross_entropy, main_grad=True)
     with pytest.raises(RuntimeError, match="DistributedDataParallel never sees the gradients of main_grad"):
         torch.nn.parallel.DistributedDataParallel(head)(rand(4, 16), torch.arange(4))
+    wrapper = torch.nn.parallel.DistributedDataParallel(head)
+    for outside_its_forward in (wrapper.module, copy.deepcopy(wrapper)):
+        with pytest.raises(RuntimeError, match="DistributedDataParallel never sees"):
+            outside_its_forward(rand(4, 16), torch.arange(4))
 
 
 def every_scenario(rank):

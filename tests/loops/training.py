@@ -152,6 +152,6 @@ def check_loop(loop, device):
     assert {call.op for call in calls} >= {"mm", "logprobs", "embedding_forward", "embedding_update"}
     assert not loop.autocast or "grouped_wgrad" in {call.op for call in calls}
     found, wanted = model.weights(), plain_training(start, loop)
-    errors = {name: float((found[name] - own).norm() / (own - start[name]).norm()) for name, own in wanted.items()}
+    errors = {name: ((found[name] - own).norm() / (own - start[name]).norm()).item() for name, own in wanted.items()}
     assert all(error < TOLERANCE for error in errors.values()), errors
     assert model.bags.steps == {"fused": STEPS * loop.microbatches, "parameter": 0}.get(loop.tables, STEPS)

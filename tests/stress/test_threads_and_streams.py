@@ -57,8 +57,12 @@ def test_threads_share_plans_while_those_come_and_go(workload, device, monkeypat
     assert ({call.route for call in calls} == {"triton"}) == (device == "cuda")
 
 
-def test_threads_that_train_one_cached_table_lose_no_update(device):
-    bags = hw.nn.EmbeddingBags([(200, 16)], hw.optim.SGD(1), locations="cached", cache=hw.Cache(sets=1), device=device)
+@pytest.mark.parametrize("location", ["cached", "device"])
+def test_threads_that_train_one_table_lose_no_update(location, device):
+    if (location, device) == ("device", "cuda"):
+        pytest.skip("only a cache orders the work of several streams")
+    cache = hw.Cache(sets=1) if location == "cached" else None
+    bags = hw.nn.EmbeddingBags([(200, 16)], hw.optim.SGD(1), locations=location, cache=cache, device=device)
     bags.table_weights()[0].zero_()
     batches, offsets = torch.randint(200, (THREADS, 10, 48)), torch.arange(0, 49, 4, device=device)
     on_device = batches.to(device)

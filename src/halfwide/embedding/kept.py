@@ -4,6 +4,8 @@ A fused module's only parameter is its empty anchor. While a gradient waits, `an
 `zero_grad`, a `GradScaler` and `clip_grad_norm_` reach the tables' gradient as they reach any other.
 """
 
+import functools
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +18,9 @@ from halfwide.embedding import gradients, optimizers, proxies
 from halfwide.embedding.calls import Request
 from halfwide.embedding.passes import Ledger
 from halfwide.embedding.problem import Gradient
+from halfwide.embedding.row_values import Rows, RowValues
+
+_orders = itertools.count()
 
 
 class Kept:
@@ -27,9 +32,11 @@ class Kept:
         self.request = request
         self.parts: list[Gradient] = []
         self.by_row: Gradient | None = None  # earlier parts, summed
+        self._order = next(_orders)  # stands for the rows that `by_row` holds
         self.passes = 0
         self.is_scaled = False  # by a GradScaler, which has yet to undo that
-        waiting.add(self)
+        self.outlived: weakref.WeakSet[object] = weakref.WeakSet()  # optimizers that stepped since the last pass
+        waiting[id(self)] = self
 
     def __bool__(self) -> bool:
         return bool(self.parts or self.by_row)
@@ -63,7 +70,10 @@ class Kept:
                     "max_gradient clamps the unscaled gradient; call scaler.unscale_(optimizer) before reading it"
                 )
             self.by_row, self.parts = gradients.by_row(self.directory, *self.merged(self.request)), []
-        return self.by_row.values if self.by_row else self.directory.new_zeros(1, dtype=torch.float32)
+            self._order = next(_orders)
+        if not self.by_row:
+            return self.directory.new_zeros(1, dtype=torch.float32)
+        return RowValues.of(self.by_row.values, Rows(id(self.ledger), self._order))
 
     def for_unscaling(self) -> list[Tensor]:
         """FP32 tensors of which the gradient is a sum. A scaler needs no more, and this saves the summing."""
@@ -72,7 +82,7 @@ class Kept:
         return [own.values for own in (self.by_row, *self.parts) if own]
 
 
-waiting: weakref.WeakSet[Kept] = weakref.WeakSet()
+waiting: weakref.WeakValueDictionary[int, Kept] = weakref.WeakValueDictionary()
 
 
 class TableGradient(proxies.Proxy):
@@ -105,7 +115,16 @@ def _spread(tensors: list[Tensor], replace: Callable[[Kept], list[Tensor] | None
     return [tensor for group in groups for tensor in group]
 
 
+@functools.cache
+def _keep_out_of_graphs() -> None:
+    """A compiled kernel would read the empty tensor, and so clip or step without the tables."""
+    import torch._dynamo.config
+
+    torch._dynamo.config.nontraceable_tensor_subclasses.update((TableGradient, RowValues))
+
+
 def show(anchor: Tensor, kept: Kept) -> None:
+    _keep_out_of_graphs()
     gradient = torch.empty_like(anchor).as_subclass(TableGradient)
     gradient.kept = kept
     anchor.grad = gradient

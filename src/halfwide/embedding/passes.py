@@ -56,6 +56,8 @@ class Ledger:
         self.module = weakref.ref(module)
         self.has_lent_views = False  # of the tables, since the last write
         self.outlived_a_step = False  # another optimizer has stepped while the kept gradient waited
+        self.dropped = 0  # such gradients in a row that nothing ever stepped
+        self.thread = 0  # that made the latest lookup outside a backward pass
         self.writes = 0  # updates and loads
         self.moves = 0  # times that the module's tensors may have been replaced
         self._tickets: weakref.WeakSet[Ticket] = weakref.WeakSet()
@@ -63,6 +65,7 @@ class Ledger:
         self._read_without_ticket = False  # since the last write
         self._always_gathers = False
         self._lock = threading.RLock()  # over `_passes`. It is taken within a cache's turn, so no update runs under it.
+        self.writing = threading.Lock()  # for the launches of one update, which on a CPU read rows and then write them
         self._finishing = threading.RLock()  # one pass at a time updates the tables or adds to their gradient
 
     def note_read(self, repeats: bool = False) -> None:
@@ -72,7 +75,9 @@ class Ledger:
         """
         self._read_without_ticket = True
         self._always_gathers |= repeats
-        if backward.current_pass() != backward.NO_PASS:
+        if backward.current_pass() == backward.NO_PASS:
+            self.thread = threading.get_ident()
+        else:
             self._note_recomputation()
 
     def _note_recomputation(self) -> None:
@@ -86,7 +91,9 @@ class Ledger:
         self._read_without_ticket = self.has_lent_views = False
 
     def new_ticket(self) -> Ticket:
-        if backward.current_pass() != backward.NO_PASS:
+        if backward.current_pass() == backward.NO_PASS:
+            self.thread = threading.get_ident()
+        else:
             self._note_recomputation()
         self._tickets.add(ticket := Ticket(self.writes, self.moves))
         return ticket
@@ -98,8 +105,10 @@ class Ledger:
         """Whether the lookup whose backward is running is the only one that this pass can hold."""
         return len(self._tickets) == 1 and not (self._read_without_ticket or self._always_gathers or self._passes)
 
-    def is_recomputing(self) -> bool:
-        return any(own.recomputes and backward.is_running(own.number) for own in list(self._passes))
+    def recomputing(self) -> list[int]:
+        """The numbers of the running passes in which a checkpoint has looked the rows up again."""
+        with self._lock:
+            return [own.number for own in self._passes if own.recomputes and backward.is_running(own.number)]
 
     def gather(self, arrival: Arrival) -> None:
         with self._lock:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from halfwide.dispatch.backward import never_compiled
+
 # These need no element, and torch's own loops over parameters and buffers ask them all the time.
 _DESCRIBING = frozenset(
     {"dtype", "device", "layout", "is_cuda", "is_cpu", "is_meta", "is_sparse", "get_device", "is_floating_point"}
@@ -24,12 +26,18 @@ class Proxy(Tensor):
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = accessor = getattr(func, "__name__", "")
         if accessor in ("__get__", "__set__"):
-            name = func.__self__.__name__ if hasattr(func.__self__, "__name__") else ""  # type: ignore[attr-defined]
-        if name in _DESCRIBING or torch.compiler.is_compiling():  # the compiler looks at each parameter's gradient
+            name = getattr(getattr(func, "__self__", None), "__name__", "")
+        # The compiler itself looks at each parameter's gradient. An op that it traces breaks the graph.
+        if name in _DESCRIBING or (torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
         if name in ("detach", "data") and accessor != "__set__":
             return args[0]
-        plain, plain_kwargs = tree_map_only(Proxy, lambda proxy: proxy.resolve(), (args, kwargs or {}))
-        result = func(*plain, **plain_kwargs)
-        return args[0] if plain and result is plain[0] else result  # as for `x /= 2`
+        return _on_resolved(func, args, kwargs or {})
+
+
+@never_compiled
+def _on_resolved(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    plain, plain_kwargs = tree_map_only(Proxy, lambda proxy: proxy.resolve(), (args, kwargs))
+    result = func(*plain, **plain_kwargs)
+    return args[0] if plain and result is plain[0] else result  # as for `x /= 2`

@@ -91,6 +91,11 @@ class SavedStorage(Storage):
             rest |= {name: tensor for name, tensor in own.items() if whole or name in saved}
         return rest | ({"format": self.format} if "format" in saved else {})
 
+    def _empty_tensors(self) -> dict[str, Tensor]:
+        own = self._parameters | self._buffers
+        stored = (name for name in own if name not in self._non_persistent_buffers_set)
+        return {name: tensor for name in stored if (tensor := own[name]) is not None and not tensor.numel()}
+
     @torch.inference_mode(False)
     @torch.no_grad()
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
@@ -112,6 +117,8 @@ class SavedStorage(Storage):
             try:
                 if self._has_host or any(theirs.on_host):
                     saved = self._load_by_table(saved, theirs, assign)
+                if saved:  # accelerate takes all empty tensors for one, and saves only the first
+                    saved = self._empty_tensors() | saved
                 entries = others | {prefix + name: tensor for name, tensor in saved.items()}
                 super()._load_from_state_dict(entries, prefix, metadata, *args)
                 if self._cache and assign:  # older graphs keep the old one

@@ -25,6 +25,7 @@ from halfwide.embedding.passes import Ledger
 from halfwide.embedding.problem import Host, State, moment_sizes
 
 _INIT_ELEMENTS = 2**24
+_LOADED = "_is_hf_initialized"
 
 
 class StorageNames(NamedTuple):
@@ -238,8 +239,17 @@ class Storage(nn.Module):
                 self.format.is_meta or self.format.tolist() != self._own_format().tolist()
             ):
                 unwritten = {*self._first_values(), *self._host_buffers}  # it was no whole state dict of ours
+        is_blank = "steps" in unwritten and self._was_left_blank()
         self._ledger.moves += 1
         self._settle(unwritten)
+        if is_blank:
+            self.reset_parameters()
+
+    def _was_left_blank(self) -> bool:
+        """transformers marks each tensor that it loads, and each module that it has been through."""
+        parts = [part for part in (self._weights, *list(self._host_buffers.values())[:1]) if part.numel()]
+        is_written = any(getattr(part, _LOADED, False) or part._version for part in parts)
+        return getattr(self, _LOADED, False) and not is_written
 
     # Reading and writing the tables
 
@@ -334,6 +344,8 @@ class Storage(nn.Module):
     @torch.inference_mode(False)
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`fn` gets the device's tables. The rest follows them, so `half()` can't cast it, nor `to_empty` lose it."""
+        if self._directory.is_meta and not self._weights.is_meta:
+            self._adopt_loaded_tensors()
         with torch.no_grad():
             if fn(probe := torch.zeros(1, device="cpu")).is_meta:
                 self._current_rate()  # the host's copy will be the only one

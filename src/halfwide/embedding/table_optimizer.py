@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from halfwide.dispatch.arguments import check_kind
 from halfwide.dispatch.library import outside_graph
 from halfwide.embedding.interrupts import uninterrupted
-from halfwide.embedding.surroundings import GROUP_MARK
+from halfwide.embedding.other_optimizers import GROUP_MARK
 from halfwide.embedding.training import TrainedTables
 
 FORMAT = 1  # of the state dict
@@ -38,6 +38,7 @@ class TableOptimizer(torch.optim.Optimizer):
         self._take_over()
 
     def _take_over(self) -> None:
+        self._follow_anchors()
         for tables in self._tables:
             tables._stepped_by = weakref.ref(self)
 
@@ -45,9 +46,14 @@ class TableOptimizer(torch.optim.Optimizer):
         """Moving a module, or loading it with `assign=True`, gives it a new anchor."""
         for tables, group in zip(self._tables, self.param_groups, strict=True):
             group["params"][0] = tables._anchor
+        self.state.clear()  # torch.distributed.checkpoint wants some state for each parameter
+        self.state.update({tables._anchor: {GROUP_MARK: FORMAT} for tables in self._tables})
+
+    def _group_of(self, tables: TrainedTables) -> dict[str, Any]:
+        return self.param_groups[self._tables.index(tables)]
 
     def _follow_rate(self, tables: TrainedTables) -> None:
-        group = self.param_groups[self._tables.index(tables)]
+        group = self._group_of(tables)
         if isinstance(group["lr"], Tensor):
             group["lr"].copy_(tables.learning_rate)
         else:
@@ -71,10 +77,8 @@ class TableOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def _step(self) -> None:
         grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        steps = []
-        for tables, group in zip(self._tables, self.param_groups, strict=True):
-            tables._store_rate(group["lr"])
-            steps.append(tables._prepare_step(grad_scale, found_inf))
+        groups = zip(self._tables, self.param_groups, strict=True)
+        steps = [tables._prepare_step(group["lr"], grad_scale, found_inf) for tables, group in groups]
         with uninterrupted():
             for step in steps:
                 step()
@@ -90,6 +94,11 @@ class TableOptimizer(torch.optim.Optimizer):
         if versions != {FORMAT}:
             raise ValueError(
                 f"this is no state dict of a TableOptimizer at format {FORMAT}: its formats are {versions}"
+            )
+        if any("maximize" in group for group in state_dict["param_groups"]):
+            raise ValueError(
+                "these groups are mixed with those of another optimizer that holds the tables' anchors; "
+                "give torch.distributed.checkpoint one optimizer at a time, or leave the anchors out of the other"
             )
         super().load_state_dict(state_dict)
 

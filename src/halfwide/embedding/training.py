@@ -12,7 +12,18 @@ from torch import Tensor
 from halfwide.dispatch import backward
 from halfwide.dispatch.arguments import check_tensor
 from halfwide.dispatch.library import outside_graph
-from halfwide.embedding import bounds, calls, gradients, kept, ops, optimizers, passes, surroundings
+from halfwide.embedding import (
+    bounds,
+    calls,
+    gradients,
+    kept,
+    ops,
+    optimizers,
+    other_optimizers,
+    passes,
+    replicas,
+    scalers,
+)
 from halfwide.embedding.calls import Request
 from halfwide.embedding.interrupts import uninterrupted
 from halfwide.embedding.kept import Kept, TableGradient
@@ -22,6 +33,7 @@ from halfwide.embedding.problem import Gradient, Host, Lookups, State
 from halfwide.embedding.saving import SavedStorage
 
 MAX_ACCUMULATED = 256  # backward passes
+MAX_DROPPED = 3  # gradients in a row that outlived another optimizer's step, and were then dropped unused
 
 _users_of = torch._C._storage_Use_Count
 _STEP_LATER = "let the update wait for hw.optim.TableOptimizer(model).step()"
@@ -43,6 +55,13 @@ def _check_learning_rate(rate: Tensor, own: Tensor) -> None:
         raise TypeError(f"learning_rate must be a real number, got {rate.dtype}")
     if rate.numel() != 1 or (rate.is_meta and not own.is_meta):
         raise ValueError(f"learning_rate must hold one value, got shape {tuple(rate.shape)} on {rate.device}")
+
+
+def _write_rate(target: Tensor, rate: float | Tensor) -> Tensor:
+    if not isinstance(rate, Tensor):
+        return target.fill_(optimizers.check_number("learning_rate", rate))
+    _check_learning_rate(rate, target)
+    return target.copy_(rate.detach().reshape(()), non_blocking=rate.is_cuda)
 
 
 def _is_capturing(tensor: Tensor) -> bool:
@@ -75,12 +94,14 @@ class TrainedTables(SavedStorage):
         self._handle = bounds.new_handle(self)
         self._ledger = passes.ledgers[self._handle] = Ledger(self)
         if self._optimizer is not None:
-            surroundings.watch_scalers_and_wrappers()
+            scalers.watch()
 
     # Settings
 
     def _settings(self) -> Optimizer | None:
-        return self._optimizer and replace(self._optimizer, lr=self._current_rate())
+        stepper = self._stepped_by and self._stepped_by()
+        rate = float(stepper._group_of(self)["lr"]) if stepper else self._current_rate()
+        return self._optimizer and replace(self._optimizer, lr=rate)
 
     @property
     def optimizer(self) -> Optimizer | None:
@@ -100,19 +121,11 @@ class TrainedTables(SavedStorage):
         self._optimizer = optimizer
         self._rule = optimizers.encode(new._replace(max_gradient=old.max_gradient, stochastic=old.stochastic))
 
-    def _store_rate(self, rate: float | Tensor) -> None:
-        if isinstance(rate, Tensor):
-            _check_learning_rate(rate, self.learning_rate)
-            self.learning_rate.copy_(rate.detach().reshape(()), non_blocking=rate.is_cuda)
-            self._known_rate = float(rate) if rate.is_cpu and not torch.compiler.is_compiling() else None
-        else:
-            rate = optimizers.check_number("learning_rate", rate)
-            self.learning_rate.fill_(rate)
-            self._known_rate = rate
-
     def set_learning_rate(self, learning_rate: float | Tensor) -> None:
         """Takes effect from the next forward pass, in a compiled or captured one too, or else at the next `step()`."""
-        self._store_rate(learning_rate)
+        _write_rate(self.learning_rate, learning_rate)
+        is_unknown = isinstance(learning_rate, Tensor) and (not learning_rate.is_cpu or torch.compiler.is_compiling())
+        self._known_rate = None if is_unknown else float(learning_rate)
         if stepper := self._stepped_by and self._stepped_by():
             stepper._follow_rate(self)
 
@@ -125,7 +138,7 @@ class TrainedTables(SavedStorage):
     def _check_may_train(self) -> None:
         anchor = self._anchor
         if anchor is None or anchor.requires_grad:
-            surroundings.check_not_replicated(self, anchor, self._keeps_gradient)
+            replicas.check_not_replicated(self, anchor, self._keeps_gradient)
 
     def _begin_lookup(self, host: Host | None, request: Request, may_be_recomputed: bool) -> Lookup:
         return Lookup(self._ledger.new_ticket(), self._state(host), request, may_be_recomputed)
@@ -134,18 +147,23 @@ class TrainedTables(SavedStorage):
         """A later node of the pass may have saved one. The weights and the storage's Python object are two users."""
         return self._ledger.has_lent_views and _users_of(self._weights.untyped_storage()._cdata) > 2
 
+    def _is_frozen(self) -> bool:
+        """As for any parameter, freezing after the forward pass counts too."""
+        return not (self._updates_each_call or self._anchor.requires_grad)
+
     def _updates_at_once(self, lookup: Lookup) -> bool:
         return (
             (self._updates_each_call or (self._ledger.has_one_reader() and not self._has_live_views()))
+            and not self._is_frozen()
             and lookup.state.weights is self._weights
             and lookup.ticket.moves == self._ledger.moves
-            and not (self._keeps_gradient or surroundings.in_scaled_pass())
+            and not (self._keeps_gradient or scalers.is_scaled(self._ledger))
         )
 
     def _check_rows_unchanged(self, lookup: Lookup, wants_samples: bool) -> None:
         if lookup.ticket.writes == self._ledger.writes or self._updates_each_call:
             return
-        if wants_samples or (lookup.may_be_recomputed and self._ledger.is_recomputing()):
+        if wants_samples or (lookup.may_be_recomputed and self._ledger.recomputing()):
             reader = "the gradient of per_sample_weights" if wants_samples else "a checkpoint"
             raise RuntimeError(
                 f"{reader} needs the rows as the forward pass read them, and the tables have changed since; "
@@ -153,7 +171,7 @@ class TrainedTables(SavedStorage):
             )
 
     def _check_may_receive(self) -> None:
-        if surroundings.in_scaled_pass() and self._stepped_by is None:
+        if scalers.is_scaled(self._ledger) and self._stepped_by is None:
             raise RuntimeError(
                 "a GradScaler has scaled the gradient of tables that it can't unscale or skip; "
                 "make optimizer = hw.optim.TableOptimizer(model), and call scaler.step(optimizer)"
@@ -165,6 +183,8 @@ class TrainedTables(SavedStorage):
             )
 
     def _receive(self, gradient: Gradient, lookup: Lookup) -> None:
+        if self._is_frozen():
+            return
         self._check_may_receive()
         if self._updates_at_once(lookup):
             self._update(gradient, lookup.request)
@@ -181,7 +201,7 @@ class TrainedTables(SavedStorage):
     @torch.no_grad()
     def _receive_traced(self, gradient: Gradient, is_used: Tensor, request: Request) -> None:
         """A compiled backward makes every gradient, whatever was asked for, and reuses its buffers."""
-        if not backward.wants(self._anchor):
+        if self._is_frozen() or not backward.wants(self._anchor):
             return
         self._check_may_train()
         self._check_may_receive()
@@ -192,7 +212,7 @@ class TrainedTables(SavedStorage):
     def _gather(self, gradient: Gradient, request: Request) -> None:
         values = gradient.values
         stream = torch.cuda.current_stream(values.device) if values.is_cuda else None
-        arrival = Arrival(gradient, request, stream, _is_capturing(values), surroundings.in_scaled_pass())
+        arrival = Arrival(gradient, request, stream, _is_capturing(values), scalers.is_scaled(self._ledger))
         if passes.can_gather():
             self._ledger.gather(arrival)
         elif self._updates_each_call and not self._keeps_gradient:
@@ -231,7 +251,7 @@ class TrainedTables(SavedStorage):
             self._run_update(lambda _: ops.update(state, directory, gradient, request), gradient.values)
 
     def _run_update(self, update: calls.Update, values: Tensor) -> None:
-        with uninterrupted():
+        with uninterrupted(), self._ledger.writing:
             update(values)
             self._ledger.note_write()
             if not self._updates_each_call:  # so that autograd refuses any graph that saved the old rows
@@ -240,20 +260,34 @@ class TrainedTables(SavedStorage):
     # Gradients that wait for a step
 
     def _kept(self) -> Kept | None:
-        surroundings.reveal()
+        other_optimizers.reveal(self._anchor)
         gradient = None if self._optimizer is None else self._anchor.grad
         return gradient.kept if isinstance(gradient, TableGradient) else None
 
     def _show(self, own: Kept) -> None:
         if self._anchor.device != self._weights.device:  # `init_empty_weights` leaves buffers where they are
             self._settle()
-        surroundings.watch_optimizers()
+        other_optimizers.watch()
         kept.show(self._anchor, own)
         if stepper := self._stepped_by and self._stepped_by():
             stepper._follow_anchors()
 
+    def _note_dropped(self) -> None:
+        """A loop such as transformers' Trainer steps only its own optimizer, and then drops every gradient."""
+        has_optimizer = self._stepped_by is not None and self._stepped_by() is not None
+        self._ledger.dropped += not has_optimizer
+        if self._ledger.dropped >= MAX_DROPPED:
+            self._ledger.dropped = 0
+            missing = "nothing calls their step()" if self._stepped_by is None else "their TableOptimizer is gone"
+            raise RuntimeError(
+                f"these tables never train: another optimizer steps and their gradient is dropped, and {missing}. "
+                "Step them before zero_grad(), or freeze them with requires_grad_(False)"
+            )
+
     def _keep(self, parts: list[Gradient], is_scaled: bool) -> None:
         own = self._kept()
+        if not own and self._ledger.outlived_a_step:
+            self._note_dropped()
         if own is None:
             self._show(own := Kept(self._directory, self._request(), self._ledger))
         if own.passes >= self._max_accumulated:
@@ -263,6 +297,7 @@ class TrainedTables(SavedStorage):
             )
         own.parts += parts
         own.passes += 1
+        own.outlived.clear()
         own.request = self._request()
         own.is_scaled |= is_scaled
         self._ledger.outlived_a_step = False
@@ -273,15 +308,22 @@ class TrainedTables(SavedStorage):
             own.clear()
             self._anchor.grad = None
 
-    def _prepare_step(self, grad_scale: Tensor | None = None, found_inf: Tensor | None = None) -> Callable[[], None]:
+    def _prepare_step(
+        self, rate: float | Tensor, grad_scale: Tensor | None = None, found_inf: Tensor | None = None
+    ) -> Callable[[], None]:
         """Do all that may be refused. The result makes the update, unless `found_inf` is not zero."""
+        if backward.current_pass() != backward.NO_PASS:
+            raise RuntimeError("the tables' gradient is whole only when the backward pass has ended; step them then")
         own, device = self._kept(), self._weights.device
+        if rate is not self.learning_rate:
+            rate = _write_rate(torch.empty_like(self.learning_rate), rate)
+        self._ledger.dropped = 0
         if not own:
             return self._drop_gradient
         if own.is_scaled:
             raise RuntimeError("the tables' gradient is still scaled; step them with scaler.step(optimizer)")
         (values, lookups), request = own.merged(self._request(), None if grad_scale is None else grad_scale.to(device))
-        lookups = lookups._replace(learning_rate=self.learning_rate)
+        lookups = lookups._replace(learning_rate=rate)
         if found_inf is not None:
             lookups = gradients.halted_if(lookups, found_inf.to(device) != 0)
 
@@ -305,7 +347,7 @@ class TrainedTables(SavedStorage):
                 "the model's zero_grad() dropped the tables' gradient after the other optimizer's step; "
                 "call this step() first"
             )
-        outside_graph(lambda: self._prepare_step()())
+        outside_graph(lambda: self._prepare_step(self.learning_rate)())
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._drop_gradient()

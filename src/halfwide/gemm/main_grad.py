@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from halfwide.dispatch import backward
+from halfwide.dispatch.replicas import ddp_of
 
 # Kept on the weight, since several layers may share it.
 _STEP_START = "_halfwide_step_start"  # the use that had `is_first_microbatch`, until its overwrite is done
@@ -54,7 +54,7 @@ def missing_buffer(setting: str, name: str) -> RuntimeError:
 
 def check_outside_ddp(setting: str, weights: Sequence[Any]) -> None:
     """Call in the forward pass. DDP averages only what autograd puts in `.grad`, so its replicas would drift apart."""
-    ddp = DistributedDataParallel._get_active_ddp_module()
+    ddp = ddp_of(weights[0]) if weights else None
     if ddp is None or not ddp.require_backward_grad_sync or ddp.process_group.size() == 1:
         return
     trained = {id(weight) for weight in weights if weight.requires_grad}
