@@ -65,8 +65,11 @@ class ReverseOnly(torch.autograd.Function):
     """
 
     op: ClassVar[str] = "op"  # as errors name it
+    is_traced: ClassVar[bool] = True  # False for one that only eager code applies
 
     def __init_subclass__(cls) -> None:
+        if not cls.is_traced:
+            return
         forward = cls.forward
 
         @functools.wraps(forward)
@@ -83,7 +86,8 @@ class ReverseOnly(torch.autograd.Function):
         if forward_ad._current_level >= 0 or in_func_transform():
             check_no_func_transform(cls.op)
             check_no_tangent(cls.op, args)
-        return super().apply(*args)
+        # `Function.apply` only serves torch.func and `setup_context`, at the cost of a kernel's launch.
+        return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
 
 
 class _NoBackward(torch.autograd.Function):

@@ -131,13 +131,14 @@ class FusedLookUp(ReverseOnly):
     """Fused tables in eager code. They are not saved, since another backward pass may update them before this one."""
 
     op = LookUp.op
+    is_traced = False
 
     @staticmethod
     def forward(
         ctx: Any, anchor: Tensor, sample_weights: Tensor | None, call: Call, tables: TrainedTables, visit: Visit | None
     ) -> Tensor:
         inputs, is_hooked = call.inputs, _saving_hooks(False) is not None
-        ctx.lookup = lookup = tables._begin_lookup(inputs.host, call.request, is_hooked)
+        ctx.lookup = lookup = Lookup(tables._ledger.new_ticket(), tables._state(inputs.host), call.request, is_hooked)
         ctx.tables, ctx.visit, ctx.prepared = tables, visit, None
         if (
             inputs.host is None

@@ -31,6 +31,8 @@ from halfwide.embedding.routes import FLUSH, FORWARD, PREFETCH, SAMPLE_GRAD, UPD
 
 Update = Callable[[Tensor], None]  # takes the output's gradient
 
+_UNREPORTED = bounds.Faults()
+
 
 class Request(NamedTuple):
     """All that a call is given besides tensors. Records travel as strings."""
@@ -88,6 +90,16 @@ def measure_inputs(inputs: Inputs, request: Request) -> Batch:
     return measure(shape, inputs.indices.numel(), inputs.offsets.numel(), request.batch_sizes)
 
 
+@functools.lru_cache(maxsize=1024)
+def _measure_even(encoded_layout: str, lookups: int, offsets: int) -> tuple[Batch, Hashable]:
+    return _with_key(measure(layout.decode(encoded_layout), lookups, offsets, None))
+
+
+def _with_key(batch: Batch) -> tuple[Batch, Hashable]:
+    """With all of the batch that a forward plan depends on."""
+    return batch, (_ceiling(batch.lookups), batch.length, batch.source_dtype, batch.sizes is None)
+
+
 def _forward_problem(inputs: Inputs, batch: Batch, request: Request, training: bool) -> Problem:
     check_tables(layout.decode(request.layout), inputs.weights, inputs.directory)
     return _problem(inputs.weights, request, batch.lookups, length=batch.length, training=training)
@@ -119,15 +131,18 @@ def flush(host: Host | None, directory: Tensor, request: Request, reread: bool) 
 
 def forward(inputs: Inputs, faults: Tensor, request: Request, training: bool) -> Result:
     weights, directory, indices, offsets, sample_weights, learning_rate, host, held, _ = inputs
-    batch, mode = measure_inputs(inputs, request), request.bounds
-    alarm, reports = None, bounds.Faults()
+    if request.batch_sizes is None:
+        check_inputs(layout.decode(request.layout), weights.device, indices, offsets, sample_weights)
+        batch, batch_key = _measure_even(request.layout, indices.numel(), offsets.numel())
+    else:
+        batch, batch_key = _with_key(measure_inputs(inputs, request))
+    alarm, reports, mode = None, _UNREPORTED, request.bounds
     if mode != "ignore":
         alarm = bounds.alarm_of(request.handle)
         alarm.report(mode, request.layout, weights)  # of an earlier call
-        reports = bounds.Faults(faults, alarm.word_for(weights), halts=training and mode == "fatal")
-    absent = sample_weights is None, learning_rate is None, batch.sizes is None
-    types = indices.dtype, offsets.dtype, batch.source_dtype
-    key = _ceiling(batch.lookups), batch.length, training, directory.get_device(), types, absent, mode
+        reports = bounds.Faults(faults, alarm.word_for(weights), training and mode == "fatal")
+    absent = sample_weights is None, learning_rate is None
+    key = batch_key, training, directory.get_device(), indices.dtype, offsets.dtype, absent, mode
     plan = _plan(FORWARD, key, lambda: _forward_problem(inputs, batch, request, training), request, weights, host)
     bring_in = None if held is None else functools.partial(prefetch, inputs, request)  # it shares the forward's sort
     result: Result = _run(weights, *plan, inputs, batch, reports, bring_in)

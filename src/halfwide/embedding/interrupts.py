@@ -43,6 +43,6 @@ def _handlers_held() -> Iterator[None]:
 
 def uninterrupted() -> contextlib.AbstractContextManager[None]:
     """Python's signal handlers run when the block has ended. Only the main thread ever runs them."""
-    if _holding or threading.current_thread() is not threading.main_thread():
+    if _holding or threading.get_ident() != threading.main_thread().ident:
         return _NOTHING_TO_HOLD
     return _handlers_held()

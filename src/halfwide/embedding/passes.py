@@ -60,7 +60,7 @@ class Ledger:
         self.thread = 0  # that made the latest lookup outside a backward pass
         self.writes = 0  # updates and loads
         self.moves = 0  # times that the module's tensors may have been replaced
-        self._tickets: weakref.WeakSet[Ticket] = weakref.WeakSet()
+        self._tickets: set[weakref.ref[Ticket]] = set()  # as a WeakSet, but with no Python on a step's path
         self._passes: weakref.WeakSet[_Pass] = weakref.WeakSet()  # autograd owns them, so a failed one goes away
         self._read_without_ticket = False  # since the last write
         self._always_gathers = False
@@ -95,11 +95,12 @@ class Ledger:
             self.thread = threading.get_ident()
         else:
             self._note_recomputation()
-        self._tickets.add(ticket := Ticket(self.writes, self.moves))
+        ticket = Ticket(self.writes, self.moves)
+        self._tickets.add(weakref.ref(ticket, self._tickets.discard))
         return ticket
 
     def return_ticket(self, ticket: Ticket) -> None:
-        self._tickets.discard(ticket)
+        self._tickets.discard(weakref.ref(ticket))
 
     def has_one_reader(self) -> bool:
         """Whether the lookup whose backward is running is the only one that this pass can hold."""

@@ -29,7 +29,7 @@ from halfwide.embedding.interrupts import uninterrupted
 from halfwide.embedding.kept import Kept, TableGradient
 from halfwide.embedding.optimizers import Optimizer
 from halfwide.embedding.passes import Arrival, Ledger, Ticket
-from halfwide.embedding.problem import Gradient, Host, Lookups, State
+from halfwide.embedding.problem import Gradient, Lookups, State
 from halfwide.embedding.saving import SavedStorage
 
 MAX_ACCUMULATED = 256  # backward passes
@@ -140,25 +140,22 @@ class TrainedTables(SavedStorage):
         if anchor is None or anchor.requires_grad:
             replicas.check_not_replicated(self, anchor, self._keeps_gradient)
 
-    def _begin_lookup(self, host: Host | None, request: Request, may_be_recomputed: bool) -> Lookup:
-        return Lookup(self._ledger.new_ticket(), self._state(host), request, may_be_recomputed)
-
     def _has_live_views(self) -> bool:
         """A later node of the pass may have saved one. The weights and the storage's Python object are two users."""
-        return self._ledger.has_lent_views and _users_of(self._weights.untyped_storage()._cdata) > 2
+        return _users_of(self._weights.untyped_storage()._cdata) > 2
 
     def _is_frozen(self) -> bool:
         """As for any parameter, freezing after the forward pass counts too."""
         return not (self._updates_each_call or self._anchor.requires_grad)
 
     def _updates_at_once(self, lookup: Lookup) -> bool:
-        return (
-            (self._updates_each_call or (self._ledger.has_one_reader() and not self._has_live_views()))
-            and not self._is_frozen()
-            and lookup.state.weights is self._weights
-            and lookup.ticket.moves == self._ledger.moves
-            and not (self._keeps_gradient or scalers.is_scaled(self._ledger))
-        )
+        ledger = self._ledger
+        if not self._updates_each_call and (
+            not ledger.has_one_reader() or (ledger.has_lent_views and self._has_live_views()) or self._is_frozen()
+        ):
+            return False
+        is_in_place = lookup.state.weights is self._weights and lookup.ticket.moves == ledger.moves
+        return is_in_place and not (self._keeps_gradient or scalers.is_scaled(ledger))
 
     def _check_rows_unchanged(self, lookup: Lookup, wants_samples: bool) -> None:
         if lookup.ticket.writes == self._ledger.writes or self._updates_each_call:

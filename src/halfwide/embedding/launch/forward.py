@@ -1,5 +1,6 @@
 """Launching the forward pass, and the gradient of the per-sample weights."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -45,9 +46,15 @@ def _bag_walker(kernel: Any, problem: Problem, config: ForwardConfig) -> Launch:
         launches.append((launch, group.tiles, group.on_host))
         first_entry += sum(tile.features for tile in group.tiles)
 
+    @functools.lru_cache(maxsize=64)
+    def grids(size: int) -> list[tuple[Launch, int, bool]]:
+        return [
+            (launch, sum(tile.features * tile.slices * ceil_div(size, tile.bags) for tile in tiles), on_host)
+            for launch, tiles, on_host in launches
+        ]
+
     def walk(batch: Batch, sides: Sides, *arguments: Any) -> None:
-        for launch, tiles, on_host in launches:
-            programs = sum(tile.features * tile.slices * ceil_div(batch.size, tile.bags) for tile in tiles)
+        for launch, programs, on_host in grids(batch.size):
             launch(batch.ranks * programs, *sides[on_host], *arguments, batch.size, batch.ranks)
 
     return walk
