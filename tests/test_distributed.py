@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import gc
 
 import pytest
 import torch
@@ -53,6 +54,7 @@ def worker(rank, scenario, store):
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2, timeout=timeout)
     scenario(rank)
+    gc.collect()  # a wrapper that outlives its process group may abort the process
     dist.barrier()
     dist.destroy_process_group()
 

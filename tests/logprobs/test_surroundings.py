@@ -98,8 +98,6 @@ SWITCHES = {
 @pytest.mark.usefixtures("stock_torch")
 @pytest.mark.parametrize("switch", SWITCHES)
 def test_a_global_switch_changes_no_bit(switch, head_device):
-    if switch == "deterministic" and head_device == "cuda":
-        pytest.skip("cuBLAS needs CUBLAS_WORKSPACE_CONFIG before its first use")
     case = replace(LOADED, dtype=torch.float16, recompute=False)
     operands = make(case, head_device)
     with SWITCHES[switch]():

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._guards import TracingContext
 from torch.utils._pytree import tree_map_only
 
 from halfwide.dispatch.backward import never_compiled
@@ -28,7 +29,7 @@ class Proxy(Tensor):
         if accessor in ("__get__", "__set__"):
             name = getattr(getattr(func, "__self__", None), "__name__", "")
         # The compiler itself looks at each parameter's gradient. An op that it traces breaks the graph.
-        if name in _DESCRIBING or (torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()):
+        if name in _DESCRIBING or (not torch.compiler.is_dynamo_compiling() and TracingContext.try_get()):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
         if name in ("detach", "data") and accessor != "__set__":

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import get_default_nowrap_functions
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 
@@ -43,4 +44,5 @@ class RowValues(Tensor):
                 rows = None if is_ambiguous or type(result) is not Tensor else by_size.get(result.numel())
                 return result if rows is None else cls.of(result, rows)
 
-            return tree_map_only(Tensor, tag, func(*args, **(kwargs or {})))
+            result = func(*args, **(kwargs or {}))
+            return result if func in get_default_nowrap_functions() else tree_map_only(Tensor, tag, result)

@@ -214,8 +214,10 @@ class Storage(nn.Module):
         for name, moment in list(self._host_buffers.items())[1:]:
             if moment.is_meta and device.type != "meta":
                 self._buffers[name] = memory.allocate(moment.numel(), torch.float32, device).zero_()
-            elif name in unwritten:
-                moment.zero_()
+            elif moment.device != device:
+                self._buffers[name] = memory.moved(moment, torch.float32, device)
+            if name in unwritten:
+                self._buffers[name].zero_()  # type: ignore[union-attr]
         anchor = self._anchor
         if anchor is not None and (anchor.device, anchor.dtype) != (device, torch.float32):
             self._parameters[self.storage_names.anchor] = _like(anchor, torch.empty(0, device=device).float())
