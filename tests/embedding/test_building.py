@@ -14,6 +14,7 @@ from torch.optim.swa_utils import AveragedModel
 
 import halfwide as hw
 from tests.support.bags import changed, column, one_lookup, ones_table, rows, state_bits
+from tests.support.checks import runs_on
 
 ADAM = hw.optim.Adam(0.5, eps=0)
 LOCATIONS = pytest.mark.parametrize("locations", ["device", "cached"])
@@ -45,13 +46,14 @@ def unwritten(way, device, **arguments):
 @pytest.mark.usefixtures("garbage")
 @pytest.mark.parametrize("load", ["copy", "assign"])
 @pytest.mark.parametrize("way", ["meta", "init_empty_weights", "real"])
-def test_loading_only_the_weights_into_an_empty_module(way, load, locations, routed):
-    bags, saved = unwritten(way, routed, locations=locations), ones_table(routed, locations=locations).state_dict()
+def test_loading_only_the_weights_into_an_empty_module(way, load, locations, device):
+    bags, saved = unwritten(way, device, locations=locations), ones_table(device, locations=locations).state_dict()
     if load == "copy":
-        bags.to_empty(device=routed)
+        bags.to_empty(device=device)
     weights = {name: tensor for name, tensor in saved.items() if name.endswith("weights")}
     bags.load_state_dict(weights, strict=False, assign=load == "assign")
-    assert took_a_first_step(bags, routed)
+    with runs_on("triton" if device == "cuda" else "torch"):  # accelerate's module began on the CPU
+        assert took_a_first_step(bags, device)
 
 
 @pytest.mark.usefixtures("garbage")

@@ -64,5 +64,6 @@ def check_tensors(names: tuple[str, str], first: Tensor, second: Tensor, bias: T
 
 
 def check_no_gradient(what: str, tensors: Iterable[Tensor | None]) -> None:
-    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
-        raise ValueError(f"{what} records no gradient, but an argument requires one; use torch.no_grad()")
+    for tensor in tensors if torch.is_grad_enabled() else ():
+        if tensor is not None and tensor.requires_grad:
+            raise ValueError(f"{what} records no gradient, but an argument requires one; use torch.no_grad()")

@@ -95,7 +95,11 @@ def make_launcher(
                 launch_through_triton(programs, leading, sizes)
         else:
             run, head, encode, stream_of, ordinal = known
-            given = _addresses(encode(leading) if encode else leading)
+            given = encode(leading) if encode else leading
+            if minds_sizes:
+                given = _addresses(given)
+            else:  # NVIDIA sees pinned memory at the host's own address
+                given = [value.data_ptr() if type(value) is Tensor else value for value in given]
             run(programs, grid_rows, 1, stream_of(ordinal), *head, *given, *trailing)
 
     return launch

@@ -158,23 +158,19 @@ class FusedLookUp(ReverseOnly):
 
     @staticmethod
     def backward(ctx: Any, values: Tensor) -> Any:
-        if torch.compiler.is_compiling():  # compiled autograd
+        if torch.compiler.is_dynamo_compiling():  # compiled autograd
             return library.outside_graph(FusedLookUp.backward, ctx, values)
-        tables, prepared, is_last = ctx.tables, ctx.prepared, not _keeps_graph()
+        tables, lookup, prepared = ctx.tables, ctx.lookup, ctx.prepared
+        is_last = not _keeps_graph()
         if is_last:  # a further pass then asks for the saved tensors, and gets torch's error
             ctx.prepared = None
-        if (
-            prepared
-            and running.wants_everything()
-            and library.unobserved(values)
-            and tables._updates_at_once(ctx.lookup)
-        ):
-            tables._run_update(prepared.update, values)
+        if prepared and running.wants_everything() and library.unobserved(values) and tables._updates_at_once(lookup):
+            tables._run_update(prepared.update, values, lookup.state.weights)
             found = None, None, None, None, None
         else:
             found = _fused_backward(ctx, values, prepared)
         if is_last:
-            tables._ledger.return_ticket(ctx.lookup.ticket)
+            tables._ledger.return_ticket(lookup.ticket)
         return found
 
 

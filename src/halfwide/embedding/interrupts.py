@@ -41,8 +41,11 @@ def _handlers_held() -> Iterator[None]:
                 signal.signal(number, handler)
 
 
+def may_be_interrupted() -> bool:
+    """Only the main thread ever runs a handler. A GPU's backward pass has a thread of its own."""
+    return not _holding and threading.get_ident() == threading.main_thread().ident
+
+
 def uninterrupted() -> contextlib.AbstractContextManager[None]:
-    """Python's signal handlers run when the block has ended. Only the main thread ever runs them."""
-    if _holding or threading.get_ident() != threading.main_thread().ident:
-        return _NOTHING_TO_HOLD
-    return _handlers_held()
+    """Python's signal handlers run when the block has ended."""
+    return _handlers_held() if may_be_interrupted() else _NOTHING_TO_HOLD

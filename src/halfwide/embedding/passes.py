@@ -60,8 +60,9 @@ class Ledger:
         self.thread = 0  # that made the latest lookup outside a backward pass
         self.writes = 0  # updates and loads
         self.moves = 0  # times that the module's tensors may have been replaced
-        self._tickets: set[weakref.ref[Ticket]] = set()  # as a WeakSet, but with no Python on a step's path
-        self._passes: weakref.WeakSet[_Pass] = weakref.WeakSet()  # autograd owns them, so a failed one goes away
+        # These two serve as WeakSets, but run no Python on a step's path.
+        self._tickets: set[weakref.ref[Ticket]] = set()
+        self._passes: set[weakref.ref[_Pass]] = set()  # autograd owns them, so a failed one goes away
         self._read_without_ticket = False  # since the last write
         self._always_gathers = False
         self._lock = threading.RLock()  # over `_passes`. It is taken within a cache's turn, so no update runs under it.
@@ -108,8 +109,10 @@ class Ledger:
 
     def recomputing(self) -> list[int]:
         """The numbers of the running passes in which a checkpoint has looked the rows up again."""
-        with self._lock:
-            return [own.number for own in self._passes if own.recomputes and backward.is_running(own.number)]
+        return [own.number for own in self._live_passes() if own.recomputes and backward.is_running(own.number)]
+
+    def _live_passes(self) -> list[_Pass]:
+        return [own for reference in list(self._passes) if (own := reference())]
 
     def gather(self, arrival: Arrival) -> None:
         with self._lock:
@@ -117,16 +120,17 @@ class Ledger:
 
     def _running_pass(self) -> _Pass:
         number = backward.watch_pass()
-        for own in self._passes:
+        for own in self._live_passes():
             if own.number == number or (own.recomputes and backward.is_running(own.number)):
                 return own
-        self._passes.add(new := _Pass(number))
+        new = _Pass(number)
+        self._passes.add(weakref.ref(new, self._passes.discard))
         torch.autograd.Variable._execution_engine.queue_callback(functools.partial(self._end, new))
         return new
 
     def _end(self, ended: _Pass) -> None:
         with self._lock:
-            self._passes.discard(ended)
+            self._passes.discard(weakref.ref(ended))
         if ended.arrivals and (module := self.module()) is not None:
             with self._finishing:
                 module._finish_pass(ended.arrivals)

@@ -25,7 +25,7 @@ from halfwide.embedding import (
     scalers,
 )
 from halfwide.embedding.calls import Request
-from halfwide.embedding.interrupts import uninterrupted
+from halfwide.embedding.interrupts import may_be_interrupted, uninterrupted
 from halfwide.embedding.kept import Kept, TableGradient
 from halfwide.embedding.optimizers import Optimizer
 from halfwide.embedding.passes import Arrival, Ledger, Ticket
@@ -35,6 +35,7 @@ from halfwide.embedding.saving import SavedStorage
 MAX_ACCUMULATED = 256  # backward passes
 MAX_DROPPED = 3  # gradients in a row that outlived another optimizer's step, and were then dropped unused
 
+_increment_versions = torch._C._increment_version
 _users_of = torch._C._storage_Use_Count
 _STEP_LATER = "let the update wait for hw.optim.TableOptimizer(model).step()"
 
@@ -245,14 +246,17 @@ class TrainedTables(SavedStorage):
         host = self._host
         with self._cache.update(host, self._directory, request) if self._cache else contextlib.nullcontext():
             state, directory = self._state(host), self._directory
-            self._run_update(lambda _: ops.update(state, directory, gradient, request), gradient.values)
+            self._run_update(lambda _: ops.update(state, directory, gradient, request), gradient.values, state.weights)
 
-    def _run_update(self, update: calls.Update, values: Tensor) -> None:
-        with uninterrupted(), self._ledger.writing:
+    def _run_update(self, update: calls.Update, values: Tensor, weights: Tensor) -> None:
+        if may_be_interrupted():
+            with uninterrupted():
+                return self._run_update(update, values, weights)
+        with self._ledger.writing:
             update(values)
-            self._ledger.note_write()
-            if not self._updates_each_call:  # so that autograd refuses any graph that saved the old rows
-                torch.autograd.graph.increment_version(self._weights)
+        self._ledger.note_write()
+        if not self._updates_each_call:  # so that autograd refuses any graph that saved the old rows
+            _increment_versions((weights,))
 
     # Gradients that wait for a step
 

@@ -75,11 +75,17 @@ def evaluate(operands: Operands, temperatures: Tensor, job: Job) -> tuple[list[T
     return outputs, saved._replace(sums=sums)
 
 
+def _is_worth_asking(operands: Operands) -> bool:
+    """Under `autograd.grad`, finding which gradients are wanted takes as long as a product of 2^35 terms."""
+    return not torch.compiler.is_compiling() and operands.hidden.numel() * operands.weight.shape[0] > 2**35
+
+
 def _gradients(ctx: Any, tensors: Sequence[Any], upstream: list[Tensor]) -> list[Tensor | None]:
     """Of the first five operands, as far as the running pass asks for them."""
     count = len(Operands._fields)
     operands, saved = Operands(*tensors[:count]), Saved(*tensors[count:])
-    wanted = Wanted(*asked(ctx)[:5])
+    must_ask = ctx.destination is not None or _is_worth_asking(operands)
+    wanted = Wanted(*(asked(ctx) if must_ask else ctx.needs_input_grad)[:5])
     if not torch.compiler.is_compiling() and any(map(torch._C._functorch.is_legacy_batchedtensor, upstream)):
         raise NotImplementedError(
             "halfwide's logprobs takes no batch of gradients; leave out is_grads_batched=True or vectorize=True"

@@ -55,7 +55,9 @@ def _low_rank(
 def _evaluate(operands: Operands, temperatures: Tensor, job: Job, destination: Destination | None) -> Any:
     tensors = operands if destination is None else (*operands, destination.weight)
     if not (torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)):
-        return evaluate(operands, temperatures, job._replace(request=job.request._replace(keeps=False)))[0]
+        if job.request.keeps:
+            job = job._replace(request=job.request._replace(keeps=False))
+        return evaluate(operands, temperatures, job)[0]
     if destination is not None:  # a graph can't fetch a buffer during backward
         return outside_graph(with_main_grad, operands, temperatures, job, destination)
     return Statistics.apply(*operands, temperatures, job, None, None)

@@ -1,5 +1,6 @@
 """Running a pass over a head's logits through its cached plan, directly or as a `torch.library` operator."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,6 +31,12 @@ def _problem(operands: Operands, request: Request, backward: bool) -> Problem:
     return describe(operands, request, backward, planned)
 
 
+@functools.lru_cache(maxsize=256)
+def _request_key(request: Request) -> Request:
+    """Of the scale and the cap, only their kind decides a plan."""
+    return request._replace(scale=request.scale == 1, softcap=request.softcap and 1 + (request.softcap <= LOW_CAP))
+
+
 def _run(operands: Operands, request: Request, backward: bool, *arguments: Any) -> Any:
     hidden, weight, bias, _, up, _ = operands
     key = (
@@ -39,7 +46,7 @@ def _run(operands: Operands, request: Request, backward: bool, *arguments: Any) 
         tensor_key(weight),
         bias is None,
         None if up is None else (up.shape[1], up.dtype),
-        request._replace(scale=request.scale == 1, softcap=request.softcap and 1 + (request.softcap <= LOW_CAP)),
+        _request_key(request),
         hidden.is_cpu and (toolchain.interpreting(), toolchain.driver_arch()),
     )
     call, launch = plans.cache.get(key) or plans.remember(
