@@ -17,7 +17,8 @@ from torch._compile import _disable_dynamo
 NO_PASS = -1
 
 current_pass = torch._C._current_graph_task_id  # the number of autograd's running graph task, or NO_PASS
-wants_everything = torch.autograd._is_checkpoint_valid  # False under `backward(inputs=...)` and `autograd.grad`
+# False under `backward(inputs=...)` and `autograd.grad`.
+wants_everything: Callable[[], bool] = torch.autograd.Variable._execution_engine.is_checkpoint_valid
 _will_execute = torch._C._will_engine_execute_node
 
 # Each watched pass owns its callback, so a pass that fails drops out too.

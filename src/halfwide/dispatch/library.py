@@ -148,6 +148,13 @@ def unobserved(*tensors: Tensor | None) -> bool:
     return forward_ad._current_level < 0 and (tensors[0] is None or not tensors[0].is_meta)
 
 
+def still_unobserved(gradient: Tensor) -> bool:
+    """`unobserved`, with fewer calls, for the eager backward of a forward pass that was."""
+    if type(gradient) is not Tensor or forward_ad._current_level >= 0:
+        return False
+    return not (gradient.is_neg() or gradient._is_zerotensor() or _dispatch_modes() or transforms.in_func_transform())
+
+
 def outside_graph(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call `function` eagerly, breaking a compiled graph. As a decorator, `disable` would import the compiler."""
     return (torch.compiler.disable(function) if _compiling() else function)(*arguments)

@@ -138,7 +138,8 @@ class FusedLookUp(ReverseOnly):
         ctx: Any, anchor: Tensor, sample_weights: Tensor | None, call: Call, tables: TrainedTables, visit: Visit | None
     ) -> Tensor:
         inputs, is_hooked = call.inputs, _saving_hooks(False) is not None
-        ctx.lookup = lookup = Lookup(tables._ledger.new_ticket(), tables._state(inputs.host), call.request, is_hooked)
+        state = tables._state(inputs.host)
+        ctx.lookup = Lookup(tables._ledger.new_ticket(), state, anchor, call.request, is_hooked)
         ctx.tables, ctx.visit, ctx.prepared = tables, visit, None
         if (
             inputs.host is None
@@ -150,7 +151,7 @@ class FusedLookUp(ReverseOnly):
             # woken. So the update is made ready here.
             private = Inputs(*inputs[:4], sample_weights, inputs.learning_rate, private=True)
             result: Any = calls.forward(private, call.faults, call.request, training=True)
-            update = calls.prepare_update(lookup.state, inputs.directory, result.lookups, call.request)
+            update = calls.prepare_update(state, inputs.directory, result.lookups, call.request, result.scratch)
             ctx.prepared = _Prepared(update, result.lookups)
             out: Tensor = result.out
             return out
@@ -164,7 +165,12 @@ class FusedLookUp(ReverseOnly):
         is_last = not _keeps_graph()
         if is_last:  # a further pass then asks for the saved tensors, and gets torch's error
             ctx.prepared = None
-        if prepared and running.wants_everything() and library.unobserved(values) and tables._updates_at_once(lookup):
+        if (
+            prepared
+            and running.wants_everything()
+            and library.still_unobserved(values)
+            and tables._updates_at_once(lookup)
+        ):
             tables._run_update(prepared.update, values, lookup.state.weights)
             found = None, None, None, None, None
         else:

@@ -48,7 +48,7 @@ class Alarm:
     def __init__(self) -> None:
         self._word: Tensor | None = None
         self._is_pinned = False
-        self._code = ctypes.c_int64()
+        self.code = ctypes.c_int64()
 
     def word_for(self, tables: Tensor) -> Tensor:
         """The word, in memory that the tables' device can write."""
@@ -56,18 +56,18 @@ class Alarm:
             with torch.inference_mode(False):
                 self._word = next(_pinned) if tables.is_cuda else torch.zeros((), dtype=torch.int64, device="cpu")
             self._is_pinned = tables.is_cuda
-            self._code = ctypes.c_int64.from_address(self._word.data_ptr())  # `int(word)` takes microseconds
+            self.code = ctypes.c_int64.from_address(self._word.data_ptr())  # `int(word)` takes microseconds
         return self._word
 
     def report(self, mode: str, encoded_layout: str, tables: Tensor, wait: bool = False) -> None:
         """Raise or warn for a fault that has reached the host. With `wait`, every launched kernel gets there first."""
         # Before an error, the rest of the bad batch must end, or it would set off a second one.
-        waits = wait or (self._code.value and mode == "fatal")
+        waits = wait or (self.code.value and mode == "fatal")
         if waits and tables.is_cuda and not torch.cuda.is_current_stream_capturing():
             torch.cuda.synchronize(tables.device)
-        if not (code := self._code.value):
+        if not (code := self.code.value):
             return
-        self._code.value = 0
+        self.code.value = 0
         found = _describe(code, layout.decode(encoded_layout))
         if mode == "fatal":
             raise IndexError(f"{found}. That batch trains no row; bounds='warn' would repair it and go on")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from halfwide import hardware
 from halfwide.dispatch import plans, toolchain
+from halfwide.dispatch.buffers import Allocator
 from halfwide.dispatch.launcher import tensor_key
 from halfwide.dispatch.options import decode as decode_options
 from halfwide.dispatch.routes import Op
@@ -139,7 +140,8 @@ def forward(inputs: Inputs, faults: Tensor, request: Request, training: bool) ->
     alarm, reports, mode = None, _UNREPORTED, request.bounds
     if mode != "ignore":
         alarm = bounds.alarm_of(request.handle)
-        alarm.report(mode, request.layout, weights)  # of an earlier call
+        if alarm.code.value:  # of an earlier call
+            alarm.report(mode, request.layout, weights)
         reports = bounds.Faults(faults, alarm.word_for(weights), training and mode == "fatal")
     absent = sample_weights is None, learning_rate is None
     key = batch_key, training, directory.get_device(), indices.dtype, offsets.dtype, absent, mode
@@ -157,7 +159,9 @@ def _aligned(values: Tensor) -> Tensor:
     return values.clone() if values.data_ptr() % 16 else values
 
 
-def prepare_update(state: State, directory: Tensor, lookups: Lookups, request: Request) -> Update:
+def prepare_update(
+    state: State, directory: Tensor, lookups: Lookups, request: Request, scratch: Allocator | None = None
+) -> Update:
     """Do all that needs no gradient. The result takes the gradient, and updates."""
     weights, first, second = state[:3]
     rule, count = optimizers.decode(request.rule), lookups.order.numel()
@@ -172,8 +176,17 @@ def prepare_update(state: State, directory: Tensor, lookups: Lookups, request: R
     zeros = not rule.decay, not rule.l2, not rule.max_norm
     key = _ceiling(count), rule.name, rule.stochastic, lookups.sources.dtype, moments, absent, zeros
     call, prepare = _plan(UPDATE, key, describe, request, weights, state.host)
-    update = _run(weights, None, prepare, state, directory, lookups, rule)
-    return lambda values: _run(weights, call, update, _aligned(values))
+    update, device = _run(weights, None, prepare, state, directory, lookups, rule, scratch), weights.get_device()
+
+    def run(values: Tensor) -> None:
+        if not values.is_contiguous() or values.data_ptr() % 16:
+            values = _aligned(values)
+        if open_traces or (device >= 0 and device != torch._C._cuda_getDevice()):
+            _run(weights, call, update, values)
+        else:
+            update(values)
+
+    return run
 
 
 def sample_grad(inputs: SampleInputs, request: Request) -> Tensor:

@@ -1,6 +1,7 @@
 """Holding back Ctrl-C while a write of several launches is half done."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -13,6 +14,17 @@ _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 _NOTHING_TO_HOLD = contextlib.nullcontext()
 
 _holding = False
+_main_thread = threading.main_thread().ident
+
+
+def _follow_fork() -> None:
+    """The thread that forked is the child's main one."""
+    global _main_thread
+    _main_thread = threading.get_ident()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_follow_fork)
 
 
 @contextlib.contextmanager
@@ -43,7 +55,7 @@ def _handlers_held() -> Iterator[None]:
 
 def may_be_interrupted() -> bool:
     """Only the main thread ever runs a handler. A GPU's backward pass has a thread of its own."""
-    return not _holding and threading.get_ident() == threading.main_thread().ident
+    return not _holding and threading.get_ident() == _main_thread
 
 
 def uninterrupted() -> contextlib.AbstractContextManager[None]:

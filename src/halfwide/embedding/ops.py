@@ -40,7 +40,7 @@ def _forward(args: tuple[Any, ...], training: bool) -> Result:
 
 
 def _run_training(*args: Any) -> tuple[Tensor, ...]:
-    out, lookups, keys, offsets = _forward(args, training=True)
+    out, lookups, keys, offsets, _ = _forward(args, training=True)
     assert lookups is not None
     fields = keys, offsets, *lookups._replace(halt=None if lookups.halt is None else lookups.halt[:1])
     return out, *(out.new_empty(0, dtype=torch.float32) if field is None else field for field in fields)

@@ -28,12 +28,13 @@ class Arrival(NamedTuple):
     scaled: bool  # by a GradScaler
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Ticket:
     """Stands for an eager lookup, from its forward pass to its backward. It has the ledger's counts of that time."""
 
     writes: int
     moves: int
+    reference: Any = None  # the ledger's weak one
 
 
 @dataclass(eq=False)
@@ -66,7 +67,7 @@ class Ledger:
         self._read_without_ticket = False  # since the last write
         self._always_gathers = False
         self._lock = threading.RLock()  # over `_passes`. It is taken within a cache's turn, so no update runs under it.
-        self.writing = threading.Lock()  # for the launches of one update, which on a CPU read rows and then write them
+        self.writing = threading.Lock()  # on a CPU, an update reads rows and then writes them
         self._finishing = threading.RLock()  # one pass at a time updates the tables or adds to their gradient
 
     def note_read(self, repeats: bool = False) -> None:
@@ -97,11 +98,12 @@ class Ledger:
         else:
             self._note_recomputation()
         ticket = Ticket(self.writes, self.moves)
-        self._tickets.add(weakref.ref(ticket, self._tickets.discard))
+        ticket.reference = weakref.ref(ticket, self._tickets.discard)
+        self._tickets.add(ticket.reference)
         return ticket
 
     def return_ticket(self, ticket: Ticket) -> None:
-        self._tickets.discard(weakref.ref(ticket))
+        self._tickets.discard(ticket.reference)
 
     def has_one_reader(self) -> bool:
         """Whether the lookup whose backward is running is the only one that this pass can hold."""

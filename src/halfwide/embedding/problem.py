@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from halfwide.dispatch.buffers import Part
+from halfwide.dispatch.buffers import Allocator, Part
 from halfwide.embedding.host.settings import CacheTensors
 from halfwide.embedding.layout import TABLE_TYPES, Layout
 from halfwide.embedding.optimizers import ELEMENT, MOMENTS
@@ -78,12 +78,13 @@ class Lookups(NamedTuple):
 
 
 class Result(NamedTuple):
-    """Of a forward pass. The gradient of per-sample weights needs the last two."""
+    """Of a forward pass. The gradient of per-sample weights needs `keys` and `offsets`."""
 
     out: Tensor
     lookups: Lookups | None = None
     keys: Tensor | None = None  # by position
     offsets: Tensor | None = None  # repaired
+    scratch: Allocator | None = None  # of `private` inputs, with room left for the update's
 
 
 class State(NamedTuple):

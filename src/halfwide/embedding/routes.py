@@ -46,7 +46,7 @@ def _op(
 
 
 def _prepare_reference(
-    layout: Layout, state: State, directory: Tensor, lookups: Lookups, rule: Rule
+    layout: Layout, state: State, directory: Tensor, lookups: Lookups, rule: Rule, scratch: object
 ) -> Callable[[Tensor], None]:
     """An update is made ready first, and gets its gradient later."""
     return lambda values: reference.update(layout, state, directory, Gradient(values, lookups.as_tensors()), rule)

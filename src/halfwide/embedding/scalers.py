@@ -21,6 +21,7 @@ from halfwide.dispatch.library import outside_graph
 from halfwide.embedding.other_optimizers import hidden_from
 from halfwide.embedding.passes import Ledger
 
+in_use = False  # until a scaler first scales something
 _scaled_passes: set[int] = set()
 _scaling: dict[int, weakref.ref[torch.amp.GradScaler]] = {}  # by thread, from `scale` until `unscale_` or `update`
 
@@ -38,6 +39,8 @@ def _note_scaled_pass(gradients: Any) -> None:
 
 
 def _note_scaling(scaler: torch.amp.GradScaler, losses: Any) -> None:
+    global in_use
+    in_use = True
     _scaling[threading.get_ident()] = weakref.ref(scaler)
     for loss in tree_leaves(losses):
         if isinstance(loss, Tensor) and loss.grad_fn is not None:

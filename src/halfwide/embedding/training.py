@@ -45,6 +45,7 @@ class Lookup(NamedTuple):
 
     ticket: Ticket
     state: State
+    anchor: Tensor
     request: Request
     may_be_recomputed: bool
 
@@ -150,13 +151,17 @@ class TrainedTables(SavedStorage):
         return not (self._updates_each_call or self._anchor.requires_grad)
 
     def _updates_at_once(self, lookup: Lookup) -> bool:
+        """Written with few calls: on autograd's thread, which has just woken, each takes a microsecond."""
         ledger = self._ledger
-        if not self._updates_each_call and (
-            not ledger.has_one_reader() or (ledger.has_lent_views and self._has_live_views()) or self._is_frozen()
-        ):
+        if self._accumulates or self._stepped_by is not None or (scalers.in_use and scalers.is_scaled(ledger)):
             return False
-        is_in_place = lookup.state.weights is self._weights and lookup.ticket.moves == ledger.moves
-        return is_in_place and not (self._keeps_gradient or scalers.is_scaled(ledger))
+        if lookup.ticket.moves != ledger.moves or lookup.state.weights is not self._buffers[self.storage_names.weights]:
+            return False
+        return self._updates_each_call or (
+            lookup.anchor.requires_grad
+            and ledger.has_one_reader()
+            and not (ledger.has_lent_views and self._has_live_views())
+        )
 
     def _check_rows_unchanged(self, lookup: Lookup, wants_samples: bool) -> None:
         if lookup.ticket.writes == self._ledger.writes or self._updates_each_call:
@@ -252,8 +257,11 @@ class TrainedTables(SavedStorage):
         if may_be_interrupted():
             with uninterrupted():
                 return self._run_update(update, values, weights)
-        with self._ledger.writing:
+        if values.is_cuda:
             update(values)
+        else:
+            with self._ledger.writing:
+                update(values)
         self._ledger.note_write()
         if not self._updates_each_call:  # so that autograd refuses any graph that saved the old rows
             _increment_versions((weights,))

@@ -13,6 +13,7 @@ from halfwide.dispatch.launcher import ceil_div
 from halfwide.embedding.batch import Batch, blocks
 from halfwide.embedding.bounds import Faults
 from halfwide.embedding.configs import ForwardConfig
+from halfwide.embedding.launch import update
 from halfwide.embedding.launch.cache import make_finder
 from halfwide.embedding.launch.common import Launch, launcher, side_filter
 from halfwide.embedding.launch.listing import make_lister, make_repairer
@@ -21,6 +22,7 @@ from halfwide.embedding.optimizers import Rule
 from halfwide.embedding.problem import Host, Inputs, Lookups, Problem, Result, SampleInputs
 
 _LOOKUP_BYTES = 32  # a key, a source and a scale, and the merge sort's pair, key and position
+_BUFFERS = 16
 
 Sides = tuple[tuple[Tensor | None, ...], ...]  # for the device and for the host: the tables, the lines, the slots
 
@@ -90,13 +92,18 @@ def build_forward(problem: Problem, config: ForwardConfig) -> Callable[..., Resu
     pool, copy = _bag_walker(pool_bags, problem, config), _copier(problem, config)
     find, new_tensor = make_finder(problem, counts=True), make_allocator(problem.device)
     scratch = make_scratch(problem.device) if config.sort == "merge" else None
+    update_bytes, update_bytes_each = update.scratch_bytes(problem)
 
     def forward(inputs: Inputs, batch: Batch, faults: Faults, bring_in: Callable[[Tensor], None] | None) -> Result:
         directory, each = inputs.directory, (batch.lookups,)
         indices, variable = inputs.indices.contiguous(), blocks(layout, batch, problem.device)
         sample_weights = None if inputs.sample_weights is None else inputs.sample_weights.contiguous()
         lookups = slots = None
-        new = scratch(_LOOKUP_BYTES * batch.lookups + 4 * batch.bags, 16) if scratch and inputs.private else new_tensor
+        shared = None
+        if scratch and inputs.private:
+            size = (_LOOKUP_BYTES + update_bytes_each) * batch.lookups + 4 * batch.bags + update_bytes
+            shared = scratch(size, _BUFFERS + update.BUFFERS)
+        new = shared or new_tensor
         offsets, rate, halt = repaired(inputs, batch, faults, new)
         reports = faults.total, faults.alarm
         if training or not pooled or layout.cache:
@@ -119,7 +126,7 @@ def build_forward(problem: Problem, config: ForwardConfig) -> Callable[..., Resu
             pool(batch, sides, indices, offsets, sample_weights, out, *reports, directory, variable)
         else:
             copy(sides, keys, out, directory)
-        return Result(out, lookups, keys, offsets) if training else Result(out)
+        return Result(out, lookups, keys, offsets, shared) if training else Result(out)
 
     return forward
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwide.dispatch.buffers import make_scratch
+from halfwide.dispatch.buffers import Allocator, make_scratch
 from halfwide.dispatch.launcher import ceil_div
 from halfwide.embedding import configs
 from halfwide.embedding.configs import UpdateConfig
@@ -18,6 +18,8 @@ from halfwide.embedding.launch.common import launcher, side_filter
 from halfwide.embedding.layout import block_of
 from halfwide.embedding.optimizers import MOMENTS, ROW, Rule
 from halfwide.embedding.problem import Lookups, Problem, State
+
+BUFFERS = 5  # of scratch
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,16 @@ def _sides(state: State, slots: Tensor | None) -> tuple[tuple[Tensor | None, ...
     return near, (host.weights, *moments, *cache, slots)
 
 
+def _pitch(problem: Problem) -> int:
+    return ceil_div(problem.layout.widths[-1], 8) * 8
+
+
+def scratch_bytes(problem: Problem) -> tuple[int, int]:
+    """At least an update's scratch: for any batch, and for each lookup."""
+    window_bytes = 2 * 4 * _pitch(problem)
+    return window_bytes, 16 + ceil_div(window_bytes, configs.for_update(problem).window)
+
+
 def build_update(problem: Problem, config: UpdateConfig) -> Callable[..., Callable[[Tensor], None]]:
     from halfwide.embedding.kernels.finish import finish_rows
     from halfwide.embedding.kernels.fold import fold_partials
@@ -65,7 +77,7 @@ def build_update(problem: Problem, config: UpdateConfig) -> Callable[..., Callab
 
     layout, name, window = problem.layout, problem.rule or "gradient", config.window
     first, second = MOMENTS[name]
-    pitch, find = ceil_div(layout.widths[-1], 8) * 8, make_finder(problem)
+    pitch, find = _pitch(problem), make_finder(problem)
     lengths = layout.vector, pitch, config.reach, config.fold, layout.line_width
     facts = first == ROW, second == ROW, problem.stochastic, *lengths
     edges = 1 if configs.is_small(problem) else 4  # that a program looks at: most cut no run
@@ -87,13 +99,15 @@ def build_update(problem: Problem, config: UpdateConfig) -> Callable[..., Callab
     adding = _Compiled(False, False, False, *lengths, None)
     fold = launcher(fold_partials, problem, 128, brief=True, window=window, COLUMNS=128, RULE=adding)
 
-    def prepare(state: State, directory: Tensor, lookups: Lookups, rule: Rule) -> Callable[[Tensor], None]:
+    def prepare(
+        state: State, directory: Tensor, lookups: Lookups, rule: Rule, new: Allocator | None
+    ) -> Callable[[Tensor], None]:
         """All scratch comes before the first launch, so running out of memory leaves the tables whole."""
         keys, order, sources, scales, rate, halt = lookups
         count, sides = order.numel(), _sides(state, find(state.host, directory, keys))
         windows = max(1, ceil_div(count, window))
         each, sums = (count,), 2 * windows * pitch
-        new = scratch(4 * sums + count * (4 + sources.dtype.itemsize + 4 * (scales is not None)), 5)
+        new = new or scratch(4 * sums + count * (4 + sources.dtype.itemsize + 4 * (scales is not None)), BUFFERS)
         partials, runs = new((sums,), (1,), torch.float32), new(each, (1,), torch.int32)
         sorted_sources = new(each, (1,), sources.dtype)
         sorted_scales = None if scales is None else new(each, (1,), torch.float32)
