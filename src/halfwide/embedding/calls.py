@@ -91,7 +91,7 @@ def measure_inputs(inputs: Inputs, request: Request) -> Batch:
     return measure(shape, inputs.indices.numel(), inputs.offsets.numel(), request.batch_sizes)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=32)
 def _measure_even(encoded_layout: str, lookups: int, offsets: int) -> tuple[Batch, Hashable]:
     return _with_key(measure(layout.decode(encoded_layout), lookups, offsets, None))
 

@@ -48,7 +48,7 @@ def _bag_walker(kernel: Any, problem: Problem, config: ForwardConfig) -> Launch:
         launches.append((launch, group.tiles, group.on_host))
         first_entry += sum(tile.features for tile in group.tiles)
 
-    @functools.lru_cache(maxsize=64)
+    @functools.lru_cache(maxsize=16)
     def grids(size: int) -> list[tuple[Launch, int, bool]]:
         return [
             (launch, sum(tile.features * tile.slices * ceil_div(size, tile.bags) for tile in tiles), on_host)
