@@ -106,7 +106,7 @@ test-megatron: .venv/megatron-$(MEGATRON)/megatron $(MEGATRON_READY)
 	@command -v micromamba >/dev/null || { echo "This needs micromamba, or a .venv made with Python 3.12 or newer"; exit 1; }
 	rm -rf $(@D)
 	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge python=3.12 pytorch-cpu=$(TORCH) pip
-	$(MEGATRON_RUN) pip install --quiet --no-compile --editable . pytest hypothesis triton==$(TRITON)
+	$(MEGATRON_RUN) pip install --quiet --no-compile --editable . pytest hypothesis psutil triton==$(TRITON)
 	touch $@
 
 # The plugin under the real vLLM's Python files, on the CPU. vLLM finds it by the entry point in the environment.
