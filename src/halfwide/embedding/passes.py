@@ -77,13 +77,13 @@ class Ledger:
         """
         self._read_without_ticket = True
         self._always_gathers |= repeats
+        self._note_lookup()
+
+    def _note_lookup(self) -> None:
         if backward.current_pass() == backward.NO_PASS:
             self.thread = threading.get_ident()
-        else:
-            self._note_recomputation()
-
-    def _note_recomputation(self) -> None:
-        """A checkpoint is running its forward again. If it starts a pass of its own, that belongs to this one."""
+            return
+        # A checkpoint is running its forward again. If it starts a pass of its own, that belongs to this one.
         self._always_gathers = True
         with self._lock:
             self._running_pass().recomputes = True
@@ -93,10 +93,7 @@ class Ledger:
         self._read_without_ticket = self.has_lent_views = False
 
     def new_ticket(self) -> Ticket:
-        if backward.current_pass() == backward.NO_PASS:
-            self.thread = threading.get_ident()
-        else:
-            self._note_recomputation()
+        self._note_lookup()
         ticket = Ticket(self.writes, self.moves)
         ticket.reference = weakref.ref(ticket, self._tickets.discard)
         self._tickets.add(ticket.reference)
