@@ -188,3 +188,16 @@ def test_from_pretrained_draws_only_the_tables_that_the_checkpoint_lacks(locatio
         assert torch.equal(loaded[name].table_weights()[0], model.tables[name].table_weights()[0].bfloat16())
     assert loaded["c"].table_weights()[0].float().std().item() == pytest.approx(1, abs=0.1)
     assert (loaded["c"].steps, loaded["c"].table_states()[0][1].count_nonzero()) == (0, 0)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
+@pytest.mark.parametrize("is_dropped", [False, True])
+def test_a_second_order_term_over_all_parameters_leaves_a_waiting_gradient_as_it_is(is_dropped, routed):
+    model = Model(ones_table(routed))
+    tables = hw.optim.TableOptimizer(model)
+    loss_of(model).backward()
+    if is_dropped:
+        model.bags.anchor.grad = None
+    sum(parameter.square().sum() for parameter in model.parameters()).backward(create_graph=True)
+    tables.step()
+    assert rows(model.bags) == (UNTRAINED if is_dropped else STEPPED)

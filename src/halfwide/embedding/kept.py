@@ -123,11 +123,35 @@ def _keep_out_of_graphs() -> None:
     torch._dynamo.config.nontraceable_tensor_subclasses.update((TableGradient, RowValues))
 
 
+def _outlast_accumulation(anchor: Tensor, kept: Kept) -> None:
+    """Under `create_graph`, autograd adds to `.grad` out of place, which would leave a plain tensor there.
+
+    The anchor gets such a gradient from any loss term over all parameters. It is empty, so the old `.grad` is the sum.
+    """
+    owner, before = kept.ledger.module, []
+
+    def remember(_: Tensor) -> None:
+        module = owner()
+        before[:] = [module._anchor.grad] if module is not None and torch.is_grad_enabled() else []
+
+    def restore(own: Tensor) -> None:
+        if before and isinstance(gradient := before.pop(), TableGradient):
+            own.grad = gradient
+
+    is_trained = anchor.requires_grad
+    anchor.requires_grad_()  # only then does torch take hooks
+    hooks = anchor.register_hook(remember), anchor.register_post_accumulate_grad_hook(restore)
+    anchor.requires_grad_(is_trained)
+    for hook in hooks:
+        weakref.finalize(kept, hook.remove)
+
+
 def show(anchor: Tensor, kept: Kept) -> None:
     _keep_out_of_graphs()
     gradient = torch.empty_like(anchor).as_subclass(TableGradient)
     gradient.kept = kept
     anchor.grad = gradient
+    _outlast_accumulation(anchor, kept)
 
 
 # Without this, one such gradient would make torch clip all the others one at a time.
