@@ -82,7 +82,7 @@ test-newest-triton: .venv/triton-$(NEWEST_TRITON)/triton
 
 # The FBGEMM adapter beside the real thing. Its wheel is built for one torch, so it stays out of the environment.
 test-fbgemm: .venv/fbgemm-$(FBGEMM)/fbgemm_gpu
-	PYTHONPATH=$(<D) $(RUN) pytest -q -m fbgemm tests/fbgemm
+	PYTHONPATH=$(<D) $(RUN) pytest -q -m fbgemm tests/integrations/fbgemm
 
 .venv/fbgemm-%/fbgemm_gpu: | .venv/test.ready
 	$(INSTALL) --target $(@D) fbgemm-gpu-cpu==$*
@@ -91,12 +91,12 @@ test-fbgemm: .venv/fbgemm-$(FBGEMM)/fbgemm_gpu
 test-torchrec: .venv/torchrec-$(TORCHREC)/torchrec .venv/fbgemm-$(FBGEMM)/fbgemm_gpu
 	PYTHONPATH=$(<D):.venv/fbgemm-$(FBGEMM) $(RUN) pytest -q -m torchrec tests
 
-.venv/torchrec-%/torchrec: tests/torchrec/requirements.txt | .venv/test.ready
+.venv/torchrec-%/torchrec: tests/integrations/torchrec/requirements.txt | .venv/test.ready
 	$(INSTALL) --upgrade --target $(@D) torchrec==$* -r $<
 
 # The expert layers under the real megatron-core.
 test-megatron: .venv/megatron-$(MEGATRON)/megatron $(MEGATRON_READY)
-	PYTHONPATH=$(<D) $(MEGATRON_RUN) pytest -q -m megatron tests/megatron
+	PYTHONPATH=$(<D) $(MEGATRON_RUN) pytest -q -m megatron tests/integrations/megatron
 
 .venv/megatron-%/megatron: | $(MEGATRON_READY)
 	$(MEGATRON_RUN) pip install --quiet --no-compile --no-deps --target $(@D) megatron-core==$*
@@ -111,17 +111,17 @@ test-megatron: .venv/megatron-$(MEGATRON)/megatron $(MEGATRON_READY)
 
 # The plugin under the real vLLM's Python files, on the CPU. vLLM finds it by the entry point in the environment.
 test-vllm: .venv/vllm-$(VLLM)/vllm
-	PYTHONPATH=$(<D) $(RUN) pytest -q -m vllm tests/vllm
+	PYTHONPATH=$(<D) $(RUN) pytest -q -m vllm tests/integrations/vllm
 
-.venv/vllm-%/vllm: tests/vllm/requirements.txt | .venv/test.ready
+.venv/vllm-%/vllm: tests/integrations/vllm/requirements.txt | .venv/test.ready
 	$(RUN) tests.vllm.install $* $(@D)
 
 # The log-probs under the real TRL. Its other dependencies are in the environment, and none of these needs torch.
 test-trl: .venv/trl-$(TRL)/site-packages/trl
-	HF_HUB_OFFLINE=1 PYTHONPATH=$(<D) $(RUN) pytest -q -m trl tests/trl
+	HF_HUB_OFFLINE=1 PYTHONPATH=$(<D) $(RUN) pytest -q -m trl tests/integrations/trl
 
 # Under any other folder name, dill takes pyarrow for the user's own code, and datasets can't hash a table.
-.venv/trl-%/site-packages/trl: tests/trl/requirements.txt | .venv/test.ready
+.venv/trl-%/site-packages/trl: tests/integrations/trl/requirements.txt | .venv/test.ready
 	$(INSTALL) --upgrade --target $(@D) trl==$* -r $<
 
 # The wheel and a git URL, each in a new environment that borrows this one's torch.

@@ -13,13 +13,13 @@ import torch
 import typer
 
 import halfwide as hw
+from halfwide.bench.gemm.workloads import SUITES
 from halfwide.cli import bench
 from halfwide.cli.app import app
-from halfwide.cli.gemm.workloads import SUITES
 from tests.support.manual import PAGES, ROOT, blocks, run_examples, tokens
 
 HOSTED = {f"docs/{host}.md": host for host in ("megatron", "torchrec", "trl", "vllm")}
-FOLDERS = "src", "tests", "scripts", "examples", "docs", ".ci"
+FOLDERS = "src", "tests", "tools", "scripts", "examples", "docs", ".ci"
 LANGUAGES = {"python", "sh", "text", "json", "mermaid"}
 COMMANDS = typer.main.get_command(app).commands
 SUITES_OF = {"bench": [*SUITES, *bench._SECTIONS], "tune": [*SUITES]}
@@ -75,7 +75,9 @@ def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize(("page", "host"), HOSTED.items())
 def test_a_hosts_examples_run_in_its_suite(page, host):
-    assert any(f'run_examples("{page}")' in read(path) for path in (ROOT / "tests" / host).glob("test_*.py"))
+    assert any(
+        f'run_examples("{page}")' in read(path) for path in (ROOT / "tests" / "integrations" / host).glob("test_*.py")
+    )
     assert f"test-{host}" in read(".ci/run").split()
 
 

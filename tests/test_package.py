@@ -8,6 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "src" / "halfwide"
 
+CORE = "hardware", "dispatch", "tiling", "gemm", "head", "grouped", "embedding"
 MAY_IMPORT = {
     "torch_check": set(),
     "hardware": set(),
@@ -21,7 +22,9 @@ MAY_IMPORT = {
     "optim": {"embedding"},
     "integrations": {"", "gemm"},
     "saved_trace": {"hardware", "dispatch", "gemm"},
-    "cli": {"", "integrations", "saved_trace", "hardware", "dispatch", "gemm", "head", "grouped", "embedding"},
+    "testing": {"", *CORE},
+    "bench": {"", "integrations", "testing", "cli", *CORE},
+    "cli": {"", "integrations", "saved_trace", "testing", "bench", *CORE},
     "__init__": {"dispatch", "gemm", "head", "grouped", "embedding", "nn", "optim", "saved_trace", "torch_check"},
     "__main__": {"cli"},
 }

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from halfwide.cli.head.measure import LIGER
+from halfwide.bench.head.measure import LIGER
 from scripts.performance_page import races
 from scripts.performance_page.formats import ratio, size
 from scripts.performance_page.races import OURS, AllSeries, Race, Series

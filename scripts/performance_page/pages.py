@@ -5,9 +5,9 @@ from pathlib import Path
 
 import jinja2
 
-from halfwide.cli.embedding import cache_measure
-from halfwide.cli.embedding import workloads as bag_workloads
-from halfwide.cli.grouped import workloads as expert_workloads
+from halfwide.bench.embedding import cache_measure
+from halfwide.bench.embedding import workloads as bag_workloads
+from halfwide.bench.grouped import workloads as expert_workloads
 from scripts.performance_page import formats, losses, races, reports, targets
 
 PAGE = "docs/performance.md"

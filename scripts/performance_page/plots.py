@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from halfwide.cli import plot
+from halfwide.bench import plot
 from scripts.performance_page import formats, races
 from scripts.performance_page.reports import Reports, model_rows, of_bench
 

@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from halfwide.cli.embedding.workloads import WORKLOADS as BAG_WORKLOADS
-from halfwide.cli.head.measure import KEEPING, LIGER
+from halfwide.bench.embedding.workloads import WORKLOADS as BAG_WORKLOADS
+from halfwide.bench.head.measure import KEEPING, LIGER
 from scripts.performance_page import formats
 from scripts.performance_page.reports import Reports, model_rows
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from halfwide.cli.gemm.peers import CAST
-from halfwide.cli.grouped.workloads import TRAINING
-from halfwide.cli.head.measure import COMPILED, KEEPING
+from halfwide.bench.gemm.peers import CAST
+from halfwide.bench.grouped.workloads import TRAINING
+from halfwide.bench.head.measure import COMPILED, KEEPING
 from scripts.performance_page import races
 from scripts.performance_page.formats import error, percent, ratio, size
 from scripts.performance_page.races import OURS, AllSeries, Row

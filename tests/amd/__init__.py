@@ -1,1 +1,1 @@
-"""halfwide's kernels, compiled for each AMD target and run in `tests.simulator`."""
+"""halfwide's kernels, compiled for each AMD target and run in `tools.simulator`."""

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from triton.runtime import driver
 
-from halfwide.cli.embedding.cases import AROUND_A_WAVE, BagCase
+from halfwide.testing.embedding.cases import AROUND_A_WAVE, BagCase
 from tests.amd.targets import tensor_accesses
 from tests.support.bags import check_ragged_bags, check_routes_agree, planned_as_large
 from tests.support.huge_bags import check_huge_tables, huge_case

@@ -13,7 +13,7 @@ import torch
 
 import halfwide as hw
 from halfwide import hardware
-from halfwide.cli.embedding.cases import BagCase
+from halfwide.testing.embedding.cases import BagCase
 from tests.support.bags import planned_for_large_tables
 from tests.support.cache_machine import check_early_writes, check_pressed, check_script, script_of
 from tests.support.cache_policy import check_policy

@@ -12,12 +12,12 @@ import torch
 from triton.runtime import driver
 
 from halfwide import hardware
-from halfwide.cli.grouped import cases
-from halfwide.cli.grouped.cases import add_wgrad, dgrad, forward, wgrad
-from halfwide.cli.grouped.operands import ExpertCase, Operands, make
 from halfwide.gemm.configs import PRECISE_CHUNK, has_registers
 from halfwide.gemm.tiles import Config, tiles_for
 from halfwide.grouped.configs import InPieces
+from halfwide.testing.grouped import cases
+from halfwide.testing.grouped.cases import add_wgrad, dgrad, forward, wgrad
+from halfwide.testing.grouped.operands import ExpertCase, Operands, make
 from tests.amd.targets import TARGETS, simulate, tensor_accesses
 from tests.support.checks import moved
 from tests.support.experts import check_operands, in_large_storages

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 import torch
 
 from halfwide import hardware
-from halfwide.cli.gemm import cases
-from halfwide.cli.gemm.cases import Case
 from halfwide.gemm import configs
 from halfwide.gemm.tiles import Config, tiles_for
+from halfwide.testing.gemm import cases
+from halfwide.testing.gemm.cases import Case
 from tests.support.checks import check_case
 
 # A shared case with more multiplications than this takes 5 to 50 seconds, so it runs on one target, not on all.

@@ -9,8 +9,8 @@ import torch
 
 from halfwide import hardware
 from halfwide.dispatch.toolchain import refuse_triton
-from tests.simulator import simulated_gpu
 from tests.support.stand_in import Driver, Launch
+from tools.simulator import simulated_gpu
 
 TARGETS = "gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201"
 

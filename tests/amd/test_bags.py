@@ -9,9 +9,9 @@ pytest.importorskip("triton")
 import torch
 
 from halfwide import hardware
-from halfwide.cli.embedding.cases import OPTIMIZERS, BagCase
 from halfwide.embedding.layout import KERNEL_TYPES
 from halfwide.embedding.optimizers import MOMENTS, rule_of
+from halfwide.testing.embedding.cases import OPTIMIZERS, BagCase
 from tests.amd.bag_cases import HUGE, SMALL
 from tests.amd.targets import TARGETS, simulate
 from tests.support.bags import check_bag_case, planned_as_large

@@ -11,9 +11,9 @@ pytest.importorskip("triton")
 
 import triton.language as tl
 
-from halfwide.cli.gemm import cases
-from halfwide.cli.gemm.cases import Case
-from halfwide.cli.judging import relative_error
+from halfwide.testing.gemm import cases
+from halfwide.testing.gemm.cases import Case
+from halfwide.testing.judging import relative_error
 from tests.amd.gemm_cases import cases_for, ladder, planned
 from tests.amd.targets import TARGETS, simulate, tensor_accesses
 from tests.support.checks import check_case, moved, runs_on

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli.embedding.cases import BagCase
-from halfwide.cli.judging import bits
+from halfwide.testing.embedding.cases import BagCase
+from halfwide.testing.judging import bits
 from tests.embedding.conftest import interpreting_only, not_interpreted
 from tests.support.bags import check_bag_case
 

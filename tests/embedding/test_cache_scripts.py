@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli.embedding import cases
-from halfwide.cli.embedding.cases import BagCase
+from halfwide.testing.embedding import cases
+from halfwide.testing.embedding.cases import BagCase
 from tests.embedding.conftest import interpreting_only
 from tests.support.bags import planned_for_large_tables
 from tests.support.cache_machine import (

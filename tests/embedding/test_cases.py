@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli.embedding import cases
-from halfwide.cli.embedding.cases import OPTIMIZERS, BagCase
 from halfwide.embedding.configs import MAX_WINDOW
+from halfwide.testing.embedding import cases
+from halfwide.testing.embedding.cases import OPTIMIZERS, BagCase
 from tests.support.bags import check_bag_case, check_routes_agree, planned_as_large
 
 TYPES = torch.float32, torch.float16, torch.bfloat16

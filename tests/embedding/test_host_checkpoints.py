@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli.embedding import cases
-from halfwide.cli.embedding.cases import BagCase
+from halfwide.testing.embedding import cases
+from halfwide.testing.embedding.cases import BagCase
 from tests.support.bags import changed, state_bits, train_on_ones, train_steps
 from tests.support.cache_machine import contents, pickled, same_bits, saved_tables
 from tests.support.cache_model import lines_of

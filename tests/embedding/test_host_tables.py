@@ -12,11 +12,11 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli.embedding import cases
-from halfwide.cli.embedding.cases import BagCase
-from halfwide.cli.embedding.verdicts import train
 from halfwide.dispatch import plans
 from halfwide.embedding.host import memory
+from halfwide.testing.embedding import cases
+from halfwide.testing.embedding.cases import BagCase
+from halfwide.testing.embedding.verdicts import train
 from tests.embedding.conftest import interpreting_only
 from tests.support.bags import look_up, train_on_ones, train_steps
 from tests.support.cache_machine import contents, same_bits

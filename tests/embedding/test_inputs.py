@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli.embedding import cases
-from halfwide.cli.embedding.cases import BagCase
-from halfwide.cli.embedding.verdicts import judge_step
+from halfwide.testing.embedding import cases
+from halfwide.testing.embedding.cases import BagCase
+from halfwide.testing.embedding.verdicts import judge_step
 from tests.support.bags import changed, counting_bags, planned_as_large, state_bits
 from tests.support.huge_bags import check_huge_tables, huge_case
 

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import halfwide as hw
-from halfwide.cli.embedding import cases
-from halfwide.cli.embedding.cases import BagCase
+from halfwide.testing.embedding import cases
+from halfwide.testing.embedding.cases import BagCase
 from tests.support.bags import check_bag_case, column, counting_bags, look_up, rows, train_on_ones
 
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli.embedding import cases
-from halfwide.cli.embedding.cases import OPTIMIZERS, BagCase
 from halfwide.embedding import reference
 from halfwide.embedding.bounds import Faults
 from halfwide.embedding.host import reference as cache_reference
+from halfwide.testing.embedding import cases
+from halfwide.testing.embedding.cases import OPTIMIZERS, BagCase
 
 PAIR = (20, 36), (7, 36)
 

@@ -9,9 +9,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import halfwide as hw
-from halfwide.cli.embedding import cases
-from halfwide.cli.embedding.cases import BagCase
 from halfwide.dispatch.buffers import Part
+from halfwide.testing.embedding import cases
+from halfwide.testing.embedding.cases import BagCase
 from tests.support.bags import counting_bags, look_up, rows
 from tests.support.checks import runs_on
 

@@ -5,10 +5,10 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from halfwide.cli.embedding import cases as bag_cases
-from halfwide.cli.embedding.cases import OPTIMIZERS, BagCase
-from halfwide.cli.embedding.oracle import Batch
-from halfwide.cli.embedding.verdicts import judge_step
+from halfwide.testing.embedding import cases as bag_cases
+from halfwide.testing.embedding.cases import OPTIMIZERS, BagCase
+from halfwide.testing.embedding.oracle import Batch
+from halfwide.testing.embedding.verdicts import judge_step
 from tests.support.checks import runs_on
 
 TYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])

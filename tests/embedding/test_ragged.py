@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from halfwide.cli.embedding.cases import BagCase
+from halfwide.testing.embedding.cases import BagCase
 from tests.support.bags import check_bag_case, check_ragged_bags
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli.judging import bits
+from halfwide.testing.judging import bits
 
 ROWS, WIDTH = 32, 500
 HALF = [torch.float16, torch.bfloat16]

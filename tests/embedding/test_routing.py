@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli.embedding import cases
-from halfwide.cli.embedding.cases import BagCase
+from halfwide.testing.embedding import cases
+from halfwide.testing.embedding.cases import BagCase
 from tests.support.bags import check_bag_case, counting_bags, look_up, rows
 
 OPS = "embedding_forward", "embedding_sample_grad", "embedding_update"
@@ -63,7 +63,7 @@ def test_the_backward_pass_follows_its_forward_pass_s_options(kernel_backend):
 def test_halfwide_avoid_switches_the_kernels_off(device):
     program = (
         "import halfwide as hw\n"
-        "from halfwide.cli.embedding.cases import BagCase, verify\n"
+        "from halfwide.testing.embedding.cases import BagCase, verify\n"
         f"with hw.options(target={'gfx942' if device == 'cpu' else None!r}, strict=True):\n"
         f"    verdict = verify(BagCase(((20, 36),), weighted=True), {device!r})\n"
         "assert verdict.fault is None\n"

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 
 import halfwide as hw
-from halfwide.cli.embedding import cases
-from halfwide.cli.embedding.cases import OPTIMIZERS, BagCase
-from halfwide.cli.embedding.verdicts import judge_step, train
-from halfwide.cli.judging import bits
+from halfwide.testing.embedding import cases
+from halfwide.testing.embedding.cases import OPTIMIZERS, BagCase
+from halfwide.testing.embedding.verdicts import judge_step, train
+from halfwide.testing.judging import bits
 from tests.support.bags import changed, column, counting_bags, look_up, rows, state_bits, train_on_ones, train_steps
 
 PAIR = (20, 36), (7, 36)

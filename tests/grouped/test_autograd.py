@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli.judging import relative_error
+from halfwide.testing.judging import relative_error
 from tests.support.checks import rand, runs_on
 from tests.support.experts import plain_grouped_mm, sizes_for
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from halfwide.cli.grouped.cases import ALIGNED, FEW, OPS, add_wgrad, forward
-from halfwide.cli.grouped.operands import make, run
 from halfwide.dispatch import plans
+from halfwide.testing.grouped.cases import ALIGNED, FEW, OPS, add_wgrad, forward
+from halfwide.testing.grouped.operands import make, run
 from tests.support.experts import check_operands
 
 LISTS = pytest.mark.parametrize(

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from halfwide import hardware
-from halfwide.cli.grouped import cases
-from halfwide.cli.grouped.cases import ALIGNED, ODD, UNEVEN, add_wgrad, dgrad, forward, wgrad
 from halfwide.dispatch.routes import RouteError
+from halfwide.testing.grouped import cases
+from halfwide.testing.grouped.cases import ALIGNED, ODD, UNEVEN, add_wgrad, dgrad, forward, wgrad
 from tests.support.experts import check_expert_case
 
 

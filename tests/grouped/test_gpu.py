@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli.grouped.cases import ALIGNED, ODD, OPS, UNEVEN, add_wgrad, forward
-from halfwide.cli.grouped.operands import make, run
-from halfwide.cli.judging import bits, relative_error
 from halfwide.grouped.ops import COMPILES_LISTS
+from halfwide.testing.grouped.cases import ALIGNED, ODD, OPS, UNEVEN, add_wgrad, forward
+from halfwide.testing.grouped.operands import make, run
+from halfwide.testing.judging import bits, relative_error
 from tests.support.checks import moved, no_waiting, rand, runs_on
 from tests.support.experts import check_operands
 

@@ -5,7 +5,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import halfwide as hw
-from halfwide.cli.judging import relative_error
+from halfwide.testing.judging import relative_error
 from tests.support.checks import TorchCalls, rand
 from tests.support.experts import sizes_for
 from tests.support.grouped_linear import (

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from halfwide.cli.grouped import cases, oracle
-from halfwide.cli.grouped.cases import add_wgrad, forward, wgrad
-from halfwide.cli.grouped.operands import make, run
+from halfwide.testing.grouped import cases, oracle
+from halfwide.testing.grouped.cases import add_wgrad, forward, wgrad
+from halfwide.testing.grouped.operands import make, run
 
 PRODUCT = forward((5, 0, 8), 24, 40, 20, fp32=True, bias=torch.float32, infected=(1,))
 GRADIENT = add_wgrad((5, 0, 3000), 24, 40, 3010, storage="reversed")

@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from halfwide.cli.grouped.cases import ALIGNED, OPS, add_wgrad, forward
-from halfwide.cli.grouped.operands import ExpertCase
+from halfwide.testing.grouped.cases import ALIGNED, OPS, add_wgrad, forward
+from halfwide.testing.grouped.operands import ExpertCase
 from tests.embedding.test_properties import seeded
 from tests.support.experts import check_expert_case
 

@@ -5,9 +5,9 @@ import torch
 
 import halfwide as hw
 from halfwide import hardware
-from halfwide.cli.grouped.cases import ALIGNED, FEW, ODD, OPS, add_wgrad, dgrad, forward, verify, wgrad
-from halfwide.cli.grouped.operands import make, run
 from halfwide.dispatch.toolchain import refuse_triton
+from halfwide.testing.grouped.cases import ALIGNED, FEW, ODD, OPS, add_wgrad, dgrad, forward, verify, wgrad
+from halfwide.testing.grouped.operands import make, run
 from tests.support.checks import rand, runs_on
 from tests.support.experts import check_operands
 

@@ -9,14 +9,14 @@ import torch
 pytest.importorskip("triton")
 
 from halfwide import hardware
-from halfwide.cli.grouped.cases import ALIGNED, ODD, OPS, UNEVEN, add_wgrad, dgrad, forward, wgrad
-from halfwide.cli.grouped.operands import make, run
 from halfwide.dispatch.toolchain import refuse_triton
 from halfwide.gemm.tiles import tiles_for
+from halfwide.testing.grouped.cases import ALIGNED, ODD, OPS, UNEVEN, add_wgrad, dgrad, forward, wgrad
+from halfwide.testing.grouped.operands import make, run
 from tests.amd.targets import TARGETS
+from tests.gemm.test_targets import INSTRUCTIONS
 from tests.support.checks import runs_on
 from tests.support.stand_in import stand_in_gpu
-from tests.test_targets import INSTRUCTIONS
 
 pytestmark = pytest.mark.compiler
 

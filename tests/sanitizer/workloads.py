@@ -11,10 +11,10 @@ import triton.language as tl
 from triton.backends.nvidia.compiler import CUDABackend
 
 import halfwide as hw
-from halfwide.cli.embedding import cases as bags
-from halfwide.cli.gemm import cases as products
-from halfwide.cli.grouped import cases as experts
-from halfwide.cli.head import cases as heads
+from halfwide.testing.embedding import cases as bags
+from halfwide.testing.gemm import cases as products
+from halfwide.testing.grouped import cases as experts
+from halfwide.testing.head import cases as heads
 
 FP16 = torch.float16
 _BAGS = bags.BagCase(((300, 36), (7, 36)), "rowwise_adagrad", 40, dtype=FP16, repeats=(300,), faulty=True, steps=1)

@@ -9,12 +9,12 @@ import torch
 
 pytest.importorskip("triton")
 
-from tests.simulator import Fault, Unsupported
-from tests.simulator.assembly import Target, parse_operand
-from tests.simulator.instructions import decode_program
-from tests.simulator.memory import GlobalMemory, LocalMemory
-from tests.simulator.wave import JUNK, Wave
-from tests.simulator.workgroup import run_workgroup
+from tools.simulator import Fault, Unsupported
+from tools.simulator.assembly import Target, parse_operand
+from tools.simulator.instructions import decode_program
+from tools.simulator.memory import GlobalMemory, LocalMemory
+from tools.simulator.wave import JUNK, Wave
+from tools.simulator.workgroup import run_workgroup
 
 pytestmark = pytest.mark.simulator
 
@@ -480,7 +480,7 @@ def test_a_barrier_in_a_divergent_branch_is_a_fault():
 
 @pytest.mark.parametrize("body", ["s_nop 0", "s_barrier"])
 def test_an_endless_loop_is_a_fault(body, monkeypatch):
-    monkeypatch.setattr("tests.simulator.workgroup.MOST_STEPS", 100)
+    monkeypatch.setattr("tools.simulator.workgroup.MOST_STEPS", 100)
     with pytest.raises(Fault, match="after 100"):
         run(f".L0: / {body} / s_branch .L0")
 

@@ -14,7 +14,7 @@ import triton.language as tl
 import halfwide as hw
 from halfwide import hardware
 from tests.amd.targets import TARGETS, simulate
-from tests.simulator import Fault
+from tools.simulator import Fault
 
 pytestmark = pytest.mark.simulator
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli.head.operands import scratch_limit
-from halfwide.cli.judging import bits
 from halfwide.grouped.configs import LONG_EXPERT, InPieces
+from halfwide.testing.head.operands import scratch_limit
+from halfwide.testing.judging import bits
 from tests.embedding.conftest import TORCH, TRITON
 from tests.stress.short_memory import ShortMemory, visible_allocations
 from tests.support.bags import changed

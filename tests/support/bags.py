@@ -6,9 +6,9 @@ from unittest import mock
 import torch
 
 import halfwide as hw
-from halfwide.cli.embedding import cases
-from halfwide.cli.embedding.verdicts import judge_step, train
-from halfwide.cli.judging import bits
+from halfwide.testing.embedding import cases
+from halfwide.testing.embedding.verdicts import judge_step, train
+from halfwide.testing.judging import bits
 from tests.support.checks import runs_on
 
 PLAIN_SGD = hw.optim.SGD(lr=1)

@@ -15,8 +15,8 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.cli.embedding import cases
-from halfwide.cli.judging import bits
+from halfwide.testing.embedding import cases
+from halfwide.testing.judging import bits
 from tests.support.checks import runs_on
 
 BATCHES = 8

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import halfwide as hw
-from halfwide.cli.gemm import cases
+from halfwide.testing.gemm import cases
 
 
 @contextlib.contextmanager

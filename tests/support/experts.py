@@ -2,7 +2,7 @@
 
 import torch
 
-from halfwide.cli.grouped import cases, oracle
+from halfwide.testing.grouped import cases, oracle
 from tests.support.checks import moved, runs_on
 
 

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import halfwide as hw
-from halfwide.cli.judging import relative_error
 from halfwide.integrations.transformers import use_fused_loss
+from halfwide.testing.judging import relative_error
 
 VOCABULARY = 96
 # The logits' gradient is rounded to BF16 once, which moves every later rounding in the backbone's backward.

@@ -3,9 +3,9 @@
 import torch
 
 import halfwide as hw
-from halfwide.cli.embedding import cases
-from halfwide.cli.embedding.cases import OPTIMIZERS, BagCase
-from halfwide.cli.embedding.verdicts import judge_step
+from halfwide.testing.embedding import cases
+from halfwide.testing.embedding.cases import OPTIMIZERS, BagCase
+from halfwide.testing.embedding.verdicts import judge_step
 from tests.support.checks import runs_on
 
 

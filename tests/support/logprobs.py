@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 
 import halfwide as hw
-from halfwide.cli.head import cases
-from halfwide.cli.head.operands import IGNORE, forward, make, scratch_limit
-from halfwide.cli.judging import bits, relative_error
+from halfwide.testing.head import cases
+from halfwide.testing.head.operands import IGNORE, forward, make, scratch_limit
+from halfwide.testing.judging import bits, relative_error
 
 
 def own(calls):

@@ -1,6 +1,6 @@
 """A stand-in Triton driver: a launch on CPU tensors compiles just as it would on a GPU, and is recorded.
 
-Nothing runs, unless the driver is given an executor such as `tests.simulator`.
+Nothing runs, unless the driver is given an executor such as `tools.simulator`.
 """
 
 import contextlib

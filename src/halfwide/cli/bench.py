@@ -10,15 +10,16 @@ from typing import Annotated, Any
 import typer
 
 from halfwide import hardware
-from halfwide.cli import meters, output, plot
-from halfwide.cli.embedding import cache_measure
-from halfwide.cli.embedding import measure as bag_measure
-from halfwide.cli.gemm import measure, peers, workloads
-from halfwide.cli.grouped import measure as expert_measure
-from halfwide.cli.head import measure as logprob_measure
-from halfwide.cli.models import curves, prompt
-from halfwide.cli.models import measure as model_measure
-from halfwide.cli.shapes import measure as shape_measure
+from halfwide.bench import meters, plot
+from halfwide.bench.embedding import cache_measure
+from halfwide.bench.embedding import measure as bag_measure
+from halfwide.bench.gemm import measure, peers, workloads
+from halfwide.bench.grouped import measure as expert_measure
+from halfwide.bench.head import measure as logprob_measure
+from halfwide.bench.models import curves, prompt
+from halfwide.bench.models import measure as model_measure
+from halfwide.bench.shapes import measure as shape_measure
+from halfwide.cli import output
 
 REPORT_VERSION = 1
 _SECTIONS: dict[str, Any] = {

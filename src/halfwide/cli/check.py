@@ -14,14 +14,14 @@ import typer
 import halfwide as hw
 from halfwide import hardware
 from halfwide.cli import output
-from halfwide.cli.embedding import cases as bag_cases
-from halfwide.cli.gemm import cases as product_cases
-from halfwide.cli.grouped import cases as expert_cases
-from halfwide.cli.head import cases as logprob_cases
-from halfwide.cli.judging import Verdict
 from halfwide.dispatch.options import ROUTES_OF_OP
 from halfwide.embedding.routes import FORWARD
 from halfwide.gemm.routes import MM
+from halfwide.testing.embedding import cases as bag_cases
+from halfwide.testing.gemm import cases as product_cases
+from halfwide.testing.grouped import cases as expert_cases
+from halfwide.testing.head import cases as logprob_cases
+from halfwide.testing.judging import Verdict
 
 
 def _work(device: torch.device) -> Iterator[tuple[str, str, str, Callable[[], Verdict]]]:

@@ -10,9 +10,11 @@ from torch import Tensor
 
 import halfwide as hw
 from halfwide import hardware
-from halfwide.cli import judging, output, timing
-from halfwide.cli.gemm import peers
+from halfwide.bench import timing
+from halfwide.bench.gemm import peers
+from halfwide.cli import output
 from halfwide.gemm.problem import HALF_TYPES
+from halfwide.testing import judging
 
 DECODE_BATCH = 16
 SAVED_HEAD_VERSION = 1

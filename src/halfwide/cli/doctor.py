@@ -10,12 +10,6 @@ import torch
 import halfwide as hw
 from halfwide import hardware
 from halfwide.cli import output
-from halfwide.cli.embedding import cases as bag_cases
-from halfwide.cli.gemm import cases
-from halfwide.cli.grouped import cases as expert_cases
-from halfwide.cli.grouped import operands as expert_operands
-from halfwide.cli.head import cases as logprob_cases
-from halfwide.cli.head import operands as logprob_operands
 from halfwide.dispatch import tables
 from halfwide.dispatch.options import ROUTES_OF_OP
 from halfwide.dispatch.routes import Route
@@ -25,6 +19,12 @@ from halfwide.embedding.routes import FORWARD
 from halfwide.gemm.problem import HALF_TYPES
 from halfwide.gemm.routes import MM
 from halfwide.integrations.hosts import HOSTS
+from halfwide.testing.embedding import cases as bag_cases
+from halfwide.testing.gemm import cases
+from halfwide.testing.grouped import cases as expert_cases
+from halfwide.testing.grouped import operands as expert_operands
+from halfwide.testing.head import cases as logprob_cases
+from halfwide.testing.head import operands as logprob_operands
 
 _TYPICAL = {
     "head, 1 token": ((1, 32768, 64), False),

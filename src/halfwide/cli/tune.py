@@ -8,11 +8,12 @@ import torch
 import typer
 
 from halfwide import hardware, saved_trace
+from halfwide.bench.gemm import search, workloads
 from halfwide.cli import output
-from halfwide.cli.gemm import cases, search, workloads
 from halfwide.dispatch import tables
 from halfwide.gemm.problem import Problem
 from halfwide.gemm.routes import MM
+from halfwide.testing.gemm import cases
 
 
 def _workload_problems(names: list[str] | None, small: bool, device: torch.device) -> list[Problem]:

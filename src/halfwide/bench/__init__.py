@@ -1,0 +1,1 @@
+"""Workloads, peers, timers, whole models and plots: all that `halfwide bench` and `halfwide tune` measure."""

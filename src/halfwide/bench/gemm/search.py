@@ -1,0 +1,141 @@
+"""Finding the fastest right way to run one problem."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from halfwide.bench import timing
+from halfwide.dispatch.options import Options
+from halfwide.dispatch.plans import OutOfScratch
+from halfwide.dispatch.routes import choose
+from halfwide.gemm.problem import Matrix, Problem, Request
+from halfwide.gemm.routes import MM
+from halfwide.testing.gemm import cases
+from halfwide.testing.gemm.cases import Case, Operands
+from halfwide.testing.judging import relative_error
+
+MIN_GAIN = 1.03  # under this, two runs disagree about the winner
+_FINALISTS = 3
+
+
+class Candidate(NamedTuple):
+    route: str
+    config: Any
+
+    def __str__(self) -> str:
+        return f"{self.route}: {self.config}" if self.route == "triton" else self.route
+
+
+class Finding(NamedTuple):
+    default: Candidate
+    best: Candidate
+    microseconds: dict[Candidate, float]
+    rejected: dict[Candidate, str]
+
+
+def _random(matrix: Matrix, deviation: float, device: torch.device) -> Tensor:
+    """Scratch values in a matrix's exact layout."""
+    offset = 0 if matrix.aligned else 1
+    storage = cases.randomise(torch.empty(offset + matrix.span, dtype=matrix.dtype, device=device), deviation)
+    return storage.as_strided((matrix.rows, matrix.columns), (matrix.row_stride, matrix.column_stride), offset)
+
+
+def _memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**48
+
+
+def _check_fits(problem: Problem) -> None:
+    """Before allocating: Linux grants more than it has, and then kills the process that touches it."""
+    matrices = problem.a, problem.b, problem.out
+    operands = sum(max(matrix.span, matrix.rows * matrix.columns) * matrix.dtype.itemsize for matrix in matrices)
+    # The checked rows in float64: those of `a`, and four copies of the result's while they are compared.
+    reference = 8 * min(problem.m, cases.CHECKED_ROWS) * (problem.k + 4 * problem.n)
+    if operands + reference > _memory_bytes(problem.device):
+        raise torch.OutOfMemoryError(f"{problem} needs {operands + reference} bytes")
+
+
+class _Trial:
+    """One problem's scratch operands, and the float64 answer for a spread of its rows."""
+
+    def __init__(self, problem: Problem) -> None:
+        device, beta, softcap = problem.device, float(problem.accumulate), 30.0 if problem.capped else None
+        self.problem = problem
+        self.case = Case(
+            problem.m,
+            problem.n,
+            problem.k,
+            out_dtype=problem.out.dtype,
+            beta=beta,
+            softcap=softcap,
+            precise=problem.precise,
+        )
+        self.request = Request(problem.out.dtype, False, False, False, "", beta=beta, softcap=softcap)
+        bias = None if problem.bias_dtype is None else torch.randn(problem.n, dtype=problem.bias_dtype, device=device)
+        a, b = _random(problem.a, 1, device), _random(problem.b, problem.k**-0.5, device)
+        self.out = _random(problem.out, 1, device)
+        self.operands = Operands(a, b, bias, self.out)
+        self.rows = cases.spread_rows(problem.m, device)
+        self.exact = cases.exact(self.case, Operands(a[self.rows], b, bias, torch.ones_like(self.out[self.rows])))
+
+    def call(self, candidate: Candidate) -> Callable[[], Tensor]:
+        launch = MM.routes[candidate.route].build(self.problem, candidate.config)
+        return functools.partial(launch, *self.operands, self.request)
+
+    def result(self, call: Callable[[], Tensor]) -> Tensor:
+        """The checked rows of a fresh result. They are NaN if any other row was left unwritten."""
+        self.out.fill_(1.0 if self.problem.accumulate else torch.nan)
+        return call()[self.rows].masked_fill(self.out.amax().isnan(), torch.nan)
+
+
+def _candidates(problem: Problem, default: Candidate) -> list[Candidate]:
+    # Routes differ in their bits, so a batch-invariant problem keeps one route at every batch size.
+    routes = [MM.routes[default.route]] if MM.keeps_route(problem) else MM.routes.values()
+    willing = [route for route in routes if not (route.refuse(problem) or route.probe(problem))]
+    found = [
+        Candidate(route.name, config)
+        for route in willing
+        for config in route.alternatives(problem) or [route.configure(problem)]
+    ]
+    return list(dict.fromkeys([default, *found]))
+
+
+def search(problem: Problem) -> Finding:
+    """Check every candidate, time those that are right, and time the best few again beside the rule's choice."""
+    _check_fits(problem)
+    call, _ = choose(MM, problem, Options(), tuned=False)
+    default, trial = Candidate(call.route, call.config), _Trial(problem)
+    calls, rejected, default_bits = {}, {}, None
+    for candidate in _candidates(problem, default):
+        try:
+            launch = trial.call(candidate)
+            result = trial.result(launch)
+        except (OutOfScratch, torch.OutOfMemoryError):
+            continue
+        except torch.AcceleratorError:
+            raise  # the device is lost, and so is every later measurement
+        except Exception as error:  # most often a tile that this Triton can't fit or compile
+            rejected[candidate] = f"{type(error).__name__}: {' '.join(str(error).split())[-200:]}"
+            continue
+        default_bits = result if candidate == default else default_bits
+        if not (error_size := relative_error(result, trial.exact)) <= cases.tolerance(trial.case, candidate.route):
+            rejected[candidate] = f"wrong result: relative error {error_size:.1e}"
+        elif problem.batch_invariant and (default_bits is None or not torch.equal(result, default_bits)):
+            rejected[candidate] = "its bits differ from the default tile's, which would break batch_invariant"
+        else:
+            calls[candidate] = launch
+    if not calls:
+        return Finding(default, default, {}, rejected)
+
+    times = timing.device_microseconds(calls, problem.device, seconds=0)
+    finalists = [*sorted(times, key=times.__getitem__)[:_FINALISTS], *([default] if default in calls else [])]
+    times = timing.device_microseconds({candidate: calls[candidate] for candidate in finalists}, problem.device)
+    best = min(times, key=times.__getitem__)
+    if default in times and times[default] < MIN_GAIN * times[best]:
+        best = default
+    return Finding(default, best, times, rejected)

@@ -1,1 +1,0 @@
-"""Cases, the float64 oracle and the benchmark of log-probs."""

@@ -1,0 +1,1 @@
+"""Cases and the float64 reference for the fused head."""

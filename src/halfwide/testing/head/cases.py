@@ -1,0 +1,129 @@
+"""Calls of `logprobs`, `cross_entropy` and `token_statistics` to run, and their verdicts. Tests and `check` share them.
+
+Hopper's own kernels take only a weight with aligned dense rows, so every feature comes both at a width that is a
+multiple of 8, though not of a tile, and at an odd one. Each mix of features costs several compilations, so a case has
+many at once.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+
+import halfwide as hw
+from halfwide.testing.estimates import Estimate
+from halfwide.testing.head.operands import LogprobCase, Operands, make, run
+from halfwide.testing.head.oracle import expected
+from halfwide.testing.judging import Verdict, bits
+
+OP = "logprobs"
+
+_FP16, _BF16, _FP32 = torch.float16, torch.bfloat16, torch.float32
+
+logprobs = functools.partial(LogprobCase, "logprobs")
+cross_entropy = functools.partial(LogprobCase, "cross_entropy")
+statistics = functools.partial(LogprobCase, "token_statistics")
+
+ALIGNED, ODD = 72, 35
+ENTROPY = ("entropy",)
+EVERY = "entropy", "mean_logprob", "log_collision"
+BY_MASS = "entropy", "log_collision"  # unlike the mean, they can do without the logits whose probability is zero
+LITTLE = 2**17  # bytes of scratch
+
+
+def features(tokens: int, vocabulary: int, width: int, scratch: int = LITTLE) -> list[LogprobCase]:
+    """Every feature at one shape. Those that work in blocks get twice the tokens."""
+    one, several = (tokens, vocabulary, width), (2 * tokens + 1, vocabulary, width)
+    least = scratch // 4  # so that the forward pass has several blocks too
+    return [
+        logprobs(*one, offset=300.0),
+        logprobs(*one, outputs=ENTROPY, temperature="each", bias=_FP32, banned=True, ignored="runs", padding=7),
+        statistics(*one, _FP16, EVERY, scale=-1.5, softcap=5.0, temperature=0.7, bias=_FP16, ignored="scattered"),
+        cross_entropy(*one, label_smoothing=0.1, z_loss=0.01, recompute=False, confident=True, ignored="scattered"),
+        # Unless it is lifted, all of the logits' gradient is below FP16's least step.
+        logprobs(*one, _FP16, bias=_FP32, rank=8, main_grad=True, upstream=2.0**-28, ignored="runs", int32=True),
+        cross_entropy(
+            *several, outputs=ENTROPY, reduction="none", bias=_BF16, rank=5, fp32_lora=False, dropout=True,
+            ignored="scattered", padding=64, scratch=scratch,
+        ),
+        cross_entropy(*several, reduction="sum", scale=0.5, softcap=30.0, main_grad=True, scratch=scratch),
+        logprobs(*several, temperature="0-d", frozen=("weight",), confident=True, ignored="runs", scratch=least),
+        statistics(
+            *several, _FP16, BY_MASS, temperature="each", bias=_FP32, banned=True,
+            recompute=False, ignored="scattered", scratch=least,
+        ),
+    ]  # fmt: skip
+
+
+CASES = (
+    *features(150, 601, ALIGNED),
+    *features(140, 389, ODD),
+    # Few tokens, as in decoding, and the least vocabularies.
+    logprobs(1, 257, ALIGNED, outputs=ENTROPY, frozen=("hidden", "weight"), batch_invariant=True),
+    logprobs(37, 257, ALIGNED, recompute=False, confident=True, frozen=("hidden",), batch_invariant=True),
+    statistics(9, 1, 8, outputs=EVERY, padding=3),
+    statistics(20, 257, ALIGNED, outputs=BY_MASS, softcap=16.0, rank=16, frozen=("weight",), recompute=False),
+    cross_entropy(20, 257, ALIGNED, _FP16, label_smoothing=0.5, softcap=200.0, scale=20.0, recompute=False),
+    logprobs(20, 300, ALIGNED, outputs=ENTROPY, softcap=20.0, bias=_FP32, banned=True, recompute=False),
+    # Nothing to do.
+    cross_entropy(0, 257, ALIGNED, outputs=ENTROPY, bias=_FP32, rank=4),
+    cross_entropy(150, 601, ALIGNED, label_smoothing=0.1, z_loss=0.01, recompute=False, ignored="all"),
+    logprobs(150, 601, ALIGNED, _FP16, bias=_FP32, rank=8, main_grad=True, ignored="all", int32=True),
+    # Layouts. Padded rows are aligned whatever their width, and have NaN within the last vector.
+    logprobs(33, 130, ALIGNED, hidden="columns", weight="columns", offset=300.0, outputs=ENTROPY),
+    logprobs(33, 130, ALIGNED, hidden="shifted", weight="shifted"),
+    logprobs(70, 130, ODD, hidden="padded", weight="padded"),
+    logprobs(70, 256, 128, hidden="strided"),
+    # Unless it is lowered, the logits' gradient overflows FP16.
+    logprobs(13, 67, 1, _FP16, weight="strided", frozen=("hidden",), main_grad=True, upstream=2.0**17),
+)
+
+# Sizes that fill a GPU, so that each program of a persistent kernel takes several tiles, and sums grow long.
+GPU_CASES = (
+    *features(1100, 9001, 520, scratch=2**23),
+    logprobs(300, 50257, 768, outputs=ENTROPY, ignored="scattered"),
+    logprobs(8, 151936, 256, outputs=ENTROPY, frozen=("hidden", "weight"), batch_invariant=True),
+    cross_entropy(9000, 2056, 264, _FP16, upstream=2.0**-4, main_grad=True),
+    logprobs(520, 4104, 4096),
+    logprobs(8, 50257, 576, recompute=False),  # three tiles, each in many parts
+    logprobs(1100, 9001, 515, offset=300.0),
+)
+
+
+def _compared(name: str, result: Tensor, wanted: Estimate, dtype: torch.dtype) -> tuple[float, str | None]:
+    if (result.shape, result.dtype) != (wanted.value.shape, dtype):
+        return torch.inf, f"{name} is {tuple(result.shape)} {result.dtype}"
+    shares = wanted.share_used(result)
+    if (worst := float(shares.max()) if shares.numel() else 0.0) <= 1:
+        return worst, None
+    place = tuple(int(index) for index in torch.unravel_index(shares.argmax(), shares.shape))
+    got, right, bound = (float(tensor[place]) for tensor in (result, wanted.value, wanted.error))
+    found = f"{name} {list(place)} is {got:.9g}, where float64 gives {right:.9g} +- {bound:.1e}"
+    return worst, f"{found}; {int((shares > 1).sum())} of {shares.numel()} elements are wrong"
+
+
+def compare(results: dict[str, Tensor], wanted: dict[str, Estimate], operands: Operands) -> tuple[float, str | None]:
+    """The worst error as a share of its bound, and the first fault."""
+    if set(results) != set(wanted):
+        return torch.nan, f"it gave {sorted(results)}, where {sorted(wanted)} are due"
+    types = {f"grad_{name}": tensor.dtype for name, tensor in operands.inputs.items()} | {"is_top": torch.bool}
+    findings = [_compared(name, results[name], wanted[name], types.get(name, _FP32)) for name in wanted]
+    return max(error for error, _ in findings), next((fault for _, fault in findings if fault), None)
+
+
+def judge(case: LogprobCase, operands: Operands) -> Verdict:
+    """Run a case on whichever route the options give, and say what is wrong with the results, if anything."""
+    wanted, before = expected(case, operands), [bits(buffer).clone() for buffer in operands.buffers]
+    old = None if operands.main_grad is None else operands.main_grad.clone()
+    with hw.trace() as calls:
+        results = run(case, operands)
+    error, fault = compare(results, wanted, operands)
+    if old is not None:
+        results["main_grad"].copy_(old)
+    if not all(map(torch.equal, before, map(bits, operands.buffers))):
+        return Verdict(calls, torch.nan, "it wrote to an input, or beside main_grad")
+    return Verdict(calls, error, fault)
+
+
+def verify(case: LogprobCase, device: torch.device | str, seed: int = 0) -> Verdict:
+    return judge(case, make(case, device, seed))

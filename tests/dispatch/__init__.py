@@ -1,0 +1,1 @@
+"""Tests of routing, launching and the rules for backward passes."""

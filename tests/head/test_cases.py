@@ -1,0 +1,43 @@
+"""The shared cases on every route, against float64."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import halfwide as hw
+from halfwide import hardware
+from halfwide.testing.head import cases
+from halfwide.testing.head.cases import ALIGNED, LITTLE, cross_entropy
+from halfwide.testing.head.operands import make, run
+from tests.support.logprobs import check_logprob_case
+
+
+def check(case, device, route):
+    calls = check_logprob_case(case, device, route)
+    if (device, route) == ("cuda", "triton") and case.tokens > 128:
+        on_hopper = hardware.from_device(torch.device("cuda", 0)).family == "hopper"
+        aligned = case.features % 8 == 0 and case.weight == "rows"
+        assert {call.config.kernel for call in calls} == {"hopper" if on_hopper and aligned else "portable"}
+
+
+@pytest.mark.parametrize("case", cases.CASES, ids=str)
+def test_case(case, head_backend):
+    check(case, head_backend.device, head_backend.route)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("route", ["triton", "torch"])
+@pytest.mark.parametrize("case", cases.GPU_CASES, ids=str)
+def test_large_case(case, route):
+    with hw.options(route=route):
+        check(case, "cuda", route)
+
+
+def test_gradients_are_rounded_once_however_many_blocks_there_are(head_device):
+    """A second rounding is within the oracle's bounds, but changes about a third of the elements."""
+    case = cross_entropy(301, 601, ALIGNED, reduction="none", batch_invariant=True)
+    operands = make(case, head_device)
+    whole, pieces = run(case, operands), run(replace(case, scratch=LITTLE), operands)
+    for name in ("grad_hidden", "grad_weight"):
+        assert (whole[name] != pieces[name]).float().mean() < 0.02

@@ -1,0 +1,73 @@
+"""The head's kernels compile for every target, once, and run by default."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import halfwide as hw
+from halfwide import hardware
+from halfwide.dispatch.toolchain import refuse_triton
+from halfwide.testing.head.cases import ENTROPY, EVERY, ODD, logprobs, statistics
+from halfwide.testing.head.operands import make, run
+from tests.amd.targets import TARGETS
+from tests.gemm.test_targets import INSTRUCTIONS
+from tests.grouped.test_targets import NVIDIA, WIDE_LOAD
+from tests.support.logprobs import fused_on
+from tests.support.stand_in import stand_in_gpu
+
+pytestmark = pytest.mark.compiler
+
+PLAIN = logprobs(600, 1030, 512, outputs=ENTROPY)
+PRODUCTS = "logit_tiles", "gradient_product"
+LOADED = statistics(600, 1030, 512, torch.float16, EVERY, scale=2.0, softcap=5.0, bias=torch.float32, rank=8)
+
+
+def launches(target, *cases):
+    """On the route that the target takes by default. Triton raises if a kernel needs too much shared memory."""
+    if reason := refuse_triton(hardware.from_target(target), torch.device("meta")):
+        pytest.skip(reason)
+    with stand_in_gpu(target, forced=False) as gpu, hw.options(route={"mm": "triton"}), fused_on("triton"):
+        for case in cases:
+            run(case, make(case, "cpu"))
+    return [launch for launch in gpu.launches if ".head." in launch.kernel.__module__]
+
+
+def spilling(found):
+    return {launch.name for launch in found if re.search(r"\.vgpr_spill_count:\s+[1-9]", launch.assembly)}
+
+
+@pytest.mark.parametrize("target", [*TARGETS, *NVIDIA])
+def test_products_use_matrix_instructions_and_wide_loads_and_nothing_spills(target):
+    found = launches(target, PLAIN)
+    products = [launch for launch in found if launch.name in PRODUCTS]
+    assert len(products) == 4  # the logits twice, and two gradients
+    for launch in products:
+        assert re.search(INSTRUCTIONS[target], launch.assembly), launch.name
+        assert re.search(WIDE_LOAD, launch.assembly), launch.name
+    assert not spilling(found)
+
+
+@pytest.mark.parametrize("target", [*TARGETS, "sm_90"])
+def test_every_feature_at_once_fits_and_spills_nothing(target):
+    assert not spilling(launches(target, replace(LOADED, frozen=("hidden", "weight", "a", "b"))))
+
+
+@pytest.mark.parametrize("target", NVIDIA)
+def test_few_tokens_an_odd_width_and_kept_exponentials(target):
+    """The simulator's tests do this for AMD."""
+    found = launches(target, logprobs(3, 130, ODD, recompute=False, frozen=("hidden",), main_grad=True))
+    assert re.search(INSTRUCTIONS[target], next(launch for launch in found if launch.name in PRODUCTS).assembly)
+
+
+@pytest.mark.parametrize("target", ["gfx942", "sm_90"])
+def test_other_tokens_and_numbers_compile_nothing_new(target):
+    """Triton specialises on an integer that is 1 or a multiple of 16, unless it is told not to."""
+    case = logprobs(1, 130, 64, scale=2.0, recompute=False)
+    for batches in ((2, 1, 16, 17, 64), (100, 65, 128, 129, 1000, 4096, 4097)):
+        first, *others = (replace(case, tokens=n, scale=1 + n / 8, temperature=1 / n) for n in batches)
+        compiled = {launch.binary for launch in launches(target, first)}
+        assert {launch.binary for launch in launches(target, *others)} == compiled

@@ -1,0 +1,112 @@
+"""Megatron's DDP and MoE layer on two ranks, against plain float64."""
+
+import contextlib
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import halfwide as hw
+from halfwide.testing.judging import relative_error
+from tests.integrations.megatron.moe import HIDDEN, load, local_parts, make_config, make_layer, plain_moe, whole_weights
+from tests.integrations.megatron.ranks import run_all
+
+pytestmark = pytest.mark.megatron
+
+# For each microbatch. With one token on each rank, some experts are likely to be idle.
+LENGTHS = 9, 1, 14
+
+
+def wrap(layer, config, overlap, distributed_optimizer):
+    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+
+    settings = DistributedDataParallelConfig(
+        grad_reduce_in_fp32=True,
+        overlap_grad_reduce=overlap,
+        use_distributed_optimizer=distributed_optimizer,
+        delay_wgrad_compute=layer.experts.linear_fc1.delay_wgrad_compute,
+    )
+    return DistributedDataParallel(config, settings, layer)
+
+
+def step(model, whole, dtype):
+    """Run the microbatches through both. Returns halfwide's calls."""
+    rank, layer, bound = dist.get_rank(), model.module, max(3 * torch.finfo(dtype).eps, 1e-5)
+    model.zero_grad_buffer()
+    for value in whole.values():
+        value.grad = None
+    with hw.trace() as calls:
+        for length in LENGTHS:
+            hidden, upstream = torch.randn(2, 2, length, 1, HIDDEN).to(dtype)  # for both ranks, on each
+            exact = hidden.double().requires_grad_()
+            want = torch.stack([plain_moe(whole, tokens) for tokens in exact])
+            want.backward(upstream.double())
+            mine = hidden[rank].requires_grad_()
+            with contextlib.nullcontext() if length == LENGTHS[-1] else model.no_sync():
+                out, _ = model(mine)
+                out.backward(upstream[rank])
+                if layer.config.delay_wgrad_compute:
+                    before = len(calls)
+                    layer.backward_dw()
+                    assert [call.op for call in calls[before:]] == ["grouped_wgrad"] * 2
+            assert relative_error(out, want[rank]) < bound
+            assert relative_error(mine.grad, exact.grad[rank]) < bound
+    model.finish_grad_sync()
+    parts = list(local_parts(layer, {name: value.grad / 2 for name, value in whole.items()}))
+    assert len(parts) == len(list(layer.parameters()))
+    for parameter, want in parts:
+        assert parameter.grad is None
+        scattered = model.ddp_config.use_distributed_optimizer and parameter is layer.router.weight
+        assert scattered or relative_error(parameter.main_grad, want) < bound
+    return calls
+
+
+def train(folder, overlap=True, distributed_optimizer=False, **settings):
+    config = make_config(**settings)
+    layer, whole, dtype = make_layer(config), whole_weights(config), config.params_dtype
+    load(layer, whole)
+    model = wrap(layer, config, overlap, distributed_optimizer)
+    for _ in range(2):
+        calls = step(model, whole, dtype)
+        if dtype == torch.float32:
+            assert not calls
+            continue
+        # For each of two layers: forward, the input's gradient and the weights'. The first also has one for its bias.
+        passes = 3 if config.recompute_granularity else 2
+        assert sum(call.op == "grouped_mm" for call in calls) == 2 * passes * len(LENGTHS)
+        wgrads = [call.problem for call in calls if call.op == "grouped_wgrad"]
+        assert len(wgrads) == (2 + config.add_bias_linear) * len(LENGTHS)
+        fused = sum(problem.accumulate and problem.experts.matrix.dtype == torch.float32 for problem in wgrads)
+        assert fused == 2 * len(LENGTHS) * config.gradient_accumulation_fusion
+
+
+SETTINGS = {
+    "data parallel": {},
+    "data parallel, fp16, bias": {"dtype": torch.float16, "add_bias_linear": True},
+    "data parallel, unfused": {"gradient_accumulation_fusion": False},
+    "data parallel, no overlap": {"overlap": False},
+    "data parallel, delayed, bias": {"delay_wgrad_compute": True, "add_bias_linear": True},
+    "data parallel, stacked": {"moe_single_grouped_weight": True},
+    "expert parallel": {"ep": 2},
+    "expert parallel, fp32": {"ep": 2, "dtype": torch.float32, "add_bias_linear": True},
+    "expert parallel, all to all": {"ep": 2, "moe_token_dispatcher_type": "alltoall"},
+    "expert parallel, distributed optimizer": {"ep": 2, "distributed_optimizer": True},
+    "expert parallel, delayed": {"ep": 2, "delay_wgrad_compute": True},
+    "expert parallel, delayed, unfused": {"ep": 2, "delay_wgrad_compute": True, "gradient_accumulation_fusion": False},
+    "expert parallel, overlapped": {"ep": 2, "overlap_dispatch_backward_with_experts_wgrad": True},
+    "expert parallel, recomputed": {"ep": 2, "recompute_granularity": "selective", "recompute_modules": ["moe"]},
+    "expert tensor parallel": {"etp": 2},
+}
+
+
+@pytest.fixture(scope="module")
+def check(tmp_path_factory):
+    pytest.importorskip("megatron", reason="run `make test-megatron`")
+    scenarios = {name: functools.partial(train, **settings) for name, settings in SETTINGS.items()}
+    return run_all(scenarios, tmp_path_factory.mktemp("training"))
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_two_steps_of_three_microbatches(name, check):
+    check(name)

@@ -1,0 +1,274 @@
+"""How an integration fails when its host is missing or has changed, and the table of versions that were tried.
+
+The hosts here are mocks, or the real transformers and PEFT with a part changed. Each other host's own suite does that.
+"""
+
+import enum
+import importlib
+import re
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+
+from halfwide import torch_check
+from halfwide.integrations import HostChangedError, fbgemm, hosts, megatron, torchrec, trl, vllm
+from halfwide.integrations import transformers as ours
+from halfwide.integrations.hosts import ACCELERATE, FBGEMM, MEGATRON, PEFT, TORCHREC, TRANSFORMERS, TRL, VLLM, Host
+from tests.support.commands import run, run_json
+from tests.support.hosts import change_message, raises_changed
+from tests.support.models import tiny_model
+
+ROOT = Path(__file__).parents[2]
+MOCK = Host("Mock", "mock_host", ("1.10.0",), ("1.9.2",))
+LAYERS = """
+from os import sep as imported_only
+def project(hidden, weight): ...
+class Head:
+    def forward(self, hidden):
+        return [self.project(row, getattr(self, "by_string")) for row in hidden]
+"""
+
+
+@pytest.fixture
+def mock_host(tmp_path, monkeypatch):
+    """Puts a package of version 99.0, with these modules and no others, in a host's place."""
+    taken = []
+
+    def loaded():
+        return [name for name in sys.modules if name.split(".")[0] in taken]
+
+    def install(host, **modules):
+        taken.append(host.package.split(".")[0])
+        for name in [*loaded(), *(name for name in sys.modules if name.startswith(f"{torchrec.__name__}."))]:
+            monkeypatch.delitem(sys.modules, name)
+        folder = tmp_path.joinpath(*host.package.split("."))
+        folder.mkdir(parents=True)
+        for name, text in ({"__init__": "__version__ = '99.0'"} | modules).items():
+            (folder / f"{name}.py").write_text(text, encoding="utf-8")
+        monkeypatch.syspath_prepend(tmp_path)
+
+    yield install
+    for name in loaded():
+        del sys.modules[name]
+
+
+def test_the_message_names_the_change_the_versions_tried_and_the_one_found(mock_host):
+    mock_host(MOCK, layers=LAYERS)
+    with pytest.raises(HostChangedError) as raised:
+        MOCK.find("layers", "Tail")
+    versions = "(halfwide was tried with Mock 1.9.2, 1.10.0; found 99.0)"
+    assert str(raised.value) == f"Mock has changed: there is no mock_host.layers.Tail {versions}"
+
+
+def test_each_check_passes_what_is_there_and_names_what_is_not(mock_host):
+    mock_host(MOCK, layers=LAYERS)
+    layers, project, head = MOCK.module("layers"), MOCK.find("layers", "project"), MOCK.find("layers", "Head")
+    checks = [
+        (MOCK.module, "layers", "gone.layers", "there is no mock_host.gone.layers"),
+        (lambda name: MOCK.read(head(), name), "forward", "bias", "Head has no bias"),
+        (lambda name: MOCK.read(head, name), "forward", "bias", "Head has no bias"),
+        (lambda name: MOCK.check_takes(project, name), "weight", "bias", "project takes no bias"),
+        (
+            lambda names: MOCK.check_signature(project, ("older",), names),
+            ("hidden", "weight"),
+            ("hidden",),
+            r"project takes \(hidden, weight\), not \(hidden\)",
+        ),
+        (lambda name: MOCK.check_uses(head.forward, name), "project", "bias", "Head.forward does not use bias"),
+        (lambda name: MOCK.check_uses(layers, name), "by_string", "imported_only", "layers does not use imported_only"),
+    ]
+    for check, there, absent, what in checks:
+        check(there)
+        with raises_changed(MOCK, what):
+            check(absent)
+
+
+def test_a_missing_dependency_of_the_host_is_no_change(mock_host):
+    mock_host(MOCK, layers="import mock_hosts_dependency")
+    with pytest.raises(ModuleNotFoundError, match="mock_hosts_dependency"):
+        MOCK.module("layers")
+
+
+ENTRIES = [
+    pytest.param(TRANSFORMERS, ours.register_experts, id="experts"),
+    pytest.param(TRANSFORMERS, lambda: ours.use_fused_loss(torch.nn.Linear(2, 2)), id="loss"),
+    pytest.param(TRANSFORMERS, lambda: ours.use_fp32_head(torch.nn.Linear(2, 2)), id="head"),
+    pytest.param(TRL, trl.use_fp32_logprobs, id="trl"),
+    pytest.param(MEGATRON, megatron.experts_spec, id="megatron"),
+    pytest.param(TORCHREC, lambda: torchrec.EmbeddingBagCollectionSharder, id="torchrec"),
+]
+
+
+@pytest.mark.parametrize(("host", "enter"), ENTRIES)
+def test_a_host_whose_modules_have_moved(host, enter, mock_host):
+    mock_host(host)
+    with pytest.raises(HostChangedError, match=r"found 99\.0") as raised:
+        enter()
+    raised.match(change_message(host, f"there is no {host.package}"))
+
+
+@pytest.mark.parametrize("error", ["ModuleNotFoundError", "OSError"])
+@pytest.mark.parametrize(("host", "enter"), ENTRIES)
+def test_a_host_that_cannot_be_imported(host, enter, error, mock_host):
+    mock_host(host, __init__=f"raise {error}('the cause')")
+    with pytest.raises(
+        ImportError, match=f"{host.name} is needed, and can't be imported: the cause .*{host.tried[-1]}"
+    ):
+        enter()
+
+
+@pytest.mark.parametrize(
+    ("modules", "what"), [({}, "there is no vllm.platforms"), ({"platforms": "1 / 0"}, "raised ZeroDivisionError")]
+)
+def test_a_changed_vllm_is_a_warning_since_it_loads_the_plugin_for_everyone(modules, what, mock_host, monkeypatch):
+    mock_host(VLLM, **modules)
+    warnings = []
+    monkeypatch.setattr(vllm.host, "_said", set())
+    monkeypatch.setattr(vllm.host.log, "warning", lambda text, *values: warnings.append(text % values))
+    vllm.register()
+    (warning,) = warnings
+    assert re.search(change_message(VLLM, what), warning)
+    assert "found 99.0" in warning
+
+
+def test_what_a_newer_fbgemm_hands_over_is_refused_with_its_version(mock_host):
+    mock_host(FBGEMM)
+    importlib.import_module(FBGEMM.package)
+    specs = [(5, 4, fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)]
+    versions = re.escape(f"tried with FBGEMM {', '.join(FBGEMM.tried)}; found 99.0")
+    with pytest.raises(NotImplementedError, match=f"PoolingMode.MAX .*{versions}"):
+        fbgemm.SplitTableBatchedEmbeddingBagsCodegen(specs, pooling_mode=enum.IntEnum("PoolingMode", ["MAX"]).MAX)
+    tables = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(specs)
+    with pytest.raises(RuntimeError, match=rf"unexpected \['momentum3'\].*{versions}"):
+        tables.load_state_dict(tables.state_dict() | {"momentum3_host": torch.zeros(20)})
+
+
+# transformers, PEFT and accelerate
+
+
+def test_a_model_without_a_method_that_all_of_them_had(monkeypatch):
+    model = tiny_model()
+    for name, use in {
+        "get_output_embeddings": ours.use_fp32_head,
+        "set_experts_implementation": ours.use_experts,
+    }.items():
+        for kind in type(model).__mro__:
+            if name in vars(kind):
+                monkeypatch.delattr(kind, name)
+        with raises_changed(TRANSFORMERS, f"LlamaForCausalLM has no {name}"):
+            use(model)
+
+
+def test_a_loss_that_now_reads_its_logits():
+    model, tokens = ours.use_fused_loss(tiny_model()), torch.ones(1, 4, dtype=torch.long)
+    model.loss_function = lambda logits, **_: logits.logsumexp(-1)
+    with pytest.raises(TypeError, match=rf"uses logits\.logsumexp.*{re.escape(TRANSFORMERS.versions())}"):
+        model(tokens, labels=tokens)
+
+
+@pytest.fixture
+def moe(monkeypatch):
+    """transformers' module of experts, whose registry is put back afterwards."""
+    from transformers.integrations import moe
+
+    monkeypatch.setattr(moe.ExpertsInterface, "_global_mapping", dict(moe.ExpertsInterface._global_mapping))
+    return moe
+
+
+@pytest.mark.parametrize(
+    ("name", "changed", "what"),
+    [
+        ("grouped_mm_experts_forward", lambda self, hidden_states, routing: None, r"takes \(self, hidden_states, rout"),
+        ("use_experts_implementation", lambda experts_class, has_bias: None, "takes no is_transposed"),
+    ],
+)
+def test_experts_with_another_interface(name, changed, what, moe, monkeypatch):
+    monkeypatch.setattr(moe, name, changed)
+    with raises_changed(TRANSFORMERS, what):
+        ours.use_experts(tiny_model("mixtral"))
+
+
+def test_a_model_that_takes_only_the_built_in_experts(moe, monkeypatch):
+    monkeypatch.delitem(moe.ExpertsInterface._global_mapping, "halfwide", raising=False)
+    monkeypatch.setattr(moe.ExpertsInterface, "register", lambda name, forward: None)
+    with raises_changed(TRANSFORMERS, "MixtralForCausalLM refuses a registered implementation"):
+        ours.use_experts(tiny_model("mixtral"))
+
+
+def test_a_new_option_stops_only_the_experts_that_use_it(moe, monkeypatch):
+    model, tokens = ours.use_experts(tiny_model("mixtral")), torch.ones(1, 4, dtype=torch.long)
+    experts, expected = model.model.layers[0].mlp.experts, model(tokens).logits
+    monkeypatch.setattr(moe, "use_experts_implementation", lambda is_transposed, has_bias, has_shift=False: None)
+    ours.register_experts()
+    experts.has_shift = False
+    assert torch.equal(model(tokens).logits, expected)
+    experts.has_shift = True
+    with raises_changed(TRANSFORMERS, "MixtralExperts has the new option has_shift=True"):
+        model(tokens)
+
+
+@pytest.mark.parametrize("field", ["scaling", "lora_variant"])
+def test_an_adapter_with_a_renamed_field(field):
+    from peft import LoraConfig, get_peft_model
+
+    model = get_peft_model(tiny_model(), LoraConfig(target_modules=["lm_head"]))
+    delattr(model.get_output_embeddings(), field)
+    with raises_changed(PEFT, f"Linear has no {field}"):
+        ours.use_fused_loss(model)
+
+
+def test_a_hook_that_keeps_the_forward_under_another_name():
+    from accelerate.hooks import ModelHook, add_hook_to_module
+
+    model = tiny_model()
+    del add_hook_to_module(model.lm_head, ModelHook())._old_forward
+    with raises_changed(ACCELERATE, "has no _old_forward"):
+        ours.use_fused_loss(model)
+
+
+# The table
+
+
+def read(name):
+    return (ROOT / name).read_text(encoding="utf-8")
+
+
+def test_the_table_has_the_versions_that_ci_installs():
+    variables = re.findall(r"\b(?:NEWEST_)?([A-Z]+) ?[:?]?= ?(\d[\d.]*\d)\s", read("Makefile") + read(".ci/run"))
+    pins = re.findall(r'"(\w+)==([\d.]+)"', read("pyproject.toml") + read("scripts/make_venv.py"))
+    installed = {(name.upper(), version) for name, version in variables + pins if name not in ("mypy", "ruff")}
+    named = {name: host for name, host in vars(hosts).items() if isinstance(host, Host)}
+    assert set(named.values()) == set(hosts.HOSTS)
+    assert installed == {(name, version) for name, host in named.items() for version in host.in_ci}
+
+
+def test_the_manual_has_the_table():
+    section = read("docs/install.md").partition("## Versions tried")[2].partition("\n## ")[0]
+    rows = [line.strip("|").split("|") for line in section.splitlines() if line.startswith("|")][2:]
+    found = [(name.strip(), *(tuple(re.findall(r"\d+\.\d+\.\d+", cell)) for cell in cells)) for name, *cells in rows]
+    assert found == [(host.name, host.in_ci, host.once) for host in hosts.HOSTS]
+
+
+def test_no_floor_is_older_than_what_was_tried():
+    project = tomllib.loads(read("pyproject.toml"))["project"]
+    floors = dict(re.findall(r"(\w+)>=([\d.]+)", str([project["dependencies"], project["optional-dependencies"]])))
+    floors["torch"] = ".".join(map(str, torch_check.OLDEST))
+    for host in (hosts.TORCH, TRANSFORMERS):
+        assert floors[host.package].split(".") == host.tried[0].split(".")[:2]
+
+
+def test_doctor_shows_each_version_and_says_which_are_untried(mock_host):
+    mock_host(TRL)
+    importlib.import_module("trl")
+    report = run_json("doctor")
+    found = {row["name"]: row for row in report["hosts"]}
+    assert list(found) == [host.name for host in hosts.HOSTS]
+    assert found["torch"]["installed"] == torch.__version__
+    assert found["TRL"] == {"name": "TRL", "installed": "99.0", "tried": TRL.tried}
+    (advice,) = [line for line in report["advice"] if "not been tried" in line]
+    assert "TRL 99.0" in advice
+    assert ("torch" in advice) == (torch.__version__.partition("+")[0] not in hosts.TORCH.tried)
+    assert re.search(r"TRL +99\.0 +1\.16\.0", run("doctor").stdout)

@@ -1,0 +1,124 @@
+"""The FP32 head and the fused loss on two gloo ranks: tensor parallelism, DDP, and FSDP2's `output_dtype`."""
+
+import functools
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers import AutoModelForCausalLM
+
+from halfwide.integrations.transformers import check_fp32_head, use_fp32_head, use_fused_loss
+from halfwide.testing.judging import relative_error
+from tests.support.fp32_head import (
+    GRADIENT_TOLERANCE,
+    assert_close_as_vectors,
+    batch,
+    gradients,
+    pair,
+    small_model,
+    step,
+    widen_head,
+)
+from tests.support.ranks import run_on_two
+
+
+def loaded_in_parallel(folder, model, plan):
+    from transformers.distributed import DistributedConfig
+
+    os.environ.update(RANK=str(dist.get_rank()), LOCAL_RANK=str(dist.get_rank()), WORLD_SIZE="2")
+    model.save_pretrained(folder)
+    dist.barrier()
+    config = DistributedConfig(tp_size=2, tp_plan=plan)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, distributed_config=config)
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def assert_as_on_one_rank(model):
+    """The model's logits and its head's gradients, against float64 from the hidden states that reach the head."""
+    head, seen = model.lm_head, []
+    head.register_forward_pre_hook(lambda _, args: seen.append(args[0].detach()), prepend=True)
+    with torch.no_grad():  # transformers then swaps the DTensors for their shards
+        inferred = model(batch()["input_ids"]).logits
+    trained = step(model, batch()).logits.detach()
+    model.zero_grad()
+    operands = [seen[0].requires_grad_(), *head.parameters()]
+    exact = [whole(operand.detach()).double().requires_grad_() for operand in operands]
+    wanted = F.linear(*exact)
+    assert relative_error(inferred, wanted.detach()) < 1e-6
+    assert relative_error(trained, F.linear(seen[1].double(), *exact[1:]).detach()) < 1e-6
+    slopes = torch.randn(wanted.shape)
+    head(operands[0]).backward(slopes)
+    wanted.backward(slopes.double())
+    for operand, reference in zip(operands, exact, strict=True):
+        assert relative_error(whole(operand.grad), reference.grad) < GRADIENT_TOLERANCE
+    check_fp32_head(model)
+
+
+def head_by_transformers(style, folder):
+    model = loaded_in_parallel(folder, small_model("phi"), {"lm_head": style})
+    with pytest.raises(TypeError, match="tensor parallelism"):
+        use_fused_loss(model)
+    assert_as_on_one_rank(use_fp32_head(model))
+
+
+def tied_model_by_transformers(folder):
+    model = use_fp32_head(loaded_in_parallel(folder, small_model(tie_word_embeddings=True), None))
+    assert model.lm_head.weight.to_local().shape == (48, 32)
+    assert_as_on_one_rank(model)
+
+
+def under_ddp(folder):
+    fused, reference = pair()
+    assert step(torch.nn.parallel.DistributedDataParallel(fused), batch(seed=dist.get_rank())).logits is None
+    (sum(reference(**batch(seed=seed)).loss for seed in range(2)) / 2).backward()
+    assert_close_as_vectors(gradients(fused), gradients(reference), GRADIENT_TOLERANCE)
+
+
+class Around(torch.nn.Module):
+    """As PEFT's wrappers do, it calls the forward directly."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, **inputs):
+        return self.model.forward(**inputs)
+
+
+def output_dtype(folder):
+    mesh = init_device_mesh("cpu", (2,))
+    rounding = functools.partial(fully_shard, mesh=mesh, mp_policy=MixedPrecisionPolicy(output_dtype=torch.bfloat16))
+    wanted = widen_head(small_model())(**batch()).loss
+    for use in (use_fp32_head, use_fused_loss):
+        for root in (use(small_model()), Around(use(small_model()))):
+            with pytest.raises(TypeError, match="output_dtype=None"):
+                rounding(root)(**batch())
+        model = small_model()
+        rounding(model.model.layers[0])  # below the head it does no harm
+        torch.testing.assert_close(use(fully_shard(model, mesh=mesh))(**batch()).loss, wanted, rtol=1e-5, atol=0)
+
+
+SCENARIOS = {
+    "colwise": functools.partial(head_by_transformers, "colwise_gather_output"),
+    "rowwise": functools.partial(head_by_transformers, "rowwise_split_input"),
+    "tied": tied_model_by_transformers,
+    "ddp": under_ddp,
+    "output_dtype": output_dtype,
+}
+
+
+@pytest.fixture(scope="module")
+def passed(tmp_path_factory):
+    return run_on_two(dict, SCENARIOS, tmp_path_factory.mktemp("ranks"))
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_on_two_ranks(name, passed):
+    passed(name)

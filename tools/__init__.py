@@ -1,0 +1,1 @@
+"""Programs for developing halfwide. None is in the wheel."""
