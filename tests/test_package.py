@@ -11,16 +11,18 @@ SOURCE = ROOT / "src" / "halfwide"
 CORE = "hardware", "dispatch", "tiling", "gemm", "head", "grouped", "embedding"
 MAY_IMPORT = {
     "torch_check": set(),
+    "_compat": set(),
     "hardware": set(),
     "kernels": {"hardware"},
     "dispatch": {"hardware", "kernels"},
-    "gemm": {"hardware", "kernels", "dispatch"},
-    "head": {"hardware", "kernels", "dispatch", "gemm"},
-    "grouped": {"hardware", "kernels", "dispatch", "gemm"},
+    "tiling": {"hardware", "dispatch"},
+    "gemm": {"hardware", "kernels", "dispatch", "tiling"},
+    "head": {"hardware", "kernels", "dispatch", "tiling", "gemm"},
+    "grouped": {"hardware", "kernels", "dispatch", "tiling", "gemm"},
     "embedding": {"hardware", "kernels", "dispatch"},
     "nn": {"gemm", "head", "grouped", "embedding"},
     "optim": {"embedding"},
-    "integrations": {"", "gemm"},
+    "integrations": {"", "tiling", "gemm"},
     "saved_trace": {"hardware", "dispatch", "gemm"},
     "testing": {"", *CORE},
     "bench": {"", "integrations", "testing", "cli", *CORE},
@@ -45,7 +47,7 @@ def test_imports_point_one_way_and_work_on_windows():
         for name in imported_names(path):
             package, inner, *_ = [*name.split("."), ""]
             assert package not in UNIX_ONLY, path
-            assert package != "halfwide" or inner in MAY_IMPORT[layer] | {layer}, f"{path} imports {name}"
+            assert package != "halfwide" or inner in MAY_IMPORT[layer] | {layer, "_compat"}, f"{path} imports {name}"
 
 
 def python(program):

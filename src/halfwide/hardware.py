@@ -24,8 +24,27 @@ class Hardware:
         return self.vendor in ("nvidia", "amd")
 
     @property
-    def dies(self) -> int:
-        """Dies with an L2 of their own. A partitioned card shows only its share of them."""
+    def has_wgmma(self) -> bool:
+        """Warpgroup matrix instructions, fed by TMA. Blackwell dropped them."""
+        return self.family == "hopper"
+
+    @property
+    def uses_pdl(self) -> bool:
+        """Programmatic dependent launch, where it has been measured to pay."""
+        return self.family == "hopper"
+
+    @property
+    def has_bf16_blas(self) -> bool:
+        return self.family != "turing"
+
+    @property
+    def has_tf32(self) -> bool:
+        """Whether torch's switches may lower its SGEMM."""
+        return self.family not in ("rdna2", "turing")
+
+    @property
+    def xcds(self) -> int:
+        """XCDs: dies with an L2 of their own. A partitioned card shows only its share of them."""
         per_die = {"gfx942": 38, "gfx950": 32}.get(self.arch)
         return max(1, self.compute_units // per_die) if per_die else 1
 

@@ -12,12 +12,11 @@ import torch
 from triton.runtime import driver
 
 from halfwide import hardware
-from halfwide.gemm.configs import PRECISE_CHUNK, has_registers
-from halfwide.gemm.tiles import Config, tiles_for
 from halfwide.grouped.configs import InPieces
 from halfwide.testing.grouped import cases
 from halfwide.testing.grouped.cases import add_wgrad, dgrad, forward, wgrad
 from halfwide.testing.grouped.operands import ExpertCase, Operands, make
+from halfwide.tiling.configs import PRECISE_CHUNK, Config, has_registers, tiles_for
 from tests.amd.targets import TARGETS, simulate, tensor_accesses
 from tests.support.checks import moved
 from tests.support.experts import check_operands, in_large_storages
@@ -38,7 +37,7 @@ def tile_cases(target: str) -> Iterator[tuple[ExpertCase, Config]]:
     """For each tile, cases that get it, leave a block part empty, and take enough steps to fill its pipeline."""
     fewer = 0
     for most, tile in tiles_for(hardware.from_target(target)):
-        deep = (tile.stages + 1) * tile.block_k + 8
+        deep = (tile.num_stages + 1) * tile.block_k + 8
         # The tile goes by the average, so rows past the last group choose it at less cost than a group's would.
         sizes, tokens = (tile.block_m + 3, 5), 2 * max(2 * fewer, 16)
         yield forward(sizes, tile.block_n + 8, deep, tokens, bias=torch.bfloat16), tile

@@ -8,9 +8,10 @@ import torch
 
 from halfwide import hardware
 from halfwide.gemm import configs
-from halfwide.gemm.tiles import Config, tiles_for
+from halfwide.gemm.launch.route import TRITON
 from halfwide.testing.gemm import cases
 from halfwide.testing.gemm.cases import Case
+from halfwide.tiling.configs import Config, tiles_for
 from tests.support.checks import check_case
 
 # A shared case with more multiplications than this takes 5 to 50 seconds, so it runs on one target, not on all.
@@ -19,7 +20,7 @@ TAKE_LONG_CASES = "gfx1201", "gfx90a", "gfx942", "gfx1100", "gfx950"
 
 
 def planned(case: Case, target: str) -> Config:
-    return configs.configure(cases.problem(case, hardware.from_target(target), torch.device("cpu")))
+    return TRITON.configure(cases.problem(case, hardware.from_target(target), torch.device("cpu")))
 
 
 def ladder(target: str) -> list[tuple[int, Config]]:
@@ -32,7 +33,7 @@ def ladder(target: str) -> list[tuple[int, Config]]:
 def _tile_cases(target: str) -> Iterator[Case]:
     """Each tile whole, chunked and split. Multiples of 16 keep the wide, pipelined loads that real shapes get."""
     for rows, tile in ladder(target):
-        enough_to_pipeline = (tile.stages + 1) * tile.block_k + 16
+        enough_to_pipeline = (tile.num_stages + 1) * tile.block_k + 16
         yield Case(rows, tile.block_n + 16, enough_to_pipeline, bias=torch.bfloat16)
         yield Case(rows, 48, 2 * configs.PRECISE_CHUNK + 16, torch.float16, precise=True)
         yield Case(rows, 48, 2 * configs.SHORTEST_DEEP_CHUNK + 16, torch.float16)

@@ -11,10 +11,10 @@ import torch
 from triton.runtime import driver
 
 from halfwide import hardware
-from halfwide.gemm.problem import DECODE_ROWS
-from halfwide.gemm.tiles import tiles_for
 from halfwide.testing.head.cases import ALIGNED, ENTROPY, ODD, features, logprobs, statistics
 from halfwide.testing.head.operands import LogprobCase, make
+from halfwide.tiling.configs import tiles_for
+from halfwide.tiling.operands import DECODE_ROWS
 from tests.amd.targets import TARGETS, tensor_accesses
 from tests.support.checks import moved
 from tests.support.logprobs import check_invariance, check_logprob_case, check_operands, fused_on

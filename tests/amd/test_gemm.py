@@ -23,7 +23,7 @@ pytestmark = pytest.mark.simulator
 
 def form(config):
     """A tile, and whether it is chunked and split."""
-    return replace(config, chunk=min(config.chunk, 1))
+    return replace(config, k_chunk=min(config.k_chunk, 1))
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -72,7 +72,7 @@ def test_operands_with_rows_2_to_the_30_apart(target):
     assert launch.arguments[launch.kernel.arg_names.index("INDEX")] == tl.int64
 
 
-@pytest.mark.parametrize(("k", "last_kernel"), [(80, "matmul"), (2064, "sum_chunks")])
+@pytest.mark.parametrize(("k", "last_kernel"), [(80, "matmul"), (2064, "reduce_splits")])
 @pytest.mark.parametrize("target", TARGETS)
 def test_an_output_with_rows_2_to_the_30_apart(target, k, last_kernel):
     case = Case(3, 48, k, torch.float16, torch.float16, out="rows", beta=1.0)
@@ -106,7 +106,7 @@ def test_a_row_has_the_same_bits_whether_or_not_k_is_split(target, monkeypatch):
         # Only a batch of thousands leaves no room for the partial sums, so take the room away.
         monkeypatch.setattr("halfwide.gemm.configs.MAX_PARTIAL_BYTES", 0)
         whole = cases.run(case, operands._replace(a=operands.a[:5]))
-    assert [call.config.split for call in calls] == [True, False]
+    assert [call.config.split_k for call in calls] == [True, False]
     assert torch.equal(whole, split[:5])
 
 
@@ -116,6 +116,6 @@ def test_nothing_leaks_between_wave_sizes():
         with simulate(target) as gpu:
             for case in (Case(48, 96, 64, bias=torch.bfloat16), Case(11, 48, 2064, torch.float16)):
                 assert check_case(case, "cpu", "triton").config == planned(case, target)
-        assert [launch.name for launch in gpu.launches] == ["matmul", "matmul", "sum_chunks"]
+        assert [launch.name for launch in gpu.launches] == ["matmul", "matmul", "reduce_splits"]
         for launch in gpu.launches:
             assert re.search(rf"\.amdgcn_target .*{target}.*\.wavefront_size:\s+{lanes}\n", launch.assembly, re.DOTALL)

@@ -24,10 +24,10 @@ FAMILIES = {
 NVIDIA_ONLY = {
     f"halfwide.{op}.kernels.{name}"
     for op, name in [
-        ("gemm", "hopper"),
-        ("head", "hopper"),
+        ("gemm", "sm90"),
+        ("head", "sm90"),
         ("head", "parts"),
-        ("grouped", "hopper"),
+        ("grouped", "sm90"),
         ("embedding", "radix"),
     ]
 }

@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from halfwide.dispatch import backward
-from halfwide.gemm import main_grad
+from halfwide.tiling import main_grad
 
 reentrant = functools.partial(checkpoint, use_reentrant=True)
 

@@ -14,7 +14,7 @@ import halfwide as hw
 from halfwide import hardware
 from halfwide.dispatch import buffers, descriptors, plans
 from halfwide.dispatch.launcher import make_launcher
-from halfwide.gemm.kernels import hopper, portable
+from halfwide.gemm.kernels import portable, sm90
 from halfwide.kernels import probe
 from tests.support.checks import rand
 from tests.support.stand_in import stand_in_gpu
@@ -93,11 +93,11 @@ def test_a_launch_goes_to_its_tensors_device(monkeypatch):
 
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: current[-1], raising=False)
     monkeypatch.setattr(torch.cuda, "device", switch)
-    fixed = {"M": 2, "N": 2, "chunks": 2, "out_row_stride": 2, "out_column_stride": 1, "bias_stride": 1}
+    fixed = {"M": 2, "N": 2, "splits": 2, "out_row_stride": 2, "out_column_stride": 1, "bias_stride": 1}
     with stand_in_gpu("sm_80") as gpu:
         gpu.launches = type("Spy", (), {"append": lambda self, launch: launched_on.append(current[-1])})()
-        constants = {"BLOCK": 128, "EARLY": False}
-        launch = make_launcher(portable.sum_chunks, torch.device("cuda", 1), fixed | constants, {})
+        constants = {"BLOCK": 128, "USE_PDL": False}
+        launch = make_launcher(portable.reduce_splits, torch.device("cuda", 1), fixed | constants, {})
         for _ in range(2):
             launch(1, torch.ones(8), torch.ones(4), None, 1.0, None, 1.0, None)
     assert (launched_on, current) == ([1, 1], [0])
@@ -123,9 +123,9 @@ def test_a_part_compiles_as_a_tensor_and_is_then_launched_as_its_address():
     cpu = torch.device("cpu")
     new = buffers.in_one_tensor(buffers.make_allocator(cpu), 40, 2)
     parts = [new((8,), (1,), torch.float32), new((4,), (1,), torch.float16)]
-    fixed = {"M": 2, "N": 2, "chunks": 2, "out_row_stride": 2, "out_column_stride": 1, "bias_stride": 1}
+    fixed = {"M": 2, "N": 2, "splits": 2, "out_row_stride": 2, "out_column_stride": 1, "bias_stride": 1}
     with stand_in_gpu("sm_80") as gpu:
-        launch = make_launcher(portable.sum_chunks, cpu, fixed | {"BLOCK": 128, "EARLY": False}, {})
+        launch = make_launcher(portable.reduce_splits, cpu, fixed | {"BLOCK": 128, "USE_PDL": False}, {})
         for _ in range(2):
             launch(1, *parts, None, 1.0, None, 1.0, None)
     first, second = gpu.launches
@@ -146,8 +146,8 @@ def test_no_plan_leaks_between_targets():
 def test_descriptors_are_encoded_once_for_each_address(monkeypatch):
     """Only a real GPU launches this way, so the encoding is held to this Triton's own functions here."""
     x, weight, launched, encoded = rand(128, 64), rand(32, 64), [], []
-    stock_run = hopper.matmul.run
-    monkeypatch.setattr(hopper.matmul, "run", lambda *args, **kw: launched.append((args, stock_run(*args, **kw))))
+    stock_run = sm90.matmul.run
+    monkeypatch.setattr(sm90.matmul, "run", lambda *args, **kw: launched.append((args, stock_run(*args, **kw))))
     with stand_in_gpu("sm_90") as gpu:
         hw.linear(x, weight)
         ((arguments, binary),) = launched
@@ -169,7 +169,7 @@ def test_a_plan_keeps_no_tensor_alive():
         hw.linear(x, x)
         gpu.launches.clear()
     del x
-    assert calls[0].config.kernel == "hopper"
+    assert calls[0].config.backend == "sm90"
     assert alive() is None
 
 

@@ -16,7 +16,7 @@ def for_the_others(route):
 
 
 def current():
-    return decode(active.token)
+    return decode(active.key)
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def test_a_version_1_table_is_followed_however_it_was_saved(encoding, newline, t
     assert [plan(rows).route for rows in (256, 257, 384, 385)] == ["blas", "widen", "widen", "blas"]
     assert str(table) in plan(300).why
     config = plan(9, bias=True, out_dtype=BF16, precise=True).config
-    assert (config.block_n, config.block_k, config.chunk) == (32, 128, 256)
+    assert (config.block_n, config.block_k, config.k_chunk) == (32, 128, 256)
 
 
 def test_options_outrank_a_table(table):

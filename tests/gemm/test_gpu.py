@@ -9,12 +9,13 @@ import torch
 import halfwide as hw
 from halfwide import hardware
 from halfwide.dispatch import descriptors
-from halfwide.gemm import configs, tiles
-from halfwide.gemm.launch.route import build
+from halfwide.gemm import configs
+from halfwide.gemm.launch.route import TRITON
 from halfwide.gemm.problem import Request
 from halfwide.testing.gemm import cases
 from halfwide.testing.gemm.cases import Case
 from halfwide.testing.judging import relative_error
+from halfwide.tiling import configs as tiles
 from tests.support.checks import check_case, rand, runs_on
 
 pytestmark = pytest.mark.gpu
@@ -27,19 +28,19 @@ def cuda_rand(*shape, **kwargs):
     return rand(*shape, device="cuda", **kwargs)
 
 
-@pytest.mark.parametrize("tile", tiles.HOPPER_TILES, ids=str)
-def test_every_hopper_tile_gives_the_portable_kernels_bits(tile):
+@pytest.mark.parametrize("tile", configs.SM90_TILES, ids=str)
+def test_every_sm90_tile_gives_the_portable_kernels_bits(tile):
     if hardware.from_device(hardware.default_device()).family != "hopper":
         pytest.skip("needs a Hopper GPU")
-    # Ragged in every dimension, with several tiles for each program and several turns of the ring.
+    # Ragged in every dimension, with several tiles for each program and several turns of the pipeline.
     a, b, bias, _ = cases.make(Case(1100, 5208, 2200, bias=torch.bfloat16), "cuda")
     problem, request = hw.explain(hw.mm, a, b, bias=bias).problem, Request(torch.float32, False, False, False, "")
-    forms = [{}, {"chunk": 1024, "split": True}]
-    if tile.block_m * tile.block_n <= configs.MAX_CHUNKED_TILE:
-        forms.append({"chunk": 1024})
+    forms = [{}, {"k_chunk": 1024, "split_k": True}]
+    if tile.block_m * tile.block_n <= tiles.MAX_PROMOTED_TILE:
+        forms.append({"k_chunk": 1024})
     for form in forms:
-        portable = replace(tiles.SAFE_TILE, chunk=form.get("chunk", 0))
-        got, want = (build(problem, c)(a, b, bias, None, request) for c in (replace(tile, **form), portable))
+        portable = replace(tiles.SAFE_TILE, k_chunk=form.get("k_chunk", 0))
+        got, want = (TRITON.build(problem, c)(a, b, bias, None, request) for c in (replace(tile, **form), portable))
         assert torch.equal(got, want)
     assert relative_error(got, a.double() @ b.double() + bias) < cases.FP32_ACCURACY
 
@@ -64,7 +65,7 @@ def test_a_row_has_the_same_bits_from_1_to_4096_tokens(n, k, dtype, precise):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_precise_at_k_131072_without_a_split(dtype):
-    assert not check_case(Case(1024, 1024, 131072, dtype, precise=True), "cuda", "triton").config.split
+    assert not check_case(Case(1024, 1024, 131072, dtype, precise=True), "cuda", "triton").config.split_k
 
 
 def test_an_output_past_2_to_the_31_elements():

@@ -68,10 +68,10 @@ def test_rdna2_decode_does_not_widen_without_triton(version, reason, monkeypatch
     assert reason in call.refused["triton"]
 
 
-@pytest.mark.parametrize(("version", "kernel"), [("3.9.0", "hopper"), ("3.10.0", "portable")])
+@pytest.mark.parametrize(("version", "kernel"), [("3.9.0", "sm90"), ("3.10.0", "portable")])
 def test_a_triton_with_unknown_gluon_gets_the_portable_kernel(version, kernel, monkeypatch):
     monkeypatch.setattr(toolchain, "triton_version", lambda: version)
-    assert plan("sm_90", PROMPT, precise=True).config.kernel == kernel
+    assert plan("sm_90", PROMPT, precise=True).config.backend == kernel
 
 
 def test_old_and_unknown_gpus():
@@ -197,4 +197,4 @@ def test_batch_size_never_changes_how_k_is_summed():
         for n, k in [(151936, 4096), (320, 10240), (64, 131072), (2560, 6144)]:
             for precise in (False, True):
                 calls = [plan(target, (m, n, k), batch_invariant=True, precise=precise) for m in (1, 33, 500, 10**5)]
-                assert len({call.config.chunk for call in calls}) == 1
+                assert len({call.config.k_chunk for call in calls}) == 1

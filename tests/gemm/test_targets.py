@@ -13,11 +13,12 @@ from triton.runtime import driver
 import halfwide as hw
 from halfwide import hardware
 from halfwide.dispatch.toolchain import probe_triton, refuse_triton
-from halfwide.gemm import tiles
+from halfwide.gemm import configs
 from halfwide.gemm.launch import route
 from halfwide.gemm.problem import Request
 from halfwide.testing.gemm import cases
 from halfwide.testing.gemm.cases import Case
+from halfwide.tiling import configs as tiles
 from tests.support.checks import check_case, runs_on
 from tests.support.stand_in import Driver, stand_in_gpu
 
@@ -65,7 +66,7 @@ def test_every_tile_uses_one_matrix_instruction_and_wide_loads(target, precise):
 @pytest.mark.parametrize("target", INSTRUCTIONS)
 def test_split_ragged_and_transposed_forms(target):
     split = Case(3, 40, 5000, bias=torch.bfloat16, out_dtype=torch.bfloat16, out="padded", beta=1.0)
-    assert [launch.name for launch in compile_case(split, target)] == ["matmul", "sum_chunks"]
+    assert [launch.name for launch in compile_case(split, target)] == ["matmul", "reduce_splits"]
     for case in (Case(67, 65, 33, bias=torch.bfloat16, softcap=30.0), Case(136, 144, 104, a="columns", b="rows")):
         assert [launch.name for launch in compile_case(case, target)] == ["matmul"]
 
@@ -87,14 +88,14 @@ def test_multiples_of_8_load_no_single_elements(case, target):
     assert not re.search(r"(buffer|global)_load_(ushort|u16|d16)|ld\.global\.b16", assembly)
 
 
-@pytest.mark.parametrize("tile", tiles.HOPPER_TILES, ids=str)
-def test_hopper_tiles_fit_and_release_their_slots_safely(tile):
+@pytest.mark.parametrize("tile", configs.SM90_TILES, ids=str)
+def test_sm90_tiles_fit_and_release_their_stages_safely(tile):
     a, b, _, _ = cases.make(Case(256, 512, 2048), "cpu")
     request = Request(torch.float32, False, False, False, "")
     with stand_in_gpu("sm_90") as gpu:
         problem = hw.explain(hw.mm, a, b).problem
-        route.build(replace(problem, device=a.device), tile)(a, b, None, None, request)
-    # One thread hands a slot back for all the warps, so they must meet between their last read and its signal.
+        route.TRITON.build(replace(problem, device=a.device), tile)(a, b, None, None, request)
+    # One thread releases a stage for all the warps, so they must meet between their last read and its signal.
     waits = re.findall(r"wgmma\.wait_group(.*?)mbarrier\.arrive", gpu.launches[0].assembly, re.DOTALL)
     assert waits
     assert all(re.search(r"bar(rier)?\.sync", between) for between in waits)
@@ -107,7 +108,7 @@ def test_every_tile_that_tuning_tries_compiles_to_the_same_instruction(target):
     with stand_in_gpu(target) as gpu:
         problem = replace(hw.explain(hw.mm, a, b).problem, device=a.device)
         for tile in tiles.tiles_to_try(problem.hardware):
-            route.build(problem, tile)(a, b, None, None, Request(torch.float32, False, False, False, ""))
+            route.TRITON.build(problem, tile)(a, b, None, None, Request(torch.float32, False, False, False, ""))
     used = [set(re.findall(INSTRUCTIONS[target], launch.assembly)) for launch in gpu.launches]
     assert used[0]
     assert all(instructions == used[0] for instructions in used)

@@ -7,10 +7,12 @@ import torch
 
 import halfwide as hw
 from halfwide import hardware
-from halfwide.gemm import blas, configs, vendor
+from halfwide.gemm import blas, configs
+from halfwide.gemm.launch.route import TRITON
 from halfwide.testing.gemm import cases
 from halfwide.testing.gemm.cases import Case
 from halfwide.testing.judging import relative_error
+from halfwide.tiling import vendor
 from tests.support.checks import TorchCalls, check_case, rand, runs_on
 from tests.support.vendor import stand_in_vendor
 
@@ -120,7 +122,7 @@ def test_the_ck_backend_gets_no_product(monkeypatch):
 @pytest.mark.parametrize(("k", "precise"), [(2**24 + 256, True), (2**24 - 256, True), (2**27 + 2048, False)])
 def test_split_k_stays_within_the_grid(k, precise, target):
     problem = cases.problem(Case(1, 8, k, precise=precise), hardware.from_target(target), torch.device("meta"))
-    most = max(configs.split_count(problem, config) for config in configs.alternatives(problem))
+    most = max(configs.split_count(problem, config) for config in TRITON.alternatives(problem))
     assert most == (65535 if k < 2**24 else 1)
 
 

@@ -37,4 +37,4 @@ def test_aligned_cases_reach_hoppers_kernels_and_odd_ones_do_not(op, storage):
     if hardware.from_device(torch.device("cuda", 0)).family != "hopper":
         pytest.skip("needs a Hopper GPU")
     calls = [check_expert_case(op(UNEVEN, *widths, storage=storage), "cuda", "triton") for widths in (ALIGNED, ODD)]
-    assert [call.config.kernel for call in calls] == ["hopper", "portable"]
+    assert [call.config.backend for call in calls] == ["sm90", "portable"]

@@ -45,7 +45,7 @@ def test_every_gpu_plans_the_kernels_for_every_kind_of_call(target, dtype):
                         hw.explain(hw.grouped_wgrad, grad, x, sizes, out=out, accumulate=a) for a in (True, False)
                     ]
     assert {(call.op, call.route) for call in calls} == {(op, "triton") for op in OPS}
-    assert target == "sm_90" or {call.config.kernel for call in calls} == {"portable"}
+    assert target == "sm_90" or {call.config.backend for call in calls} == {"portable"}
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -102,8 +102,8 @@ def test_hoppers_kernels_are_planned_for_aligned_operands_only():
     with hw.options(target="sm_90"):
         for op in (forward, add_wgrad):
             cases = op((300, 300), *ALIGNED), op((300, 300), *ODD), op((300, 300), *ALIGNED, x="shifted")
-            kernels = [hw.explain(run, case, make(case, "cpu")).config.kernel for case in cases]
-            assert kernels == ["hopper", "portable", "portable"]
+            kernels = [hw.explain(run, case, make(case, "cpu")).config.backend for case in cases]
+            assert kernels == ["sm90", "portable", "portable"]
 
 
 def test_backward_follows_the_options_of_its_forward(kernel_backend):

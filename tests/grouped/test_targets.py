@@ -10,9 +10,9 @@ pytest.importorskip("triton")
 
 from halfwide import hardware
 from halfwide.dispatch.toolchain import refuse_triton
-from halfwide.gemm.tiles import tiles_for
 from halfwide.testing.grouped.cases import ALIGNED, ODD, OPS, UNEVEN, add_wgrad, dgrad, forward, wgrad
 from halfwide.testing.grouped.operands import make, run
+from halfwide.tiling.configs import tiles_for
 from tests.amd.targets import TARGETS
 from tests.gemm.test_targets import INSTRUCTIONS
 from tests.support.checks import runs_on

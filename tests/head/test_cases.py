@@ -18,7 +18,7 @@ def check(case, device, route):
     if (device, route) == ("cuda", "triton") and case.tokens > 128:
         on_hopper = hardware.from_device(torch.device("cuda", 0)).family == "hopper"
         aligned = case.features % 8 == 0 and case.weight == "rows"
-        assert {call.config.kernel for call in calls} == {"hopper" if on_hopper and aligned else "portable"}
+        assert {call.config.backend for call in calls} == {"sm90" if on_hopper and aligned else "portable"}
 
 
 @pytest.mark.parametrize("case", cases.CASES, ids=str)

@@ -13,8 +13,8 @@ from halfwide import hardware
 from halfwide.bench import timing
 from halfwide.bench.gemm import peers
 from halfwide.cli import output
-from halfwide.gemm.problem import HALF_TYPES
 from halfwide.testing import judging
+from halfwide.tiling.operands import HALF_TYPES
 
 DECODE_BATCH = 16
 SAVED_HEAD_VERSION = 1

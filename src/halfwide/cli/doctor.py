@@ -16,7 +16,6 @@ from halfwide.dispatch.routes import Route
 from halfwide.embedding import layout
 from halfwide.embedding.problem import Problem
 from halfwide.embedding.routes import FORWARD
-from halfwide.gemm.problem import HALF_TYPES
 from halfwide.gemm.routes import MM
 from halfwide.integrations.hosts import HOSTS
 from halfwide.testing.embedding import cases as bag_cases
@@ -25,6 +24,7 @@ from halfwide.testing.grouped import cases as expert_cases
 from halfwide.testing.grouped import operands as expert_operands
 from halfwide.testing.head import cases as logprob_cases
 from halfwide.testing.head import operands as logprob_operands
+from halfwide.tiling.operands import HALF_TYPES
 
 _TYPICAL = {
     "head, 1 token": ((1, 32768, 64), False),

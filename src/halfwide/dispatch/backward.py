@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
+
+from halfwide._compat import disable_dynamo
 
 NO_PASS = -1
 
@@ -30,7 +31,7 @@ def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
     Dynamo finds it under compiled autograd, and when a compiled function calls `backward()`.
     """
-    disabled = _disable_dynamo(function)  # which imports the compiler when it is first called
+    disabled = disable_dynamo(function)  # which imports the compiler when it is first called
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Descriptors for Hopper's copy engine, encoded once for each address.
+"""TMA descriptors, encoded once for each address.
 
 Triton encodes every descriptor again on each launch, which takes as long as the launch itself. An encoding depends
 only on the address and on what the plan fixes, and both weights and the allocator's blocks keep their addresses.
@@ -13,27 +13,33 @@ from typing import Any
 
 import torch
 
-Describer = Callable[[torch.Tensor], Any]  # wraps a tensor in one of Triton's descriptor objects
-
 MAX_ENCODINGS = 16384  # about 600 bytes each
 
 _encodings: dict[tuple[Any, ...], list[Any]] = {}
 
 
 @dataclass(frozen=True, eq=False)
-class Fitted:
-    """Describes a matrix with dense rows, whatever its shape, to be moved in blocks of `rows` x `columns`."""
+class Describer:
+    """Wraps a tensor in one of Triton's TMA descriptors, which moves blocks of `block_shape`.
 
-    rows: int
-    columns: int
+    With `shape` and `strides`, the tensor gives only its address and type. Without them it is a matrix with dense
+    rows, and gives those too.
+    """
 
-    def __call__(self, matrix: torch.Tensor) -> Any:
+    block_shape: Sequence[int]
+    shape: Sequence[int] = ()
+    strides: Sequence[int] = ()
+
+    def __call__(self, tensor: torch.Tensor) -> Any:
         from triton.experimental.gluon import language as gl
         from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-        pitch = matrix.stride(0) if len(matrix) > 1 else matrix.shape[1]  # that of a lone row may be anything
-        layout = gl.NVMMASharedLayout(128, 8 * matrix.itemsize)
-        return TensorDescriptor(matrix, list(matrix.shape), [pitch, 1], [self.rows, self.columns], layout)
+        shape, strides, block = self.shape, self.strides, list(self.block_shape)
+        if not shape:
+            shape = tensor.shape
+            strides = tensor.stride(0) if len(tensor) > 1 else shape[1], 1  # a lone row's stride may be anything
+        layout = gl.NVMMASharedLayout.get_default_for(block, gl.float32 if tensor.itemsize == 4 else gl.float16)
+        return TensorDescriptor(tensor, list(shape), list(strides), block, layout)
 
 
 def bind_context(device: torch.device) -> None:
@@ -70,7 +76,7 @@ def pre_encoded(binary: Any, describers: Sequence[Describer]) -> tuple[Any, Call
     def encode(arguments: Sequence[Any]) -> list[Any]:
         encoded: list[Any] = []
         for describer, layout, tensor in zip(describers, layouts, arguments, strict=False):
-            key = describer, tensor.data_ptr(), type(describer) is Fitted and (tensor.shape, tensor.stride())
+            key = describer, tensor.data_ptr(), not describer.shape and (tensor.shape, tensor.stride())
             fields = _encodings.get(key)
             if fields is None:
                 if len(_encodings) >= MAX_ENCODINGS:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_map_only
 
+from halfwide._compat import tree_map_only
 from halfwide.dispatch import transforms
 from halfwide.dispatch.arguments import check_kind, check_no_gradient
 from halfwide.dispatch.trace import Call

@@ -22,9 +22,21 @@ ROUTES_OF_OP = {
     "embedding_prefetch": ("triton", "torch"),
     "embedding_flush": ("triton", "torch"),
 }
+BACKENDS_OF_OP = {
+    "mm": ("sm90", "portable"),
+    "logprobs": ("sm90", "portable"),
+    "grouped_mm": ("sm90", "portable"),
+    "grouped_wgrad": ("sm90", "portable"),
+    "embedding_forward": ("nvidia", "portable"),
+    "embedding_update": ("nvidia", "portable"),
+    "embedding_sample_grad": ("nvidia", "portable"),
+    "embedding_prefetch": ("nvidia", "portable"),
+    "embedding_flush": ("nvidia", "portable"),
+}
+_CHOICES: dict[str, Mapping[str, tuple[str, ...]]] = {"route": ROUTES_OF_OP, "backend": BACKENDS_OF_OP}
 
 Selection = str | Collection[str] | Mapping[str, str | Collection[str]]
-Pairs = tuple[tuple[str, str], ...]  # (op, route)
+Pairs = tuple[tuple[str, str], ...]  # (op, route or backend)
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,7 @@ class Options:
     strict: bool = False
     target: str | None = None
     log: bool = False
+    backend: Pairs = ()
 
 
 def encode(settings: Options) -> str:
@@ -42,13 +55,14 @@ def encode(settings: Options) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def decode(token: str) -> Options:
-    fields = json.loads(token)
-    return Options(**fields | {name: tuple(map(tuple, fields[name])) for name in ("route", "avoid")})
+def decode(options_key: str) -> Options:
+    fields = json.loads(options_key)
+    pairs = {name: tuple(map(tuple, value)) for name, value in fields.items() if isinstance(value, list)}
+    return Options(**fields | pairs)
 
 
 def _entries(argument: str, selection: Selection) -> list[tuple[str | None, str]]:
-    """Flatten every accepted spelling to (op or None, route)."""
+    """Flatten every accepted spelling to (op or None, name)."""
     if isinstance(selection, str):
         parts = [part.rpartition("=") for part in selection.split(",") if part.strip()]
         return [(op.strip() if equals else None, route.strip()) for op, equals, route in parts]
@@ -56,26 +70,33 @@ def _entries(argument: str, selection: Selection) -> list[tuple[str | None, str]
         return [(op, route) for op, routes in selection.items() for _, route in _entries(argument, routes)]
     if isinstance(selection, list | tuple | set | frozenset):
         return [entry for part in selection for entry in _entries(argument, part)]
-    raise TypeError(f"{argument} must be a route's name, a list of them or a dict by op, got {selection!r}")
+    raise TypeError(f"{argument} must be a name, a list of them or a dict by op, got {selection!r}")
 
 
-def _pairs(argument: str, selection: Selection, one_each: bool = False) -> list[tuple[str, str]]:
-    """Validate a selection. Bare names come first, so that an entry for one op overrides them."""
+def _pairs(argument: str, selection: Selection, kind: str = "route", one_each: bool = False) -> list[tuple[str, str]]:
+    """Validate a selection of routes or backends. Bare names come first, so that an entry for one op overrides them."""
+    choices = _CHOICES[kind]
+    known = dict.fromkeys(name for names in choices.values() for name in names)
     bare, specific = [], []
-    for op, route in _entries(argument, selection):
+    for op, name in _entries(argument, selection):
         if op is None:
-            if route not in ROUTE_NAMES:
-                raise ValueError(f"{argument}: no route is named {route!r}; the routes are {', '.join(ROUTE_NAMES)}")
-            bare += [(name, route) for name, routes in ROUTES_OF_OP.items() if route in routes]
-        elif op not in ROUTES_OF_OP:
-            raise ValueError(f"{argument}: no op is named {op!r}; the ops are {', '.join(ROUTES_OF_OP)}")
-        elif route not in ROUTES_OF_OP[op]:
-            raise ValueError(f"{argument}: {op} has no route {route!r}; it has {', '.join(ROUTES_OF_OP[op])}")
+            if name not in known:
+                raise ValueError(f"{argument}: no {kind} is named {name!r}; the {kind}s are {', '.join(known)}")
+            bare += [(owner, name) for owner, names in choices.items() if name in names]
+        elif op not in choices:
+            raise ValueError(f"{argument}: no op is named {op!r}; the ops are {', '.join(choices)}")
+        elif name not in choices[op]:
+            raise ValueError(f"{argument}: {op} has no {kind} {name!r}; it has {', '.join(choices[op])}")
         else:
-            specific.append((op, route))
+            specific.append((op, name))
     if one_each and any(len(dict(pairs)) < len(set(pairs)) for pairs in (bare, specific)):
-        raise ValueError(f"{argument} names more than one route for an op: {selection!r}")
+        raise ValueError(f"{argument} names more than one {kind} for an op: {selection!r}")
     return bare + specific
+
+
+def _with_backends(outer: Options, argument: str, selection: Selection) -> Options:
+    forced = dict(outer.backend) | dict(_pairs(argument, selection, "backend", one_each=True))
+    return replace(outer, backend=tuple(sorted(forced.items())))
 
 
 def _with_routes(outer: Options, forced: list[tuple[str, str]], avoided: list[tuple[str, str]]) -> Options:
@@ -100,16 +121,17 @@ def from_environment(environ: Mapping[str, str]) -> Options:
     switches = Options(strict=_switch(environ, "HALFWIDE_STRICT"), log=_switch(environ, "HALFWIDE_LOG"))
     forced = _pairs("HALFWIDE_ROUTE", environ.get("HALFWIDE_ROUTE", ""), one_each=True)
     avoided = _pairs("HALFWIDE_AVOID", environ.get("HALFWIDE_AVOID", ""))
-    return _with_routes(switches, forced, avoided)
+    routed = _with_routes(switches, forced, avoided)
+    return _with_backends(routed, "HALFWIDE_BACKEND", environ.get("HALFWIDE_BACKEND", ""))
 
 
 class _Active:
     """Process-wide, because autograd's threads see no thread-locals and a ContextVar breaks `fullgraph`."""
 
     def __init__(self, base: Options) -> None:
-        self.token = encode(base)
+        self.key = encode(base)
         # Blocks on different threads may end in any order, so each removes its own entry.
-        self.blocks: dict[object, str] = {None: self.token}
+        self.blocks: dict[object, str] = {None: self.key}
         self.lock = threading.Lock()
 
 
@@ -121,19 +143,27 @@ def options(
     *,
     route: Selection = (),
     avoid: Selection = (),
+    backend: Selection = (),
     strict: bool | None = None,
     target: str | None = None,
     log: bool | None = None,
 ) -> Iterator[None]:
     """Steer routing within a block, for the whole process. Blocks nest, and backward passes follow their forward.
 
-    route: the route to force, as "triton" or {"mm": "widen"}. A forced route that refuses raises `RouteError`.
-    avoid: routes to leave out, spelled the same way or as a list.
-    strict: raise `RouteError` where a call would fall back with a warning.
-    target: plan as this GPU would, such as "gfx1030" or "sm_90".
-    log: print each new plan to standard error.
+    Args:
+        route: The route to force, as "triton" or {"mm": "widen"}. A call that it refuses raises `RouteError`.
+        avoid: Routes to leave out, spelled the same way or as a list.
+        backend: The kernels to force wherever the `triton` route runs, as "portable" or {"mm": "sm90"}. A call that
+            they refuse raises `RouteError`. It does not force the route.
+        strict: Raise `RouteError` where a call would fall back with a warning.
+        target: Plan as this GPU would, such as "gfx1030" or "sm_90".
+        log: Print each new plan to standard error.
+
+    Raises:
+        ValueError: An op, route, backend or target is unknown, or a route is both forced and avoided.
     """
-    settings = _with_routes(decode(active.token), _pairs("route", route, one_each=True), _pairs("avoid", avoid))
+    settings = _with_routes(decode(active.key), _pairs("route", route, one_each=True), _pairs("avoid", avoid))
+    settings = _with_backends(settings, "backend", backend)
     if target is not None:
         settings = replace(settings, target=hardware.from_target(target).arch)
     if strict is not None:
@@ -142,10 +172,10 @@ def options(
         settings = replace(settings, log=bool(log))
     block = object()
     with active.lock:
-        active.token = active.blocks[block] = encode(settings)
+        active.key = active.blocks[block] = encode(settings)
     try:
         yield
     finally:
         with active.lock:
             del active.blocks[block]
-            active.token = list(active.blocks.values())[-1]
+            active.key = list(active.blocks.values())[-1]

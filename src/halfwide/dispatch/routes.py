@@ -1,9 +1,11 @@
-"""What a route is, and how one is chosen for a problem."""
+"""What routes and backends are, and how one of each is chosen for a problem."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+import torch
 
 from halfwide.dispatch import tables
 from halfwide.dispatch.options import Options
@@ -15,12 +17,15 @@ class _Problem(Protocol):
     @property
     def hardware(self) -> Hardware: ...
 
+    @property
+    def device(self) -> torch.device: ...
+
 
 P = TypeVar("P", bound=_Problem)
 
 
 class RouteError(RuntimeError):
-    """A forced route refused a call, every route did, or a call would have fallen back under `strict`."""
+    """A forced route or backend refused a call, every route did, or a call would have fallen back under `strict`."""
 
     def __init__(self, message: str, reason: str | None = None) -> None:
         super().__init__(message)
@@ -39,6 +44,27 @@ class Preference(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Backend(Generic[P]):
+    """One family of kernels within a `triton` route.
+
+    `refuse` says why it can't run a problem. `loses` says why a later backend is faster; forcing overrules that.
+    """
+
+    name: str
+    configure: Callable[[P], Any]
+    build: Callable[[P, Any], Callable[..., Any]]
+    refuse: Callable[[P], str | None] = lambda problem: None
+    loses: Callable[[P], str | None] = lambda problem: None
+    alternatives: Callable[[P], Sequence[Any]] = lambda problem: ()  # the configs that a tuning table may name
+
+
+def pick_backend(backends: Mapping[str, Backend[P]], problem: P) -> Backend[P]:
+    """The first that neither refuses nor loses. The route has not refused, so one of them can run the problem."""
+    willing = [backend for backend in backends.values() if not backend.refuse(problem)]
+    return next((backend for backend in willing if not backend.loses(problem)), willing[-1])
+
+
+@dataclass(frozen=True)
 class Route(Generic[P]):
     """`refuse` and `probe` say what the route can't do, with the remedy; they never judge speed.
 
@@ -51,6 +77,7 @@ class Route(Generic[P]):
     build: Callable[[P, Any], Callable[..., Any]]
     probe: Callable[[P], str | None] = lambda problem: None
     alternatives: Callable[[P], Sequence[Any]] = lambda problem: ()  # the configs that a tuning table may name
+    backends: Mapping[str, Backend[P]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -72,13 +99,33 @@ def _preference(op: Op[P], problem: P, measured: tables.Tuned | None) -> Prefere
     return Preference((measured.route, *others), f"{measured.route} measured fastest, says {measured.source}")
 
 
-def _config(route: Route[P], problem: P, measured: tables.Tuned | None) -> Any:
-    """A table only picks among the route's own configs, so no file can make a kernel wrong."""
+def _config(op: Op[P], route: Route[P], problem: P, measured: tables.Tuned | None, forced: str | None) -> Any:
+    """A table only picks among the configs of the route, or of the forced backend: no file can make a kernel wrong."""
+    source: Route[P] | Backend[P] = route
+    if forced and forced in route.backends:
+        source = route.backends[forced]
+        if reason := source.refuse(problem):
+            raise RouteError(f"{op.name} is forced to the {forced} backend, which refuses {problem}: {reason}", reason)
     if measured and measured.route == route.name:
-        for config in route.alternatives(problem):
+        for config in source.alternatives(problem):
             if config.tunable() == measured.config:
                 return config
-    return route.configure(problem)
+    return source.configure(problem)
+
+
+def _other_backends(route: Route[P], problem: P, chosen: str | None, forced: str | None) -> dict[str, str]:
+    """Why each of the route's other backends does not run."""
+
+    def reason(backend: Backend[P]) -> str:
+        if refusal := backend.refuse(problem):
+            return refusal
+        if forced:
+            return f"not chosen: {forced} is forced by the backend option or HALFWIDE_BACKEND"
+        if pick_backend(route.backends, problem).name != chosen:
+            return f"not chosen: {chosen} measured fastest, says a tuning table"
+        return f"not chosen: {backend.loses(problem) or f'{chosen} is written for this GPU'}"
+
+    return {name: reason(backend) for name, backend in route.backends.items() if name != chosen}
 
 
 def _first_willing(op: Op[P], problem: P, names: list[str], refused: dict[str, str]) -> str | None:
@@ -129,7 +176,21 @@ def choose(
     if warning or name not in (order[0], forced):
         why = f"{name} is the fastest of the routes that are left"
     others = {other: refused.get(other, f"not chosen: {why}") for other in order if other != name}
-    return Call(op.name, name, why, others, _config(op.routes[name], problem, measured), problem), warning
+
+    route, forced_backend = op.routes[name], dict(options.backend).get(op.name)
+    config = _config(op, route, problem, measured, forced_backend)
+    backend = config.backend if route.backends else None
+    call = Call(
+        op=op.name,
+        route=name,
+        why=why,
+        refused=others,
+        config=config,
+        problem=problem,
+        backend=backend,
+        other_backends=_other_backends(route, problem, backend, forced_backend),
+    )
+    return call, warning
 
 
 _warned: set[str] = set()

@@ -35,9 +35,13 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
 
 
-def has_gluon() -> bool:
-    """Gluon has no interpreter, and its names change between releases: a newer Triton gets the portable kernels."""
-    return not interpreting() and _release(triton_version() or "") <= NEWEST_GLUON
+def refuse_gluon() -> str | None:
+    """Gluon's names change between releases, so a newer Triton than we know gets the portable kernels."""
+    if interpreting():
+        return "Gluon has no interpreter"
+    if _release(triton_version() or "") > NEWEST_GLUON:
+        return f"the Gluon of Triton {triton_version()} is newer than halfwide knows; upgrade halfwide"
+    return None
 
 
 def driver_arch() -> str | None:
@@ -48,6 +52,11 @@ def driver_arch() -> str | None:
         return None
     target = driver.get_current_target()
     return f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch)
+
+
+def emulation() -> tuple[bool, str | None]:
+    """How kernels would run on CPU tensors. Tests change that between calls, so it is in the key of such a plan."""
+    return interpreting(), driver_arch()
 
 
 def refuse_triton(planned: Hardware, device: torch.device) -> str | None:

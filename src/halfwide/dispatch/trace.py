@@ -2,13 +2,24 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
 @dataclass(frozen=True)
 class Call:
-    """Which route a call takes, with which config, and why each other route is not taken."""
+    """Which kernel a call runs, and why.
+
+    Attributes:
+        op: The op's name, such as "mm" or "logprobs".
+        route: The route that runs, such as "triton" or "blas".
+        why: The reason for that route.
+        refused: For each other route, why it does not run.
+        config: The route's tile sizes and the like, or None. It is for reading: its fields may change.
+        problem: The shapes, types and GPU that were planned for. Its fields may change too.
+        backend: On the `triton` route, the family of kernels, such as "portable" or "sm90". Otherwise None.
+        other_backends: For each other backend of the route, why it does not run.
+    """
 
     op: str
     route: str
@@ -16,12 +27,16 @@ class Call:
     refused: Mapping[str, str]
     config: Any
     problem: Any
+    backend: str | None = None
+    other_backends: Mapping[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         lines = [f"{self.op}: {self.problem}", f"  route   {self.route}: {self.why}"]
+        if self.backend is not None:
+            lines.append(f"  backend {self.backend}")
         if self.config is not None:
             lines.append(f"  config  {self.config}")
-        lines += [f"  not     {route}: {reason}" for route, reason in self.refused.items()]
+        lines += [f"  not     {name}: {reason}" for name, reason in {**self.other_backends, **self.refused}.items()]
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -38,7 +53,11 @@ def record(call: Call) -> None:
 
 @contextlib.contextmanager
 def trace() -> Iterator[list[Call]]:
-    """Collect a `Call` for each op that runs within the block, on any thread."""
+    """Collect a `Call` for each op that runs within the block, on any thread.
+
+    Yields:
+        A list that grows as ops run. Backward passes and compiled code are seen; the replay of a CUDA graph is not.
+    """
     calls: list[Call] = []
     open_traces[id(calls)] = calls
     try:

@@ -11,7 +11,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils._pytree import tree_map
+
+from halfwide._compat import tree_map
 
 in_func_transform = torch._C._are_functorch_transforms_active
 

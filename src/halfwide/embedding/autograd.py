@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from halfwide import _compat
 from halfwide.dispatch import backward as running
 from halfwide.dispatch import library
 from halfwide.dispatch.derivatives import first_order
@@ -15,9 +16,6 @@ from halfwide.embedding.configs import MOST_SMALL
 from halfwide.embedding.host.schedule import Visit
 from halfwide.embedding.problem import Gradient, Inputs, Lookups, SampleInputs
 from halfwide.embedding.training import Lookup, TrainedTables
-
-_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
-_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 class Call(NamedTuple):
@@ -137,7 +135,7 @@ class FusedLookUp(ReverseOnly):
     def forward(
         ctx: Any, anchor: Tensor, sample_weights: Tensor | None, call: Call, tables: TrainedTables, visit: Visit | None
     ) -> Tensor:
-        inputs, is_hooked = call.inputs, _saving_hooks(False) is not None
+        inputs, is_hooked = call.inputs, _compat.has_saved_tensor_hooks()
         state = tables._state(inputs.host)
         ctx.lookup = Lookup(tables._ledger.new_ticket(), state, anchor, call.request, is_hooked)
         ctx.tables, ctx.visit, ctx.prepared = tables, visit, None
@@ -162,7 +160,7 @@ class FusedLookUp(ReverseOnly):
         if torch.compiler.is_dynamo_compiling():  # compiled autograd
             return library.outside_graph(FusedLookUp.backward, ctx, values)
         tables, lookup, prepared = ctx.tables, ctx.lookup, ctx.prepared
-        is_last = not _keeps_graph()
+        is_last = not _compat.keeps_graph()
         if is_last:  # a further pass then asks for the saved tensors, and gets torch's error
             ctx.prepared = None
         if (

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from halfwide import _compat
 from halfwide.embedding.layout import Layout
 
 MAX_LOOKUPS = 2**31 - 2**16  # positions are 32-bit, and kernels count up to a tile past the last
@@ -58,7 +59,7 @@ def flatten_sizes(batch_sizes: Sequence[Sequence[int]], features: int) -> list[i
 
 def plain(name: str, tensor: Tensor) -> Tensor:
     """Kernels read memory as it lies, and a subclass or a lazy view may hold something else there."""
-    if type(tensor) in (Tensor, torch.nn.Parameter) and not (tensor.is_neg() or tensor._is_zerotensor()):
+    if type(tensor) in (Tensor, torch.nn.Parameter) and not (tensor.is_neg() or _compat.is_zero_tensor(tensor)):
         return tensor
     refusal = TypeError(f"{name} is a {type(tensor).__name__}, which can't be read as a plain tensor; pass one")
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)

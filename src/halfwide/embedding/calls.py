@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from halfwide import hardware
+from halfwide import _compat, hardware
 from halfwide.dispatch import plans, toolchain
 from halfwide.dispatch.buffers import Allocator
 from halfwide.dispatch.launcher import tensor_key
@@ -76,7 +76,7 @@ def _plan(
 
 def _run(weights: Tensor, call: Call | None, launch: Callable[..., Any], *args: Any) -> Any:
     """Launch with the tables' device current, and record the call."""
-    if weights.is_cuda and weights.get_device() != torch._C._cuda_getDevice():
+    if weights.is_cuda and weights.get_device() != _compat.current_gpu():
         with torch.cuda.device(weights.device):
             return _run(weights, call, launch, *args)
     result = launch(*args)
@@ -181,7 +181,7 @@ def prepare_update(
     def run(values: Tensor) -> None:
         if not values.is_contiguous() or values.data_ptr() % 16:
             values = _aligned(values)
-        if open_traces or (device >= 0 and device != torch._C._cuda_getDevice()):
+        if open_traces or (device >= 0 and device != _compat.current_gpu()):
             _run(weights, call, update, values)
         else:
             update(values)

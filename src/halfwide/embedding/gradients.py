@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from halfwide import _compat
 from halfwide.embedding import layout, ops, optimizers
 from halfwide.embedding.batch import MAX_LOOKUPS
 from halfwide.embedding.calls import Request
@@ -147,5 +148,5 @@ def sparse(
     entries = min(len(keys), shape.no_key)
     if unique_rows is not None and unique_rows < entries:
         entries = unique_rows
-        torch._assert_async(~(live & (places >= entries)).any(), f"the batch has more rows than unique_rows={entries}")
+        _compat.assert_async(~(live & (places >= entries)).any(), f"the batch has more rows than unique_rows={entries}")
     return torch.sparse_coo_tensor(rows[None, :entries], summed[:entries], weights.shape, check_invariants=False)

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._foreach_utils import _foreach_supported_types
 
+from halfwide import _compat
 from halfwide.embedding import gradients, optimizers, proxies
 from halfwide.embedding.calls import Request
 from halfwide.embedding.passes import Ledger
@@ -98,7 +98,7 @@ class TableGradient(proxies.Proxy):
         name = getattr(func, "__name__", "")
         if name in ("zero_", "_foreach_zero_"):
             others = _spread(args[0] if name == "_foreach_zero_" else args[:1], Kept.clear)
-            return torch._foreach_zero_(others) if others else args[0]
+            return _compat.foreach_zero(others) if others else args[0]
         if name == "_amp_foreach_non_finite_check_and_unscale_":
             tensors = _spread(args[0], Kept.for_unscaling)
             return func(tensors, *args[1:]) if tensors else None
@@ -128,7 +128,8 @@ def _outlast_accumulation(anchor: Tensor, kept: Kept) -> None:
 
     The anchor gets such a gradient from any loss term over all parameters. It is empty, so the old `.grad` is the sum.
     """
-    owner, before = kept.ledger.module, []
+    owner = kept.ledger.module
+    before: list[Tensor | None] = []
 
     def remember(_: Tensor) -> None:
         module = owner()
@@ -155,4 +156,4 @@ def show(anchor: Tensor, kept: Kept) -> None:
 
 
 # Without this, one such gradient would make torch clip all the others one at a time.
-_foreach_supported_types.append(TableGradient)
+_compat.foreach_supported_types.append(TableGradient)

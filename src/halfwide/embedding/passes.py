@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from halfwide import _compat
 from halfwide.dispatch import backward
 from halfwide.embedding.calls import Request
 from halfwide.embedding.problem import Gradient
@@ -124,7 +125,7 @@ class Ledger:
                 return own
         new = _Pass(number)
         self._passes.add(weakref.ref(new, self._passes.discard))
-        torch.autograd.Variable._execution_engine.queue_callback(functools.partial(self._end, new))
+        _compat.queue_callback(functools.partial(self._end, new))
         return new
 
     def _end(self, ended: _Pass) -> None:

@@ -11,6 +11,8 @@ from typing import NamedTuple, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from halfwide import _compat
+
 Journal = list[tuple[Tensor, Tensor, Tensor]]  # of each write: the windows, the starts, and the old rows
 
 
@@ -23,7 +25,7 @@ def without_autocast(function: Callable[_Arguments, _Result]) -> Callable[_Argum
 
     @functools.wraps(function)
     def plain(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        with torch._C._DisableAutocast():
+        with _compat.autocast_off():
             return function(*args, **kwargs)
 
     return plain

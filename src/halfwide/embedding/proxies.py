@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._guards import TracingContext
-from torch.utils._pytree import tree_map_only
 
+from halfwide import _compat
+from halfwide._compat import tree_map_only
 from halfwide.dispatch.backward import never_compiled
 
 # These need no element, and torch's own loops over parameters and buffers ask them all the time.
@@ -29,8 +29,8 @@ class Proxy(Tensor):
         if accessor in ("__get__", "__set__"):
             name = getattr(getattr(func, "__self__", None), "__name__", "")
         # The compiler itself looks at each parameter's gradient. An op that it traces breaks the graph.
-        if name in _DESCRIBING or (not torch.compiler.is_dynamo_compiling() and TracingContext.try_get()):
-            with torch._C.DisableTorchFunctionSubclass():
+        if name in _DESCRIBING or (not torch.compiler.is_dynamo_compiling() and _compat.in_tracing_context()):
+            with _compat.subclasses_off():
                 return func(*args, **(kwargs or {}))
         if name in ("detach", "data") and accessor != "__set__":
             return args[0]

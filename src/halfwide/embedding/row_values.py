@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.overrides import get_default_nowrap_functions
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from halfwide._compat import subclasses_off, tree_leaves, tree_map_only
 
 
 class Rows(NamedTuple):
@@ -36,7 +36,7 @@ class RowValues(Tensor):
                 "these gradients of fused tables come from different batches, so their elements are of different rows; "
                 "let the backward passes add up in anchor.grad, or build the tables with optimizer=None"
             )
-        with torch._C.DisableTorchFunctionSubclass():
+        with subclasses_off():
             by_size = {value.numel(): value.rows for value in given if value.numel() > 1}
             is_ambiguous = len({value.rows for value in given}) > len(by_size)
 

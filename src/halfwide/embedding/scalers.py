@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer
-from torch.utils._pytree import tree_leaves
 
+from halfwide._compat import tree_leaves
 from halfwide.dispatch import backward
 from halfwide.dispatch.library import outside_graph
 from halfwide.embedding.other_optimizers import hidden_from

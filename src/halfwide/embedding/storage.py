@@ -147,13 +147,13 @@ class Storage(nn.Module):
         return cache and (cache.sets, cache.ways)
 
     def _request(self, batch_sizes: list[int] | None = None) -> Request:
-        return Request(batch_sizes, self._layout, self._rule, self._bounds, self._handle, options.active.token)
+        return Request(batch_sizes, self._layout, self._rule, self._bounds, self._handle, options.active.key)
 
     def _with_cache(self, dtype: torch.dtype, device: torch.device) -> layout.Layout:
         shape = layout.decode(self._layout)
         if self._cache_settings is None:
             return shape
-        card = hardware.to_plan_for(device, options.decode(options.active.token).target)
+        card = hardware.to_plan_for(device, options.decode(options.active.key).target)
         return replace(shape, cache=settings.geometry(self._cache_settings, shape, dtype, card))
 
     def _know_stored_rate(self) -> None:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from halfwide import _compat
 from halfwide.dispatch import backward
 from halfwide.dispatch.arguments import check_tensor
 from halfwide.dispatch.library import outside_graph
@@ -35,8 +36,6 @@ from halfwide.embedding.saving import SavedStorage
 MAX_ACCUMULATED = 256  # backward passes
 MAX_DROPPED = 3  # gradients in a row that outlived another optimizer's step, and were then dropped unused
 
-_increment_versions = torch._C._increment_version
-_users_of = torch._C._storage_Use_Count
 _STEP_LATER = "let the update wait for hw.optim.TableOptimizer(model).step()"
 
 
@@ -143,8 +142,8 @@ class TrainedTables(SavedStorage):
             replicas.check_not_replicated(self, anchor, self._keeps_gradient)
 
     def _has_live_views(self) -> bool:
-        """A later node of the pass may have saved one. The weights and the storage's Python object are two users."""
-        return _users_of(self._weights.untyped_storage()._cdata) > 2
+        """A later node of the pass may have saved one."""
+        return _compat.has_live_views(self._weights)
 
     def _is_frozen(self) -> bool:
         """As for any parameter, freezing after the forward pass counts too."""
@@ -264,7 +263,7 @@ class TrainedTables(SavedStorage):
                 update(values)
         self._ledger.note_write()
         if not self._updates_each_call:  # so that autograd refuses any graph that saved the old rows
-            _increment_versions((weights,))
+            _compat.increment_versions((weights,))
 
     # Gradients that wait for a step
 

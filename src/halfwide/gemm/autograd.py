@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from halfwide.dispatch import library, transforms
 from halfwide.gemm import ops
 from halfwide.gemm.problem import Request
+from halfwide.tiling.gradients import fp16_grad_scale
 
 _SLICE_ELEMENTS = 128 * 2**20 // 4
 _compiling = torch.compiler.is_compiling
@@ -47,15 +48,9 @@ def _recorded(a: Tensor, b: Tensor, bias: Tensor | None, request: Request) -> Te
 library.differentiate_with("mm", lambda a, b, bias, *fields: _recorded(a, b, bias, Request(*fields)))
 
 
-def lift_for_fp16(grad: Tensor, dim: int) -> Tensor:
-    """FP16 flushes 1e-8 to zero. These powers of two bring the largest value along `dim` to about 2^14."""
-    exponent = torch.frexp(grad.detach().abs().amax(dim, keepdim=True).float()).exponent
-    return torch.exp2((14 - exponent).clamp(max=126).float())
-
-
 def _rescaled_product(grad: Tensor, b: Tensor, request: Request) -> Tensor:
     """Multiply a wide gradient by FP16 `b`."""
-    lift = lift_for_fp16(grad, 1)
+    lift = fp16_grad_scale(grad, 1)
     wide = product((grad * lift).to(b.dtype), b, None, request._replace(out_dtype=torch.float32))
     return (wide / lift).to(request.out_dtype)
 

@@ -8,9 +8,10 @@ import functools
 import torch
 from torch import Tensor
 
-from halfwide.gemm import vendor
 from halfwide.gemm.epilogue import finish, gain
-from halfwide.gemm.problem import Launch, Matrix, Problem, Request
+from halfwide.gemm.problem import Launch, Problem, Request
+from halfwide.tiling import vendor
+from halfwide.tiling.operands import Matrix
 
 MAX_DIMENSION = 2**31 - 1
 STAGE_ELEMENTS = 128 * 2**20 // 4
@@ -50,7 +51,7 @@ def refuse(problem: Problem) -> str | None:
         return "the vendor picks its kernel by batch size, so it can't keep batch_invariant"
     if problem.precise:
         return "the vendor may keep one tensor-core accumulator for all of K, so it can't keep precise"
-    if problem.hardware.family == "turing" and problem.a.dtype == torch.bfloat16:
+    if not problem.hardware.has_bf16_blas and problem.a.dtype == torch.bfloat16:
         return "the vendor's BF16 GEMM needs sm_80 or newer; use float16"
     if problem.a.far_apart or problem.b.far_apart or problem.out.far_apart:
         return "the vendor's GEMM can fault on rows that lie millions of elements apart; make them contiguous"

@@ -1,33 +1,62 @@
-"""Which kernel and tile the `triton` route uses for a problem.
+"""Which tile each backend of `mm` uses for a problem.
 
-Only `chunk_length` affects the result's bits, and it never looks at the number of rows.
+Only `k_chunk` affects the result's bits, and it never looks at the number of rows.
 """
 
+import functools
+from collections.abc import Iterable
 from dataclasses import replace
 
 from halfwide.dispatch.launcher import ceil_div
-from halfwide.dispatch.toolchain import has_gluon
-from halfwide.gemm.problem import DECODE_ROWS, HEAD_COLUMNS, Problem
-from halfwide.gemm.tiles import HOPPER_TILES, SAFE_TILE, Config, portable, tiles_for, tiles_to_try
+from halfwide.gemm.problem import HEAD_COLUMNS, Problem
+from halfwide.tiling.configs import (
+    PRECISE_CHUNK,
+    SAFE_TILE,
+    Config,
+    has_registers,
+    portable,
+    tile_for_rows,
+    tiles_for,
+    tiles_to_try,
+)
+from halfwide.tiling.operands import DECODE_ROWS
+from halfwide.tiling.sm90 import refuse_sm90, sm90, step_nanoseconds
 
-# Tensor cores truncate, so one accumulator's error grows with K. Over 256 steps it stays under 1.3e-6 even when no
-# product is negative, where the errors all point one way.
-PRECISE_CHUNK = 256
-SHORTEST_DEEP_CHUNK, LONGEST_DEEP_CHUNK = 1024, 2048
+SHORTEST_DEEP_CHUNK = 1024
+LONGEST_DEEP_CHUNK = 2048
 MAX_PARTIAL_BYTES = 64 * 2**20
 MAX_SPLITS = 65535  # they lie along the grid's second axis
-MAX_CHUNKED_TILE = 128 * 192  # two accumulators of this size take 192 of a thread's 240 registers
+
+# On a tie the first wins: 256-byte runs of the weight stream from memory best.
+SM90_TILES = (
+    sm90(64, 128, 128, 4, 4),
+    sm90(64, 96, 128, 4, 5),
+    sm90(64, 80, 128, 4, 6),
+    sm90(64, 64, 128, 4, 6),
+    sm90(64, 32, 128, 4, 8),
+    sm90(64, 160, 64, 4, 7),
+    sm90(64, 192, 64, 4, 6),
+    sm90(128, 256, 64, 8, 4),
+    sm90(128, 192, 64, 8, 5),
+    sm90(128, 160, 64, 8, 5),
+    sm90(128, 128, 64, 8, 6),
+    sm90(128, 96, 64, 8, 7),
+    sm90(128, 320, 32, 8, 7),
+)
+
+# The rest of the cost model, measured on an H100.
 _BYTES_PER_NS = 2900
-_STORE_NS = 0.15  # per element of a tile
-_SPLIT_NS, _PARTIAL_NS = 5000, 0.004  # the second launch, and each element that it reads
+_STORE_NS = 0.15  # for each element of a tile
+_REDUCE_LAUNCH_NS = 5000  # split-K's second kernel
+_REDUCE_NS = 0.004  # for each element that it reads
 
 
 def _is_deep(problem: Problem) -> bool:
-    """So few columns for so long a K that, in a small batch, only splitting K fills the card."""
+    """So few columns for so long a K that, in a small batch, only split-K fills the card."""
     return problem.k >= 8 * problem.n and problem.k > 2 * SHORTEST_DEEP_CHUNK
 
 
-def chunk_length(problem: Problem) -> int:
+def k_chunk(problem: Problem) -> int:
     if problem.precise and problem.k > PRECISE_CHUNK:
         return PRECISE_CHUNK
     if not _is_deep(problem):
@@ -39,8 +68,8 @@ def chunk_length(problem: Problem) -> int:
 def _may_split(problem: Problem) -> bool:
     if not _is_deep(problem):
         return False
-    chunks = ceil_div(problem.k, chunk_length(problem))
-    return chunks <= MAX_SPLITS and 0 < chunks * problem.m * problem.n * 4 <= MAX_PARTIAL_BYTES
+    splits = ceil_div(problem.k, k_chunk(problem))
+    return splits <= MAX_SPLITS and 0 < splits * problem.m * problem.n * 4 <= MAX_PARTIAL_BYTES
 
 
 def is_router(problem: Problem) -> bool:
@@ -53,82 +82,115 @@ def tile_count(problem: Problem, config: Config) -> int:
 
 
 def split_count(problem: Problem, config: Config) -> int:
-    return ceil_div(problem.k, config.chunk) if config.split else 1
+    return ceil_div(problem.k, config.k_chunk) if config.split_k else 1
 
 
-def _hopper_time(problem: Problem, config: Config, step_ns: float) -> float:
-    """Whole waves of tiles, or a head's trip from memory, whichever is longer."""
-    chunks = split_count(problem, config)
-    waves = ceil_div(tile_count(problem, config) * chunks, problem.hardware.compute_units)
-    depth = config.chunk if config.split else ceil_div(problem.k, config.block_k) * config.block_k
-    multiplying = waves * (depth * step_ns + _STORE_NS * config.block_m * config.block_n)
-    streaming = problem.n * problem.k * 2 / _BYTES_PER_NS if problem.n >= HEAD_COLUMNS else 0
-    adding = _SPLIT_NS + _PARTIAL_NS * chunks * problem.m * problem.n if config.split else 0
-    return max(multiplying, streaming) + adding
+def _variants(problem: Problem, tiles: Iterable[Config]) -> list[Config]:
+    """Each tile with and without split-K, where that is allowed. They all sum K in the same order."""
+    chunk = k_chunk(problem)
+    return [
+        replace(tile, k_chunk=chunk, split_k=split_k)
+        for tile in tiles
+        if has_registers(tile, chunk)
+        for split_k in {False, _may_split(problem)}
+    ]
 
 
-def has_registers(tile: Config, chunk: int) -> bool:
-    return not chunk or tile.block_m * tile.block_n <= MAX_CHUNKED_TILE
+def _worth_timing(problem: Problem, default: Config, configs: list[Config]) -> list[Config]:
+    """Leave out tiles that are mostly padding, or that would read the weight many times over."""
+    fitting = [config for config in configs if min(problem.m // 4, 64) <= config.block_m <= max(64, 2 * problem.m)]
+    return list(dict.fromkeys([default, *fitting]))
 
 
-def _hopper_kernel_times(problem: Problem, chunk: int) -> dict[Config, float]:
-    """Each config of the Hopper kernel that can take the problem, with its estimated time."""
-    if not has_gluon() or problem.out.column_stride != 1:
-        return {}
-    # Most edges are narrower than a line, and so need a `b` whose K is dense, as a weight's is.
-    edges = problem.b.column_stride != 1
-    return {
-        (config := replace(tile, chunk=chunk, split=split)): _hopper_time(problem, config, step_ns)
-        for tile, step_ns in HOPPER_TILES.items()
-        if (edges or tile.block_n in (64, 128, 256)) and has_registers(tile, chunk)
-        for split in {False, _may_split(problem)}
-    }
+def _suits_tma(problem: Problem) -> bool:
+    return problem.a.vectorized and problem.b.vectorized and problem.k > 0
 
 
-def _hopper_config(problem: Problem, chunk: int) -> Config | None:
+def _has_full_shared_memory(problem: Problem) -> bool:
+    return all(tile != SAFE_TILE for _, tile in tiles_for(problem.hardware))
+
+
+# The portable backend
+
+
+def _portable_tile_that_beats_tma(problem: Problem) -> Config | None:
+    """For the problems on which plain loads and stores were measured to win on an H100."""
+    if not (problem.hardware.has_wgmma and _has_full_shared_memory(problem) and _suits_tma(problem)):
+        return None
     m, n, k = problem.m, problem.n, problem.k
+    is_chunked = k_chunk(problem) > 0
     if DECODE_ROWS // 2 < m <= 2 * DECODE_ROWS and is_router(problem):
-        return replace(portable(16 if m <= DECODE_ROWS else 32, 64, 128, 4, 4, swap=True), split=True)
-    # Up to 32 rows plain loads win: the copy engine is slow on a block that is mostly past the end.
+        return replace(portable(16 if m <= DECODE_ROWS else 32, 64, 128, 4, 4, swap_ab=True), split_k=True)
+    # TMA is slow on a block that is mostly past the end.
     if m <= DECODE_ROWS // 2:
         if _may_split(problem):
-            return replace(portable(16, 64, 128, 4, 4, swap=True), split=True)
+            return replace(portable(16, 64, 128, 4, 4, swap_ab=True), split_k=True)
         if n < 6144:  # too few 64-wide tiles to keep every multiprocessor reading
             return portable(16, 16, 256, 2, 6) if m <= 16 or n <= 2048 else portable(64, 32, 128, 4, 8)
         # Longer runs of the weight stream best, but only one such program fits on a multiprocessor.
         no_ragged_wave = n <= 64 * problem.hardware.compute_units or n >= HEAD_COLUMNS
-        if m <= 16 and k >= 2048 and no_ragged_wave and not chunk:
-            return portable(16, 64, 256, 4, 3, swap=True)
-        return portable(16 if m <= 16 else 32, 64, 128, 4, 4, swap=True)
-    # A row that starts mid-sector is best written in one piece, not in the Hopper kernel's strips.
-    if not problem.out.vectorized and m >= 256 and n >= 8192 and not chunk:
+        if m <= 16 and k >= 2048 and no_ragged_wave and not is_chunked:
+            return portable(16, 64, 256, 4, 3, swap_ab=True)
+        return portable(16 if m <= 16 else 32, 64, 128, 4, 4, swap_ab=True)
+    # A row that starts mid-sector is best written in one piece, and not in the sm90 kernel's subtiles.
+    if not problem.out.vectorized and m >= 256 and n >= 8192 and not is_chunked:
         return portable(128, 256, 64, 8, 4)
-    times = _hopper_kernel_times(problem, chunk)
-    return min(times, key=times.__getitem__, default=None)
+    return None
 
 
-def _is_aligned_on_hopper(problem: Problem) -> bool:
-    hopper = problem.hardware.family == "hopper" and tiles_for(problem.hardware)[0][1] != SAFE_TILE
-    return hopper and problem.a.vectorized and problem.b.vectorized and problem.k > 0
+def configure_portable(problem: Problem) -> Config:
+    if measured := _portable_tile_that_beats_tma(problem):
+        return replace(measured, k_chunk=k_chunk(problem))
+    tile = tile_for_rows(problem.hardware, problem.m, k_chunk(problem))
+    leaves_half_idle = 2 * tile_count(problem, tile) <= problem.hardware.compute_units
+    return replace(tile, split_k=leaves_half_idle and _may_split(problem))
 
 
-def configure(problem: Problem) -> Config:
-    chunk = chunk_length(problem)
-    if _is_aligned_on_hopper(problem) and (config := _hopper_config(problem, chunk)):
-        return replace(config, chunk=chunk)
-    ladder = [(most_rows, tile) for most_rows, tile in tiles_for(problem.hardware) if has_registers(tile, chunk)]
-    tile = next((tile for most_rows, tile in ladder if problem.m <= most_rows), ladder[-1][1])
-    idle = 2 * tile_count(problem, tile) <= problem.hardware.compute_units
-    return replace(tile, chunk=chunk, split=idle and _may_split(problem))
+def portable_alternatives(problem: Problem) -> list[Config]:
+    return _worth_timing(problem, configure_portable(problem), _variants(problem, tiles_to_try(problem.hardware)))
 
 
-def alternatives(problem: Problem) -> list[Config]:
-    """Every config that tuning may choose. They all sum K in the same order."""
-    chunk = chunk_length(problem)
-    tiles = [tile for tile in tiles_to_try(problem.hardware) if has_registers(tile, chunk)]
-    found = [replace(tile, chunk=chunk, split=split) for tile in tiles for split in {False, _may_split(problem)}]
-    if _is_aligned_on_hopper(problem):
-        found += _hopper_kernel_times(problem, chunk)
-    # Leave out tiles that are mostly padding, or that would read the weight many times over.
-    fitting = [config for config in found if min(problem.m // 4, 64) <= config.block_m <= max(64, 2 * problem.m)]
-    return list(dict.fromkeys([configure(problem), *fitting]))
+# The sm90 backend
+
+
+def refuse_sm90_kernel(problem: Problem) -> str | None:
+    if reason := refuse_sm90(problem.hardware):
+        return reason
+    if not _has_full_shared_memory(problem):
+        return "this GPU has too little shared memory for its tiles"
+    if not _suits_tma(problem):
+        return "TMA needs operands that are not empty, and whose rows or columns start on 16-byte boundaries"
+    if problem.out.column_stride != 1:
+        return "it writes only an output whose rows are dense"
+    return None
+
+
+def sm90_loses(problem: Problem) -> str | None:
+    if _portable_tile_that_beats_tma(problem):
+        return "plain loads and stores beat TMA at decode size, and on unaligned rows of the output"
+    return None
+
+
+def _sm90_nanoseconds(problem: Problem, config: Config) -> float:
+    """Whole waves of tiles, or a head's trip from memory, whichever is longer."""
+    splits = split_count(problem, config)
+    waves = ceil_div(tile_count(problem, config) * splits, problem.hardware.compute_units)
+    steps = config.k_chunk if config.split_k else ceil_div(problem.k, config.block_k) * config.block_k
+    multiplying = waves * (steps * step_nanoseconds(config) + _STORE_NS * config.block_m * config.block_n)
+    streaming = problem.n * problem.k * 2 / _BYTES_PER_NS if problem.n >= HEAD_COLUMNS else 0
+    reducing = _REDUCE_LAUNCH_NS + _REDUCE_NS * splits * problem.m * problem.n if config.split_k else 0
+    return max(multiplying, streaming) + reducing
+
+
+def _sm90_configs(problem: Problem) -> list[Config]:
+    # Most edges are narrower than the 128-byte swizzle, and so need a `b` whose K is dense, as a weight's is.
+    allows_edge = problem.b.column_stride != 1
+    return _variants(problem, (tile for tile in SM90_TILES if allows_edge or tile.block_n in (64, 128, 256)))
+
+
+def configure_sm90(problem: Problem) -> Config:
+    return min(_sm90_configs(problem), key=functools.partial(_sm90_nanoseconds, problem))
+
+
+def sm90_alternatives(problem: Problem) -> list[Config]:
+    return _worth_timing(problem, configure_sm90(problem), _sm90_configs(problem))

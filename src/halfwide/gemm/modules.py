@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfwide.dispatch.arguments import as_device, as_integer, check_kind
-from halfwide.gemm.api import autocasting, linear
-from halfwide.gemm.problem import HALF_TYPES, OUTPUT_TYPES, check_parameter_dtype
+from halfwide.gemm.api import linear
+from halfwide.tiling.autocast import autocasting
+from halfwide.tiling.operands import HALF_TYPES, OUTPUT_TYPES, check_parameter_dtype
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

@@ -1,18 +1,16 @@
-"""Running a product through its cached plan, directly or as a `torch.library` operator."""
+"""Running a GEMM through its cached plan, directly or as a `torch.library` operator."""
 
 from typing import Any
 
 from torch import Tensor
 
-from halfwide import hardware
-from halfwide.dispatch import library, plans, toolchain
+from halfwide.dispatch import library, plans
 from halfwide.dispatch.aliasing import check_no_alias
 from halfwide.dispatch.launcher import tensor_key
-from halfwide.dispatch.options import decode
 from halfwide.dispatch.trace import Call, open_traces, record
-from halfwide.gemm import vendor
 from halfwide.gemm.problem import Problem, Request, describe, validate
 from halfwide.gemm.routes import MM
+from halfwide.tiling import vendor
 
 REQUEST_SCHEMA = (
     "ScalarType out_dtype, bool transpose_b, bool precise, bool batch_invariant, str options, "
@@ -21,26 +19,25 @@ REQUEST_SCHEMA = (
 
 
 def _problem(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: Request) -> Problem:
-    return describe(a, b, bias, out, request, hardware.to_plan_for(a.device, decode(request.options).target))
+    return describe(a, b, bias, out, request, plans.planned_hardware(a.device, request.options))
 
 
 def run(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: Request, traced: bool = True) -> Tensor:
     """The body of both operators. On a plan's second use, this is all the Python that a call costs."""
     key = (
-        "mm",
         tensor_key(a),
         tensor_key(b),
         None if bias is None else tensor_key(bias),
         None if out is None else tensor_key(out),
-        request[:5],
+        request.out_dtype,
+        request.transpose_b,
+        request.precise,
+        request.batch_invariant,
         request.beta == 0,
         request.softcap is None,
         vendor.switches(),
-        a.is_cpu and (toolchain.interpreting(), toolchain.driver_arch()),
     )
-    call, launch = plans.cache.get(key) or plans.remember(
-        key, plans.make(MM, _problem(a, b, bias, out, request), request.options)
-    )
+    call, launch = plans.lookup(MM, key, request.options, a, _problem, a, b, bias, out, request)
     if out is not None:
         check_no_alias("out", out, {"a": a, "b": b, "bias": bias})
     try:
@@ -85,7 +82,7 @@ _mm_out = library.define(
 
 
 def multiply(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: Request) -> Tensor:
-    """The product, without autograd."""
+    """The GEMM, without autograd."""
     if library.unobserved(a, b, bias, out):
         return run(a, b, bias, out, request)
     if out is None:

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from halfwide.gemm.problem import HALF_TYPES, OUTPUT_TYPES, Matrix, Problem
+from halfwide.gemm.problem import Problem
 from halfwide.hardware import Hardware
+from halfwide.tiling.operands import HALF_TYPES, OUTPUT_TYPES, Matrix
 
 _FLAGS = ("accumulate", "capped", "precise", "batch_invariant")
 

@@ -1,11 +1,16 @@
 """The routes of `mm`, and the rule for which is fastest."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 
 from halfwide.dispatch.routes import Op, Preference, Route
-from halfwide.gemm import blas, configs, records, vendor, widen
+from halfwide.gemm import blas, configs, records, widen
 from halfwide.gemm.launch import route
-from halfwide.gemm.problem import DECODE_ROWS, HEAD_COLUMNS, Problem
+from halfwide.gemm.problem import HEAD_COLUMNS, Problem
+from halfwide.tiling import vendor
+from halfwide.tiling.operands import DECODE_ROWS
 
 WIDEN_MIN_COLUMNS = 64
 
@@ -29,30 +34,51 @@ def _prefer_on_rdna2(problem: Problem) -> Preference:
     return Preference(("widen", "blas", "triton"), "on gfx103x a widened SGEMM beats the vendor's mixed-precision GEMM")
 
 
-def _prefer_on_gpu(problem: Problem) -> Preference:
-    hardware = problem.hardware
+def _why_triton_with_matrix_cores(problem: Problem, decode_rows: int = DECODE_ROWS) -> str | None:
+    is_head = problem.n >= HEAD_COLUMNS
+    if is_head and problem.m <= decode_rows and problem.b.row_stride == 1:
+        return "a head at decode size is bound by memory, and our kernel streams the weight"
+    if is_head and problem.hardware.vendor == "nvidia" and not problem.out.vectorized:
+        return "the vendor drops to a slow kernel when the output's rows are not aligned"
+    return None
+
+
+def _why_triton_on_hopper(problem: Problem) -> str | None:
+    is_decode = problem.m <= 2 * DECODE_ROWS
+    if why := _why_triton_with_matrix_cores(problem, 2 * DECODE_ROWS):
+        return why
+    if is_decode and configs.is_router(problem):
+        return "a router at decode size is bound by latency, and our kernel splits K finely"
+    if not blas.is_one_pass(problem):
+        return "our kernel fuses the epilogue, which costs the vendor another pass"
+    if is_decode and problem.bias_dtype is not None:
+        return "at decode size K may be split, and our kernel still rounds only once"
+    return None
+
+
+def _prefer_blas_unless(why_triton: Callable[[Problem], str | None], problem: Problem) -> Preference:
+    """`why_triton` knows on which aligned operands our kernels beat the vendor's."""
     if problem.precise or problem.batch_invariant:
         return Preference(("triton", "widen", "blas"), "our kernels keep precise and batch_invariant on tensor cores")
-    if hardware.family not in ("unknown", "turing") and problem.a.vectorized and problem.b.vectorized:
-        few_rows = problem.m <= (2 * DECODE_ROWS if hardware.family == "hopper" else DECODE_ROWS)
-        if few_rows and problem.n >= HEAD_COLUMNS and problem.b.row_stride == 1:
-            return Preference(_TRITON, "a head at decode size is bound by memory, and our kernel streams the weight")
-        if few_rows and hardware.family == "hopper" and configs.is_router(problem):
-            return Preference(_TRITON, "a router at decode size is bound by latency, and our kernel splits K finely")
-        if hardware.vendor == "nvidia" and problem.n >= HEAD_COLUMNS and not problem.out.vectorized:
-            return Preference(_TRITON, "the vendor drops to a slow kernel when the output's rows are not aligned")
-        if hardware.family == "hopper" and not blas.is_one_pass(problem):
-            return Preference(_TRITON, "our kernel fuses the epilogue, which costs the vendor another pass")
-        if few_rows and hardware.family == "hopper" and problem.bias_dtype is not None:
-            return Preference(_TRITON, "at decode size K may be split, and our kernel still rounds only once")
+    if problem.a.vectorized and problem.b.vectorized and (why := why_triton(problem)):
+        return Preference(_TRITON, why)
     return Preference(_BLAS, "the vendor's GEMM is not known to be slower on this problem")
+
+
+_DEFAULT_RULE = functools.partial(_prefer_blas_unless, _why_triton_with_matrix_cores)
+_RULES: dict[str, Callable[[Problem], Preference]] = {  # by the GPU's family
+    "rdna2": _prefer_on_rdna2,
+    "hopper": functools.partial(_prefer_blas_unless, _why_triton_on_hopper),
+    "turing": functools.partial(_prefer_blas_unless, lambda problem: None),
+    "unknown": functools.partial(_prefer_blas_unless, lambda problem: None),
+}
 
 
 def prefer(problem: Problem) -> Preference:
     hardware = problem.hardware
     if not hardware.is_gpu:
         return Preference(("widen", "blas", "triton"), f"widen is the route for the {hardware.name}")
-    preference = _prefer_on_rdna2(problem) if hardware.family == "rdna2" else _prefer_on_gpu(problem)
+    preference = _RULES.get(hardware.family, _DEFAULT_RULE)(problem)
     if preference.order[0] == "blas" and vendor.refuse_switches(hardware, problem.a.dtype):
         return Preference(("triton", "widen", "blas"), "as torch is set, the vendor's GEMM gives no FP32 sums")
     return preference
@@ -61,7 +87,7 @@ def prefer(problem: Problem) -> Preference:
 MM: Op[Problem] = Op(
     "mm",
     {
-        "triton": Route("triton", route.refuse, configs.configure, route.build, route.probe, configs.alternatives),
+        "triton": route.TRITON,
         "blas": Route("blas", blas.refuse, lambda problem: None, blas.build, blas.probe),
         "widen": Route("widen", lambda problem: None, widen.configure, widen.build),
     },

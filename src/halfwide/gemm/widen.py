@@ -9,8 +9,9 @@ from torch import Tensor
 from halfwide import hardware
 from halfwide.dispatch.plans import OutOfScratch
 from halfwide.gemm.epilogue import finish, gain
-from halfwide.gemm.problem import Launch, Matrix, Problem, Request
-from halfwide.gemm.vendor import with_valid_pitch
+from halfwide.gemm.problem import Launch, Problem, Request
+from halfwide.tiling.operands import Matrix
+from halfwide.tiling.vendor import with_valid_pitch
 
 BUFFER_ELEMENTS = 128 * 2**20 // 4
 CPU_PANEL_ELEMENTS = 4 * 2**20 // 4  # still in cache when the SGEMM reads it
@@ -55,7 +56,7 @@ def _is_lowered(device: torch.device) -> bool:
     """
     if device.type == "cuda":
         lowered = torch.backends.cuda.matmul.fp32_precision not in ("ieee", "none")
-        return lowered and hardware.from_device(device).family not in ("rdna2", "turing")  # which have no TF32
+        return lowered and hardware.from_device(device).has_tf32
     return device.type == "cpu" and torch.backends.mkldnn.matmul.fp32_precision not in ("ieee", "none")  # type: ignore[attr-defined]
 
 

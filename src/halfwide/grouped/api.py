@@ -8,12 +8,12 @@ from torch import Tensor
 
 from halfwide.dispatch.arguments import check_no_gradient, check_tensor
 from halfwide.dispatch.options import active
-from halfwide.gemm.api import autocasting
 from halfwide.grouped import ops
 from halfwide.grouped.autocast import autocast, is_mixed, stack
 from halfwide.grouped.autograd import product
 from halfwide.grouped.problem import Matrices, Operands, Request, stacked_shape
 from halfwide.grouped.sizes import Sizes, as_sizes
+from halfwide.tiling.autocast import autocasting
 
 Out = TypeVar("Out", bound=Matrices)
 
@@ -75,13 +75,13 @@ def grouped_mm(
         raise TypeError(f"out_dtype must be a torch.dtype or None, got {out_dtype!r}")
     x, weight = autocast(x, weight)
     if out is None:
-        return product(x, weight, sizes, bias, Request(active.token, out_dtype, bool(transposed)))
+        return product(x, weight, sizes, bias, Request(active.key, out_dtype, bool(transposed)))
 
     _check_rows("out", out)
     if out_dtype not in (None, out.dtype):
         raise TypeError(f"out_dtype is {out_dtype}, but out is {out.dtype}")
     check_no_gradient("out=", (x, bias, out, *members))
-    return ops.multiply(Operands(x, out, weight, sizes, bias), Request(active.token, None, bool(transposed)))
+    return ops.multiply(Operands(x, out, weight, sizes, bias), Request(active.key, None, bool(transposed)))
 
 
 def grouped_wgrad(
@@ -97,6 +97,6 @@ def grouped_wgrad(
     _check_rows("grad_output", grad_output)
     _check_rows("x", x)
     check_no_gradient("grouped_wgrad", (grad_output, x, *_members("out", out)))
-    request = Request(active.token, accumulate=bool(accumulate), precise=bool(precise))
+    request = Request(active.key, accumulate=bool(accumulate), precise=bool(precise))
     ops.write_wgrad(Operands(x, grad_output, out, as_sizes(sizes)), request)
     return out

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwide.gemm import api as gemm
-from halfwide.gemm.problem import OUTPUT_TYPES
 from halfwide.grouped.problem import Matrices
+from halfwide.tiling import autocast as dense
+from halfwide.tiling.operands import OUTPUT_TYPES
 
 
 def is_mixed(members: Sequence[Tensor]) -> bool:
@@ -21,16 +21,16 @@ def is_mixed(members: Sequence[Tensor]) -> bool:
 
 def autocast(x: Tensor, weight: Matrices) -> tuple[Tensor, Matrices]:
     """As for `linear`. In a list of several types no weight can set the type, so all take that of autocast."""
-    if not gemm.autocasting(x):
+    if not dense.autocasting(x):
         return x, weight
     if not isinstance(weight, Tensor) and is_mixed(weight):
         weight = [member.to(torch.get_autocast_dtype(x.device.type)) for member in weight]
-    return gemm.autocast(x, weight)
+    return dense.autocast(x, weight)
 
 
 def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
     """Under autocast, `torch.stack` and `torch.cat` refuse the other 16-bit type, and FP32 products are narrowed."""
-    return torch.autocast(tensor.device.type, enabled=False) if gemm.autocasting(tensor) else contextlib.nullcontext()
+    return torch.autocast(tensor.device.type, enabled=False) if dense.autocasting(tensor) else contextlib.nullcontext()
 
 
 def stack(tensors: Sequence[Tensor]) -> Tensor:

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from halfwide.dispatch import backward
 from halfwide.dispatch.transforms import ReverseOnly
-from halfwide.gemm.autograd import lift_for_fp16
-from halfwide.gemm.main_grad import gradient_dtype
 from halfwide.grouped import ops
 from halfwide.grouped.autocast import stack
 from halfwide.grouped.problem import Matrices, Operands, Request
 from halfwide.grouped.sizes import Sizes, tensor_of
+from halfwide.tiling.gradients import fp16_grad_scale
+from halfwide.tiling.main_grad import gradient_dtype
 
 _ONES = 16  # the fewest columns that a matrix instruction takes
 
@@ -42,14 +42,14 @@ def _column_lift(grad: Tensor, sizes: Sizes) -> Tensor:
     """Neither an expert's NaN nor the rows past the last group may set the scale of the others."""
     used = sizes.clamp(0, len(grad)).sum() if isinstance(sizes, Tensor) else sum(sizes)
     unused = torch.arange(len(grad), device=grad.device)[:, None] >= used
-    return lift_for_fp16(grad.detach().nan_to_num(0, 0, 0).masked_fill_(unused, 0), 0)
+    return fp16_grad_scale(grad.detach().nan_to_num(0, 0, 0).masked_fill_(unused, 0), 0)
 
 
 def _input_gradient(grad: Tensor, weight: Matrices, sizes: Sizes, dtype: torch.dtype, asked: Request) -> Tensor:
     request = Request(asked.options, transposed=not asked.transposed)
     if grad.dtype == dtype:
         return product(grad, weight, sizes, None, request)
-    lift = lift_for_fp16(grad, 1)
+    lift = fp16_grad_scale(grad, 1)
     wide = product((grad * lift).to(dtype), weight, sizes, None, request._replace(out_dtype=torch.float32))
     return (wide / lift).to(dtype)
 

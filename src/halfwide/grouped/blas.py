@@ -10,9 +10,10 @@ from torch import Tensor
 from halfwide.dispatch.buffers import upload
 from halfwide.gemm import blas
 from halfwide.gemm import problem as gemm
-from halfwide.gemm.vendor import with_valid_pitch, without_gaps
 from halfwide.grouped.problem import Launch, Matrices, Problem
 from halfwide.grouped.sizes import Sizes, row_ranges
+from halfwide.tiling.operands import Matrix
+from halfwide.tiling.vendor import with_valid_pitch, without_gaps
 
 STREAMS = 4  # one expert's last wave of tiles overlaps the next one's first
 _MAX_GROUPS = 1023  # the vendor's kernel is prepared by one block, with a thread for each
@@ -37,7 +38,7 @@ def configure(problem: Problem) -> Config:
     return Config(bool(one_kernel and plain and dense and aligned and stacked))
 
 
-def _one_product(problem: Problem, matrix: gemm.Matrix) -> gemm.Problem:
+def _one_product(problem: Problem, matrix: Matrix) -> gemm.Problem:
     """An expert's product, as `mm` would see it. Its count of rows is left open: the vendor's launch never asks."""
     x, y = (replace(rows, rows=max(rows.rows, 1)) for rows in (problem.x, problem.y))
     a, b, out = (y.transposed, x, matrix) if problem.wgrad else (x, matrix.transposed, y)
@@ -72,7 +73,7 @@ def _as_launched(problem: Problem) -> gemm.Problem:
     product = _one_product(problem, problem.experts.matrix)
     if not _is_staged(problem):
         return product
-    return replace(product, out=gemm.Matrix(product.m, product.n, product.n, 1, torch.float32, True))
+    return replace(product, out=Matrix(product.m, product.n, product.n, 1, torch.float32, True))
 
 
 def refuse(problem: Problem) -> str | None:

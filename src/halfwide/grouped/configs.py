@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from halfwide.dispatch.launcher import ceil_div
-from halfwide.dispatch.toolchain import has_gluon
-from halfwide.gemm.configs import PRECISE_CHUNK, has_registers
-from halfwide.gemm.tiles import Config, portable, tiles_for
 from halfwide.grouped.problem import Problem
+from halfwide.tiling.configs import PRECISE_CHUNK, Config, has_registers, portable, tiles_for
+from halfwide.tiling.sm90 import refuse_sm90
 
 LONG_EXPERT = 8192  # rows, from which a weight gradient's second and third launch may pay
 _SHORTEST_PIECE = 2048
@@ -37,7 +36,7 @@ def _portable(problem: Problem) -> Config:
     ladder = [(most, tile) for most, tile in tiles_for(problem.hardware) if has_registers(tile, chunk)]
     rows = max(min(problem.x.columns, problem.y.columns), 64) if problem.wgrad else tokens_per_expert(problem)
     tile = next((tile for most, tile in ladder if rows <= most), ladder[-1][1])
-    return replace(tile, chunk=chunk)
+    return replace(tile, k_chunk=chunk)
 
 
 def oriented(problem: Problem) -> Problem:
@@ -50,28 +49,28 @@ def oriented(problem: Problem) -> Problem:
 
 def _suits_hopper(problem: Problem) -> bool:
     matrix = problem.experts.matrix
-    if not (problem.hardware.family == "hopper" and has_gluon()) or problem.experts.mixed:
+    if refuse_sm90(problem.hardware) or problem.experts.mixed:
         return False
     dense = matrix if matrix.column_stride == 1 else matrix.transposed
-    return all(operand.suits_copy_engine for operand in (problem.x, problem.y, dense))
+    return all(operand.suits_tma for operand in (problem.x, problem.y, dense))
 
 
 def _hopper(problem: Problem) -> Config:
     if not problem.wgrad:
         # With few rows the time is that of reading the weights, and runs of 256 bytes stream best.
         few_rows = tokens_per_expert(problem) <= 128
-        return Config("hopper", 64, 128, 128, 4, 4) if few_rows else Config("hopper", 128, 256, 64, 8, 4)
+        return Config("sm90", 64, 128, 128, 4, 4) if few_rows else Config("sm90", 128, 256, 64, 8, 4)
     wide_tiles = problem.experts.count * ceil_div(problem.y.columns, 128) * ceil_div(problem.x.columns, 256)
     adds_in_l2 = problem.accumulate and problem.written.dtype == torch.float32
     waits_for_memory = adds_in_l2 and tokens_per_expert(problem) <= 128  # small tiles spread their stores more evenly
     if problem.precise or waits_for_memory or wide_tiles < problem.hardware.compute_units:
-        return Config("hopper", 128, 128, 64, 8, 5, chunk=PRECISE_CHUNK if problem.precise else 0)
-    return Config("hopper", 128, 256, 32, 8, 6 if adds_in_l2 else 8)  # six stages leave room to stage half a tile
+        return Config("sm90", 128, 128, 64, 8, 5, k_chunk=PRECISE_CHUNK if problem.precise else 0)
+    return Config("sm90", 128, 256, 32, 8, 6 if adds_in_l2 else 8)  # six stages leave room to stage half a tile
 
 
 def _in_pieces(problem: Problem, config: Config) -> InPieces | None:
     """If whole experts would fill less than half of a wave. One wave of pieces is best, unless they are too coarse."""
-    tile = Config("hopper", 128, 256, 64, 8, 4) if config.kernel == "hopper" and not problem.precise else config
+    tile = Config("sm90", 128, 256, 64, 8, 4) if config.backend == "sm90" and not problem.precise else config
     tiles = ceil_div(problem.y.columns, tile.block_m) * ceil_div(problem.x.columns, tile.block_n)
     experts, units = problem.experts.count, problem.hardware.compute_units
     if not 0 < 2 * tiles * experts <= units or tokens_per_expert(problem) < LONG_EXPERT:

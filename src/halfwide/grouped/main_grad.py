@@ -18,13 +18,13 @@ from halfwide.dispatch.backward import asked, may_be_returned, never_compiled
 from halfwide.dispatch.derivatives import first_order
 from halfwide.dispatch.library import computes
 from halfwide.dispatch.transforms import ReverseOnly
-from halfwide.gemm import main_grad as protocol
-from halfwide.gemm.problem import HALF_TYPES
 from halfwide.grouped import full_precision, ops
 from halfwide.grouped.autocast import autocast, without_autocast
 from halfwide.grouped.autograd import bias_gradient
 from halfwide.grouped.problem import Matrices, Operands, Request
 from halfwide.grouped.sizes import Sizes, row_ranges, tensor_of
+from halfwide.tiling import main_grad as protocol
+from halfwide.tiling.operands import HALF_TYPES
 
 
 class Job(NamedTuple):

@@ -12,14 +12,14 @@ from torch import Tensor
 from halfwide.dispatch import backward
 from halfwide.dispatch.arguments import as_device, as_integer, check_group, check_kind, check_tensor
 from halfwide.dispatch.options import active
-from halfwide.gemm.api import autocast_dtype
-from halfwide.gemm.main_grad import begin_use, check_outside_ddp
-from halfwide.gemm.problem import HALF_TYPES, check_parameter_dtype
 from halfwide.grouped import checkpoint, full_precision, main_grad
 from halfwide.grouped.api import grouped_mm
 from halfwide.grouped.autocast import stack
 from halfwide.grouped.problem import MAX_EXPERTS, Operands, Request
 from halfwide.grouped.sizes import Sizes, as_sizes
+from halfwide.tiling.autocast import autocast_dtype
+from halfwide.tiling.main_grad import begin_use, check_outside_ddp
+from halfwide.tiling.operands import HALF_TYPES, check_parameter_dtype
 
 _INIT_STD = 0.023
 
@@ -262,7 +262,7 @@ class GroupedLinear(torch.nn.Module):
             if dtype in HALF_TYPES:
                 result = grouped_mm(x, weight, sizes, bias, out=out)
             else:
-                result = full_precision.multiply(Operands(x, out, weight, sizes, bias), Request(active.token))
+                result = full_precision.multiply(Operands(x, out, weight, sizes, bias), Request(active.key))
             if fused or self.delay_wgrad_compute:
                 self._note_unrecorded(weights, first)
         if inp.dim() != 2:
@@ -299,7 +299,7 @@ class GroupedLinear(torch.nn.Module):
             self._compiled_first_microbatch = False
         stacked, fused = self.single_grouped_weight, self.fuse_wgrad_accumulation
         queue = self._delayed if self.delay_wgrad_compute else None
-        job = main_grad.Job(weights, stacked, fused, first, active.token, queue, out, dgrad_out)
+        job = main_grad.Job(weights, stacked, fused, first, active.key, queue, out, dgrad_out)
         return main_grad.Product.apply(x, bias, sizes, job, *weights)
 
     def _note_unrecorded(self, weights: Sequence[Tensor], first: bool) -> None:

@@ -15,11 +15,11 @@ from halfwide.dispatch.buffers import make_allocator
 from halfwide.dispatch.launcher import tensor_key
 from halfwide.dispatch.options import decode
 from halfwide.dispatch.trace import Call, open_traces, record
-from halfwide.gemm import vendor
-from halfwide.gemm.problem import rounded_rows
 from halfwide.grouped.problem import Matrices, Operands, Problem, Request, describe, validate
 from halfwide.grouped.routes import GROUPED_MM, GROUPED_WGRAD
 from halfwide.grouped.sizes import Sizes, checked, tensor_of
+from halfwide.tiling import vendor
+from halfwide.tiling.operands import rounded_rows
 
 _OPS = {False: GROUPED_MM, True: GROUPED_WGRAD}
 COMPILES_LISTS = torch.__version__ >= "2.13"  # of outputs

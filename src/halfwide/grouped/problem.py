@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from halfwide.dispatch.arguments import check_tensor
-from halfwide.gemm.problem import OUTPUT_TYPES, Matrix, check_half, matrix_of, rounded_rows
 from halfwide.grouped.sizes import Sizes, check_device
 from halfwide.hardware import Hardware
+from halfwide.tiling.operands import OUTPUT_TYPES, Matrix, check_half, matrix_of, rounded_rows
 
 MAX_EXPERTS = 4096  # a kernel holds all the sizes in registers at once
 

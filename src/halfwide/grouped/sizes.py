@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from halfwide import _compat
 from halfwide.dispatch.arguments import as_integer
 
 Sizes = Sequence[int] | Tensor
@@ -37,7 +38,7 @@ def check_device(sizes: Sizes, x: Tensor) -> None:
 
 def _listed(sizes: Tensor) -> list[int]:
     """`tolist` refuses most subclasses, and a lazy zero."""
-    is_plain = type(sizes) is Tensor and (torch.compiler.is_compiling() or not sizes._is_zerotensor())
+    is_plain = type(sizes) is Tensor and (torch.compiler.is_compiling() or not _compat.is_zero_tensor(sizes))
     return sizes.tolist() if is_plain else [int(size) for size in sizes]
 
 

@@ -58,7 +58,7 @@ def logits(
     """
     check_tensors(("hidden", "weight"), hidden, weight, bias)
     scale, softcap = as_float("scale", scale), as_softcap(softcap)
-    request = Request(torch.float32, True, precise, batch_invariant, active.token, 1.0, 0.0, scale, softcap)
+    request = Request(torch.float32, True, precise, batch_invariant, active.key, 1.0, 0.0, scale, softcap)
     if group is None and shard_sizes is None:
         return _project(hidden, weight, bias, request)
     shard_sizes = sharding.as_shard_sizes(shard_sizes, group)

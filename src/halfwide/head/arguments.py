@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from halfwide.dispatch.arguments import as_float, as_integer, check_kind, check_tensor
-from halfwide.gemm.problem import HALF_TYPES, OUTPUT_TYPES, check_half
 from halfwide.head.api import as_positive
 from halfwide.head.lora import LoRA
 from halfwide.head.statistics import OPTIONAL
+from halfwide.tiling.operands import HALF_TYPES, OUTPUT_TYPES, check_half
 
 MAX_SIZE = 2**30  # of tokens and of classes: kernels count both in 32 bits
 

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from halfwide import _compat
 from halfwide.dispatch.aliasing import check_no_alias
 from halfwide.dispatch.backward import asked, never_compiled
 from halfwide.dispatch.derivatives import first_order
 from halfwide.dispatch.library import computes
 from halfwide.dispatch.transforms import ReverseOnly
-from halfwide.gemm.main_grad import adding_to, begin_use, buffer_of, check_outside_ddp, missing_buffer, writing
 from halfwide.head import ops, sharding
 from halfwide.head.problem import MainGrad, Operands, Request, Saved, Wanted
+from halfwide.tiling.main_grad import adding_to, begin_use, buffer_of, check_outside_ddp, missing_buffer, writing
 
 
 class Job(NamedTuple):
@@ -86,7 +87,7 @@ def _gradients(ctx: Any, tensors: Sequence[Any], upstream: list[Tensor]) -> list
     operands, saved = Operands(*tensors[:count]), Saved(*tensors[count:])
     must_ask = ctx.destination is not None or _is_worth_asking(operands)
     wanted = Wanted(*(asked(ctx) if must_ask else ctx.needs_input_grad)[:5])
-    if not torch.compiler.is_compiling() and any(map(torch._C._functorch.is_legacy_batchedtensor, upstream)):
+    if not torch.compiler.is_compiling() and any(map(_compat.is_legacy_batched, upstream)):
         raise NotImplementedError(
             "halfwide's logprobs takes no batch of gradients; leave out is_grads_batched=True or vectorize=True"
         )

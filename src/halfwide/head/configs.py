@@ -4,11 +4,11 @@ A token's bits follow the kernel and the tile's width, and neither follows the b
 """
 
 from halfwide.dispatch.launcher import ceil_div
-from halfwide.dispatch.toolchain import has_gluon
-from halfwide.gemm.problem import DECODE_ROWS, Matrix
-from halfwide.gemm.tiles import Config, portable, tiles_for
 from halfwide.hardware import Hardware
 from halfwide.head.problem import Problem
+from halfwide.tiling.configs import Config, portable, tiles_for
+from halfwide.tiling.operands import DECODE_ROWS, Matrix
+from halfwide.tiling.sm90 import refuse_sm90
 
 # The tile for up to DECODE_ROWS tokens, and that for more. Each is a LINE wide, and spills no registers on aligned
 # operands: the epilogue holds a tile of logits and one of exponentials.
@@ -25,15 +25,15 @@ _SAFE_TILE = portable(32, 128, 32, 4, 2)  # fits in 48 KiB
 
 # Hopper's tiles for the products with the logits' gradient, each with its nanoseconds per step of K on an H100.
 _PRODUCT_TILES = {
-    Config("hopper", 128, 256, 64, 8, 4): 10.0,
-    Config("hopper", 128, 192, 64, 8, 4): 7.9,
-    Config("hopper", 128, 128, 64, 8, 6): 5.6,
+    Config("sm90", 128, 256, 64, 8, 4): 10.0,
+    Config("sm90", 128, 192, 64, 8, 4): 7.9,
+    Config("sm90", 128, 128, 64, 8, 6): 5.6,
 }
 WAVES_OF_PARTS = 2  # at most: see `kernels.parts`
 
 
 def _runs_gluon(hardware: Hardware, *matrices: Matrix) -> bool:
-    return hardware.family == "hopper" and has_gluon() and all(matrix.suits_copy_engine for matrix in matrices)
+    return not refuse_sm90(hardware) and all(matrix.suits_tma for matrix in matrices)
 
 
 def configure(problem: Problem) -> Config:
@@ -41,16 +41,16 @@ def configure(problem: Problem) -> Config:
     few = problem.tokens <= DECODE_ROWS
     if _runs_gluon(problem.hardware, problem.weight):
         # A row lies in the same four lanes in both, and so is summed in the same order.
-        return Config("hopper", 64, 256, 64, 4, 5) if few else Config("hopper", 128, 256, 64, 8, 4)
+        return Config("sm90", 64, 256, 64, 4, 5) if few else Config("sm90", 128, 256, 64, 8, 4)
     narrow, wide = _TILES.get(problem.hardware.family, (_SAFE_TILE, _SAFE_TILE))
     return narrow if few and not problem.batch_invariant else wide  # here a tile's height changes how a row is summed
 
 
 def _hopper_product(hardware: Hardware, out: Matrix, to_classes: bool) -> Config:
     if out.columns <= 64:
-        return Config("hopper", 64, 64, 128, 4, 6)
+        return Config("sm90", 64, 64, 128, 4, 6)
     if out.rows <= DECODE_ROWS:
-        return Config("hopper", 64, 256, 64, 4, 5)
+        return Config("sm90", 64, 256, 64, 4, 5)
 
     def time(tile: Config) -> float:
         """On the way to the tokens the kernel fills its last wave, by cutting tiles into parts."""

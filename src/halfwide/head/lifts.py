@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from halfwide.gemm.autograd import lift_for_fp16
 from halfwide.head.statistics import Slopes
+from halfwide.tiling.gradients import fp16_grad_scale
 
 _PER_P, _CONSTANT, _CHOSEN = (Slopes._fields.index(name) for name in ("per_p", "constant", "chosen"))
 _TINY = torch.finfo(torch.float32).tiny
@@ -41,7 +41,7 @@ def lift_slopes(table: Tensor) -> Lifts:
     _cancel_greedy_tokens(table)
     factors = table[:, _PER_P:_CHOSEN]
     sizes = factors.abs().sum(1, keepdim=True).nan_to_num_(0, 0, 0)
-    lifts = lift_for_fp16(sizes, 1)
+    lifts = fp16_grad_scale(sizes, 1)
     factors.mul_(lifts)
     gains = torch.where(sizes > 0, lifts.reciprocal(), 0).view(-1)
     largest = gains.amax(0, keepdim=True).clamp_(min=_TINY)
@@ -53,7 +53,7 @@ def for_hidden(lifts: Lifts, hidden: Tensor, order: Tensor) -> tuple[Tensor, Ten
     if not hidden.shape[1]:
         return lifts.shares, lifts.largest
     heights = torch.linalg.vector_norm(hidden, math.inf, 1).nan_to_num_(0, 0, 0)
-    lift = lift_for_fp16(heights[order] * lifts.shares, 0)
+    lift = fp16_grad_scale(heights[order] * lifts.shares, 0)
     return lifts.shares * lift, lifts.largest / lift
 
 

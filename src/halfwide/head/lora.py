@@ -7,12 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halfwide import _compat
 from halfwide.dispatch import library
 from halfwide.dispatch.derivatives import first_order
 from halfwide.dispatch.transforms import ReverseOnly
 from halfwide.gemm import ops
-from halfwide.gemm.autograd import lift_for_fp16
 from halfwide.gemm.problem import Request
+from halfwide.tiling.gradients import fp16_grad_scale
 
 STEP = 64  # of K, in the widest kernel
 _ROWS = 4096  # of the input, widened at a time
@@ -49,12 +50,12 @@ def narrowed(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | float
     """A factor for the backward products, and the lift on its columns: `b` starts at zero, and stays small."""
     if dtype == torch.bfloat16 or not values.numel():
         return padded(values.to(dtype)), 1.0
-    lift = lift_for_fp16(values, 0)
+    lift = fp16_grad_scale(values, 0)
     return padded((values * lift).to(dtype)), lift
 
 
 def _down(x: Tensor, a: Tensor, batch_invariant: bool, options: str) -> Tensor:
-    with torch._C._DisableAutocast():  # autocast's `cat` refuses the other 16-bit type
+    with _compat.autocast_off():  # autocast's `cat` refuses the other 16-bit type
         halves = torch.cat(_split(a, x.dtype))
     both = ops.run(x, halves, None, None, Request(torch.float32, True, False, batch_invariant, options))
     return both[:, : len(a)] + both[:, len(a) :]

@@ -11,13 +11,13 @@ from torch import Tensor
 from halfwide.dispatch.arguments import as_float, as_integer, check_tensor, check_tensors
 from halfwide.dispatch.library import outside_graph
 from halfwide.dispatch.options import active
-from halfwide.gemm.api import autocast
 from halfwide.head import arguments, sharding
 from halfwide.head.api import as_softcap
 from halfwide.head.autograd import Destination, Job, Statistics, check_main_grad, evaluate, with_main_grad
 from halfwide.head.lora import LoRA, down
 from halfwide.head.problem import KEPT_CAP, Operands, Request
 from halfwide.head.statistics import OPTIONAL, TokenStatistics
+from halfwide.tiling.autocast import autocast
 
 
 def _destination(main_grad: Tensor | bool | None, weight: Tensor) -> Destination | None:
@@ -48,7 +48,7 @@ def _low_rank(
     source = hidden if lora.input is None else lora.input.reshape(hidden.shape).to(hidden.dtype)
     reduces = group is not None and sharding.reduces(source, group, reduce_hidden_grad)
     a = lora.a if group is None or reduces else sharding.share(lora.a, group, True)
-    low = down(source, a, counted, batch_invariant, active.token) * lora.scaling
+    low = down(source, a, counted, batch_invariant, active.key) * lora.scaling
     return sharding.share(low, group, True) if reduces else low
 
 
@@ -110,7 +110,7 @@ def token_statistics(
     keeps = not recompute and _can_keep(softcap, temperature, mean_logprob)
     place = (0, counts[0], counts[0]) if group is None else (sum(sizes[:rank]), counts[rank], sum(counts))
     flags = entropy, mean_logprob, log_collision, bool(batch_invariant), keeps
-    job = Job(Request(active.token, scale, softcap, ignore_index, *place, *flags), group, counts)
+    job = Job(Request(active.key, scale, softcap, ignore_index, *place, *flags), group, counts)
     operands = Operands(hidden, weight, bias, low, None if lora is None else lora.b, targets)
     found = [values.view(shape) for values in _evaluate(operands, temperatures, job, destination)]
     return TokenStatistics(*found[:3], **dict(zip(asked, found[3:], strict=True)))

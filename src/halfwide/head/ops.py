@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwide import hardware
+from halfwide import _compat, hardware
 from halfwide.dispatch import library, plans, toolchain
 from halfwide.dispatch.launcher import tensor_key
 from halfwide.dispatch.options import decode
 from halfwide.dispatch.trace import Call, open_traces, record
-from halfwide.gemm.problem import rounded_rows
 from halfwide.head import statistics, sweeps
 from halfwide.head.problem import LOW_CAP, MainGrad, Operands, Problem, Request, Saved, Wanted, describe
 from halfwide.head.routes import LOGPROBS
+from halfwide.tiling.operands import rounded_rows
 
 _OPERANDS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor? low, Tensor? up, Tensor targets"
 _BACKWARD = f"{_OPERANDS}, Tensor[] saved, Tensor[] upstream, bool[] wanted"
@@ -52,7 +52,7 @@ def _run(operands: Operands, request: Request, backward: bool, *arguments: Any) 
     call, launch = plans.cache.get(key) or plans.remember(
         key, plans.make(LOGPROBS, _problem(operands, request, backward), request.options)
     )
-    with torch._C._DisableAutocast():  # autocast's `cat` and `index_copy` refuse the other 16-bit type
+    with _compat.autocast_off():  # autocast's `cat` and `index_copy` refuse the other 16-bit type
         result = launch(operands, *arguments, request)
     if open_traces:
         record(call)
@@ -153,7 +153,7 @@ def gradients_of(
 ) -> list[Tensor]:
     """No operator spends what was kept: only plain eager code does."""
     if library.unobserved(*operands, *saved, *upstream, main_grad and main_grad.buffer):
-        is_last = not torch._C._autograd._get_current_graph_task_keep_graph()
+        is_last = not _compat.keeps_graph()
         found: list[Tensor] = _run(operands, request, True, saved, upstream, is_last, main_grad, wanted)
     elif main_grad is None:
         found = _logprobs_backward(*operands, list(saved), upstream, list(wanted), *request)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from halfwide.gemm.problem import Matrix, matrix_of, rounded_rows
 from halfwide.hardware import Hardware
 from halfwide.head.statistics import OPTIONAL
+from halfwide.tiling.operands import Matrix, matrix_of, rounded_rows
 
 LINE = 128  # blocks and chunks are multiples of this, and kept exponentials have a top for each run of it
 LOW_CAP = 64  # up to here a soft cap takes a cheaper tanh

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from halfwide import _compat
 from halfwide.head import statistics
 from halfwide.head.problem import Packing, Request, TokenSteps
 
@@ -16,7 +17,7 @@ def target_rule(request: Request) -> str:
 def _require(sound: Tensor, values: Tensor, rule: str) -> None:
     """Reading a GPU's answer would wait for it. There a breach is a device-side assertion, as in torch's own loss."""
     if not sound.is_cpu:
-        torch._assert_async(sound.all(), rule)
+        _compat.assert_async(sound.all(), rule)
     elif not sound.all():
         token = int(sound.int().argmin())
         raise ValueError(f"{rule}, got {values[token].item()} for token {token}")

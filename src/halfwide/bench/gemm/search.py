@@ -12,11 +12,12 @@ from halfwide.bench import timing
 from halfwide.dispatch.options import Options
 from halfwide.dispatch.plans import OutOfScratch
 from halfwide.dispatch.routes import choose
-from halfwide.gemm.problem import Matrix, Problem, Request
+from halfwide.gemm.problem import Problem, Request
 from halfwide.gemm.routes import MM
 from halfwide.testing.gemm import cases
 from halfwide.testing.gemm.cases import Case, Operands
 from halfwide.testing.judging import relative_error
+from halfwide.tiling.operands import Matrix
 
 MIN_GAIN = 1.03  # under this, two runs disagree about the winner
 _FINALISTS = 3

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 import halfwide as hw
+from halfwide._compat import tree_map
 from halfwide.bench.models import dlrm, mixed, qwen, rows
 from halfwide.integrations.transformers import use_experts, use_fused_loss
 from halfwide.testing import judging

@@ -180,7 +180,7 @@ class Schedule:
     def flush(self, host: Host | None, directory: Tensor, request: Request, lending: bool) -> None:
         """With `lending`, the caller may go on to write to the tables."""
         with self.turn():
-            calls.flush(host, directory, request._replace(options=options.active.token), reread=False)
+            calls.flush(host, directory, request._replace(options=options.active.key), reread=False)
             self.lent |= lending
 
     def forget(self) -> None:

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from halfwide.embedding.layout import LOCATIONS
-from halfwide.kernels.tiles import rounded
+from halfwide.kernels.common import assume_multiple
 from halfwide.kernels.workarounds import widened
 
 CACHED = tl.constexpr(LOCATIONS.index("cached"))
@@ -80,8 +80,8 @@ def table_at(directory: Directory, entry: tl.tensor, VECTOR: tl.constexpr) -> Ta
     field = directory.fields + entry
     first_key = tl.load(field + 2 * directory.entries)
     rows = tl.load(field + 3 * directory.entries)
-    base = rounded(tl.load(field + 4 * directory.entries), VECTOR)
-    width = rounded(tl.load(field + 5 * directory.entries).to(tl.int32), VECTOR)
+    base = assume_multiple(tl.load(field + 4 * directory.entries), VECTOR)
+    width = assume_multiple(tl.load(field + 5 * directory.entries).to(tl.int32), VECTOR)
     location, first_cached = tl.load(field + 6 * directory.entries), tl.load(field + 7 * directory.entries)
     return Table(tl.load(field).to(tl.int32), first_key, rows, base, width, location.to(tl.int32), first_cached)
 
@@ -184,8 +184,8 @@ def find_bags(
         facts = shape.blocks + 3 * (feature * shape.ranks + block % shape.ranks)
         first, count, pitch = tl.load(facts).to(tl.int32), tl.load(facts + 1).to(tl.int32), table.width
         source = tl.load(facts + 2)
-    source = rounded(source + sample.to(tl.int64) * pitch, VECTOR)
-    return table, Bags(first + sample, count - sample, source, rounded(pitch, VECTOR))
+    source = assume_multiple(source + sample.to(tl.int64) * pitch, VECTOR)
+    return table, Bags(first + sample, count - sample, source, assume_multiple(pitch, VECTOR))
 
 
 @triton.jit

@@ -28,7 +28,7 @@ from halfwide.embedding.kernels.common import (
     tables_of,
     unsigned,
 )
-from halfwide.kernels.tiles import rounded
+from halfwide.kernels.common import assume_multiple
 from halfwide.kernels.workarounds import widened
 
 
@@ -309,7 +309,7 @@ def pool_bags(
     CHAINED: tl.constexpr,
 ) -> None:
     follow(CHAINED)
-    rows = Rows(weights, lines, slots, rounded(line_width, VECTOR))
+    rows = Rows(weights, lines, slots, assume_multiple(line_width, VECTOR))
     _walk(
         _pool,
         Pooling(rows, indices, offsets, sample_weights, out, faults, alarm, KEY),
@@ -351,7 +351,7 @@ def dot_bags(
     follow(CHAINED)
     _walk(
         _dots,
-        Dotting(Rows(weights, lines, slots, rounded(line_width, VECTOR)), keys, offsets, gradient, dots, limit),
+        Dotting(Rows(weights, lines, slots, assume_multiple(line_width, VECTOR)), keys, offsets, gradient, dots, limit),
         Directory(fields, entries),
         Shape(blocks, size, ranks, out_width),
         program_after(first_program),

@@ -1,15 +1,19 @@
-"""The GEMM kernels for every GPU and every layout.
+"""out[M, N] = cap(scale * (alpha * A[M, K] @ B[K, N] + beta * out + bias[N])), for every GPU and every layout.
 
-K is always walked in order, so a row's bits depend on neither the tile nor the batch. With CHUNK, the result is the
-sum, in order, of products over CHUNK steps of K each. One program may form them all, or with SPLIT each has its own
-program and `sum_chunks` adds them: the bits are the same.
+One program of `matmul` makes one [BLOCK_M, BLOCK_N] tile. K is always walked in order, so a row's bits depend on
+neither the tile nor the batch.
+
+With K_CHUNK, the result is the sum, in order, of the GEMMs over K_CHUNK steps of K each. One program forms them all by
+accumulator promotion. With SPLIT_K, each has its own program along the grid's second axis, `out` is an FP32
+[splits, M, N] workspace, and `reduce_splits` adds it up and applies the epilogue. The bits are the same, and there are
+no atomics.
 """
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from halfwide.kernels.tiles import die_order, rounded, store_result, tile_position, tile_product
+from halfwide.kernels.common import assume_multiple, main_loop, remap_xcd, store_result, tile_position
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -35,47 +39,50 @@ def matmul(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    CHUNK: tl.constexpr,
-    SPLIT: tl.constexpr,
-    SWAP: tl.constexpr,
+    K_CHUNK: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+    SWAP_AB: tl.constexpr,
     EVEN_K: tl.constexpr,
     MULTIPLE_OF: tl.constexpr,
     INDEX: tl.constexpr,
-    DIES: tl.constexpr,
+    NUM_XCDS: tl.constexpr,
 ) -> None:
     # M is not specialised, so that a new batch size never compiles.
-    M = rounded(M, MULTIPLE_OF.m)
-    N = rounded(N, MULTIPLE_OF.n)
-    K = rounded(K, MULTIPLE_OF.k)
-    a_row_stride = rounded(a_row_stride, MULTIPLE_OF.a_row)
-    a_column_stride = rounded(a_column_stride, MULTIPLE_OF.a_column)
-    b_row_stride = rounded(b_row_stride, MULTIPLE_OF.b_row)
-    b_column_stride = rounded(b_column_stride, MULTIPLE_OF.b_column)
+    M = assume_multiple(M, MULTIPLE_OF.m)
+    N = assume_multiple(N, MULTIPLE_OF.n)
+    K = assume_multiple(K, MULTIPLE_OF.k)
+    a_row_stride = assume_multiple(a_row_stride, MULTIPLE_OF.a_row)
+    a_column_stride = assume_multiple(a_column_stride, MULTIPLE_OF.a_column)
+    b_row_stride = assume_multiple(b_row_stride, MULTIPLE_OF.b_row)
+    b_column_stride = assume_multiple(b_column_stride, MULTIPLE_OF.b_column)
 
-    tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
-    tile_m, tile_n = tile_position(die_order(tl.program_id(0), tiles_m * tiles_n, DIES), tiles_m, tiles_n)
+    tiles_m = tl.cdiv(M, BLOCK_M)
+    tiles_n = tl.cdiv(N, BLOCK_N)
+    tile_m, tile_n = tile_position(remap_xcd(tl.program_id(0), tiles_m * tiles_n, NUM_XCDS), tiles_m, tiles_n)
     rows = tile_m.to(INDEX) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     columns = tile_n.to(INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    rows_inside, columns_inside = rows < M, columns < N
-    a_stride, b_stride = tl.cast(a_column_stride, INDEX), tl.cast(b_row_stride, INDEX)
-    a += rows * a_row_stride + tl.arange(0, BLOCK_K)[None, :] * a_stride
-    b += tl.arange(0, BLOCK_K)[:, None] * b_stride + columns * b_column_stride
+    row_mask = rows < M
+    column_mask = columns < N
+    a_k_stride = tl.cast(a_column_stride, INDEX)
+    b_k_stride = tl.cast(b_row_stride, INDEX)
+    a += rows * a_row_stride + tl.arange(0, BLOCK_K)[None, :] * a_k_stride
+    b += tl.arange(0, BLOCK_K)[:, None] * b_k_stride + columns * b_column_stride
 
-    if SPLIT:
-        first = tl.program_id(1) * CHUNK
-        depth = tl.minimum(K - first, CHUNK)
-        total = tile_product(a, b, rows_inside, columns_inside, a_stride, b_stride, first, depth, 0, EVEN_K, SWAP)
+    if SPLIT_K:
+        k_start = tl.program_id(1) * K_CHUNK
+        k_length = tl.minimum(K - k_start, K_CHUNK)
+        acc = main_loop(a, b, row_mask, column_mask, a_k_stride, b_k_stride, k_start, k_length, 0, EVEN_K, SWAP_AB)
         rows += tl.program_id(1) * M
     else:
-        total = tile_product(a, b, rows_inside, columns_inside, a_stride, b_stride, 0, K, CHUNK, EVEN_K, SWAP)
+        acc = main_loop(a, b, row_mask, column_mask, a_k_stride, b_k_stride, 0, K, K_CHUNK, EVEN_K, SWAP_AB)
 
     out += rows * out_row_stride + columns * out_column_stride
-    store_result(total, out, bias, rows_inside, columns_inside, columns * bias_stride, alpha, beta, scale, softcap)
+    store_result(acc, out, bias, row_mask, column_mask, columns * bias_stride, alpha, beta, scale, softcap)
 
 
-@triton.jit(do_not_specialize=["M", "chunks"])
-def sum_chunks(
-    partial: tl.tensor,
+@triton.jit(do_not_specialize=["M", "splits"])
+def reduce_splits(
+    partials: tl.tensor,
     out: tl.tensor,
     bias: tl.tensor,
     alpha: tl.tensor,
@@ -84,23 +91,24 @@ def sum_chunks(
     softcap: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
-    chunks: tl.tensor,
+    splits: tl.tensor,
     out_row_stride: tl.tensor,
     out_column_stride: tl.tensor,
     bias_stride: tl.tensor,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    """Add up `partial`, which is [chunks, M, N], in order. With EARLY it starts before `partial` is complete."""
-    if EARLY:
+    """Add up `partials`, which is [splits, M, N], in order. With USE_PDL it is launched before `matmul` ends."""
+    if USE_PDL:
         gdc_wait()
-    cells = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    inside = cells < M * N
-    total = tl.zeros((BLOCK,), tl.float32)
-    for first in range(0, chunks, 16):
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    mask = offsets < M * N
+    acc = tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, splits, 16):
         # Sixteen loads in flight at once: this kernel's time is all latency.
         for step in tl.static_range(16):
-            total += tl.load(partial + (first + step) * M * N + cells, inside & (first + step < chunks), other=0.0)
-    rows, columns = (cells // N).to(tl.int64), (cells % N).to(tl.int64)
+            acc += tl.load(partials + (first + step) * M * N + offsets, mask & (first + step < splits), other=0.0)
+    rows = (offsets // N).to(tl.int64)
+    columns = (offsets % N).to(tl.int64)
     out += rows * out_row_stride + columns * out_column_stride
-    store_result(total, out, bias, inside, inside, columns * bias_stride, alpha, beta, scale, softcap)
+    store_result(acc, out, bias, mask, mask, columns * bias_stride, alpha, beta, scale, softcap)

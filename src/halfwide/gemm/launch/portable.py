@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from halfwide.dispatch.launcher import make_launcher
 from halfwide.gemm.configs import split_count, tile_count
-from halfwide.gemm.launch.common import index_type, launch_options
-from halfwide.gemm.problem import Matrix, Problem
-from halfwide.gemm.tiles import Config
+from halfwide.gemm.problem import Problem
+from halfwide.tiling.configs import Config
+from halfwide.tiling.launch import index_type, launch_options
+from halfwide.tiling.operands import Matrix
 
 
 @dataclass(frozen=True)
@@ -27,15 +28,26 @@ class Divisors:
 def _divisors(problem: Problem) -> Divisors:
     a, b = problem.a, problem.b
     runs_along_m = 1 in (a.row_stride, problem.out.row_stride)
-    others = (problem.n, problem.k, a.row_stride, a.column_stride, b.row_stride, b.column_stride)
-    return Divisors(8 if runs_along_m and problem.m % 8 == 0 else 1, *(8 if value % 16 == 8 else 1 for value in others))
+
+    def divisor(value: int) -> int:
+        return 8 if value % 16 == 8 else 1
+
+    return Divisors(
+        m=8 if runs_along_m and problem.m % 8 == 0 else 1,
+        n=divisor(problem.n),
+        k=divisor(problem.k),
+        a_row=divisor(a.row_stride),
+        a_column=divisor(a.column_stride),
+        b_row=divisor(b.row_stride),
+        b_column=divisor(b.column_stride),
+    )
 
 
 def bind(problem: Problem, config: Config) -> Callable[..., None]:
     from halfwide.gemm.kernels import portable
 
     a, b, out = problem.a, problem.b, problem.out
-    bias = Matrix(1, problem.n, 0, problem.bias_stride, out.dtype, True)
+    bias = Matrix(1, problem.n, row_stride=0, column_stride=problem.bias_stride, dtype=out.dtype, aligned=True)
     fixed = {
         "M": problem.m,
         "N": problem.n,
@@ -50,14 +62,14 @@ def bind(problem: Problem, config: Config) -> Callable[..., None]:
         "BLOCK_M": config.block_m,
         "BLOCK_N": config.block_n,
         "BLOCK_K": config.block_k,
-        "CHUNK": config.chunk,
-        "SPLIT": config.split,
-        "SWAP": config.swap,
+        "K_CHUNK": config.k_chunk,
+        "SPLIT_K": config.split_k,
+        "SWAP_AB": config.swap_ab,
         "EVEN_K": problem.k % config.block_k == 0,
         "MULTIPLE_OF": _divisors(problem),
         "INDEX": index_type((a, b, out, bias), config),
-        "DIES": problem.hardware.dies,
+        "NUM_XCDS": problem.hardware.xcds,
     }
-    options, chunks = launch_options(problem.hardware, config), split_count(problem, config)
-    kernel = make_launcher(portable.matmul, problem.device, fixed, options, grid_rows=chunks)
+    options = launch_options(problem.hardware, config)
+    kernel = make_launcher(portable.matmul, problem.device, fixed, options, grid_rows=split_count(problem, config))
     return functools.partial(kernel, tile_count(problem, config))

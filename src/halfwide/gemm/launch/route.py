@@ -1,4 +1,4 @@
-"""What the route refuses, and a plan's launcher."""
+"""The `triton` route of `mm`: its table of backends, and a plan's launcher."""
 
 import functools
 from collections.abc import Callable
@@ -8,68 +8,71 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfwide.dispatch.backends import triton_route
 from halfwide.dispatch.buffers import make_allocator
 from halfwide.dispatch.launcher import ceil_div, make_launcher
-from halfwide.dispatch.toolchain import interpreting, probe_triton, refuse_triton
-from halfwide.gemm.configs import configure, split_count, tile_count
-from halfwide.gemm.launch import hopper, portable
-from halfwide.gemm.problem import Launch, Matrix, Problem, Request
-from halfwide.gemm.tiles import Config
+from halfwide.dispatch.routes import Backend
+from halfwide.dispatch.toolchain import interpreting
+from halfwide.gemm import configs
+from halfwide.gemm.launch import portable, sm90
+from halfwide.gemm.problem import Launch, Problem, Request
+from halfwide.tiling.configs import Config
+from halfwide.tiling.launch import refuse_grid
+from halfwide.tiling.operands import Matrix
 
 MAX_DIMENSION = 2**31 - 2**12  # sizes and loop counters are 32-bit, with room to round up to a tile
-MAX_AMD_THREADS = 2**32 - 1  # HIP counts a grid in threads, and in 32 bits
-SUM_BLOCK = 256  # small, so that a small result still spreads over the card
+REDUCE_BLOCK = 256  # small, so that a small result still spreads over the card
+
+# A backend's `bind` gives a function of (a, b, out, bias, alpha, beta, scale, softcap).
+Bind = Callable[[Problem, Config], Callable[..., None]]
 
 
-def refuse(problem: Problem) -> str | None:
+def _refuse_size(problem: Problem) -> str | None:
     if max(problem.m, problem.n, problem.k) > MAX_DIMENSION:
         return f"a dimension is over {MAX_DIMENSION}; split the call"
-    if problem.hardware.vendor == "amd":
-        config = configure(problem)
-        if tile_count(problem, config) * config.warps * problem.hardware.wave_size > MAX_AMD_THREADS:
-            return "the result has more tiles than one grid can hold; split the call"
-    return refuse_triton(problem.hardware, problem.device)
+    return None
 
 
-def probe(problem: Problem) -> str | None:
-    return probe_triton(problem.hardware, problem.device.type)
+def _refuse_portable(problem: Problem) -> str | None:
+    config = configs.configure_portable(problem)
+    return refuse_grid(problem.hardware, configs.tile_count(problem, config), config)
 
 
-_KERNELS = {"portable": portable.bind, "hopper": hopper.bind}
+def _bind_split_k(bind: Bind, problem: Problem, config: Config) -> Callable[..., None]:
+    """Multiply each chunk of K in its own program, then add the partial results in order."""
+    from halfwide.gemm.kernels.portable import reduce_splits
 
-
-def _split(problem: Problem, config: Config) -> Callable[..., None]:
-    """Multiply each chunk of K in its own program, then add the products in order."""
-    from halfwide.gemm.kernels.portable import sum_chunks
-
-    m, n, chunks, block = problem.m, problem.n, split_count(problem, config), SUM_BLOCK
-    partial_problem = replace(problem, out=Matrix(chunks * m, n, n, 1, torch.float32, True), bias_stride=1)
-    new_partial = functools.partial(make_allocator(problem.device), (chunks * m, n), (n, 1), torch.float32)
-    early = problem.hardware.family == "hopper" and not interpreting()  # programmatic dependent launch
-    multiply_chunks = _KERNELS[config.kernel](partial_problem, config)
+    m, n = problem.m, problem.n
+    splits = configs.split_count(problem, config)
+    partials = Matrix(rows=splits * m, columns=n, row_stride=n, column_stride=1, dtype=torch.float32, aligned=True)
+    new_partials = functools.partial(make_allocator(problem.device), (splits * m, n), (n, 1), torch.float32)
+    multiply_splits = bind(replace(problem, out=partials, bias_stride=1), config)
+    use_pdl = problem.hardware.uses_pdl and not interpreting()
     fixed = {
         "M": m,
         "N": n,
-        "chunks": chunks,
+        "splits": splits,
         "out_row_stride": problem.out.row_stride,
         "out_column_stride": problem.out.column_stride,
         "bias_stride": problem.bias_stride,
-        "BLOCK": block,
-        "EARLY": early,
+        "BLOCK": REDUCE_BLOCK,
+        "USE_PDL": use_pdl,
     }
-    options = {"num_warps": 4, "enable_fp_fusion": False} | ({"launch_pdl": True} if early else {})
-    add_chunks = make_launcher(sum_chunks, problem.device, fixed, options)
+    options = {"num_warps": 4, "enable_fp_fusion": False} | ({"launch_pdl": True} if use_pdl else {})
+    reduce = make_launcher(reduce_splits, problem.device, fixed, options)
+    programs = ceil_div(m * n, REDUCE_BLOCK)
+    no_epilogue = None, 1.0, None, 1.0, None  # bias, alpha, beta, scale, softcap
 
-    def multiply(a: Tensor, b: Tensor, *rest: Any) -> None:
-        partial = new_partial()
-        multiply_chunks(a, b, partial, None, 1.0, None, 1.0, None)
-        add_chunks(ceil_div(m * n, block), partial, *rest)
+    def multiply(a: Tensor, b: Tensor, *out_and_epilogue: Any) -> None:
+        partials = new_partials()
+        multiply_splits(a, b, partials, *no_epilogue)
+        reduce(programs, partials, *out_and_epilogue)
 
     return multiply
 
 
-def build(problem: Problem, config: Config) -> Launch:
-    multiply = (_split if config.split else _KERNELS[config.kernel])(problem, config)
+def _build(bind: Bind, problem: Problem, config: Config) -> Launch:
+    multiply = _bind_split_k(bind, problem, config) if config.split_k else bind(problem, config)
     m, n = problem.m, problem.n
     new_out = functools.partial(make_allocator(problem.device), (m, n), (max(n, 1), 1), problem.out.dtype)
 
@@ -83,3 +86,23 @@ def build(problem: Problem, config: Config) -> Launch:
         return out
 
     return launch
+
+
+TRITON = triton_route(
+    Backend(
+        name="sm90",
+        refuse=configs.refuse_sm90_kernel,
+        loses=configs.sm90_loses,
+        configure=configs.configure_sm90,
+        alternatives=configs.sm90_alternatives,
+        build=functools.partial(_build, sm90.bind),
+    ),
+    Backend(
+        name="portable",
+        refuse=_refuse_portable,
+        configure=configs.configure_portable,
+        alternatives=configs.portable_alternatives,
+        build=functools.partial(_build, portable.bind),
+    ),
+    refuse=_refuse_size,
+)

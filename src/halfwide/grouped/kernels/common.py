@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from halfwide.kernels.tiles import rounded
+from halfwide.kernels.common import assume_multiple
 
 
 @triton.jit
@@ -38,7 +38,7 @@ def find_matrix(
 ) -> tl.tuple:
     """An expert's matrix and its strides. `table` holds each one's address, then its strides if they differ."""
     if table is None:
-        start = first + expert.to(tl.int64) * rounded(stride, FORM.stride)
+        start = first + expert.to(tl.int64) * assume_multiple(stride, FORM.stride)
     else:
         start = tl.load(table + expert).to(first.dtype)
         if FORM.aligned:
@@ -46,4 +46,4 @@ def find_matrix(
     if FORM.mixed:
         row_stride = tl.load(table + FORM.experts + 2 * expert)
         column_stride = tl.load(table + FORM.experts + 2 * expert + 1)
-    return start, rounded(row_stride, FORM.row), rounded(column_stride, FORM.column)
+    return start, assume_multiple(row_stride, FORM.row), assume_multiple(column_stride, FORM.column)

@@ -7,21 +7,21 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from halfwide.grouped.kernels.common import pick
 from halfwide.grouped.kernels.notes import ONE_WARP, write_last_note, write_note
 from halfwide.grouped.kernels.windows import matrix_at, rows_at
-from halfwide.kernels.ring import advance, copy_in
-from halfwide.kernels.tiles import tile_position
+from halfwide.kernels.common import tile_position
+from halfwide.kernels.sm90.pipeline import advance, tma_load
 
 
 @gluon.jit
 def _fetch(
     operands: gl.tuple, cells: gl.tuple, pipe: gl.tuple, slot: gl.tensor, phase: gl.tensor, TILE: gl.constexpr
 ) -> gl.tuple:
-    filled, drained = pipe[1]
+    filled, drained = pipe[0].full, pipe[0].empty
     mbarrier.wait(drained.index(slot), phase)
-    mbarrier.expect(filled.index(slot), (TILE.rows + TILE.columns) * TILE.depth * 2)
+    mbarrier.expect(filled.index(slot), (TILE.block_m + TILE.block_n) * TILE.block_k * 2)
     for side in gl.static_range(2):
         target = pipe[0][side].index(slot).reshape(operands[side].block_type.shape)
-        copy_in(operands[side], cells[side], filled.index(slot), target)
-    return advance(slot, phase, TILE.stages)
+        tma_load(operands[side], cells[side], filled.index(slot), target)
+    return advance(slot, phase, TILE.num_stages)
 
 
 @gluon.jit
@@ -63,33 +63,33 @@ def feed_products(
     """All tiles cost the same, so the programs simply take turns. A lane looks after a group, 32 at a time."""
     # Waiting on the phase before a fresh barrier's returns at once: every slot starts out free.
     slot, phase, noted = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)
-    tile, used, tiles_n = gl.program_id(0), gl.to_tensor(0), gl.cdiv(N, TILE.columns)
+    tile, used, tiles_n = gl.program_id(0), gl.to_tensor(0), gl.cdiv(N, TILE.block_n)
     lanes = gl.arange(0, 32, ONE_WARP)
     asked = _asked(sizes, lanes, TILE)
     for first in range(0, TILE.experts + 1, 32):
         starts, counts = _bounds(asked, used, tokens)
         asked = _asked(sizes, first + 32 + lanes, TILE)
-        ends = gl.associative_scan(gl.cdiv(counts, TILE.rows) * tiles_n, 0, _add)
+        ends = gl.associative_scan(gl.cdiv(counts, TILE.block_m) * tiles_n, 0, _add)
         total = gl.max(ends, 0)
         while tile < total:
             lane = gl.sum((ends <= tile).to(gl.int32), 0)
             group, start, count = first + lane, pick(starts, lanes, lane), pick(counts, lanes, lane)
             own = tile - pick(ends, lanes, lane - 1)
-            tile_m, tile_n = tile_position(own, gl.cdiv(count, TILE.rows), tiles_n, TILE.band)
-            row, column = tile_m * TILE.rows, tile_n * TILE.columns
+            tile_m, tile_n = tile_position(own, gl.cdiv(count, TILE.block_m), tiles_n, TILE.group_m)
+            row, column = tile_m * TILE.block_m, tile_n * TILE.block_n
             # The rows past the last group take one step, in which both windows show nothing but zeros.
             is_expert = group < TILE.experts
             offset = gl.where(is_expert, _offset(matrices, gl.minimum(group, TILE.experts - 1)), -1)
             depth, shown = gl.where(is_expert, K, 1), gl.where(is_expert, count, 0)
             note = (depth,) + rows_at(start, count, row, column) + (gl.where(is_expert, group, -1),)
-            noted = write_note(pipe[2], noted, note, TILE)
-            for k in range(0, depth, TILE.depth):
-                weight = matrix_at(offset, column, k) if TILE.b_along_k else matrix_at(offset, k, column)
+            noted = write_note(pipe[1], noted, note, TILE)
+            for k in range(0, depth, TILE.block_k):
+                weight = matrix_at(offset, column, k) if TILE.b_k_major else matrix_at(offset, k, column)
                 slot, phase = _fetch(operands, (rows_at(start, shown, row, k), weight), pipe, slot, phase, TILE)
             tile += gl.num_programs(0)
         tile -= total
         used += gl.sum(counts, 0)
-    write_last_note(pipe[2], noted, TILE)
+    write_last_note(pipe[1], noted, TILE)
 
 
 @gluon.jit
@@ -148,7 +148,7 @@ def feed_weight_gradients(
     the light and of the heavy experts side by side, so that both are busy at once.
     """
     slot, phase, noted = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)
-    tiles_m, tiles_n = gl.cdiv(N, TILE.rows), gl.cdiv(K, TILE.columns)
+    tiles_m, tiles_n = gl.cdiv(N, TILE.block_m), gl.cdiv(K, TILE.block_n)
     tiles, mean = tiles_m * tiles_n, tokens // TILE.experts
     busy, heavy = _census(sizes, tokens, mean, TILE)
     heavy_cursor = gl.to_tensor(-1), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(-1)
@@ -165,12 +165,12 @@ def feed_weight_gradients(
             tile = ticket - heavy_before
             light_cursor = _seek(light_cursor, tile // tiles, gl.to_tensor(TILE.fewest_rows), mean, sizes, tokens, TILE)
             expert, start, count, tile = light_cursor[0], light_cursor[1], light_cursor[2], tile % tiles
-        tile_m, tile_n = tile_position(tile, tiles_m, tiles_n, TILE.band)
-        row, column, depth = tile_m * TILE.rows, tile_n * TILE.columns, gl.maximum(count, 1)
+        tile_m, tile_n = tile_position(tile, tiles_m, tiles_n, TILE.group_m)
+        row, column, depth = tile_m * TILE.block_m, tile_n * TILE.block_n, gl.maximum(count, 1)
         note = (depth,) + matrix_at(_offset(matrices, expert), row, column) + (expert,)
-        noted = write_note(pipe[2], noted, note, TILE)
-        for done in range(0, depth, TILE.depth):
+        noted = write_note(pipe[1], noted, note, TILE)
+        for done in range(0, depth, TILE.block_k):
             cells = rows_at(start, count, done, row), rows_at(start, count, done, column)
             slot, phase = _fetch(operands, cells, pipe, slot, phase, TILE)
         ticket = gl.num_programs(0) + gl.atomic_add(tickets, 1, sem="relaxed").to(gl.int32)
-    write_last_note(pipe[2], noted, TILE)
+    write_last_note(pipe[1], noted, TILE)

@@ -24,7 +24,7 @@ def new_notes() -> gl.shared_memory_descriptor:
 @gluon.jit
 def _barrier(ACTION: gl.constexpr, number: gl.tensor, TILE: gl.constexpr) -> None:
     """A warp multiplies 16 rows, and one more feeds."""
-    threads = gl.to_tensor((TILE.rows // 16 + 1) * 32)
+    threads = gl.to_tensor((TILE.block_m // 16 + 1) * 32)
     code: gl.constexpr = "bar." + ACTION + " $1, $2; mov.u32 $0, 0;"
     gl.inline_asm_elementwise(code, "=r,r,r,~{memory}", [number, threads], gl.int32, False, 1)
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from halfwide.grouped.kernels.common import find_matrix, pick, row_bounds
-from halfwide.kernels.tiles import rounded, store_result
+from halfwide.kernels.common import assume_multiple, store_result
 from halfwide.kernels.workarounds import widened
 
 
@@ -52,7 +52,7 @@ def add_pieces(
     FORM: tl.constexpr,
 ) -> None:
     """matrix (+)= the sum of its expert's part of `partial`, which is [PIECES, N, pitch]."""
-    K, across, lanes = rounded(K, FORM.k), tl.cdiv(K, COLUMNS), tl.arange(0, FORM.lanes)
+    K, across, lanes = assume_multiple(K, FORM.k), tl.cdiv(K, COLUMNS), tl.arange(0, FORM.lanes)
     expert, tile = tl.program_id(0) % FORM.experts, tl.program_id(0) // FORM.experts
     _, counts, ends = _pieces(sizes, lanes, tokens, PIECES, FORM)
     count, end = pick(counts, lanes, expert), pick(ends, lanes, expert)

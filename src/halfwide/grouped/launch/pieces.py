@@ -8,11 +8,11 @@ from torch import Tensor
 
 from halfwide.dispatch.buffers import make_allocator
 from halfwide.dispatch.launcher import ceil_div, make_launcher
-from halfwide.gemm.problem import Matrix
-from halfwide.gemm.tiles import Config
 from halfwide.grouped.configs import InPieces
 from halfwide.grouped.launch.portable import layout_arguments
 from halfwide.grouped.problem import Experts, Kernel, Problem
+from halfwide.tiling.configs import Config
+from halfwide.tiling.operands import Matrix
 
 _ROWS, _COLUMNS, _THREADS = 8, 128, 128
 

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from halfwide.dispatch.launcher import ceil_div, make_launcher
-from halfwide.gemm.launch.common import index_type, launch_options
-from halfwide.gemm.tiles import Config
 from halfwide.grouped.problem import Kernel, Problem
+from halfwide.tiling.configs import Config
+from halfwide.tiling.launch import index_type, launch_options
 
 
 @dataclass(frozen=True)
@@ -73,11 +73,11 @@ def bind(problem: Problem, config: Config) -> Kernel:
         "BLOCK_M": config.block_m,
         "BLOCK_N": config.block_n,
         "BLOCK_K": config.block_k,
-        "CHUNK": config.chunk,
-        "SWAP": config.swap,
+        "CHUNK": config.k_chunk,
+        "SWAP": config.swap_ab,
         "EVEN_K": x.columns % config.block_k == 0,
         "INDEX": tl.int64 if experts.mixed else index_type((x, y, matrix, bias or x), config),
-        "DIES": problem.hardware.dies,
+        "NUM_XCDS": problem.hardware.xcds,
     }
     kernel = portable.grouped_wgrad if problem.wgrad else portable.grouped_matmul
     launch = make_launcher(kernel, problem.device, fixed, launch_options(problem.hardware, config))

@@ -4,12 +4,12 @@ from torch import Tensor
 
 from halfwide.dispatch.buffers import upload
 from halfwide.dispatch.toolchain import probe_triton, refuse_triton
-from halfwide.gemm.launch.route import MAX_AMD_THREADS
-from halfwide.gemm.tiles import Config
 from halfwide.grouped import configs
-from halfwide.grouped.launch import hopper, pieces, portable
+from halfwide.grouped.launch import pieces, portable, sm90
 from halfwide.grouped.problem import Launch, Matrices, Problem
 from halfwide.grouped.sizes import Sizes
+from halfwide.tiling.configs import Config
+from halfwide.tiling.launch import MAX_AMD_THREADS
 
 MAX_DIMENSION = 2**30  # sizes and loop counters are 32-bit, with room to round up to a tile
 
@@ -18,7 +18,7 @@ def _fits_grid(problem: Problem) -> bool:
     config = configs.configure(problem)
     programs = portable.programs(configs.oriented(problem), config, problem.x.rows)
     if problem.hardware.vendor == "amd":
-        return programs * config.warps * problem.hardware.wave_size <= MAX_AMD_THREADS
+        return programs * config.num_warps * problem.hardware.wave_size <= MAX_AMD_THREADS
     return programs < 2**31
 
 
@@ -37,9 +37,9 @@ def probe(problem: Problem) -> str | None:
 
 def build(problem: Problem, config: Config) -> Launch:
     experts, device, oriented = problem.experts, problem.device, configs.oriented(problem)
-    bind = hopper.bind if config.kernel == "hopper" else portable.bind
+    bind = sm90.bind if config.backend == "sm90" else portable.bind
     kernel = pieces.bind(oriented, config, bind) if isinstance(config, configs.InPieces) else bind(oriented, config)
-    swapped, draws_tickets = oriented is not problem, problem.wgrad and config.kernel == "hopper"
+    swapped, draws_tickets = oriented is not problem, problem.wgrad and config.backend == "sm90"
     order = -1 if oriented.transposed else 1
 
     def launch(x: Tensor, y: Tensor, matrices: Matrices, sizes: Sizes, bias: Tensor | None) -> None:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from halfwide.head import problem, statistics
-from halfwide.kernels.tiles import tanh
+from halfwide.kernels.common import tanh
 
 LINE = tl.constexpr(problem.LINE)
 NO_TOP, LEAST_EXPONENT = tl.constexpr(statistics.NO_TOP), tl.constexpr(statistics.LEAST_EXPONENT)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from halfwide.head import configs
-from halfwide.kernels.tiles import tile_position
+from halfwide.kernels.common import tile_position
 
 WAVES = tl.constexpr(configs.WAVES_OF_PARTS)
 COST = tl.constexpr(12)  # of a slot's trip through memory, in steps of K
@@ -39,23 +39,23 @@ def add_parts(
     ROWS: tl.constexpr,
 ) -> None:
     """A program adds ROWS rows of one tile to a dense `out`. Slots go by part and then by tile."""
-    WIDTH: tl.constexpr = TILE.columns + TILE.edge
-    STRIPS: tl.constexpr = TILE.rows // ROWS
+    WIDTH: tl.constexpr = TILE.block_n + TILE.edge_n
+    STRIPS: tl.constexpr = TILE.block_m // ROWS
     M = tl.load(live)
-    tiles_m, tiles_n = tl.cdiv(M, TILE.rows), tl.cdiv(N, WIDTH)
-    tiles, parts = cut(tiles_m * tiles_n, tl.cdiv(classes, TILE.depth), programs)
+    tiles_m, tiles_n = tl.cdiv(M, TILE.block_m), tl.cdiv(N, WIDTH)
+    tiles, parts = cut(tiles_m * tiles_n, tl.cdiv(classes, TILE.block_k), programs)
     tile = tl.program_id(0) // STRIPS
     if tile < tiles:
-        tile_m, tile_n = tile_position(tiles_m * tiles_n - tiles + tile, tiles_m, tiles_n, TILE.band)
+        tile_m, tile_n = tile_position(tiles_m * tiles_n - tiles + tile, tiles_m, tiles_n, TILE.group_m)
         down, across = tl.program_id(0) % STRIPS * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PITCH)[None, :]
-        rows, columns = tile_m * TILE.rows + down, tile_n * WIDTH + across
+        rows, columns = tile_m * TILE.block_m + down, tile_n * WIDTH + across
         inside = (rows < M) & (across < WIDTH) & (columns < N)
         total = tl.zeros((ROWS, PITCH), tl.float32)
         for first in range(0, parts, 8):
             for step in tl.static_range(8):  # loads in flight: this kernel's time is all latency
                 slot = (first + step) * tiles + tile
                 total += tl.load(
-                    slots + (slot * TILE.rows + down) * PITCH + across, inside & (first + step < parts), 0.0
+                    slots + (slot * TILE.block_m + down) * PITCH + across, inside & (first + step < parts), 0.0
                 )
         cells = out + rows.to(tl.int64) * N + columns
         tl.store(cells, total + tl.load(cells, inside), inside)

@@ -20,7 +20,7 @@ from halfwide.head.kernels.common import (
     whole_lines,
     write_sums,
 )
-from halfwide.kernels.tiles import die_order, rounded, tile_position, tile_product
+from halfwide.kernels.common import assume_multiple, main_loop, remap_xcd, tile_position
 from halfwide.kernels.workarounds import widened
 
 
@@ -42,7 +42,7 @@ def _product(
     steps = tl.arange(0, BLOCK_K)
     a += rows[:, None] * K + steps[None, :]
     b += steps[:, None] * b_step + columns[None, :] * b_row_stride
-    return tile_product(a, b, rows[:, None] < live, columns[None, :] < classes, 1, b_step, 0, K, 0, EVEN_K, False)
+    return main_loop(a, b, rows[:, None] < live, columns[None, :] < classes, 1, b_step, 0, K, 0, EVEN_K, False)
 
 
 @triton.jit(do_not_specialize=["tokens", "classes", "first", "pitch"])
@@ -75,14 +75,14 @@ def logit_tiles(
     DIVISOR: tl.constexpr,
     FORM: tl.constexpr,
     INDEX: tl.constexpr,
-    DIES: tl.constexpr,
+    NUM_XCDS: tl.constexpr,
 ) -> None:
     """A tile of logits becomes its sums, with its exponentials in `out` if they are kept; or its gradient in `out`."""
-    live, K, row_stride = tl.load(live), rounded(K, DIVISOR), rounded(row_stride, DIVISOR)
+    live, K, row_stride = tl.load(live), assume_multiple(K, DIVISOR), assume_multiple(row_stride, DIVISOR)
     covered = tl.minimum(whole_lines(live), tokens) if FORM.backward else live
     tiles_m, tiles_n = tl.cdiv(covered, BLOCK_M), tl.cdiv(classes, LINE)
     if tl.program_id(0) < tiles_m * tiles_n:
-        tile_m, tile_n = tile_position(die_order(tl.program_id(0), tiles_m * tiles_n, DIES), tiles_m, tiles_n)
+        tile_m, tile_n = tile_position(remap_xcd(tl.program_id(0), tiles_m * tiles_n, NUM_XCDS), tiles_m, tiles_n)
         rows, columns = tile_m * BLOCK_M + tl.arange(0, BLOCK_M), tile_n * LINE + tl.arange(0, LINE)
         far_rows, far_columns = rows.to(INDEX), columns.to(INDEX)
         step = tl.cast(column_stride, INDEX)
@@ -104,7 +104,7 @@ def logit_tiles(
                 logits, rows, tl.arange(0, LINE), column, live, classes, rate, target, partial, chosen, tops, FORM
             )
         if FORM.backward or FORM.keeps:
-            cells = out + far_rows[:, None] * rounded(pitch, LINE) + columns[None, :]
+            cells = out + far_rows[:, None] * assume_multiple(pitch, LINE) + columns[None, :]
             tl.store(cells, result.to(out.dtype.element_ty), rows[:, None] < covered)
 
 
@@ -180,7 +180,9 @@ def recall_gradient(
     if row < whole_lines(live):
         rows, columns = row + tl.arange(0, BLOCK_M)[:, None], run * LINE + tl.arange(0, LINE)[None, :]
         token, alive = rows.to(tl.int64), rows < live
-        kept = tl.load(exponentials + token * rounded(kept_pitch, LINE) + columns, alive, other=0.0).to(tl.float32)
+        kept = tl.load(exponentials + token * assume_multiple(kept_pitch, LINE) + columns, alive, other=0.0).to(
+            tl.float32
+        )
         top = tl.load(tops + token * (kept_pitch // LINE) + run, alive, other=0.0)
         is_target = columns == tl.load(targets + rows, alive, other=-1) - first
         slopes = load_slopes(table, row + tl.arange(0, BLOCK_M), live)
@@ -189,7 +191,7 @@ def recall_gradient(
         p = kept * (tl.exp2(shift) * (1 / FORM.lift))
         gradient = logit_gradient(logits, own + shift, p, slopes, is_target, softcap, FORM)
         gradient = tl.where(alive & (columns < classes), gradient, 0.0)
-        tl.store(out + token * rounded(pitch, LINE) + columns, gradient.to(out.dtype.element_ty), rows < tokens)
+        tl.store(out + token * assume_multiple(pitch, LINE) + columns, gradient.to(out.dtype.element_ty), rows < tokens)
 
 
 @triton.jit(do_not_specialize=["classes", "pitch"])
@@ -213,17 +215,17 @@ def gradient_product(
     BLOCK_K: tl.constexpr,
     DIVISOR: tl.constexpr,
     INDEX: tl.constexpr,
-    DIES: tl.constexpr,
+    NUM_XCDS: tl.constexpr,
 ) -> None:
     """out (+)= gain * gradient @ b, or gradient.T @ b. The gradient is read to whole lines, so its loads are wide."""
-    live, pitch, N = tl.load(live), rounded(pitch, LINE).to(INDEX), rounded(N, DIVISOR)
+    live, pitch, N = tl.load(live), assume_multiple(pitch, LINE).to(INDEX), assume_multiple(N, DIVISOR)
     M, K = (classes, live) if TO_CLASSES else (live, classes)
     tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
     if tl.program_id(0) < tiles_m * tiles_n:
-        tile_m, tile_n = tile_position(die_order(tl.program_id(0), tiles_m * tiles_n, DIES), tiles_m, tiles_n)
+        tile_m, tile_n = tile_position(remap_xcd(tl.program_id(0), tiles_m * tiles_n, NUM_XCDS), tiles_m, tiles_n)
         rows = tile_m.to(INDEX) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
         columns, steps = tile_n.to(INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :], tl.arange(0, BLOCK_K)
-        b_step = tl.cast(rounded(b_row_stride, DIVISOR), INDEX)
+        b_step = tl.cast(assume_multiple(b_row_stride, DIVISOR), INDEX)
         lefts = gradient + (rows + steps[None, :] * pitch if TO_CLASSES else rows * pitch + steps[None, :])
         rights = b + (steps[:, None] * b_step + columns * b_column_stride)
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -238,7 +240,7 @@ def gradient_product(
         if gain is not None:
             total *= tl.load(gain)
         cells, inside = (
-            out + rows * rounded(out_row_stride, DIVISOR) + columns * out_column_stride,
+            out + rows * assume_multiple(out_row_stride, DIVISOR) + columns * out_column_stride,
             (rows < M) & (columns < N),
         )
         if ACCUMULATE:

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from halfwide.head import statistics
 from halfwide.head.kernels.common import SLOPES, SUMS
-from halfwide.kernels.tiles import rounded
+from halfwide.kernels.common import assume_multiple
 
 LN2 = tl.constexpr(statistics.LN2)
 INFINITY = tl.constexpr(float("inf"))
@@ -76,7 +76,7 @@ def move_rows(
 
     With `gains`, each row is multiplied by gains[row] on its way.
     """
-    width, across = rounded(width, VECTOR), tl.cdiv(width, COLUMNS)
+    width, across = assume_multiple(width, VECTOR), tl.cdiv(width, COLUMNS)
     row = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     token, inside = tl.load(order + row, row < rows, 0), (row < rows) & (column < width)
@@ -85,7 +85,7 @@ def move_rows(
     else:
         read, written, wanted = token, row.to(tl.int64), inside & (row < tl.load(live))
     along = column if VECTOR > 1 else column.to(tl.int64) * column_stride
-    values = tl.load(source + read * rounded(row_stride, VECTOR) + along, wanted, 0.0)
+    values = tl.load(source + read * assume_multiple(row_stride, VECTOR) + along, wanted, 0.0)
     if gains is not None:
         values = values.to(tl.float32) * tl.load(gains + row, row < rows, 0.0)
     tl.store(out + written * width + column, values.to(out.dtype.element_ty), inside)

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from halfwide.dispatch.launcher import ceil_div, make_launcher
-from halfwide.gemm.launch.common import index_type, launch_options
-from halfwide.gemm.problem import Matrix
-from halfwide.gemm.tiles import Config
 from halfwide.head.problem import LINE, Problem
+from halfwide.tiling.configs import Config
+from halfwide.tiling.launch import index_type, launch_options
+from halfwide.tiling.operands import Matrix
 
 
 def _divisor(*values: int) -> int:
@@ -34,7 +34,7 @@ def bind_logits(problem: Problem, config: Config, form: Any, rank: int) -> Calla
         "DIVISOR": _divisor(weight.columns, weight.row_stride),
         "FORM": form,
         "INDEX": index_type((weight, by_token, adapter), config),
-        "DIES": problem.hardware.dies,
+        "NUM_XCDS": problem.hardware.xcds,
     }
     launch = make_launcher(portable.logit_tiles, problem.device, fixed, launch_options(problem.hardware, config))
 
@@ -64,7 +64,7 @@ def bind_product(
         "BLOCK_K": config.block_k,
         "DIVISOR": _divisor(out.columns, b.row_stride, out.row_stride),
         "INDEX": index_type((gradient, b, out), config),
-        "DIES": problem.hardware.dies,
+        "NUM_XCDS": problem.hardware.xcds,
     }
     launch = make_launcher(portable.gradient_product, problem.device, fixed, launch_options(problem.hardware, config))
 

@@ -11,11 +11,11 @@ from torch import Tensor
 from halfwide.dispatch.buffers import make_allocator
 from halfwide.dispatch.launcher import ceil_div
 from halfwide.dispatch.toolchain import probe_triton, refuse_triton
-from halfwide.gemm.problem import Matrix, matrix_of, rounded_rows
-from halfwide.gemm.tiles import Config
 from halfwide.head import configs
-from halfwide.head.launch import hopper, portable, tokens
+from halfwide.head.launch import portable, sm90, tokens
 from halfwide.head.problem import KEPT_LIFT, LINE, Block, Chunk, Kept, Problem, Request, Steps
+from halfwide.tiling.configs import Config
+from halfwide.tiling.operands import Matrix, matrix_of, rounded_rows
 
 _JOIN_BLOCK, _RECALL_ROWS = 256, 32
 
@@ -69,7 +69,7 @@ def _products(problem: Problem) -> Callable[..., None]:
         kind = _layout(b), _layout(out), to_classes, accumulate
         if (key := (kind, gain is None)) not in bound:
             config = configs.for_product(problem.hardware, *kind[:3])
-            bind = hopper.bind_product if config.kernel == "hopper" else portable.bind_product
+            bind = sm90.bind_product if config.backend == "sm90" else portable.bind_product
             bound[key] = bind(problem, config, *kind)
         bound[key](gradient, b, out, live, gain, spare)
 
@@ -85,7 +85,7 @@ def build(problem: Problem, config: Config) -> Steps:
 
     @functools.cache
     def bind_logits(rank: int) -> Callable[..., None]:
-        bind = hopper.bind_logits if config.kernel == "hopper" else portable.bind_logits
+        bind = sm90.bind_logits if config.backend == "sm90" else portable.bind_logits
         return bind(problem, config, form, rank)
 
     def make_logits(block: Block, chunk: Chunk, request: Request, out: Tensor | None, *results: Tensor | None) -> None:

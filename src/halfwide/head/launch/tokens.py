@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfwide import _compat
 from halfwide.dispatch.buffers import make_allocator
 from halfwide.dispatch.launcher import ceil_div, make_launcher
 from halfwide.head import tokens as plain
@@ -67,8 +68,8 @@ def build(problem: Problem) -> TokenSteps:
         numbers = tokens, request.ignore_index, request.vocabulary
         for_targets(targets.dtype)[0](1, targets.contiguous(), temperatures.contiguous(), *packing, *sound, *numbers)
         if checks and not targets.is_cpu:
-            torch._assert_async(sound[0], plain.target_rule(request))
-            torch._assert_async(sound[1], plain.TEMPERATURE_RULE)
+            _compat.assert_async(sound[0], plain.target_rule(request))
+            _compat.assert_async(sound[1], plain.TEMPERATURE_RULE)
         elif checks and not all(sound):
             plain.check(targets, temperatures, request)  # it names the token
         return packing

@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
 import halfwide as hw
-from halfwide.gemm.api import autocasting
-from halfwide.gemm.into_main_grad import IntoMainGrad, ReverseOnly, note_use
+from halfwide._compat import disable_dynamo
 from halfwide.gemm.modules import Model
-from halfwide.gemm.problem import HALF_TYPES
 from halfwide.integrations.hosts import TRANSFORMERS
 from halfwide.integrations.transformers.host import add_experts_implementation, method_of
+from halfwide.tiling.autocast import autocasting
+from halfwide.tiling.into_main_grad import IntoMainGrad, ReverseOnly, note_use
+from halfwide.tiling.operands import HALF_TYPES
 
 NAME = "halfwide"
 
@@ -59,7 +59,7 @@ def _write_wgrad(transposed: bool, grad: Tensor, out: Tensor, accumulate: bool, 
         raise
 
 
-@_disable_dynamo  # a compiled graph can't fetch a buffer during its backward pass
+@disable_dynamo  # a compiled graph can't fetch a buffer during its backward pass
 def _project_into_main_grad(rows: Tensor, weight: Tensor, sizes: Tensor, bias: Tensor | None, transposed: bool) -> Any:
     note_use(weight)
     product = hw.grouped_mm(rows, weight.detach(), sizes, bias, transposed=transposed)

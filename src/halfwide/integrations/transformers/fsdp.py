@@ -8,9 +8,9 @@ import sys
 from typing import Any
 
 import torch
-from torch._compile import _disable_dynamo
 
-from halfwide.gemm.problem import HALF_TYPES
+from halfwide._compat import disable_dynamo
+from halfwide.tiling.operands import HALF_TYPES
 
 
 def _rounding_units() -> list[torch.nn.Module]:
@@ -28,7 +28,7 @@ def _any_unit_rounds() -> bool:
 vars(_any_unit_rounds)["_dynamo_marked_constant"] = True
 
 
-@_disable_dynamo
+@disable_dynamo
 def _refuse_around(model: Any) -> None:
     head = model.get_output_embeddings()
     inside = set(head.modules())

@@ -12,10 +12,10 @@ from torch.overrides import TorchFunctionMode
 import halfwide as hw
 from halfwide.gemm.dtensor import is_dtensor, linear_on_shards
 from halfwide.gemm.modules import KEEPS_FP32, Model, adopt, has_plain_weight
-from halfwide.gemm.problem import HALF_TYPES
 from halfwide.integrations.transformers.fsdp import check_not_rounded
 from halfwide.integrations.transformers.host import forward_name, method_of
 from halfwide.integrations.transformers.wrapping import wrap_forward
+from halfwide.tiling.operands import HALF_TYPES
 
 _HEAD_NAME = "_halfwide_head_name"  # kept on the head's parent
 _PROMISES = ("precise", "batch_invariant")

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
 import halfwide as hw
-from halfwide.gemm.api import autocasting
+from halfwide._compat import disable_dynamo
 from halfwide.gemm.dtensor import is_dtensor
-from halfwide.gemm.problem import HALF_TYPES
 from halfwide.integrations.transformers.head import has_own_forward, unserved_weight
 from halfwide.integrations.transformers.hooks import call_with_hooks, has_hooks
 from halfwide.integrations.transformers.host import check_adapter
+from halfwide.tiling.autocast import autocasting
+from halfwide.tiling.operands import HALF_TYPES
 
 Outputs = tuple[Tensor | None, ...]
 
@@ -152,7 +152,7 @@ def _compute(head: Head, function: Callable[..., Outputs], targets: Tensor | Non
     return function(hidden, weight, None if targets is None else targets.to(weight.device), bias, lora=lora)
 
 
-@_disable_dynamo  # unlike torch.compiler.disable, it imports no compiler until it is called
+@disable_dynamo  # unlike torch.compiler.disable, it imports no compiler until it is called
 def _inside(layer: Any, compute: Callable[[Tensor], Outputs], hidden: Tensor) -> Outputs:
     """Run `compute` between a layer's hooks, which gather or load its parameters, and release them."""
     computed: list[Outputs] = []

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.gemm.api import autocasting
 from halfwide.gemm.modules import Model
 from halfwide.integrations.transformers import trainer
 from halfwide.integrations.transformers.deferred import DeferredLogits, Squash, unsupported
@@ -18,6 +17,7 @@ from halfwide.integrations.transformers.head import head_of, is_fp32, places_of
 from halfwide.integrations.transformers.host import language_model
 from halfwide.integrations.transformers.layers import Head, Outputs, low_rank_input, read_head, run_head
 from halfwide.integrations.transformers.wrapping import make_wrappable, stand_in_for, standing_in, wrap_forward
+from halfwide.tiling.autocast import autocasting
 
 
 class _Fields(NamedTuple):

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.gemm.problem import HALF_TYPES
 from halfwide.integrations.hosts import VLLM, HostChangedError
 from halfwide.integrations.vllm.host import Parts, connect, stand_aside
 from halfwide.integrations.vllm.subclasses import watching
 from halfwide.integrations.vllm.warm_up import warm_up
+from halfwide.tiling.operands import HALF_TYPES
 
 _MARK = "_wrapped_by_halfwide"
 

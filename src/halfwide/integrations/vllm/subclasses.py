@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwide.gemm.problem import HALF_TYPES
 from halfwide.integrations.hosts import VLLM
 from halfwide.integrations.vllm.host import Parts
+from halfwide.tiling.operands import HALF_TYPES
 
 
 def _inkling_forward(base: Any, processor: Any, *args: Any, **kwargs: Any) -> Any:

@@ -6,22 +6,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halfwide._compat import blas_sums_in_fp16
 from halfwide.hardware import Hardware
-
-_sums_in_fp16 = torch._C._get_cublas_allow_fp16_accumulation
 
 
 def _prefers_ck() -> bool:
-    return torch.backends.cuda.preferred_blas_library() == torch._C._BlasBackend.Ck
+    return str(torch.backends.cuda.preferred_blas_library()).endswith(".Ck")
 
 
 # A switch may be flipped at any time, so a plan that rests on `refuse_switches` has this in its key.
-switches: Callable[[], Hashable] = (lambda: (_sums_in_fp16(), _prefers_ck())) if torch.version.hip else _sums_in_fp16
+switches: Callable[[], Hashable] = (
+    (lambda: (blas_sums_in_fp16(), _prefers_ck())) if torch.version.hip else blas_sums_in_fp16
+)
 
 
 def refuse_switches(hardware: Hardware, dtype: torch.dtype) -> str | None:
     """Why the vendor's GEMM can't sum operands of `dtype` in FP32 as torch is now set, if there is a reason."""
-    if hardware.is_gpu and dtype == torch.float16 and _sums_in_fp16():
+    if hardware.is_gpu and dtype == torch.float16 and blas_sums_in_fp16():
         return "torch.backends.cuda.matmul.allow_fp16_accumulation is set, so the vendor would sum in FP16; unset it"
     if hardware.vendor == "amd" and _prefers_ck():
         return "torch's ck backend has no FP32 results; choose another with torch.backends.cuda.preferred_blas_library"

@@ -9,7 +9,7 @@ from torch import Tensor
 from halfwide.dispatch.backward import asked, in_function_forward, never_compiled
 from halfwide.dispatch.derivatives import first_order
 from halfwide.dispatch.transforms import ReverseOnly
-from halfwide.gemm import main_grad
+from halfwide.tiling import main_grad
 
 __all__ = ["IntoMainGrad", "ReverseOnly", "note_use"]
 

@@ -1,16 +1,26 @@
-"""What the launches of all products share: those of `mm`, of the head and of the experts."""
+"""What the launches of all GEMMs share: those of `mm`, of the head and of the experts."""
 
 from collections.abc import Iterable
 from typing import Any
 
-from halfwide.gemm.problem import Matrix
-from halfwide.gemm.tiles import Config
 from halfwide.hardware import Hardware
+from halfwide.tiling.configs import Config
+from halfwide.tiling.operands import Matrix
+
+MAX_AMD_THREADS = 2**32 - 1  # HIP counts a grid in threads, and in 32 bits
+
+
+def refuse_grid(hardware: Hardware, programs: int, config: Config) -> str | None:
+    if hardware.vendor == "amd":
+        fits = programs * config.num_warps * hardware.wave_size <= MAX_AMD_THREADS
+    else:
+        fits = programs < 2**31
+    return None if fits else "the result has more tiles than one grid can hold; split the call"
 
 
 def launch_options(hardware: Hardware, config: Config) -> dict[str, Any]:
     # Left to fuse multiplies and adds, the compiler could round the epilogue differently in each tile's binary.
-    options = {"num_warps": config.warps, "num_stages": config.stages, "enable_fp_fusion": False}
+    options = {"num_warps": config.num_warps, "num_stages": config.num_stages, "enable_fp_fusion": False}
     if hardware.family == "cdna":
         options["matrix_instr_nonkdim"] = 16  # one instruction for every tile, or a row's bits would depend on it
         options["waves_per_eu"] = 2  # caps a wave at 256 registers, so that a second can hide its loads

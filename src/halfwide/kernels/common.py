@@ -1,0 +1,130 @@
+"""Device code that all GEMM kernels share: the order of tiles, the portable main loop, and the epilogue.
+
+Sharing it is what keeps a row's bits equal from kernel to kernel.
+"""
+
+import triton
+import triton.language as tl
+
+GROUP_M = tl.constexpr(8)  # 132 tiles of 128 x 256 in flight then cover 1024 rows and 4224 columns
+
+
+@triton.jit
+def assume_multiple(value: tl.tensor, DIVISOR: tl.constexpr) -> tl.tensor:
+    """Changes no multiple of DIVISOR, but shows the compiler that loads can be wide. It notices only those of 16."""
+    return value // DIVISOR * DIVISOR
+
+
+@triton.jit
+def remap_xcd(program: tl.tensor, tiles: tl.tensor, NUM_XCDS: tl.constexpr) -> tl.tensor:
+    """AMD deals programs to its XCDs in turn, and each has its own L2. Give each XCD a contiguous run of tiles."""
+    xcd = program % NUM_XCDS
+    return xcd * (tiles // NUM_XCDS) + tl.minimum(xcd, tiles % NUM_XCDS) + program // NUM_XCDS
+
+
+@triton.jit
+def tile_position(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, GROUP_M: tl.constexpr = GROUP_M) -> tl.tuple:
+    """A tile's row and column. Tiles go down GROUP_M rows before across, so those in flight share operands in L2."""
+    first_m = tile // (GROUP_M * tiles_n) * GROUP_M
+    in_group = tile % (GROUP_M * tiles_n)
+    group_size = tl.minimum(tiles_m - first_m, GROUP_M)
+    return first_m + in_group % group_size, in_group // group_size
+
+
+@triton.jit
+def main_loop(
+    a: tl.tensor,
+    b: tl.tensor,
+    row_mask: tl.tensor,
+    column_mask: tl.tensor,
+    a_k_stride: tl.tensor,
+    b_k_stride: tl.tensor,
+    k_start: tl.tensor,
+    k_length: tl.tensor,
+    PROMOTE_EVERY: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    SWAP_AB: tl.constexpr,
+) -> tl.tensor:
+    """The FP32 [BLOCK_M, BLOCK_N] sum over `k_length` steps of K from `k_start` on.
+
+    `a` is [BLOCK_M, BLOCK_K] pointers and `b` is [BLOCK_K, BLOCK_N], both at K = 0. Tensor cores truncate as they add,
+    so after each PROMOTE_EVERY steps their accumulator is added to a second one and cleared. 0 is never.
+    """
+    BLOCK_K: tl.constexpr = a.shape[1]
+    steps = tl.arange(0, BLOCK_K)
+    a += k_start * a_k_stride
+    b += k_start * b_k_stride
+    if SWAP_AB:
+        acc = tl.zeros((b.shape[1], a.shape[0]), tl.float32)
+    else:
+        acc = tl.zeros((a.shape[0], b.shape[1]), tl.float32)
+    acc_promoted = tl.zeros_like(acc)
+    for k in range(0, k_length, BLOCK_K):
+        if EVEN_K:
+            a_block = tl.load(a, row_mask, other=0.0)
+            b_block = tl.load(b, column_mask, other=0.0)
+        else:
+            a_block = tl.load(a, row_mask & (steps[None, :] < k_length - k), other=0.0)
+            b_block = tl.load(b, column_mask & (steps[:, None] < k_length - k), other=0.0)
+        # WGMMA reads shared memory directly, but needs 64 rows on the left. At decode only the weight has them.
+        if SWAP_AB:
+            acc = tl.dot(b_block.T, a_block.T, acc)
+        else:
+            acc = tl.dot(a_block, b_block, acc)
+        # In the one loop, because a loop for each chunk would drain the pipeline of loads each time.
+        if PROMOTE_EVERY:
+            if (k + BLOCK_K) % PROMOTE_EVERY == 0:
+                acc_promoted += acc
+                acc = tl.zeros_like(acc)
+        a += BLOCK_K * a_k_stride
+        b += BLOCK_K * b_k_stride
+    if PROMOTE_EVERY:
+        acc += acc_promoted
+    if SWAP_AB:
+        acc = acc.T
+    return acc
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Good to a few units in the last place. The hardware's own tanh has 11 bits."""
+    # Near zero 1 - exp(-2x) cancels, so Lambert's continued fraction takes over there.
+    square = x * x
+    decay = tl.exp2(tl.abs(x) * -2.8853900817779268)
+    near = square < 0.5
+    numerator = tl.where(near, x * tl.fma(square + 105.0, square, 945.0), tl.where(x < 0, decay - 1.0, 1.0 - decay))
+    denominator = tl.where(near, tl.fma(tl.fma(square, 15.0, 420.0), square, 945.0), 1.0 + decay)
+    return numerator / denominator
+
+
+@triton.jit
+def store_result(
+    acc: tl.tensor,
+    out: tl.tensor,
+    bias: tl.tensor,
+    row_mask: tl.tensor,
+    column_mask: tl.tensor,
+    bias_offsets: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+) -> None:
+    """out = cap(scale * (alpha * acc + beta * out + bias)), in FP32 and rounded once.
+
+    `out` is a tile of pointers. `bias`, `beta` and `softcap` may be None.
+    """
+    mask = row_mask & column_mask
+    result = acc * alpha
+    if beta is not None:
+        result += beta * tl.load(out, mask).to(tl.float32)
+    if bias is not None:
+        bias_values = tl.load(bias + bias_offsets, column_mask).to(tl.float32)
+        result += bias_values
+    if softcap is not None:
+        result = softcap * tanh(result * (scale / softcap))
+        if bias is not None:  # a class that the bias masks stays masked
+            result = tl.where(bias_values == float("-inf"), bias_values, result)
+    else:
+        result *= scale
+    tl.store(out, result.to(out.dtype.element_ty), mask)

@@ -1,0 +1,1 @@
+"""Gluon device code for Hopper: the TMA and WGMMA main loop, and the TMA epilogue."""

@@ -1,0 +1,1 @@
+"""What all GEMM-shaped ops share: operand records, tile configs, autocast and `main_grad`."""

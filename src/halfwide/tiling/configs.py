@@ -1,0 +1,172 @@
+"""A GEMM kernel's config, and the table of portable configs for each GPU."""
+
+import sys
+from dataclasses import dataclass, replace
+
+from halfwide.hardware import Hardware
+
+ANY_ROWS = sys.maxsize
+
+# Tensor cores truncate, so one accumulator's error grows with K. Promoted every 256 steps, it stays under 1.3e-6 even
+# when no term is negative, where the errors all point one way.
+PRECISE_CHUNK = 256
+MAX_PROMOTED_TILE = 128 * 192  # two accumulators of this size take 192 of a thread's 240 registers
+
+_STORED_BACKENDS = {"sm90": "hopper"}  # as version 1 of the tuning table spells them
+
+
+@dataclass(frozen=True)
+class Config:
+    """One compiled variant of a GEMM kernel. A program makes a [block_m, block_n] tile, block_k steps of K at a time.
+
+    With `k_chunk`, the result is the sum, in order, of the GEMMs over each chunk of K. One program forms them all by
+    accumulator promotion, or with `split_k` each has a program of its own. Both give the same bits.
+    """
+
+    backend: str
+    block_m: int
+    block_n: int
+    block_k: int
+    num_warps: int
+    num_stages: int
+    swap_ab: bool = False  # the weight is the matrix instruction's left operand
+    k_chunk: int = 0
+    split_k: bool = False
+
+    def __str__(self) -> str:
+        parts = [
+            f"{self.backend} {self.block_m}x{self.block_n}x{self.block_k}",
+            f"{self.num_warps} warps",
+            f"{self.num_stages} stages",
+        ]
+        if self.swap_ab:
+            parts.append("A and B swapped")
+        if self.k_chunk:
+            parts.append(f"{'split-K' if self.split_k else 'promoted'} every {self.k_chunk}")
+        return ", ".join(parts)
+
+    def tunable(self) -> dict[str, str | int | bool]:
+        """Its entry in a tuning table, which is a file format. `k_chunk` decides the result's bits, and is left out."""
+        return {
+            "kernel": _STORED_BACKENDS.get(self.backend, self.backend),
+            "block_m": self.block_m,
+            "block_n": self.block_n,
+            "block_k": self.block_k,
+            "warps": self.num_warps,
+            "stages": self.num_stages,
+            "swap": self.swap_ab,
+            "split": self.split_k,
+        }
+
+
+def portable(
+    block_m: int, block_n: int, block_k: int, num_warps: int, num_stages: int, swap_ab: bool = False
+) -> Config:
+    return Config("portable", block_m, block_n, block_k, num_warps, num_stages, swap_ab)
+
+
+def has_registers(tile: Config, k_chunk: int) -> bool:
+    """Whether a thread has room for the second accumulator that promotion needs."""
+    return not k_chunk or tile.block_m * tile.block_n <= MAX_PROMOTED_TILE
+
+
+ConfigTable = tuple[tuple[int, Config], ...]  # (the most rows, the tile for them), in rising order
+
+# Narrow tiles stream a weight with enough programs to fill the card. Wide ones reuse what they load.
+_CDNA = ((16, portable(16, 64, 128, 4, 2)), (64, portable(64, 64, 128, 4, 2)), (512, portable(128, 128, 64, 8, 2)))
+_WMMA = ((16, portable(16, 64, 64, 4, 1)), (64, portable(64, 64, 64, 4, 1)))
+
+# By architecture, else by family. One table's tiles all compile to the same matrix instruction, which is what batch
+# invariance rests on. Each is the largest that spills no registers on any supported Triton.
+_TABLES: dict[str, ConfigTable] = {
+    "cdna": (*_CDNA, (ANY_ROWS, portable(256, 128, 64, 8, 2))),
+    "gfx950": (*_CDNA, (ANY_ROWS, portable(256, 128, 64, 8, 3))),  # its 160 KiB hold a third stage
+    # No matrix cores: operands sit in registers as FP32, so K is walked in short steps.
+    "rdna2": (
+        (16, portable(16, 64, 32, 4, 1)),
+        (64, portable(32, 64, 16, 4, 1)),
+        (ANY_ROWS, portable(128, 64, 16, 8, 1)),
+    ),
+    "rdna3": (*_WMMA, (ANY_ROWS, portable(128, 128, 32, 8, 1))),  # its WMMA holds each operand twice
+    "rdna4": (*_WMMA, (ANY_ROWS, portable(128, 128, 64, 8, 1))),
+    "ampere": (
+        (16, portable(16, 64, 128, 4, 4)),
+        (64, portable(64, 64, 64, 4, 4)),
+        (ANY_ROWS, portable(128, 128, 32, 8, 4)),
+    ),
+    "hopper": (
+        (16, portable(16, 64, 128, 4, 4, swap_ab=True)),
+        (64, portable(64, 64, 128, 4, 4)),
+        (ANY_ROWS, portable(128, 128, 64, 8, 4)),
+    ),
+    # Under 64 rows Triton would drop to Ampere's instruction.
+    "blackwell": ((64, portable(64, 64, 128, 4, 4)), (ANY_ROWS, portable(128, 128, 64, 8, 4))),
+}
+SAFE_TILE = portable(64, 64, 32, 4, 2)  # fits in 48 KiB
+
+# What `halfwide tune` tries besides the tiles above. Tuning tables name these, so a tile that was released stays.
+_WMMA_EXTRAS = (
+    portable(16, 32, 128, 2, 2),
+    portable(16, 64, 128, 4, 2),
+    portable(32, 64, 64, 4, 2),
+    portable(64, 128, 64, 8, 1),
+    portable(128, 64, 32, 4, 2),
+    portable(128, 128, 32, 8, 2),
+)
+_EXTRAS = {
+    "cdna": (
+        portable(16, 32, 256, 2, 2),
+        portable(16, 128, 128, 4, 2),
+        portable(32, 64, 128, 4, 2),
+        portable(64, 128, 128, 4, 2),
+        portable(128, 128, 128, 8, 2),
+        portable(128, 256, 64, 8, 2),
+        portable(256, 256, 64, 8, 2),
+    ),
+    "rdna2": (portable(16, 32, 64, 2, 1), portable(16, 128, 16, 4, 1), portable(64, 64, 16, 4, 1)),
+    "rdna3": _WMMA_EXTRAS,
+    "rdna4": _WMMA_EXTRAS,
+    "ampere": (
+        portable(16, 16, 256, 2, 4),
+        portable(16, 32, 256, 4, 3),
+        portable(32, 64, 128, 4, 4),
+        portable(64, 128, 64, 4, 4),
+        portable(128, 128, 64, 4, 3),
+        portable(128, 256, 64, 8, 3),
+    ),
+    "hopper": (
+        portable(16, 16, 256, 2, 6),
+        portable(16, 64, 256, 4, 3, swap_ab=True),
+        portable(32, 64, 128, 4, 4, swap_ab=True),
+        portable(64, 32, 128, 4, 8),
+        portable(64, 128, 128, 4, 3),
+        portable(128, 256, 64, 8, 4),
+    ),
+    "blackwell": (portable(64, 128, 128, 4, 4), portable(128, 256, 64, 8, 4)),
+}
+
+
+def _fits(tile: Config, hardware: Hardware) -> bool:
+    buffers = (
+        max(1, tile.num_stages - 1) if hardware.vendor == "amd" else tile.num_stages
+    )  # AMD keeps one stage in registers
+    return buffers * (tile.block_m + tile.block_n) * tile.block_k * 2 <= hardware.shared_memory
+
+
+def tiles_for(hardware: Hardware) -> ConfigTable:
+    """An unknown GPU, or one with less shared memory than its kin, gets the safe tile alone."""
+    table = _TABLES.get(hardware.arch) or _TABLES.get(hardware.family)
+    return table if table and all(_fits(tile, hardware) for _, tile in table) else ((ANY_ROWS, SAFE_TILE),)
+
+
+def tiles_to_try(hardware: Hardware) -> list[Config]:
+    """The portable kernel's tiles for tuning."""
+    extras = [tile for tile in _EXTRAS.get(hardware.family, ()) if _fits(tile, hardware)]
+    return [tile for _, tile in tiles_for(hardware)] + extras
+
+
+def tile_for_rows(hardware: Hardware, rows: int, k_chunk: int = 0) -> Config:
+    """The table's tile for an output of this many rows, among those that have room for promotion."""
+    table = [(most_rows, tile) for most_rows, tile in tiles_for(hardware) if has_registers(tile, k_chunk)]
+    _, largest = table[-1]
+    return replace(next((tile for most_rows, tile in table if rows <= most_rows), largest), k_chunk=k_chunk)
