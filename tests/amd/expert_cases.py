@@ -47,7 +47,7 @@ def tile_cases(target: str) -> Iterator[tuple[ExpertCase, Config]]:
             yield add_wgrad((0, deep), side, side, deep + 3, storage="reversed"), tile
             if has_registers(tile, PRECISE_CHUNK):
                 case = add_wgrad((PRECISE_CHUNK + 9,), side, side, dtype=torch.float16, precise=True)
-                yield case, replace(tile, chunk=PRECISE_CHUNK)
+                yield case, replace(tile, k_chunk=PRECISE_CHUNK)
         fewer = most
 
 
