@@ -99,7 +99,7 @@ def test_commands_and_their_arguments_exist(page):
 
 
 def test_every_command_option_and_suite_is_described():
-    words = {word for code in code_in("docs/tuning.md") for word in code.split()}
+    words = {word for code in code_in("docs/command-line.md") for word in code.split()}
     options = {flag for command in COMMANDS.values() for flag in options_of(command)}
     assert {*COMMANDS, *options, *SUITES_OF["bench"]} <= words
 
