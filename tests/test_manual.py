@@ -1,11 +1,13 @@
 """The manual against the code: its examples run, and all that it names exists."""
 
+import dataclasses
 import functools
 import importlib
 import inspect
 import re
 import shlex
 from fnmatch import fnmatch
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -16,10 +18,12 @@ import halfwide as hw
 from halfwide.bench.gemm.workloads import SUITES
 from halfwide.cli import bench
 from halfwide.cli.app import app
+from halfwide.dispatch.options import BACKENDS_OF_OP, ROUTES_OF_OP
 from tests.support.manual import PAGES, ROOT, blocks, run_examples, tokens
 
-HOSTED = {f"docs/{host}.md": host for host in ("megatron", "torchrec", "trl", "vllm")}
-FOLDERS = "src", "tests", "tools", "scripts", "examples", "docs", ".ci"
+# Pages whose examples need a library that only its own suite installs.
+DEPENDENCY_OF = {f"docs/{name}.md": name for name in ("megatron", "torchrec", "trl", "vllm")}
+FOLDERS = "src", "tests", "tools", "scripts", "examples", "docs", ".ci", ".github"
 LANGUAGES = {"python", "sh", "text", "json", "mermaid"}
 COMMANDS = typer.main.get_command(app).commands
 SUITES_OF = {"bench": [*SUITES, *bench._SECTIONS], "tune": [*SUITES]}
@@ -65,7 +69,7 @@ def source_paths():
 
 
 @pytest.mark.usefixtures("stock_torch")
-@pytest.mark.parametrize("page", [page for page in PAGES if page not in HOSTED and blocks(page, "python")])
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in DEPENDENCY_OF and blocks(page, "python")])
 def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     with hw.trace() as calls:
@@ -73,12 +77,11 @@ def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
     assert calls or capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("page", "host"), HOSTED.items())
-def test_a_hosts_examples_run_in_its_suite(page, host):
-    assert any(
-        f'run_examples("{page}")' in read(path) for path in (ROOT / "tests" / "integrations" / host).glob("test_*.py")
-    )
-    assert f"test-{host}" in read(".ci/run").split()
+@pytest.mark.parametrize(("page", "dependency"), DEPENDENCY_OF.items())
+def test_an_integrations_examples_run_in_its_suite(page, dependency):
+    suite = (ROOT / "tests" / "integrations" / dependency).glob("test_*.py")
+    assert any(f'run_examples("{page}")' in read(path) for path in suite)
+    assert f"test-{dependency}" in read(".ci/run").split()
 
 
 @each_page
@@ -104,6 +107,12 @@ def test_every_command_option_and_suite_is_described():
     assert {*COMMANDS, *options, *SUITES_OF["bench"]} <= words
 
 
+def test_every_op_route_and_backend_is_described():
+    names = {*ROUTES_OF_OP, *chain(*ROUTES_OF_OP.values(), *BACKENDS_OF_OP.values())}
+    fields = {field.name for field in dataclasses.fields(hw.Call)}
+    assert names | fields <= set(code_in("docs/routes.md"))
+
+
 @each_page
 def test_make_targets_exist(page):
     named = {word for words in arguments_of("make", page) for word in words if "=" not in word}
@@ -120,12 +129,12 @@ def test_links_resolve(page):
 
 
 def test_the_readme_leads_to_every_page():
-    assert set(PAGES[1:]) <= {link.partition("#")[0] for link in links_in("README.md")}
+    assert set(PAGES) - {"README.md"} <= {link.partition("#")[0] for link in links_in("README.md")}
 
 
 @each_page
 def test_cited_paths_exist(page):
-    """A page may give only the end of a path, such as `kernels/ring.py`."""
+    """A page may give only the end of a path, such as `head/configs.py`."""
     for word in (word.partition("::")[0] for code in code_in(page) for word in code.split()):
         if re.fullmatch(rf"[\w./*]+(\.py|/)|({'|'.join(FOLDERS)})/[\w./*-]+", word):
             assert any(fnmatch(path, f"*/{word.rstrip('/')}") for path in source_paths()), word

@@ -1,13 +1,14 @@
-"""`make docs`: the manual's figures are those of the saved reports, and each verdict follows from them."""
+"""`make docs`: the manual's figures are those of the saved reports, and each stated loss follows from them."""
 
 import re
 
 import pytest
 from PIL import Image
 
-from scripts.performance_page import formats, losses, pages, plots, races, reports, targets
+from scripts.performance_page import benchmarks, formats, losses, pages, plots, reports
 
-PAGE, README = reports.ROOT / pages.PAGE, reports.ROOT / "README.md"
+PAGE = reports.ROOT / pages.PAGE
+README = reports.ROOT / "README.md"
 STALE = "the reports in docs/results have changed: run `make docs`"
 
 
@@ -56,51 +57,61 @@ def test_every_table_is_whole():
 
 def test_a_slow_halfwide_loses_everywhere(saved):
     slow = scale_our_times(saved, 1000)
-    series, rendered = races.gather(slow), pages.render(slow)
+    series = benchmarks.gather(slow)
+    rendered = pages.render(slow)
     assert [loss.slower for loss in losses.of_time(series)] == list(series.values())
-    speeds = re.findall(r"^\|.*(?:against|geomean).*", section(rendered[PAGE], "Targets"), re.MULTILINE)
-    assert len(speeds) > 15
-    assert all(line.endswith("| **Missed** |") for line in speeds)
+    listed = re.findall(r"^\|.*\| (\d+) of (\d+) \|", section(rendered[PAGE], "Where halfwide loses"), re.MULTILINE)
+    assert len(listed) == len(series) > 15
+    assert all(slower == out_of for slower, out_of in listed)
     assert not re.search(r" [1-9][\d.]*x (the speed|that of)", rendered[README])
-    assert plots.stamps(slow)[plots.OVERVIEW] != plots.stamps(saved)[plots.OVERVIEW]
+    for name in (plots.OVERVIEW, plots.LM_HEAD):
+        assert plots.stamps(slow)[name] != plots.stamps(saved)[name]
 
 
 def test_a_fast_halfwide_loses_nowhere_and_needs_no_excuse(saved):
-    page = pages.render(scale_our_times(saved, 0.001))[PAGE]
+    rendered = pages.render(scale_our_times(saved, 0.001))
+    page = rendered[PAGE]
     assert not re.search(r"\*\*[\d.]+x\*\*|\d of \d+[ :]", section(page, "Where halfwide loses"))
     assert not re.search(r"\*\*[\d.]+x\*\*|above (its|their) floor|last wave", page)
-    assert not re.search(r"(against|geomean|the floor).*Missed", page)
+    assert not re.search(r"still faster|logits twice|bound by the CPU", rendered[README])
 
 
 def test_a_wrong_result_is_announced(saved):
     saved["h100-bags"]["bags"]["rows"][1]["right"] = False
-    assert "**These failed that check:** uniform fp16/bf16." in pages.render(saved)[PAGE]
+    assert "**These failed their check against float64:** uniform fp16/bf16." in pages.render(saved)[PAGE]
 
 
 def test_cliffs_are_listed_and_small_losses_counted(saved):
     row = {"family": "mm", "route": "triton", "right": True, "rival": "blas route", "floor_microseconds": 50}
-    rivals = {"steep": 89.99, "slight": 95, "ahead": 120}
+    baselines = {"steep": 89.99, "slight": 95, "ahead": 120}
     rows = [
-        row | {"workload": name, "microseconds": {"halfwide": 100, "blas route": own}} for name, own in rivals.items()
+        row | {"workload": name, "microseconds": {"halfwide": 100, "blas route": own}}
+        for name, own in baselines.items()
     ]
     rows.append(row | {"workload": "alone", "rival": None, "microseconds": {"halfwide": 100}})
     saved["h100-shapes"] = saved["h100"] | {"shapes": {"rows": rows}}
     rendered = pages.render(saved)
-    summary, cliffs = section(rendered[PAGE], "Other shapes").split("These are")[0].split("| Cliff |")
-    assert "| Products | 4 | 3 | 1.01x | 0.899x to 1.20x | 2 | 1 |" in summary
+    summary, cliffs = section(rendered[PAGE], "Other shapes").split("| Cliff |")
+    assert "| GEMM | 4 | 3 | 1.01x | 0.899x to 1.20x | 2 | 1 |" in summary
     assert re.findall(r"^\| (\w+) \| `triton`.*\*\*(.*)\*\*", cliffs, re.MULTILINE) == [("steep", "0.899x")]
-    assert "| at least 0.9x | 0.899x | **Missed** |" in rendered[PAGE]
     assert "1 of 3 are under 0.9x" in rendered[README]
 
 
-def test_rounding_never_hides_a_miss():
-    assert formats.speed(0.9996) == "**0.999x**"
-    assert targets.at_least("", 1.199, 1.2)[2:] == ("1.199x", False)
-    assert targets.at_least("", 1.2, 1.2)[2:] == ("1.20x", True)
-    assert targets.at_most("", 1.501, 1.5)[2:] == ("just over 1.50x", False)
+def test_rounding_never_hides_a_loss():
+    assert formats.speedup(0.9996) == "**0.999x**"
+    assert formats.ratio(0.8999, benchmarks.CLIFF) == "0.899x"
+    assert formats.ratio(0.9, benchmarks.CLIFF) == "0.90x"
 
 
-def test_the_overview_has_a_dot_for_each_race(saved):
+def test_the_overview_has_a_dot_for_each_benchmark(saved):
     (axes,) = plots.overview(saved).axes
-    shown = [speed for series in races.gather(saved).values() if series.in_overview for speed in series.speeds]
-    assert [speed for dots in axes.collections for speed, _ in dots.get_offsets()] == shown
+    shown = [series.speedups for series in benchmarks.gather(saved).values() if series.in_overview]
+    assert [[speedup for speedup, _ in dots.get_offsets()] for dots in axes.collections] == shown
+
+
+def test_the_readmes_figure_gives_each_variant_its_own_time_and_memory(saved):
+    error_axes, time_axes, memory_axes = plots.lm_head(saved).axes
+    variants = saved["h100-logprobs"]["logprobs"]["rows"][0]["ways"]
+    labelled = [variants[label.get_text()] for label in error_axes.get_yticklabels()]
+    assert [bar.get_width() for bar in time_axes.patches] == [variant["step"] for variant in labelled]
+    assert [bar.get_width() for bar in memory_axes.patches] == [variant["peak_bytes"] for variant in labelled]

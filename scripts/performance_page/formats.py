@@ -15,6 +15,10 @@ def size(count: float) -> str:
     return f"{count / 2**20:.0f} MiB" if count < 10 * 2**30 else f"{count / 2**30:.1f} GiB"
 
 
+def gib(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB"
+
+
 def count(number: int) -> str:
     return f"{number / 1e6:g}M" if number >= 10**6 else f"{number / 1e3:g}k"
 
@@ -38,18 +42,14 @@ def ratio(value: float, bar: float = 1) -> str:
     return f"{value:.{2 if value < 9.995 else 1 if value < 99.95 else 0}f}x"
 
 
-def speed(value: float, bar: float = 1) -> str:
+def speedup(value: float, bar: float = 1) -> str:
     """A loss is bold."""
     return f"**{ratio(value, bar)}**" if value < 1 else ratio(value)
 
 
 def span(values: Iterable[float], bar: float = 1) -> str:
-    ordered = sorted(values)
-    return " to ".join(dict.fromkeys([ratio(ordered[0], bar), ratio(ordered[-1], bar)]))
-
-
-def anchor(heading: str) -> str:
-    return "#" + heading.lower().replace(" ", "-")
+    values = list(values)
+    return " to ".join(dict.fromkeys([ratio(min(values), bar), ratio(max(values), bar)]))
 
 
 def type_name(dtype: object) -> str:

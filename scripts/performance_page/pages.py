@@ -8,10 +8,16 @@ import jinja2
 from halfwide.bench.embedding import cache_measure
 from halfwide.bench.embedding import workloads as bag_workloads
 from halfwide.bench.grouped import workloads as expert_workloads
-from scripts.performance_page import formats, losses, races, reports, targets
+from scripts.performance_page import benchmarks, formats, losses, reports
 
 PAGE = "docs/performance.md"
-PARTS = {"README.md": "headlines", "docs/logprobs.md": "gap", "docs/recommender.md": "movielens"}
+# The other pages with measured figures, and the template for each pair of markers in them.
+PARTS = {
+    "README.md": ("pitch", "headline_losses", "headlines"),
+    "docs/logprobs.md": ("gap",),
+    "docs/model-benchmarks.md": ("model_results",),
+    "docs/recommender.md": ("movielens",),
+}
 _BETWEEN_MARKERS = re.compile(r"(?<=<!-- `make docs` writes from here -->\n).*?(?=<!-- to here -->)", re.DOTALL)
 
 
@@ -26,16 +32,15 @@ def _templates(saved: reports.Reports) -> jinja2.Environment:
     templates.filters |= {
         name: own for name, own in vars(formats).items() if getattr(own, "__module__", "") == formats.__name__
     }
-    series = races.gather(saved)
+    series = benchmarks.gather(saved)
     templates.globals |= {
         "reports": saved,
         "benches": reports.of_bench(saved),
         "suites_of": reports.suites_of,
         "model_rows": {section: reports.model_rows(saved, section) for section in ("models", "prompt", "curves")},
         "wrong_rows": list(reports.wrong_rows(saved)),
-        "races": races,
+        "benchmarks": benchmarks,
         "series": series,
-        "targets": targets.gather(saved, series),
         "losses_of_time": list(losses.of_time(series)),
         "other_losses": list(losses.others(series)),
         "expert_workloads": expert_workloads.TRAINING,
@@ -49,9 +54,11 @@ def render(saved: reports.Reports) -> dict[Path, str]:
     """The whole text of each page that holds measured figures."""
     templates = _templates(saved)
     pages = {reports.ROOT / PAGE: templates.get_template("performance.md.jinja").render()}
-    for page, part in PARTS.items():
-        pieces = _BETWEEN_MARKERS.split((reports.ROOT / page).read_text(encoding="utf-8"))
-        if len(pieces) != 2:
-            raise ValueError(f"{page} needs one pair of markers for its figures, and has {len(pieces) - 1}")
-        pages[reports.ROOT / page] = templates.get_template(f"{part}.md.jinja").render().join(pieces)
+    for page, parts in PARTS.items():
+        text, *after_parts = _BETWEEN_MARKERS.split((reports.ROOT / page).read_text(encoding="utf-8"))
+        if len(after_parts) != len(parts):
+            raise ValueError(f"{page} needs {len(parts)} pairs of markers for its figures, and has {len(after_parts)}")
+        for part, after in zip(parts, after_parts, strict=True):
+            text += templates.get_template(f"{part}.md.jinja").render() + after
+        pages[reports.ROOT / page] = text
     return pages

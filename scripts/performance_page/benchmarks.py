@@ -1,0 +1,195 @@
+"""Every timing of halfwide beside a baseline, in one form. The tables, the losses and the plots are made from these."""
+
+import statistics
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from scripts.performance_page import formats
+from scripts.performance_page.reports import Reports, model_rows
+
+OPS = {"mm": "GEMM", "logprobs": "Log-probs", "grouped": "Grouped GEMM", "bags": "Embedding bags"}
+GROUPS = OPS | {"models": "Whole models"}
+CLIFF = 0.9  # an odd shape with a lower speedup is listed by name
+
+# The reports' names for variants and workloads.
+OURS = "halfwide"
+NO_RECOMPUTE = "halfwide, recompute=False"
+TEN_TIMES = "halfwide, ten times the tokens"
+CAST = "FP32 cast"
+COMPILED = "compiled BF16 logits"
+LIGER = "Liger"
+GRAPHED = "4 streams, graphed"
+GROUPED_THEN_ADD = "torch._grouped_mm + add_"
+VIEWS = "separate views"
+LRU = "host + 5% cache"
+LFU = "the same, LFU"
+
+Row = Mapping[str, Any]
+
+
+class Benchmark(NamedTuple):
+    """One workload. Times are in microseconds."""
+
+    label: str
+    ours: float
+    baseline: str
+    theirs: float
+    floor: float
+    row: Row  # as the report has it
+
+    @property
+    def speedup(self) -> float:
+        return self.theirs / self.ours
+
+    @property
+    def over_floor(self) -> float:
+        return self.ours / self.floor
+
+    def against(self, baseline: str) -> "Benchmark":
+        """With a named baseline in place of the fastest."""
+        return self._replace(baseline=baseline, theirs=self.row["microseconds"][baseline])
+
+
+class Series(NamedTuple):
+    """The workloads of one kind of call."""
+
+    group: str
+    title: str
+    benchmarks: list[Benchmark]
+    in_overview: bool = True
+
+    @property
+    def speedups(self) -> list[float]:
+        return [benchmark.speedup for benchmark in self.benchmarks]
+
+    @property
+    def worst(self) -> float:
+        return min(self.speedups)
+
+    @property
+    def geomean(self) -> float:
+        return statistics.geometric_mean(self.speedups)
+
+    @property
+    def baselines(self) -> list[str]:
+        return list(dict.fromkeys(benchmark.baseline for benchmark in self.benchmarks))
+
+    def on(self, label: str) -> Benchmark:
+        return {benchmark.label: benchmark for benchmark in self.benchmarks}[label]
+
+    def under(self, speedup: float) -> "Series":
+        return self._replace(benchmarks=[benchmark for benchmark in self.benchmarks if benchmark.speedup < speedup])
+
+    def against(self, baseline: str) -> "Series":
+        return self._replace(benchmarks=[benchmark.against(baseline) for benchmark in self.benchmarks])
+
+
+AllSeries = dict[str, Series]
+
+
+def _of_times(row: Row, ours: str = OURS, not_baselines: Iterable[str] = ()) -> Benchmark:
+    """Against the fastest of the row's other times."""
+    times = row["microseconds"]
+    baseline = min((name for name in times if name not in (ours, *not_baselines)), key=times.get)
+    label = row.get("workload") or row.get("call") or formats.shape(row["shape"])
+    return Benchmark(label, times[ours], baseline, times[baseline], row.get("floor_microseconds", 0), row)
+
+
+def _of_variants(row: Row, time: str, ours: str = OURS) -> Benchmark:
+    """For a row with a record for each variant, under "ways". Those named after halfwide are not baselines."""
+    times = {name: variant[time] for name, variant in row["ways"].items()}
+    return _of_times({**row, "microseconds": times}, ours, [name for name in times if name.startswith(OURS)])
+
+
+def _gemm(report: Row) -> AllSeries:
+    def of(*suites: str) -> list[Benchmark]:
+        return [_of_times(row) for suite in suites for row in report["suites"][suite]["rows"]]
+
+    return {
+        "heads": Series("mm", "LM heads at decode size", of("heads")),
+        "gemms": Series("mm", "Large GEMMs", of("gemms")),
+        "invariant": Series("mm", "`batch_invariant`", of("invariant-heads", "invariant-gemms")),
+        "precise": Series("mm", "`precise`", of("precise")),
+        "widen": Series("mm", "`widen`, forced", of("widen"), in_overview=False),
+        "mm_host": Series("mm", "Host time", [_of_times(row) for row in report["host"]], in_overview=False),
+    }
+
+
+def _logprobs(section: Row) -> AllSeries:
+    def with_floor(gemms: int) -> list[Row]:
+        return [row | {"floor_microseconds": gemms * row["product_floor_microseconds"]} for row in section["rows"]]
+
+    forward = [_of_times({**row, "microseconds": row["forward_microseconds"]}) for row in with_floor(1)]
+    loss = Series("logprobs", "With backward", [_of_variants(row, "step") for row in with_floor(3)])
+    saved = [_of_variants(row, "step", NO_RECOMPUTE) for row in with_floor(3)]
+    return {
+        "scoring": Series("logprobs", "Forward", forward),
+        "loss": loss,
+        "loss_saved": Series("logprobs", "With backward, `recompute=False`", saved),
+        "loss_liger": loss.against(LIGER)._replace(title="With backward, no logits stored"),
+        "loss_host": Series("logprobs", "Host time", [_of_times(row) for row in section["host"]], in_overview=False),
+    }
+
+
+def _grouped(section: Row) -> AllSeries:
+    titles = {
+        "accumulate": "Weight gradient added into FP32",
+        "wgrad": "Weight gradient in BF16",
+        "forward": "Forward",
+        "dgrad": "Input gradient",
+        "decode": "Forward at decode size",
+    }
+    found = {
+        part: Series("grouped", title, [_of_times(row, OURS, [VIEWS]) for row in section["parts"][part]["rows"]])
+        for part, title in titles.items()
+    }
+    times = section["host_microseconds"]
+    baseline = "torch._grouped_mm"
+    calls = [_of_times({"call": call, "microseconds": times}, call).against(baseline) for call in times]
+    ours = [call for call in calls if call.label != baseline]
+    return found | {"grouped_host": Series("grouped", "Host time", ours, in_overview=False)}
+
+
+def _bags(bags: Row, cache: Row) -> AllSeries:
+    def of(row: Row, part: str) -> Benchmark:
+        """FBGEMM gets its best case: the sum of its kernels' times, without the gaps between them."""
+        times = {OURS: row[part]["microseconds"][OURS], "FBGEMM": row[part]["peer_microseconds"]}
+        return _of_times({**row, **row[part], "microseconds": times})
+
+    own = OURS, f"{OURS}, drop-in"
+    eager = [_of_times(bags["eager"], name, own)._replace(label=name) for name in own]
+    return {
+        "step": Series("bags", "A training step", [of(row, "step") for row in bags["rows"]]),
+        "lookup": Series("bags", "Forward", [of(row, "forward") for row in bags["rows"]]),
+        "eager": Series("bags", "Eager wall time", eager, in_overview=False),
+        "cache": Series("bags", "A step on tables in host memory", [of(row, "step") for row in cache["rows"]]),
+    }
+
+
+def _shapes(section: Row) -> AllSeries:
+    by_op = {op: [_of_times(row) for row in section["rows"] if row["family"] == op and row["rival"]] for op in OPS}
+    return {f"{op}_shapes": Series(op, "Other shapes", benchmarks) for op, benchmarks in by_op.items() if benchmarks}
+
+
+def of_shapes(series: AllSeries) -> list[Series]:
+    return [own for key, own in series.items() if key.endswith("_shapes")]
+
+
+def _models(reports: Reports) -> AllSeries:
+    """A series for each model, whose workloads are named as in "Decode, batch 1"."""
+    found: AllSeries = {}
+    for row in model_rows(reports, "models") + model_rows(reports, "prompt"):
+        title, _, _ = row["workload"].partition(",")
+        found.setdefault(title, Series("models", title, [])).benchmarks.append(_of_variants(row, "microseconds"))
+    return found
+
+
+def gather(reports: Reports) -> AllSeries:
+    """In the order of `GROUPS`."""
+    found = _gemm(reports["h100"]) | _logprobs(reports["h100-logprobs"]["logprobs"])
+    found |= _grouped(reports["h100-experts"]["experts"])
+    found |= _bags(reports["h100-bags"]["bags"], reports["h100-cache"]["cache"])
+    if "h100-shapes" in reports:
+        found |= _shapes(reports["h100-shapes"]["shapes"])
+    found |= _models(reports)
+    return {key: series for group in GROUPS for key, series in found.items() if series.group == group}
