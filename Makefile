@@ -114,7 +114,7 @@ test-vllm: .venv/vllm-$(VLLM)/vllm
 	PYTHONPATH=$(<D) $(RUN) pytest -q -m vllm tests/integrations/vllm
 
 .venv/vllm-%/vllm: tests/integrations/vllm/requirements.txt | .venv/test.ready
-	$(RUN) tests.vllm.install $* $(@D)
+	$(RUN) tests.integrations.vllm.install $* $(@D)
 
 # The log-probs under the real TRL. Its other dependencies are in the environment, and none of these needs torch.
 test-trl: .venv/trl-$(TRL)/site-packages/trl

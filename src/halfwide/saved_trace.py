@@ -21,6 +21,13 @@ def save_trace(calls: Iterable[Call], path: str | os.PathLike[str]) -> None:
     """Write each distinct problem among `calls`, the most frequent first. No tensor's values are written.
 
     Calls of ops that have nothing to tune are left out.
+
+    Args:
+        calls: The list of a `halfwide.trace` block.
+        path: The JSON file to write, for `halfwide tune --trace`.
+
+    Raises:
+        TypeError: `calls` holds something other than `halfwide.Call` records.
     """
     check_kind("calls", calls, Iterable, "the list of a halfwide.trace")
     check_kind("path", path, str | os.PathLike, "a string or a path")

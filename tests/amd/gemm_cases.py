@@ -1,4 +1,4 @@
-"""The products that are simulated on each target."""
+"""The GEMMs that are simulated on each target."""
 
 import functools
 import itertools
@@ -23,7 +23,7 @@ def planned(case: Case, target: str) -> Config:
     return TRITON.configure(cases.problem(case, hardware.from_target(target), torch.device("cpu")))
 
 
-def ladder(target: str) -> list[tuple[int, Config]]:
+def config_table(target: str) -> list[tuple[int, Config]]:
     """Each of the target's tiles, with a number of rows that gets it and leaves its last block part empty."""
     rungs = tiles_for(hardware.from_target(target))
     fewest = [1, *(most + 1 for most, _ in rungs[:-1])]
@@ -32,7 +32,7 @@ def ladder(target: str) -> list[tuple[int, Config]]:
 
 def _tile_cases(target: str) -> Iterator[Case]:
     """Each tile whole, chunked and split. Multiples of 16 keep the wide, pipelined loads that real shapes get."""
-    for rows, tile in ladder(target):
+    for rows, tile in config_table(target):
         enough_to_pipeline = (tile.num_stages + 1) * tile.block_k + 16
         yield Case(rows, tile.block_n + 16, enough_to_pipeline, bias=torch.bfloat16)
         yield Case(rows, 48, 2 * configs.PRECISE_CHUNK + 16, torch.float16, precise=True)

@@ -14,7 +14,7 @@ import triton.language as tl
 from halfwide.testing.gemm import cases
 from halfwide.testing.gemm.cases import Case
 from halfwide.testing.judging import relative_error
-from tests.amd.gemm_cases import cases_for, ladder, planned
+from tests.amd.gemm_cases import cases_for, config_table, planned
 from tests.amd.targets import TARGETS, simulate, tensor_accesses
 from tests.support.checks import check_case, moved, runs_on
 
@@ -28,10 +28,10 @@ def form(config):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_no_tile_is_left_out_in_any_form(target):
-    rows = {1, 2**14, *(rows for rows, _ in ladder(target))}
+    rows = {1, 2**14, *(rows for rows, _ in config_table(target))}
     sweep = itertools.product(rows, (8, 320, 50000), (64, 4096, 2**16), (False, True))
     shipped = {form(planned(Case(m, n, k, precise=precise), target)) for m, n, k, precise in sweep}
-    assert shipped >= {tile for _, tile in ladder(target)}
+    assert shipped >= {tile for _, tile in config_table(target)}
     simulated = {
         form(config)
         for case in cases_for(target)
@@ -85,7 +85,7 @@ def test_an_output_with_rows_2_to_the_30_apart(target, k, last_kernel):
 @pytest.mark.parametrize("precise", [False, True])
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_row_has_the_same_bits_in_every_batch(target, precise):
-    sizes = [1, *(rows for rows, _ in ladder(target))]
+    sizes = [1, *(rows for rows, _ in config_table(target))]
     dtype, bias = (torch.float16, None) if precise else (torch.bfloat16, torch.bfloat16)
     case = Case(max(sizes), 48, 272, dtype, bias=bias, precise=precise, batch_invariant=True)
     operands = cases.make(case, "cpu")

@@ -74,7 +74,7 @@ def test_empty_batch_gives_zero_gradients(dtype, backend):
     assert (bias.grad == 0).all()
 
 
-def test_a_frozen_weight_costs_no_product():
+def test_a_frozen_weight_costs_no_gemm():
     x, weight = rand(4, 16).requires_grad_(), rand(8, 16)
     with runs_on("widen") as calls:
         hw.linear(x, weight).sum().backward()

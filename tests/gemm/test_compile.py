@@ -94,7 +94,7 @@ def test_meta_tensors_give_a_shape():
 
 
 def test_operators_declare_what_they_do():
-    a, b, request = rand(4, 8), rand(8, 6), Request(torch.float32, False, False, False, active.key)
+    a, b, request = rand(4, 8), rand(8, 6), Request(torch.float32, options=active.key)
     torch.library.opcheck(torch.ops.halfwide.mm, (a, b, rand(6), *request))
     torch.library.opcheck(torch.ops.halfwide.mm_out, (a, b, None, torch.ones(4, 6), *request._replace(beta=1.0)))
     torch.library.opcheck(torch.ops.halfwide.mm_rescaled, (a.float(), b.half(), *request))

@@ -34,7 +34,7 @@ def test_every_sm90_tile_gives_the_portable_kernels_bits(tile):
         pytest.skip("needs a Hopper GPU")
     # Ragged in every dimension, with several tiles for each program and several turns of the pipeline.
     a, b, bias, _ = cases.make(Case(1100, 5208, 2200, bias=torch.bfloat16), "cuda")
-    problem, request = hw.explain(hw.mm, a, b, bias=bias).problem, Request(torch.float32, False, False, False, "")
+    problem, request = hw.explain(hw.mm, a, b, bias=bias).problem, Request(torch.float32)
     forms = [{}, {"k_chunk": 1024, "split_k": True}]
     if tile.block_m * tile.block_n <= tiles.MAX_PROMOTED_TILE:
         forms.append({"k_chunk": 1024})

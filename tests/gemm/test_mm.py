@@ -119,7 +119,7 @@ def test_precise_holds_at_k_131072(promising_backend):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-def test_precise_holds_when_every_product_is_positive(dtype, promising_backend):
+def test_precise_holds_when_every_term_is_positive(dtype, promising_backend):
     x, weight = (rand(rows, 4096, dtype=dtype, device=promising_backend.device).abs() for rows in (70, 600))
     with runs_on(promising_backend.route):
         result = hw.linear(x, weight, precise=True)

@@ -91,7 +91,7 @@ def test_multiples_of_8_load_no_single_elements(case, target):
 @pytest.mark.parametrize("tile", configs.SM90_TILES, ids=str)
 def test_sm90_tiles_fit_and_release_their_stages_safely(tile):
     a, b, _, _ = cases.make(Case(256, 512, 2048), "cpu")
-    request = Request(torch.float32, False, False, False, "")
+    request = Request(torch.float32)
     with stand_in_gpu("sm_90") as gpu:
         problem = hw.explain(hw.mm, a, b).problem
         route.TRITON.build(replace(problem, device=a.device), tile)(a, b, None, None, request)
@@ -108,7 +108,7 @@ def test_every_tile_that_tuning_tries_compiles_to_the_same_instruction(target):
     with stand_in_gpu(target) as gpu:
         problem = replace(hw.explain(hw.mm, a, b).problem, device=a.device)
         for tile in tiles.tiles_to_try(problem.hardware):
-            route.TRITON.build(problem, tile)(a, b, None, None, Request(torch.float32, False, False, False, ""))
+            route.TRITON.build(problem, tile)(a, b, None, None, Request(torch.float32))
     used = [set(re.findall(INSTRUCTIONS[target], launch.assembly)) for launch in gpu.launches]
     assert used[0]
     assert all(instructions == used[0] for instructions in used)

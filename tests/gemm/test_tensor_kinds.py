@@ -1,4 +1,4 @@
-"""Products of tensors whose memory does not hold their values: subclasses and lazy views, in each place."""
+"""GEMMs of tensors whose memory does not hold their values: subclasses and lazy views, in each place."""
 
 import pytest
 import torch

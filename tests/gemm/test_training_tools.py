@@ -1,4 +1,4 @@
-"""Products under what trainers do to autograd. Each result is held to the same steps in plain torch and float64."""
+"""GEMMs under what trainers do to autograd. Each result is held to the same steps in plain torch and float64."""
 
 import contextlib
 import functools
@@ -95,7 +95,7 @@ class Wrapped(torch.nn.Module):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_an_exported_product_trains(strict):
+def test_an_exported_gemm_trains(strict):
     check_like_torch(trained(lambda head, leaves: torch.export.export(Wrapped(), (*leaves,), strict=strict).module()))
 
 

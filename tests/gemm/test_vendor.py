@@ -50,8 +50,8 @@ def test_what_the_vendor_may_round_twice_is_made_in_fp32_slices(case, monkeypatc
     monkeypatch.setattr(blas, "STAGE_ELEMENTS", 16 * 64)
     with stand_in_vendor(), hw.options(target="sm_80"), runs_on("blas"), TorchCalls() as seen:
         check_one_rounding(case, "cpu")
-    products = [(func, len(result)) for func, _, result in seen.calls if func.overloadpacket is torch.ops.aten.addmm]
-    assert products[-3:] == [(torch.ops.aten.addmm.dtype_out, rows) for rows in (16, 16, 8)]
+    gemms = [(func, len(result)) for func, _, result in seen.calls if func.overloadpacket is torch.ops.aten.addmm]
+    assert gemms[-3:] == [(torch.ops.aten.addmm.dtype_out, rows) for rows in (16, 16, 8)]
 
 
 def test_an_aligned_bias_stays_in_the_vendors_kernel():
@@ -108,7 +108,7 @@ def test_fp16_accumulation_may_be_switched_at_any_time(out_dtype, device, sum_in
         check_case(Case(136, 64, 512, BF16), device, "blas")
 
 
-def test_the_ck_backend_gets_no_product(monkeypatch):
+def test_the_ck_backend_gets_no_gemm(monkeypatch):
     monkeypatch.setattr(torch.backends.cuda, "preferred_blas_library", lambda: torch._C._BlasBackend.Ck)
     x = rand(512, 512, device="meta")
     with hw.options(target="gfx942", strict=True):

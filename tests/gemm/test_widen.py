@@ -40,7 +40,7 @@ def test_a_very_long_k(out_dtype, rows, device, monkeypatch):
     monkeypatch.setattr(widen, "BUFFER_ELEMENTS", 8 * 4096)
     case = Case(rows, 20, 20000, out_dtype=out_dtype, out="padded", beta=0.5, bias=torch.float32)
     with hw.options(target="gfx1030", route="widen"):
-        assert check_case(case, device, "widen").config.depth == (4096 if rows == 8 else 20000)
+        assert check_case(case, device, "widen").config.block_k == (4096 if rows == 8 else 20000)
 
 
 def test_the_weight_is_widened_once(monkeypatch):
@@ -83,7 +83,7 @@ def test_lowered_precision_costs_no_accuracy(case, device, precision):
     assert torch.get_float32_matmul_precision() == "medium"
 
 
-def test_lowered_precision_holds_precise_when_every_product_is_positive(device, precision):
+def test_lowered_precision_holds_precise_when_every_term_is_positive(device, precision):
     x, weight = (rand(rows, 4096, dtype=torch.float16, device=device).abs() for rows in (70, 200))
     precision("medium")
     with hw.options(route="widen"), runs_on("widen"):

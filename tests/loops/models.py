@@ -20,9 +20,9 @@ def make_batch(seed, device):
     return indices.to(device), torch.randint(CLASSES, (TOKENS,), generator=generator).to(device)
 
 
-def _keep_products(context, op, *arguments, **keywords):
-    is_product = "halfwide" in str(op) or "mm" in str(op)
-    return CheckpointPolicy.PREFER_SAVE if is_product else CheckpointPolicy.PREFER_RECOMPUTE
+def _keep_gemms(context, op, *arguments, **keywords):
+    is_gemm = "halfwide" in str(op) or "mm" in str(op)
+    return CheckpointPolicy.PREFER_SAVE if is_gemm else CheckpointPolicy.PREFER_RECOMPUTE
 
 
 CHECKPOINTS = {
@@ -32,7 +32,7 @@ CHECKPOINTS = {
     "selective": functools.partial(
         checkpoint,
         use_reentrant=False,
-        context_fn=functools.partial(create_selective_checkpoint_contexts, _keep_products),
+        context_fn=functools.partial(create_selective_checkpoint_contexts, _keep_gemms),
     ),
 }
 

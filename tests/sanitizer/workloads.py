@@ -12,7 +12,7 @@ from triton.backends.nvidia.compiler import CUDABackend
 
 import halfwide as hw
 from halfwide.testing.embedding import cases as bags
-from halfwide.testing.gemm import cases as products
+from halfwide.testing.gemm import cases as gemms
 from halfwide.testing.grouped import cases as experts
 from halfwide.testing.head import cases as heads
 
@@ -20,14 +20,14 @@ FP16 = torch.float16
 _BAGS = bags.BagCase(((300, 36), (7, 36)), "rowwise_adagrad", 40, dtype=FP16, repeats=(300,), faulty=True, steps=1)
 _CACHED = bags.BagCase(((3000, 36),), bags=20, length=12, locations="cached", sets=3, algorithm="lfu", steps=1)
 
-# Ragged sizes throughout. The Hopper kernels get more tiles than programs, so that their rings wrap between tiles.
+# Ragged sizes throughout. The Hopper kernels get more tiles than programs, so that their pipelines wrap between tiles.
 WORKLOADS = {
-    "products": (
-        products,
-        products.Case(31, 257, 200),
-        products.Case(3, 40, 5000, bias=torch.float32, out="padded", beta=1.0),
-        products.Case(130, 20008, 136),
-        products.Case(70, 400, 2104, FP16, precise=True),
+    "gemms": (
+        gemms,
+        gemms.Case(31, 257, 200),
+        gemms.Case(3, 40, 5000, bias=torch.float32, out="padded", beta=1.0),
+        gemms.Case(130, 20008, 136),
+        gemms.Case(70, 400, 2104, FP16, precise=True),
     ),
     "head": (heads, heads.logprobs(150, 20001, 136, outputs=heads.ENTROPY, ignored="scattered", main_grad=True)),
     "head, kept": (heads, heads.logprobs(9, 4001, heads.ALIGNED, FP16, recompute=False)),

@@ -18,7 +18,7 @@ class PublicCall(NamedTuple):
     unchecked: tuple = ()  # arguments that may be anything, besides the flags
 
 
-def _products(new):
+def _gemms(new):
     x, weight, bias = new(4, 8), new(6, 8), new(6).float()
     mm = {"a": x, "b": new(8, 6), "bias": bias, "out": new(4, 6).float()}
     layer = hw.nn.Linear(8, 6, device=x.device, dtype=x.dtype)
@@ -119,4 +119,4 @@ def _routing(new, folder):
 def public_calls(device, folder):
     """By their names under `hw`. Nothing has been called yet."""
     new = functools.partial(rand, device=device)
-    return _products(new) | _head(new) | _experts(new) | _embeddings(new) | _routing(new, folder)
+    return _gemms(new) | _head(new) | _experts(new) | _embeddings(new) | _routing(new, folder)

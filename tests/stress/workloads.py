@@ -15,7 +15,7 @@ def _numbers(x, below):
     return (x[:, 0].detach().float().abs() * 10_000).long() % below
 
 
-def products(device):
+def gemms(device):
     weight = rand(128, FEATURES, device=device).requires_grad_()
 
     def step(x):
@@ -70,7 +70,7 @@ def _bags(device, location):
 
 
 WORKLOADS = {
-    "products": products,
+    "gemms": gemms,
     "losses": losses,
     "experts": experts,
     "bags": functools.partial(_bags, location="device"),

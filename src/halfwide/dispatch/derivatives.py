@@ -1,4 +1,4 @@
-"""An error for a second derivative that an `autograd.Function` lacks, where torch would give zero or None."""
+"""What every `autograd.Function` needs: a gradient's type, and an error for a second derivative that it lacks."""
 
 import functools
 from collections.abc import Callable
@@ -6,6 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+
+def gradient_dtype(tensor: Tensor) -> torch.dtype:
+    """A leaf whose `grad_dtype` is another type gets the FP32 sums, and not sums that were rounded to its own type."""
+    if torch.compiler.is_compiling() or not tensor.is_leaf or tensor.grad_dtype in (tensor.dtype, None):
+        return tensor.dtype
+    return torch.float32
 
 
 class _NoSecondDerivative(torch.autograd.Function):

@@ -1,1 +1,1 @@
-"""Matrix products of 16-bit operands with FP32 accumulation."""
+"""GEMMs of 16-bit operands with FP32 accumulation."""

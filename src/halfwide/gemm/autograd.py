@@ -1,4 +1,4 @@
-"""Derivatives of a product. An FP32 gradient is narrowed to the operands' type, so backward runs on tensor cores."""
+"""Derivatives of a GEMM. An FP32 gradient is narrowed to the operands' type, so backward runs on tensor cores."""
 
 import functools
 import math
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from halfwide.dispatch import library, transforms
+from halfwide.dispatch.derivatives import gradient_dtype
 from halfwide.gemm import ops
 from halfwide.gemm.problem import Request
 from halfwide.tiling.gradients import fp16_grad_scale
@@ -17,8 +18,8 @@ _SLICE_ELEMENTS = 128 * 2**20 // 4
 _compiling = torch.compiler.is_compiling
 
 
-def product(a: Tensor, b: Tensor, bias: Tensor | None, request: Request) -> Tensor:
-    """The product, recorded for autograd only where a derivative is wanted: recording triples the host's time."""
+def matmul(a: Tensor, b: Tensor, bias: Tensor | None, request: Request) -> Tensor:
+    """The GEMM, recorded for autograd only where a derivative is wanted: recording triples the host's time."""
     if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)):
         return _recorded(a, b, bias, request)
     if library.unobserved(a, b, bias):
@@ -37,7 +38,7 @@ def _is_transformed() -> bool:
 def _recorded(a: Tensor, b: Tensor, bias: Tensor | None, request: Request) -> Tensor:
     if _compiling() and transforms.in_strict_export():
         return ops.multiply(a, b, bias, None, request)
-    result: Tensor = (_TransformedProduct if _is_transformed() else _Product).apply(a, b, bias, request)
+    result: Tensor = (_TransformedMatmul if _is_transformed() else _Matmul).apply(a, b, bias, request)
     if request.softcap is None or transforms.in_export():  # an exported operator comes back here when it runs
         return result
     # Backward reads a capped result, so the caller gets a copy, which they may change in place.
@@ -48,11 +49,11 @@ def _recorded(a: Tensor, b: Tensor, bias: Tensor | None, request: Request) -> Te
 library.differentiate_with("mm", lambda a, b, bias, *fields: _recorded(a, b, bias, Request(*fields)))
 
 
-def _rescaled_product(grad: Tensor, b: Tensor, request: Request) -> Tensor:
+def _rescaled_matmul(grad: Tensor, b: Tensor, request: Request) -> Tensor:
     """Multiply a wide gradient by FP16 `b`."""
-    lift = fp16_grad_scale(grad, 1)
-    wide = product((grad * lift).to(b.dtype), b, None, request._replace(out_dtype=torch.float32))
-    return (wide / lift).to(request.out_dtype)
+    grad_scale = fp16_grad_scale(grad, 1)
+    wide = matmul((grad * grad_scale).to(b.dtype), b, None, request._replace(out_dtype=torch.float32))
+    return (wide / grad_scale).to(request.out_dtype)
 
 
 def _empty_result(grad: Tensor, b: Tensor, *fields: Any) -> Tensor:
@@ -65,7 +66,7 @@ def _rescaled_in_slices(grad: Tensor, b: Tensor, *fields: Any) -> Tensor:
     result = _empty_result(grad, b, *fields)
     rows = max(1, _SLICE_ELEMENTS // max(grad.shape[1], result.shape[1]))
     for source, target in zip(grad.split(rows), result.split(rows), strict=True):
-        target.copy_(_rescaled_product(source, b, Request(*fields)))
+        target.copy_(_rescaled_matmul(source, b, Request(*fields)))
     return result
 
 
@@ -74,20 +75,13 @@ _mm_rescaled = library.define(
 )
 
 
-def _gradient_product(grad: Tensor, b: Tensor, request: Request) -> Tensor:
+def _gradient_matmul(grad: Tensor, b: Tensor, request: Request) -> Tensor:
     if grad.dtype == b.dtype:
-        return product(grad, b, None, request)
+        return matmul(grad, b, None, request)
     if torch.is_grad_enabled() or _is_transformed():  # a second derivative may be wanted
-        return _rescaled_product(grad, b, request)
+        return _rescaled_matmul(grad, b, request)
     result: Tensor = _mm_rescaled(grad, b, *request)
     return result
-
-
-def _gradient_dtype(tensor: Tensor) -> torch.dtype:
-    """A leaf whose `grad_dtype` is another type gets the FP32 sums, and not sums that were rounded to its own type."""
-    if _compiling() or not tensor.is_leaf or tensor.grad_dtype in (tensor.dtype, None):
-        return tensor.dtype
-    return torch.float32
 
 
 def _masked(bias: Tensor | None, request: Request) -> Tensor | None:
@@ -96,14 +90,14 @@ def _masked(bias: Tensor | None, request: Request) -> Tensor | None:
 
 
 def _save(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, request: Request, out: Tensor) -> None:
-    needs_a, needs_b, needs_bias = ctx.needs_input_grad[:3]
+    needs_a, needs_b, needs_bias, *_ = ctx.needs_input_grad
     capped = None if request.softcap is None else out
     ctx.save_for_backward(a if needs_b else None, b if needs_a else None, capped, _masked(bias, request))
     ctx.request = request
     ctx.dtype = a.dtype
-    ctx.grad_a_dtype = _gradient_dtype(a) if needs_a else None
-    ctx.grad_b_dtype = _gradient_dtype(b) if needs_b else None
-    ctx.grad_bias_dtype = _gradient_dtype(bias) if needs_bias and bias is not None else None
+    ctx.grad_a_dtype = gradient_dtype(a) if needs_a else None
+    ctx.grad_b_dtype = gradient_dtype(b) if needs_b else None
+    ctx.grad_bias_dtype = gradient_dtype(bias) if needs_bias and bias is not None else None
 
 
 def _through_cap(values: Tensor, capped: Tensor, masked: Tensor | None, softcap: float) -> Tensor:
@@ -117,35 +111,37 @@ def _through_cap(values: Tensor, capped: Tensor, masked: Tensor | None, softcap:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None, None]:
     a, b, capped, masked = ctx.saved_tensors
-    asked: Request = ctx.request
-    if asked.softcap is not None:
-        grad = _through_cap(grad, capped, masked, asked.softcap)
+    forward: Request = ctx.request
+    if forward.softcap is not None:
+        grad = _through_cap(grad, capped, masked, forward.softcap)
 
     grad_a = grad_b = grad_bias = None
-    if ctx.needs_input_grad[2]:
-        grad_bias = (grad.sum(0, dtype=torch.float32) * asked.scale).to(ctx.grad_bias_dtype)
+    if ctx.grad_bias_dtype is not None:
+        grad_bias = (grad.sum(0, dtype=torch.float32) * forward.scale).to(ctx.grad_bias_dtype)
     if ctx.dtype == torch.bfloat16 or grad.numel() == 0:  # BF16 has FP32's range, so rounding is enough
         grad = grad.to(ctx.dtype)
 
-    alpha = asked.alpha * asked.scale
+    shared: dict[str, Any] = {
+        "precise": forward.precise,
+        "options": forward.options,
+        "alpha": forward.alpha * forward.scale,
+    }
     if b is not None:
-        request = Request(
-            ctx.grad_a_dtype, not asked.transpose_b, asked.precise, asked.batch_invariant, asked.options, alpha
-        )
-        grad_a = _gradient_product(grad, b, request)
+        request = Request(ctx.grad_a_dtype, not forward.transpose_b, batch_invariant=forward.batch_invariant, **shared)
+        grad_a = _gradient_matmul(grad, b, request)
     if a is not None:
         # The weight's gradient sums over the batch, so there is no invariance to keep.
-        request = Request(ctx.grad_b_dtype, False, asked.precise, False, asked.options, alpha)
-        if asked.transpose_b:
-            grad_b = _gradient_product(grad.t(), a, request)
+        request = Request(ctx.grad_b_dtype, transpose_b=False, batch_invariant=False, **shared)
+        if forward.transpose_b:
+            grad_b = _gradient_matmul(grad.t(), a, request)
         elif grad.dtype == a.dtype:
-            grad_b = product(a.t(), grad, None, request)
+            grad_b = matmul(a.t(), grad, None, request)
         else:
-            grad_b = _gradient_product(grad.t(), a, request).t()
+            grad_b = _gradient_matmul(grad.t(), a, request).t()
     return grad_a, grad_b, grad_bias, None
 
 
-class _Product(torch.autograd.Function):
+class _Matmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, request: Request) -> Tensor:
         out = ops.multiply(a, b, bias, None, request)
@@ -172,7 +168,7 @@ class _Copy(torch.autograd.Function):
         return grad
 
 
-class _TransformedProduct(torch.autograd.Function):
+class _TransformedMatmul(torch.autograd.Function):
     """The same for forward mode and `torch.func`. This form costs the host more, and Dynamo does not trace a `jvp`."""
 
     @staticmethod
@@ -184,7 +180,7 @@ class _TransformedProduct(torch.autograd.Function):
         a, b, bias, request = inputs
         _save(ctx, a, b, bias, request, output)
         ctx.save_for_forward(a, b, output, _masked(bias, request))
-        ctx.set_materialize_grads(False)  # a zero tangent of the weight would cost a whole product
+        ctx.set_materialize_grads(False)  # a zero tangent of the weight would cost a whole GEMM
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
@@ -193,26 +189,27 @@ class _TransformedProduct(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, a_dot: Tensor | None, b_dot: Tensor | None, bias_dot: Tensor | None, _: None) -> Tensor:
         a, b, out, masked = ctx.saved_tensors
-        asked: Request = ctx.request
-        linear = asked._replace(out_dtype=torch.float32, softcap=None)
+        forward: Request = ctx.request
+        linear = forward._replace(out_dtype=torch.float32, softcap=None)
         # torch turns forward mode off here, which would make an outer `jvp` of this one zero.
         with forward_ad._set_fwd_grad_enabled(True):
             a, b, out = (forward_ad.unpack_dual(tensor).primal for tensor in (a, b, out))
             tangent = torch.zeros_like(out, dtype=torch.float32)
             if a_dot is not None:
-                tangent = tangent + product(a_dot.to(a.dtype), b, None, linear)
+                tangent = tangent + matmul(a_dot.to(a.dtype), b, None, linear)
             if b_dot is not None:
-                tangent = tangent + product(a, b_dot.to(b.dtype), None, linear)
+                tangent = tangent + matmul(a, b_dot.to(b.dtype), None, linear)
             if bias_dot is not None:
-                tangent = tangent + bias_dot.float() * asked.scale
-            if asked.softcap is not None:
-                tangent = _through_cap(tangent, out, masked, asked.softcap)
-            return tangent.to(asked.out_dtype)
+                tangent = tangent + bias_dot.float() * forward.scale
+            if forward.softcap is not None:
+                tangent = _through_cap(tangent, out, masked, forward.softcap)
+            return tangent.to(forward.out_dtype)
 
     @staticmethod
     def vmap(info: Any, dims: Any, a: Tensor, b: Tensor, bias: Tensor | None, request: Request) -> tuple[Tensor, int]:
         a_dim, b_dim, bias_dim, _ = dims
         if b_dim is None and bias_dim is None and a.dim() == 3:  # the samples are just more rows
             rows = a.movedim(a_dim, 0)
-            return product(rows.flatten(0, 1), b, bias, request).unflatten(0, rows.shape[:2]), 0
-        return transforms.map_in_turn("mm", functools.partial(product, request=request), info, dims[:3], a, b, bias)
+            return matmul(rows.flatten(0, 1), b, bias, request).unflatten(0, rows.shape[:2]), 0
+        one_sample = functools.partial(matmul, request=request)
+        return transforms.map_in_turn("mm", one_sample, info, (a_dim, b_dim, bias_dim), a, b, bias)

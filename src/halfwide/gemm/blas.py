@@ -8,7 +8,7 @@ import functools
 import torch
 from torch import Tensor
 
-from halfwide.gemm.epilogue import finish, gain
+from halfwide.gemm.epilogue import finish, inner_scale
 from halfwide.gemm.problem import Launch, Problem, Request
 from halfwide.tiling import vendor
 from halfwide.tiling.operands import Matrix
@@ -89,14 +89,16 @@ def probe(problem: Problem) -> str | None:
 
 def _narrow(problem: Problem) -> Launch:
     m, n, dtype, device = problem.m, problem.n, problem.out.dtype, problem.device
-    transpose_b, on_cpu, has_lone_row = problem.transpose_b, device.type == "cpu", 1 in (m, problem.k)
+    on_cpu = device.type == "cpu"
+    has_lone_row = 1 in (m, problem.k)
 
     def launch(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: Request) -> Tensor:
         if out is None:
             target = out = torch.empty(m, n, dtype=dtype, device=device)
         else:
             target = vendor.with_valid_pitch(out)
-        b, alpha = b.t() if transpose_b else b, request.alpha * request.scale
+        b = b.t() if problem.transpose_b else b
+        alpha = request.alpha * request.scale
         if on_cpu:
             a, b = vendor.without_gaps(a, b)
         if has_lone_row:
@@ -112,7 +114,7 @@ def _narrow(problem: Problem) -> Launch:
 
 def _write_wide(wide: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, request: Request) -> None:
     """The whole result, in place in an FP32 matrix."""
-    alpha, beta = request.alpha * gain(request), request.beta * gain(request)
+    alpha, beta = request.alpha * inner_scale(request), request.beta * inner_scale(request)
     if a.numel() and b.numel():
         wide, a = vendor.with_valid_pitch(wide), vendor.with_valid_pitch(a)
         torch.addmm(wide, a, b, beta=beta, alpha=alpha, out_dtype=torch.float32, out=wide)
@@ -138,12 +140,12 @@ def _write_staged(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, reques
 
 def _wide(problem: Problem) -> Launch:
     m, n, k, dtype, device = problem.m, problem.n, problem.k, problem.out.dtype, problem.device
-    transpose_b, bare = problem.transpose_b, is_one_pass(problem) and k > 0
+    bare = is_one_pass(problem) and k > 0
     is_strided_row = m == 1 and problem.out.column_stride != 1  # the vendor then sees an ordinary dense row
     write = _write_wide if dtype == torch.float32 and not is_strided_row else _write_staged
 
     def launch(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: Request) -> Tensor:
-        b = b.t() if transpose_b else b
+        b = b.t() if problem.transpose_b else b
         if k == 1:
             b = vendor.with_valid_pitch(b)
         if bare and out is None and request.alpha * request.scale == 1:

@@ -12,11 +12,11 @@ def is_dtensor(tensor: Tensor) -> bool:
     return type(tensor).__name__ == "DTensor"
 
 
-def linear_on_shards(product: Callable[..., Tensor], x: Any, weight: Any, bias: Any) -> Tensor:
-    """Return `x @ weight.T + bias` as a DTensor, from `product(x, weight, bias)` of plain tensors.
+def linear_on_shards(matmul: Callable[..., Tensor], x: Any, weight: Any, bias: Any) -> Tensor:
+    """Return `x @ weight.T + bias` as a DTensor, from `matmul(x, weight, bias)` of plain tensors.
 
     The result is split by columns where the weight is split by rows. Where the weight is split by columns, the ranks'
-    partial results are summed in the type that `product` returns.
+    partial results are summed in the type that `matmul` returns.
     """
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
@@ -35,7 +35,7 @@ def linear_on_shards(product: Callable[..., Tensor], x: Any, weight: Any, bias: 
     local_x = x.redistribute(mesh, placed(whole, by_last)).to_local(grad_placements=placed(Partial(), by_last))
     summed = by_columns in weight.placements  # then the bias is added once, after the sum
     local_bias = None if bias is None or summed else bias.redistribute(mesh, weight.placements).to_local()
-    local = product(local_x, weight.to_local(), local_bias)
+    local = matmul(local_x, weight.to_local(), local_bias)
     shape = torch.Size((*x.shape[:-1], weight.shape[0]))
     stride = torch.empty(shape, device="meta").stride()
     result = DTensor.from_local(local, mesh, placed(by_last, Partial()), shape=shape, stride=stride)

@@ -42,7 +42,17 @@ class RoutedLinear(torch.nn.Linear):
 
 
 class Linear(RoutedLinear):
-    """`torch.nn.Linear` through `halfwide.linear`. With `out_dtype=None` the output has the dtype that torch's has."""
+    """`torch.nn.Linear` through `halfwide.linear`: [..., in_features] -> [..., out_features].
+
+    Args:
+        in_features, out_features, bias, device, dtype: As for torch's layer, whose state dict this one has.
+        out_dtype: float32, float16 or bfloat16; or None for the type that torch's layer would return.
+        precise: Hold FP32 accuracy however many input features there are.
+        batch_invariant: Give a row the same bits in any batch. It needs a 16-bit weight.
+
+    Raises:
+        TypeError: `dtype` or `out_dtype` is not a type that the layer takes.
+    """
 
     out_dtype: torch.dtype | None = None
 
@@ -61,10 +71,13 @@ class Linear(RoutedLinear):
         if out_dtype not in (None, *OUTPUT_TYPES):
             raise TypeError(f"out_dtype must be float32, float16, bfloat16 or None, got {out_dtype!r}")
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.out_dtype, self.precise, self.batch_invariant = out_dtype, precise, batch_invariant
+        self.out_dtype = out_dtype
+        self.precise = precise
+        self.batch_invariant = batch_invariant
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, dtype = self.weight, self.out_dtype
+        weight = self.weight
+        dtype = self.out_dtype
         if self._is_full_precision(input, weight):
             result = F.linear(input, weight, self.bias)
             return result if dtype is None else result.to(dtype)
@@ -96,6 +109,17 @@ def convert(model: Model, *, precise: bool = False, batch_invariant: bool = Fals
     """Route every `torch.nn.Linear` of a model through halfwide, in place, keeping its output dtype.
 
     Layers with a class or a weight type of their own, such as quantised ones, are left alone with a warning.
+
+    Args:
+        model: Any module. Its parameters, ties and hooks stay as they are.
+        precise: Turn on `precise` in each layer.
+        batch_invariant: Turn on `batch_invariant` in each layer.
+
+    Returns:
+        `model` itself.
+
+    Raises:
+        TypeError: `model` is not a module.
     """
     check_kind("model", model, torch.nn.Module, "a torch.nn.Module")
     uncalled = torch.nn.modules.linear.NonDynamicallyQuantizableLinear  # MultiheadAttention only reads its weight

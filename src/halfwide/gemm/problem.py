@@ -17,10 +17,10 @@ class Request(NamedTuple):
     """A call's arguments besides its tensors: out = cap(scale * (alpha * a @ b + beta * out + bias))."""
 
     out_dtype: torch.dtype
-    transpose_b: bool  # b is given as a weight, [n, k]; a view of its transpose would cost a microsecond
-    precise: bool
-    batch_invariant: bool
-    options: str
+    transpose_b: bool = False  # b is given as a weight, [n, k]; a view of its transpose would cost a microsecond
+    precise: bool = False
+    batch_invariant: bool = False
+    options: str = ""  # the options key. Only the choice of a plan reads it.
     alpha: float = 1.0
     beta: float = 0.0
     scale: float = 1.0
@@ -89,9 +89,9 @@ def validate(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, requ
             raise ValueError(f"{name} is on {tensor.device}, but {left} is on {a.device}")
 
     m, k = a.shape
-    n, depth = b.shape if request.transpose_b else b.shape[::-1]
-    if k != depth:
-        raise ValueError(f"{left} has {k} features, but {right} of shape {tuple(b.shape)} takes {depth}")
+    n, b_k = b.shape if request.transpose_b else b.shape[::-1]
+    if k != b_k:
+        raise ValueError(f"{left} has {k} features, but {right} of shape {tuple(b.shape)} takes {b_k}")
     if bias is not None:
         if bias.dtype not in OUTPUT_TYPES:
             raise TypeError(f"bias must be float32, float16 or bfloat16, got {bias.dtype}")

@@ -71,9 +71,12 @@ def _matrix(fields: dict[str, Any], dtypes: tuple[torch.dtype, ...]) -> Matrix:
 def from_record(record: dict[str, Any], hardware: Hardware, device: torch.device) -> Problem:
     """The recorded problem on this device. Raises `KeyError`, `TypeError` or `ValueError` on a damaged record."""
     a = _matrix(record["a"], HALF_TYPES)
-    b, out = _matrix(record["b"], (a.dtype,)), _matrix(record["out"], OUTPUT_TYPES)
+    b = _matrix(record["b"], (a.dtype,))
+    out = _matrix(record["out"], OUTPUT_TYPES)
     if (a.columns, a.rows, b.columns) != (b.rows, out.rows, out.columns):
-        raise ValueError("the shapes of a, b and out do not make a product")
+        raise ValueError("the shapes of a, b and out do not make a GEMM")
     bias = None if record["bias"] is None else _dtype(record["bias"], OUTPUT_TYPES)
     flags = {flag: _flag(record, flag) for flag in _FLAGS}
-    return Problem(a, b, out, False, bias, 1, hardware=hardware, device=device, **flags)
+    return Problem(
+        a, b, out, transpose_b=False, bias_dtype=bias, bias_stride=1, hardware=hardware, device=device, **flags
+    )

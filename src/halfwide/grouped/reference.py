@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from halfwide.gemm.widen import add_product
+from halfwide.gemm.widen import add_sgemm
 from halfwide.grouped.problem import Launch, Matrices, Problem
 from halfwide.grouped.sizes import Sizes, row_ranges
 
@@ -58,7 +58,7 @@ def _widened(buffer: Tensor, piece: Tensor) -> Tensor:
 
 
 def _product(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
-    add_product(out, a, b, 1.0, 0.0)
+    add_sgemm(out, a, b, 1.0, 0.0)
     return out
 
 
