@@ -13,10 +13,10 @@ from tests.support.commands import run
 def one_workload(monkeypatch):
     for table in ("TRAINING", "DECODING"):
         monkeypatch.setattr(workloads, table, dict([next(iter(getattr(workloads, table).items()))]))
-    monkeypatch.setattr(timing, "device_microseconds", lambda rivals, *args, **kwargs: dict.fromkeys(rivals, 1.0))
+    monkeypatch.setattr(timing, "device_microseconds", lambda variants, *args, **kwargs: dict.fromkeys(variants, 1.0))
 
 
-def test_every_product_is_checked_and_reported(tmp_path):
+def test_every_gemm_of_the_experts_is_checked_and_reported(tmp_path):
     printed = run("bench", "experts", "--small", "--save", tmp_path / "run.json").stdout
     parts = json.loads((tmp_path / "run.json").read_text())["experts"]["parts"]
     assert list(parts) == ["accumulate", "forward", "dgrad", "wgrad", "decode"]
@@ -49,10 +49,9 @@ def test_the_loss_is_checked_and_reported(tmp_path, monkeypatch):
     ("family", "function"),
     [("mm", "logits"), ("logprobs", "logprobs"), ("grouped", "grouped_mm"), ("bags", None)],
 )
-def test_other_shapes_are_checked_and_set_beside_their_rivals(tmp_path, monkeypatch, family, function):
-    module = shapes.FAMILIES[family]
-    monkeypatch.setattr(shapes, "FAMILIES", {family: module})
-    monkeypatch.setattr(module, "SHAPES", dict([next(iter(module.SHAPES.items()))]))
+def test_other_shapes_are_checked_and_set_beside_their_baselines(tmp_path, monkeypatch, family, function):
+    whole = shapes.FAMILIES[family]
+    monkeypatch.setattr(shapes, "FAMILIES", {family: whole._replace(shapes=dict([next(iter(whole.shapes.items()))]))})
     run("bench", "shapes", "--save", tmp_path / "run.json")
     rows = json.loads((tmp_path / "run.json").read_text())["shapes"]["rows"]
     assert all(row["right"] and row["floor_microseconds"] > 0 for row in rows)

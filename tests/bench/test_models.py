@@ -11,6 +11,7 @@ import torch
 import halfwide as hw
 from halfwide import hardware
 from halfwide.bench.models import curves, decode, dlrm, moe, policy, prompt, qwen, rows
+from halfwide.testing import judging
 from tests.support.commands import run
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -57,7 +58,7 @@ def scale_the_tables_rate(monkeypatch, factor):
     monkeypatch.setattr(hw.optim, "SGD", lambda lr: sound(lr * factor))
 
 
-def test_each_step_is_checked_and_timed_beside_the_stock_ways(tmp_path, monkeypatch):
+def test_each_step_is_checked_and_timed_beside_its_baselines(tmp_path, monkeypatch):
     build, built = qwen.build, []
 
     def build_alone(*arguments):
@@ -81,10 +82,10 @@ def test_each_step_is_checked_and_timed_beside_the_stock_ways(tmp_path, monkeypa
         assert f"{workload}: right" in result.stdout
         assert ours["routes"].keys() >= ops[workload]
         assert stock
-        assert not any(way["routes"] for way in stock)
-        assert all(way["microseconds"] > 0 and bool(way["peak_bytes"]) == on_gpu for way in (ours, *stock))
-        for name, way in row["ways"].items():  # a stock way that did less would be no rival
-            assert all(error < 0.02 for error in way["errors"].values()), name
+        assert not any(variant["routes"] for variant in stock)
+        assert all(variant["microseconds"] > 0 and bool(variant["peak_bytes"]) == on_gpu for variant in (ours, *stock))
+        for name, variant in row["ways"].items():  # one that did less would be no baseline
+            assert all(error < 0.02 for error in variant["errors"].values()), name
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -112,10 +113,10 @@ def test_wrong_logprobs_fail_the_policy_gradient(monkeypatch, change, seen_in):
     assert failed(policy.measure) == seen_in
 
 
-def test_a_lost_microbatch_or_a_wrong_product_fails_the_mixture(monkeypatch):
+def test_a_lost_microbatch_or_a_wrong_gemm_fails_the_mixture(monkeypatch):
     overwrite_main_grad(monkeypatch)
     assert failed(moe.measure) == {"gradients"}
-    spoil_result(monkeypatch, hw, "grouped_mm", lambda product: product * 1.02)
+    spoil_result(monkeypatch, hw, "grouped_mm", lambda result: result * 1.02)
     assert "output" in failed(moe.measure)
 
 
@@ -176,9 +177,9 @@ def test_a_planted_fault_leaves_the_reference(monkeypatch, workload, plant, seen
 
 
 @pytest.mark.parametrize(("error", "routes"), [(math.nan, {"mm": ["widen"]}), (0.0, {})])
-def test_a_nan_or_a_way_that_never_called_halfwide_is_wrong(error, routes):
-    way = {"errors": {"logits": rows.worst([0.0, error, 0.0])}, "routes": routes}
-    assert not rows.make("Decode", "", {"halfwide": way}, {"logits": 1.0})["right"]
+def test_a_nan_or_a_variant_that_never_called_halfwide_is_wrong(error, routes):
+    variant = {"errors": {"logits": judging.worst([0.0, error, 0.0])}, "routes": routes}
+    assert not rows.make("Decode", "", {"halfwide": variant}, {"logits": 1.0})["right"]
 
 
 def test_without_transformers_only_dlrm_runs(tmp_path, monkeypatch):

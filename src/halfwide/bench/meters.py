@@ -1,16 +1,27 @@
-"""A device's ceilings, and the memory that a call takes."""
+"""A device's ceilings, the floor that they set under a call's time, and the memory that a call takes."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from halfwide.bench import timing
+from halfwide.bench.reports import Limits
 
 T = TypeVar("T")
 
 
-def ceilings(device: torch.device, small: bool) -> dict[str, float]:
+class Trial(NamedTuple):
+    """A call that has been checked against float64, ready to be timed. Its least work gives its floor."""
+
+    variants: dict[str, timing.Run]  # ours first, then its baselines
+    right: bool
+    moved_bytes: float
+    operations: float = 0
+    error: float | None = None  # relative, in L2
+
+
+def ceilings(device: torch.device, small: bool) -> Limits:
     """The device's own read bandwidth, and its matrix rate: in 16 bits on a GPU, in FP32 elsewhere."""
     data = torch.randn(2**25 if small else 2**29, device=device)
     side = 1024 if small else 8192
@@ -21,7 +32,7 @@ def ceilings(device: torch.device, small: bool) -> dict[str, float]:
     return {"read_gb_per_s": data.nbytes / times["read"] / 1e3, "tflops": 2 * side**3 / times["matrix"] / 1e6}
 
 
-def floor_microseconds(limits: dict[str, float], moved_bytes: float, operations: float = 0) -> float:
+def floor_microseconds(limits: Limits, moved_bytes: float, operations: float = 0) -> float:
     """Moving the bytes or doing the arithmetic, whichever takes longer at the ceilings."""
     return max(moved_bytes / limits["read_gb_per_s"] / 1e3, operations / limits["tflops"] / 1e6)
 
@@ -35,7 +46,7 @@ def with_extra_bytes(call: Callable[[], T], device: torch.device) -> tuple[T, in
     return result, torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
 
 
-def peak_bytes(run: Callable[[], object], device: torch.device) -> int | None:
+def peak_bytes(run: timing.Run, device: torch.device) -> int | None:
     """The most device memory that a call adds, its results included."""
     if device.type != "cuda":
         return None

@@ -3,10 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from halfwide.cli.output import describe_environment, mebibytes, microseconds
+from halfwide.bench.reports import OURS, Report, Row, describe_environment, mebibytes, microseconds
 from halfwide.dispatch.launcher import ceil_div
 
 if TYPE_CHECKING:
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
 DPI = 110
 
 
-def _draw(axes: Any, suite: dict[str, Any]) -> None:
+def _draw_gemms(axes: Any, suite: Report) -> None:
     by_weight = defaultdict(list)
     for row in suite["rows"]:
         tokens, n, k = row["shape"]
@@ -36,7 +35,7 @@ def _draw(axes: Any, suite: dict[str, Any]) -> None:
     axes.set_ylabel(f"speed relative to {suite['rows'][0]['peer']}")
 
 
-def _draw_times(axes: Any, title: str, rows: list[dict[str, Any]], series: dict[str, list[Any]]) -> None:
+def _draw_times(axes: Any, title: str, rows: list[Row], series: dict[str, list[Any]]) -> None:
     """Bars for each workload. The last two series are ours and the floor."""
     width, colors = 0.81 / len(series), [*["C7", "C1"][: len(series) - 2], "C0", "C2"]
     for number, (label, times) in enumerate(series.items()):
@@ -50,27 +49,27 @@ def _draw_times(axes: Any, title: str, rows: list[dict[str, Any]], series: dict[
     axes.legend(fontsize=8, frameon=False)
 
 
-def _draw_bags(title: str, floor: str, axes: Any, bags: dict[str, Any]) -> None:
-    races = [row["step"] for row in bags["rows"]]
+def _draw_bags(title: str, floor: str, axes: Any, bags: Report) -> None:
+    steps = [row["step"] for row in bags["rows"]]
     series = {
-        "FBGEMM": [race["peer_microseconds"] for race in races],
-        "halfwide": [race["microseconds"]["halfwide"] for race in races],
-        floor: [race["floor_microseconds"] for race in races],
+        "FBGEMM": [step["peer_microseconds"] for step in steps],
+        OURS: [step["microseconds"][OURS] for step in steps],
+        floor: [step["floor_microseconds"] for step in steps],
     }
     _draw_times(axes, title, bags["rows"], series)
 
 
-def _draw_experts(axes: Any, part: dict[str, Any]) -> None:
+def _draw_experts(axes: Any, part: Report) -> None:
     rows = part["rows"]
-    series = {name: [row["microseconds"].get(name) for row in rows] for name in [*part["against"], "halfwide"]}
+    series = {name: [row["microseconds"].get(name) for row in rows] for name in [*part["against"], OURS]}
     _draw_times(axes, part["title"], rows, series | {"floor": [row["floor_microseconds"] for row in rows]})
 
 
-def _draw_ways(title: str, time: str, axes: Any, row: dict[str, Any]) -> None:
-    ways = {name: way for name, way in row["ways"].items() if "ten times" not in name}
-    colors = ["C0" if name.startswith("halfwide") else "C7" for name in ways]
-    bars = axes.barh(list(ways), [way[time] / 1000 for way in ways.values()], color=colors)
-    labels = [f" {microseconds(way[time])}  {mebibytes(way['peak_bytes'])}" for way in ways.values()]
+def _draw_variants(title: str, time: str, axes: Any, row: Row) -> None:
+    variants = {name: variant for name, variant in row["ways"].items() if "ten times" not in name}
+    colors = ["C0" if name.startswith(OURS) else "C7" for name in variants]
+    bars = axes.barh(list(variants), [variant[time] / 1000 for variant in variants.values()], color=colors)
+    labels = [f" {microseconds(variant[time])}  {mebibytes(variant['peak_bytes'])}" for variant in variants.values()]
     axes.bar_label(bars, labels, fontsize=8)
     axes.invert_yaxis()
     axes.margins(x=0.5)
@@ -78,36 +77,37 @@ def _draw_ways(title: str, time: str, axes: Any, row: dict[str, Any]) -> None:
     axes.set_xlabel("ms")
 
 
-def _draw_curves(axes: Any, row: dict[str, Any]) -> None:
+def _draw_curves(axes: Any, row: Row) -> None:
     """The curves should lie on each other, so each is thinner than the one below it."""
-    for number, (name, way) in enumerate(reversed(row["ways"].items())):
-        axes.plot(way["losses"], label=name, color=("0.8", "C1", "C0")[number], linewidth=(5, 2.5, 1)[number])
+    for number, (name, variant) in enumerate(reversed(row["ways"].items())):
+        axes.plot(variant["losses"], label=name, color=("0.8", "C1", "C0")[number], linewidth=(5, 2.5, 1)[number])
     axes.set(title=row["workload"], xlabel="step", ylabel="loss")
     axes.legend(fontsize=8, frameon=False)
 
 
-def _draw_shapes(axes: Any, shapes: dict[str, Any]) -> None:
-    raced = [row for row in shapes["rows"] if row["rival"]]
-    axes.scatter([row["speedup"] for row in raced], [row["family"] for row in raced], alpha=0.6)
+def _draw_shapes(axes: Any, shapes: Report) -> None:
+    compared = [row for row in shapes["rows"] if row["rival"]]
+    axes.scatter([row["speedup"] for row in compared], [row["family"] for row in compared], alpha=0.6)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(title="Other shapes", xlabel="speed relative to the fastest rival")
+    axes.set(title="Other shapes", xlabel="speed relative to the fastest baseline")
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.margins(y=0.2)
 
 
-def draw(report: dict[str, Any]) -> "Figure":
+def draw(report: Report) -> "Figure":
+    """The figure of a `halfwide bench` report. It needs matplotlib."""
     from matplotlib.figure import Figure
 
-    panels: list[tuple[Callable[[Any, Any], None], Any]] = [(_draw, suite) for suite in report["suites"].values()]
+    panels: list[tuple[Callable[[Any, Any], None], Any]] = [(_draw_gemms, suite) for suite in report["suites"].values()]
     rows_of = {name: (report.get(name) or {}).get("rows", []) for name in ("logprobs", "models", "prompt", "curves")}
-    panels += [(partial(_draw_ways, "Loss of {}, with backward", "step"), row) for row in rows_of["logprobs"][:1]]
+    panels += [(partial(_draw_variants, "Loss of {}, with backward", "step"), row) for row in rows_of["logprobs"][:1]]
     if report.get("experts") and "accumulate" in report["experts"]["parts"]:
         panels.append((_draw_experts, report["experts"]["parts"]["accumulate"]))
     for name, title, floor in (("bags", "Embedding bags", "memory floor"), ("cache", "Tables in host memory", "floor")):
         panels += [(partial(_draw_bags, f"{title}, a training step", floor), report[name])] if report.get(name) else []
     panels += [(_draw_shapes, report["shapes"])] if report.get("shapes") else []
-    panels += [(partial(_draw_ways, "{}", "microseconds"), row) for row in rows_of["models"] + rows_of["prompt"]]
+    panels += [(partial(_draw_variants, "{}", "microseconds"), row) for row in rows_of["models"] + rows_of["prompt"]]
     panels += [(_draw_curves, row) for row in rows_of["curves"]]
     columns = min(len(panels), 3) or 1
     rows = ceil_div(len(panels), columns) or 1
@@ -117,7 +117,3 @@ def draw(report: dict[str, Any]) -> "Figure":
         axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(describe_environment(report), fontsize=10)
     return figure
-
-
-def save(report: dict[str, Any], path: Path) -> None:
-    draw(report).savefig(path, dpi=DPI)

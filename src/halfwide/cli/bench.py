@@ -1,136 +1,221 @@
-"""`halfwide bench`."""
+"""`halfwide bench`: its arguments, and the tables that each section of its report is printed as."""
 
 import importlib.util
 import json
 import os
-import statistics
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from halfwide import hardware
-from halfwide.bench import meters, plot
-from halfwide.bench.embedding import cache_measure
-from halfwide.bench.embedding import measure as bag_measure
-from halfwide.bench.gemm import measure, peers, workloads
-from halfwide.bench.grouped import measure as expert_measure
-from halfwide.bench.head import measure as logprob_measure
-from halfwide.bench.models import curves, prompt
-from halfwide.bench.models import measure as model_measure
-from halfwide.bench.shapes import measure as shape_measure
+from halfwide.bench import plot
+from halfwide.bench.embedding.measure import PEER
+from halfwide.bench.gemm.peers import CAST, VENDOR
+from halfwide.bench.gemm.workloads import SUITES
+from halfwide.bench.head.measure import EAGER, GEMM
+from halfwide.bench.models.prompt import OFF, ON
+from halfwide.bench.reports import OURS, Report, Row, describe_environment, mebibytes, microseconds
+from halfwide.bench.suites import rows_of, run
 from halfwide.cli import output
+from halfwide.cli.output import console, table
 
-REPORT_VERSION = 1
-_SECTIONS: dict[str, Any] = {
-    # First, because these count the host's time, and a profiler that has once been started slows every launch.
-    "models": model_measure,
-    "prompt": prompt,
-    "curves": curves,
-    "logprobs": logprob_measure,
-    "experts": expert_measure,
-    "bags": bag_measure,
-    "cache": cache_measure,
-    "shapes": shape_measure,
+_CLIFF = 0.9  # a shape on which we have less than this share of a baseline's speed is counted
+_NO_FBGEMM = "no peer, as FBGEMM is not installed for this device"
+
+
+def _against(peer: str, summary: dict[str, float]) -> str:
+    return f"{summary['geomean']:.2f}x the speed of {peer}, and {summary['worst']:.2f}x at worst"
+
+
+def _speed(speedup: float | None) -> str:
+    return f"{speedup:.2f}x" if speedup else ""
+
+
+def _result(row: Row) -> str:
+    """The error of a right result, where the row has a single one."""
+    if not row["right"]:
+        return "WRONG"
+    return f"{row['error']:.1e}" if "error" in row else "right"
+
+
+def _times_and_floor(row: Row, variants: list[str]) -> list[str]:
+    return [microseconds(spent) for spent in (*map(row["microseconds"].get, variants), row["floor_microseconds"])]
+
+
+def _print_times(title: str, columns: tuple[str, str], times: dict[str, float]) -> None:
+    with table(title, *columns) as add_row:
+        for name, spent in times.items():
+            add_row(name, microseconds(spent))
+
+
+def _print_gemms(suite: Report) -> None:
+    first = suite["rows"][0]
+    timed = [name for name in (OURS, VENDOR, CAST) if name in first["microseconds"]]
+    title = f"{suite['title']}: {_against(first['peer'], suite)}"
+    with table(title, "tokens x out x in", "route", *timed, "floor", "speed", "error") as add_row:
+        for row in suite["rows"]:
+            shape = "x".join(map(str, row["shape"]))
+            add_row(shape, row["route"], *_times_and_floor(row, timed), _speed(row["speedup"]), _result(row))
+
+
+def _costs(variant: Row) -> dict[str, str]:
+    peak = variant["peak_bytes"]
+    return {"a step": microseconds(variant["microseconds"]), "peak": f"{peak / 2**30:.2f} GiB" if peak else ""}
+
+
+def _print_models(section: Report, figures: Callable[[Row], dict[str, str]] = _costs) -> None:
+    """A table for each workload. `figures` gives a variant's first cells, by column."""
+    for row in section["rows"]:
+        columns = *figures(row["ways"][OURS]), *(f"error of {of}" for of in row["bounds"])
+        with table(f"{row['workload']}: {_result(row)}", "", *columns, "routes") as add_row:
+            for name, variant in row["ways"].items():
+                errors = [f"{variant['errors'][of]:.1e}" for of in row["bounds"]]
+                routes = sorted({route for of_op in variant["routes"].values() for route in of_op})
+                add_row(name, *figures(variant).values(), *errors, ", ".join(routes))
+        console.print(f"{row['description']}\n")
+
+
+def _print_prompt(section: Report) -> None:
+    def figures(variant: Row) -> dict[str, str]:
+        return {"tokens a second": f"{variant['tokens_per_second']:,.0f}"} | _costs(variant)
+
+    for row in section["rows"]:
+        _print_models({"rows": [row]}, figures)
+        speed = row["ways"][ON]["tokens_per_second"] / row["ways"][OFF]["tokens_per_second"]
+        default = "on" if row["widen_is_default"] else "off"
+        console.print(f"With widen on it runs at {speed:.2f}x the speed. By default it is {default} here.\n")
+
+
+def _print_curves(section: Report) -> None:
+    _print_models(section, lambda variant: {"loss": f"{variant['losses'][0]:.4f} to {variant['losses'][-1]:.4f}"})
+
+
+def _print_losses(title: str, variants: dict[str, Row]) -> None:
+    with table(title, "", "forward", "with backward", "peak memory") as add_row:
+        for name, own in variants.items():
+            add_row(name, microseconds(own.get("forward")), microseconds(own["step"]), mebibytes(own["peak_bytes"]))
+
+
+def _print_logprobs(section: Report) -> None:
+    for row in section["rows"]:
+        verdict = f"largest log-prob error {row['errors'][OURS]['logprob']:.1e}" if row["right"] else "WRONG"
+        shape = "x".join(map(str, row["shape"]))
+        _print_losses(f"Loss of {row['workload']}, {shape}, on {row['route']}: {verdict}", row["ways"])
+        if GEMM in (times := row["forward_microseconds"]):
+            both = f"{microseconds(times[OURS])} beside {microseconds(times[GEMM])} for {GEMM}"
+            console.print(f"Forward: {both}, {times[GEMM] / times[OURS]:.2f}x its speed\n")
+        if row["variants"]:
+            _print_losses(f"halfwide on {row['workload']}, with other arguments", row["variants"])
+    if section["host"]:
+        with table("Host time of a loss", "", OURS, EAGER) as add_row:
+            for row in section["host"]:
+                add_row(row["call"], *map(microseconds, row["microseconds"].values()))
+
+
+def _print_experts(section: Report) -> None:
+    for part in section["parts"].values():
+        timed = list(part["rows"][0]["microseconds"])
+        against = "; ".join(_against(peer, summary) for peer, summary in part["against"].items())
+        title = f"{part['title']}: {against or 'no peer runs on this device'}"
+        with table(title, "workload", "route", *timed, "floor", "error") as add_row:
+            for row in part["rows"]:
+                add_row(row["workload"], row["route"], *_times_and_floor(row, timed), _result(row))
+    if section["host_microseconds"]:
+        _print_times("Host time a call, 128 experts", ("call", "time"), section["host_microseconds"])
+
+
+def _print_beside_fbgemm(title: str, rows: list[Row], part: str) -> None:
+    with table(title, "workload", "route", OURS, PEER, "floor", "speed", "result") as add_row:
+        for row in rows:
+            own = row[part]
+            times = map(microseconds, (own["microseconds"][OURS], own["peer_microseconds"], own["floor_microseconds"]))
+            add_row(row["workload"], row["calls"][0]["route"], *times, _speed(own["speedup"]), _result(row))
+
+
+def _print_bags(section: Report) -> None:
+    summary = _against(f"FBGEMM {section['fbgemm']}", section) if "geomean" in section else _NO_FBGEMM
+    _print_beside_fbgemm(f"Embedding bags, a training step: {summary}", section["rows"], "step")
+    _print_beside_fbgemm("The forward pass alone", section["rows"], "forward")
+    if eager := section["eager"]:
+        _print_times(f"Eager wall time, {eager['workload']}", ("module", "a step"), eager["microseconds"])
+    with table("Growth", "workload", "change", "a step", "scratch") as add_row:
+        for row in section["growth"]:
+            add_row(row["workload"], row["change"], microseconds(row["microseconds"]), mebibytes(row["scratch_bytes"]))
+
+
+def _print_cache(section: Report) -> None:
+    rows = section["rows"]
+    peer = f"beside FBGEMM {section['fbgemm']}" if section["fbgemm"] else f"with {_NO_FBGEMM}"
+    _print_beside_fbgemm(f"Tables in host memory, a training step, {peer}", rows, "step")
+    if rows and (gathers := rows[0].get("gather_microseconds")):
+        times = ", and ".join(f"{microseconds(spent)} {order}" for order, spent in gathers.items())
+        console.print(f"torch reads the rows that a step of {rows[0]['workload']} misses in {times}.\n")
+    columns = "workload", "module", "lines", "hit rate", "on new batches", "memory kept", "at a step's peak"
+    with table("Their caches. Memory is the GPU's, beyond the lines and the optimizer's state", *columns) as add_row:
+        for row in rows:
+            for module, cache in row.get("caches", {}).items():
+                rates = [f"{cache[rate]:.2%}" for rate in ("hit_rate", "hit_rate_on_new_batches")]
+                memory = [mebibytes(cache.get(part)) for part in ("kept_bytes", "peak_bytes")]
+                add_row(row["workload"], module, mebibytes(cache["line_bytes"]), *rates, *memory)
+
+
+def _print_shapes(section: Report) -> None:
+    rows = sorted(section["rows"], key=lambda row: row["floor_microseconds"] / row["microseconds"][OURS])
+    cliffs = sum(row["speedup"] < _CLIFF for row in rows if row["rival"])
+    title = f"Other shapes, by time over the floor: {cliffs} of {len(rows)} are under {_CLIFF}x the speed of a baseline"
+    with table(title, "workload", "route", OURS, "over the floor", "fastest baseline", "speed", "result") as add_row:
+        for row in rows:
+            spent = row["microseconds"][OURS]
+            ours = microseconds(spent), f"{spent / row['floor_microseconds']:.2f}x"
+            add_row(row["workload"], row["route"], *ours, row["rival"] or "", _speed(row["speedup"]), _result(row))
+
+
+_SECTIONS: dict[str, Callable[[Report], None]] = {
+    "models": _print_models,
+    "prompt": _print_prompt,
+    "curves": _print_curves,
+    "logprobs": _print_logprobs,
+    "experts": _print_experts,
+    "bags": _print_bags,
+    "cache": _print_cache,
+    "shapes": _print_shapes,
 }
-_Names = Annotated[
-    list[str] | None, typer.Argument(help=f"Any of {', '.join([*workloads.SUITES, *_SECTIONS])}. Default: all.")
-]
+_Names = Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join([*SUITES, *_SECTIONS])}. Default: all.")]
 
 
-def _rows(report: dict[str, Any]) -> list[dict[str, Any]]:
-    tables = [*report["suites"].values(), *(report[name] for name in _SECTIONS if name != "experts")]
-    tables += report["experts"]["parts"].values() if report["experts"] else []
-    return [row for table in tables if table for row in table["rows"]]
-
-
-def _run(names: list[str] | None, small: bool) -> dict[str, Any]:
-    device = hardware.default_device()
-    products = [name for name in names or workloads.SUITES if name not in _SECTIONS]
-    chosen = workloads.select(products, small, device, also=list(_SECTIONS)) if products else {}
-    limits = meters.ceilings(device, small or device.type != "cuda")
-    suites: dict[str, Any] = {}
-    skipped: list[str] = []
-    for name, suite in chosen.items():
-        rows = []
-        for case in output.progress(suite.cases, suite.title):
-            with output.unless_out_of_memory(str(case), skipped):
-                rows.append(measure.measure(case, suite, device, limits))
-        if speedups := [row["speedup"] for row in rows]:
-            summary = {"geomean": statistics.geometric_mean(speedups), "worst": min(speedups)}
-            suites[name] = {"title": suite.title, **summary, "rows": rows}
-    host = measure.host_times(device) if suites else []
-    sections = {
-        name: _SECTIONS[name].run(device, small, limits, skipped) if not names or name in names else None
-        for name in _SECTIONS
-    }
-    results = {"ceilings": limits, "suites": suites, "skipped": skipped, "host": host, **sections}
-    if not _rows(results):
-        raise ValueError("everything was skipped; where the device's memory is short, try --small")
-    return {"version": REPORT_VERSION} | output.environment() | results
-
-
-def _print(report: dict[str, Any]) -> None:
-    limits = report["ceilings"]
-    output.console.print(output.describe_environment(report))
-    output.console.print(f"Ceilings: {limits['read_gb_per_s']:.0f} GB/s read, {limits['tflops']:.3g} TFLOP/s\n")
+def _print(report: Report) -> None:
+    console.print(describe_environment(report))
+    console.print("Ceilings: {read_gb_per_s:.0f} GB/s read, {tflops:.3g} TFLOP/s\n".format(**report["ceilings"]))
     for suite in report["suites"].values():
-        peer = suite["rows"][0]["peer"]
-        timed = [name for name in ("halfwide", peers.VENDOR, peers.CAST) if name in suite["rows"][0]["microseconds"]]
-        output.print_table(
-            f"{suite['title']}: {suite['geomean']:.2f}x the speed of {peer}, and {suite['worst']:.2f}x at worst",
-            ["tokens x out x in", "route", *timed, "floor", "speed", "error"],
-            [
-                (
-                    "x".join(map(str, row["shape"])),
-                    row["route"],
-                    *(output.microseconds(row["microseconds"][name]) for name in timed),
-                    output.microseconds(row["floor_microseconds"]),
-                    f"{row['speedup']:.2f}x",
-                    f"{row['error']:.1e}" if row["right"] else "WRONG",
-                )
-                for row in suite["rows"]
-            ],
-        )
-    for name, section in _SECTIONS.items():
+        _print_gemms(suite)
+    for name, print_section in _SECTIONS.items():
         if report[name]:
-            section.print_report(report[name])
+            print_section(report[name])
     if report["host"]:
-        output.print_table(
-            "Host time a call",
-            ["call", "route", "halfwide", "torch.mm", "ratio"],
-            [
-                (
-                    row["call"],
-                    row["route"],
-                    *map(output.microseconds, row["microseconds"].values()),
-                    f"{row['ratio']:.2f}x",
-                )
-                for row in report["host"]
-            ],
-        )
+        with table("Host time a call", "call", "route", OURS, "torch.mm", "ratio") as add_row:
+            for row in report["host"]:
+                times = map(microseconds, row["microseconds"].values())
+                add_row(row["call"], row["route"], *times, _speed(row["ratio"]))
 
 
 def bench(
     suites: _Names = None,
     save: Annotated[Path, typer.Option(help="The JSON report; the plot goes beside it.")] = Path("halfwide-bench.json"),
-    small: workloads.Small = False,
+    small: output.Small = False,
     as_json: output.AsJson = False,
 ) -> None:
     """Time halfwide, its peers and the device's ceilings in one run. Exits with 1 if a result is wrong."""
     with output.plain_errors():
         if save.suffix != ".json" or save.is_dir() or not os.access(save.parent, os.W_OK):
             raise ValueError(f"--save needs a .json file in a folder that can be written, got {save}")
-        report = _run(suites, small)
+        report = run(suites, small, output.progress)
         save.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
-    if as_json:
-        output.print_json(report)
-    else:
-        _print(report)
+    output.show(report, as_json, _print)
     if importlib.util.find_spec("matplotlib"):
-        plot.save(report, save.with_suffix(".png"))
+        plot.draw(report).savefig(save.with_suffix(".png"), dpi=plot.DPI)
         output.messages.print(f"Saved {save} and {save.with_suffix('.png')}")
     else:
         output.messages.print(f"Saved {save}. The plot needs matplotlib: pip install matplotlib")
-    if not all(row["right"] for row in _rows(report)):
+    if not all(row["right"] for row in rows_of(report)):
         raise typer.Exit(1)

@@ -25,11 +25,12 @@ class Result(enum.StrEnum):
 def explain_linear(
     tokens: int, out_features: int, in_features: int, dtype: torch.dtype, bias: bool = False, **arguments: Any
 ) -> hw.Call:
+    """The plan of `hw.linear` at this shape. `arguments` are its keywords. Nothing is allocated."""
     x, weight = (torch.empty(rows, in_features, dtype=dtype, device="meta") for rows in (tokens, out_features))
     return hw.explain(hw.linear, x, weight, weight.new_empty(out_features) if bias else None, **arguments)
 
 
-def as_dict(call: hw.Call) -> dict[str, Any]:
+def _report(call: hw.Call) -> dict[str, Any]:
     return {
         "op": call.op,
         "problem": str(call.problem),
@@ -37,6 +38,8 @@ def as_dict(call: hw.Call) -> dict[str, Any]:
         "why": call.why,
         "config": None if call.config is None else asdict(call.config),
         "refused": dict(call.refused),
+        "backend": call.backend,
+        "other_backends": dict(call.other_backends),
     }
 
 
@@ -52,19 +55,8 @@ def explain(
     target: Annotated[str | None, typer.Option(help="Plan as this GPU would, such as gfx1030 or sm_90.")] = None,
     as_json: output.AsJson = False,
 ) -> None:
-    """Show which route a linear layer of this shape takes, and why not the others."""
+    """Show which route and backend a linear layer of this shape takes, and why not the others."""
     with output.plain_errors(), hw.options(target=target):
-        call = explain_linear(
-            tokens,
-            out_features,
-            in_features,
-            getattr(torch, dtype),
-            bias,
-            out_dtype=getattr(torch, out_dtype),
-            precise=precise,
-            batch_invariant=batch_invariant,
-        )
-    if as_json:
-        output.print_json(as_dict(call))
-    else:
-        print(call)
+        keywords = {"out_dtype": getattr(torch, out_dtype), "precise": precise, "batch_invariant": batch_invariant}
+        call = explain_linear(tokens, out_features, in_features, getattr(torch, dtype), bias, **keywords)
+    output.show(_report(call), as_json, lambda report: print(call))

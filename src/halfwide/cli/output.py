@@ -1,14 +1,11 @@
-"""What every command's output shares. Results go to standard output, and all else to standard error."""
+"""What the commands share. Results go to standard output, and all else to standard error."""
 
 import contextlib
 import json
-import os
-import platform
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
-from typing import Annotated, Any, TypeVar
+import logging
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Annotated, TypeVar
 
-import torch
 import typer
 from rich import box
 from rich.console import Console
@@ -16,60 +13,46 @@ from rich.progress import track
 from rich.table import Table
 
 import halfwide as hw
-from halfwide import hardware
-from halfwide.dispatch.toolchain import triton_version
+from halfwide.bench.progress import is_out_of_memory, log
+from halfwide.bench.reports import Report
 
 T = TypeVar("T")
 
-_TELLING_VARIABLES = ("HALFWIDE_", "HSA_OVERRIDE_GFX_VERSION", "TRITON_INTERPRET")
-
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
+Small = Annotated[bool, typer.Option("--small", help="Shrink the shapes, as is done on a CPU.")]
 
 console = Console(markup=False, highlight=False)
 messages = Console(stderr=True, markup=False, highlight=False)
 
 
-def print_json(report: Any) -> None:
-    print(json.dumps(report, indent=2))
+class _ToMessages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        messages.print(record.getMessage(), soft_wrap=True)
 
 
-def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, pad_edge=False)
-    for column in columns:
-        table.add_column(column, overflow="fold")
-    for row in rows:
-        table.add_row(*row)
-    console.print(table)
+log.addHandler(_ToMessages())
+log.propagate = False  # a peer library may give the root logger a handler, which would print each message again
 
 
-def progress(items: Sequence[T], description: str) -> Iterable[T]:
-    return track(items, description, console=messages, transient=True, disable=not messages.is_terminal)
-
-
-def microseconds(value: float | None) -> str:
-    if value is None:
-        return ""
-    return f"{value:.1f} us" if value < 1000 else f"{value / 1000:.2f} ms"
-
-
-def mebibytes(count: int | None) -> str:
-    return "" if count is None else f"{count / 2**20:.1f} MiB"
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    """The host's allocator raises a plain `RuntimeError`."""
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)
+def show(report: Report, as_json: bool, print_text: Callable[[Report], None]) -> None:
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        print_text(report)
 
 
 @contextlib.contextmanager
-def unless_out_of_memory(what: str, skipped: list[str]) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not _is_out_of_memory(error):
-            raise
-        skipped.append(what)
-        messages.print(f"Skipped {what}: not enough device memory", soft_wrap=True)
+def table(title: str, *columns: str) -> Iterator[Callable[..., None]]:
+    """Yield a function that adds a row of cells, and print the table when the block ends."""
+    shown = Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, pad_edge=False)
+    for column in columns:
+        shown.add_column(column, overflow="fold")
+    yield shown.add_row
+    console.print(shown)
+
+
+def progress(items: Collection[T], title: str) -> Iterable[T]:
+    return track(list(items), title, console=messages, transient=True, disable=not messages.is_terminal)
 
 
 @contextlib.contextmanager
@@ -81,29 +64,7 @@ def plain_errors() -> Iterator[None]:
         messages.print(f"error: {error}", soft_wrap=True)
         raise typer.Exit(2) from error
     except (RuntimeError, MemoryError) as error:
-        if not _is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         messages.print("error: the input is too large for this device's memory; use a smaller one")
         raise typer.Exit(2) from error
-
-
-def environment() -> dict[str, Any]:
-    """The card, the versions and the settings that a report holds for."""
-    return {
-        "hardware": asdict(hardware.from_device(hardware.default_device())),
-        "versions": {
-            "halfwide": hw.__version__,
-            "torch": torch.__version__,
-            "triton": triton_version(),
-            "cuda": torch.version.cuda,
-            "rocm": torch.version.hip,
-            "python": platform.python_version(),
-        },
-        "environment": {"system": platform.system()}
-        | {name: value for name, value in os.environ.items() if name.startswith(_TELLING_VARIABLES)},
-    }
-
-
-def describe_environment(report: dict[str, Any]) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items() if version)
-    return f"{report['hardware']['name']}; {versions}"

@@ -18,25 +18,27 @@ Operand: TypeAlias = "Estimate | float"
 
 @dataclass(frozen=True)
 class Estimate:
+    """A right result lies within `value` +- `error`. Each operation passes the errors on, and adds its rounding."""
+
     value: Tensor
     error: Tensor
 
     def __add__(self, other: Operand) -> "Estimate":
-        other = _lifted(other)
+        other = _as_estimate(other)
         return _rounded(self.value + other.value, self.error + other.error)
 
     def __sub__(self, other: Operand) -> "Estimate":
-        other = _lifted(other)
+        other = _as_estimate(other)
         return _rounded(self.value - other.value, self.error + other.error)
 
     def __mul__(self, other: Operand) -> "Estimate":
-        other = _lifted(other)
+        other = _as_estimate(other)
         carried = self.value.abs() * other.error + self.error * (other.value.abs() + other.error)
         return _rounded(self.value * other.value, carried)
 
     def __truediv__(self, other: Operand) -> "Estimate":
         """A zero denominator gives zero. One that may or may not be zero allows any finite result."""
-        other = _lifted(other)
+        other = _as_estimate(other)
         quotient = torch.where(other.value == 0, 0, self.value / other.value)
         least = other.value.abs() - other.error
         carried = (self.error + quotient.abs() * other.error) / least
@@ -52,7 +54,7 @@ class Estimate:
         return Estimate(self.value.clamp(max=limit), self.error)
 
     def row_sums(self) -> "Estimate":
-        """One column. Whatever the order, each addition errs by at most half a place of the terms' total size."""
+        """[rows, 1]. Whatever the order, each addition errs by at most half a place of the terms' total size."""
         own = self.value.shape[1] * ULP / 2 * self.value.abs().sum(1, keepdim=True)
         return Estimate(self.value.sum(1, keepdim=True), self.error.sum(1, keepdim=True) + own)
 
@@ -91,6 +93,7 @@ def last_place(size: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def exactly(tensor: Tensor) -> Estimate:
+    """An input, which has no error."""
     return Estimate(tensor.double(), torch.zeros_like(tensor, dtype=torch.float64))
 
 
@@ -99,7 +102,7 @@ def constant(number: float, ulps: float = 0.5) -> Estimate:
     return _rounded(torch.tensor(number, dtype=torch.float64), torch.zeros((), dtype=torch.float64), ulps)
 
 
-def _lifted(operand: Operand) -> Estimate:
+def _as_estimate(operand: Operand) -> Estimate:
     return operand if isinstance(operand, Estimate) else constant(operand)
 
 

@@ -1,5 +1,6 @@
-"""What the oracles of all ops share: float64 products, errors, and the verdict on a case."""
+"""What the oracles of all ops share: float64 matmuls, errors, and the verdict on a case."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -11,16 +12,19 @@ _PANEL_ELEMENTS = 2**25
 
 
 class Verdict(NamedTuple):
-    calls: list[hw.Call]
+    """What came of running one case."""
+
+    calls: list[hw.Call]  # its trace
     error: float  # the worst element's, as a share of its bound
-    fault: str | None
+    fault: str | None  # what is wrong, or None if all is right
 
 
 def bits(tensor: Tensor) -> Tensor:
+    """A view as integers, whose equality is that of the bits: a NaN equals itself, and -0 differs from 0."""
     return tensor.detach().view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
 
 
-def product(a: Tensor, b: Tensor) -> Tensor:
+def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` in float64, a panel of `b` at a time: a whole head in float64 would take 5 GB."""
     wide = a.double()
     panels = b.split(max(1, _PANEL_ELEMENTS // max(1, len(b))), 1)
@@ -29,6 +33,15 @@ def product(a: Tensor, b: Tensor) -> Tensor:
 
 def relative_error(result: Tensor, exact: Tensor) -> float:
     """Relative L2 error. NaN in the result gives NaN, which passes no bound."""
-    return float(
-        (result.double() - exact).detach().norm() / exact.detach().norm().clamp(min=torch.finfo(torch.float64).tiny)
-    )
+    size = exact.detach().norm().clamp(min=torch.finfo(torch.float64).tiny)
+    return float((result.double() - exact).detach().norm() / size)
+
+
+def worst(errors: Iterable[float]) -> float:
+    """The largest. Unlike `max`, it never passes over a NaN."""
+    return float(torch.tensor([*errors]).max())
+
+
+def spread(count: int, wanted: int) -> slice:
+    """About `wanted` of `count` rows, evenly spaced, where checking them all would take too long."""
+    return slice(None, None, max(1, count // wanted))

@@ -1,4 +1,4 @@
-"""The usual ways to apply a 16-bit weight."""
+"""The baselines of `mm`: how a 16-bit weight is applied without halfwide."""
 
 from collections.abc import Callable
 

@@ -1,18 +1,27 @@
-"""Finding the fastest right way to run one problem."""
+"""The work of `halfwide tune`: finding each problem's fastest right route and tile, and saving them in a table.
+
+The search builds launchers itself and reads no options. So a forced route or backend can't skew a table, which later
+runs read without that setting.
+"""
 
 import functools
 import os
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from halfwide.bench import timing
+from halfwide.bench.progress import Track, unless_out_of_memory, untracked
+from halfwide.bench.reports import Report, Row, environment
+from halfwide.dispatch import tables
 from halfwide.dispatch.options import Options
 from halfwide.dispatch.plans import OutOfScratch
 from halfwide.dispatch.routes import choose
-from halfwide.gemm.problem import Problem, Request
+from halfwide.gemm.problem import Problem
 from halfwide.gemm.routes import MM
 from halfwide.testing.gemm import cases
 from halfwide.testing.gemm.cases import Case, Operands
@@ -32,10 +41,10 @@ class Candidate(NamedTuple):
 
 
 class Finding(NamedTuple):
-    default: Candidate
+    default: Candidate  # the rule's choice
     best: Candidate
-    microseconds: dict[Candidate, float]
-    rejected: dict[Candidate, str]
+    microseconds: dict[Candidate, float]  # of the finalists
+    rejected: dict[Candidate, str]  # with the reasons
 
 
 def _random(matrix: Matrix, deviation: float, device: torch.device) -> Tensor:
@@ -65,20 +74,13 @@ class _Trial:
     """One problem's scratch operands, and the float64 answer for a spread of its rows."""
 
     def __init__(self, problem: Problem) -> None:
-        device, beta, softcap = problem.device, float(problem.accumulate), 30.0 if problem.capped else None
+        device = problem.device
         self.problem = problem
-        self.case = Case(
-            problem.m,
-            problem.n,
-            problem.k,
-            out_dtype=problem.out.dtype,
-            beta=beta,
-            softcap=softcap,
-            precise=problem.precise,
-        )
-        self.request = Request(problem.out.dtype, False, False, False, "", beta=beta, softcap=softcap)
+        case = Case(problem.m, problem.n, problem.k, out_dtype=problem.out.dtype, precise=problem.precise)
+        self.case = replace(case, beta=float(problem.accumulate), softcap=30.0 if problem.capped else None)
         bias = None if problem.bias_dtype is None else torch.randn(problem.n, dtype=problem.bias_dtype, device=device)
-        a, b = _random(problem.a, 1, device), _random(problem.b, problem.k**-0.5, device)
+        a = _random(problem.a, 1, device)
+        b = _random(problem.b, problem.k**-0.5, device)
         self.out = _random(problem.out, 1, device)
         self.operands = Operands(a, b, bias, self.out)
         self.rows = cases.spread_rows(problem.m, device)
@@ -86,7 +88,7 @@ class _Trial:
 
     def call(self, candidate: Candidate) -> Callable[[], Tensor]:
         launch = MM.routes[candidate.route].build(self.problem, candidate.config)
-        return functools.partial(launch, *self.operands, self.request)
+        return functools.partial(launch, *self.operands, cases.request(self.case))
 
     def result(self, call: Callable[[], Tensor]) -> Tensor:
         """The checked rows of a fresh result. They are NaN if any other row was left unwritten."""
@@ -110,7 +112,8 @@ def search(problem: Problem) -> Finding:
     """Check every candidate, time those that are right, and time the best few again beside the rule's choice."""
     _check_fits(problem)
     call, _ = choose(MM, problem, Options(), tuned=False)
-    default, trial = Candidate(call.route, call.config), _Trial(problem)
+    default = Candidate(call.route, call.config)
+    trial = _Trial(problem)
     calls, rejected, default_bits = {}, {}, None
     for candidate in _candidates(problem, default):
         try:
@@ -140,3 +143,35 @@ def search(problem: Problem) -> Finding:
     if default in times and times[default] < MIN_GAIN * times[best]:
         best = default
     return Finding(default, best, times, rejected)
+
+
+def distinct(problems: list[Problem]) -> dict[str, Problem]:
+    """The first problem under each key of the table, empty ones aside. A trace lists the most frequent first."""
+    found: dict[str, Problem] = {}
+    for problem in problems:
+        if problem.m and problem.n and problem.k:
+            found.setdefault(MM.tuning_key(problem), problem)
+    return found
+
+
+def _entry(finding: Finding) -> Row:
+    default, best, times = finding.default, finding.best, finding.microseconds
+    if best == default:
+        return {"route": None}
+    speedup = round(times[default] / times[best], 3) if default in times else None
+    config = best.config.tunable() if best.route == "triton" else None
+    return {"route": best.route, "config": config, "speedup": speedup}
+
+
+def tune(problems: dict[str, Problem], path: Path, track: Track = untracked) -> Report:
+    """Add each problem's winner to the table at `path` as it is found, so that an interrupted run keeps its work."""
+    report: Report = environment() | {"table": str(path), "problems": [], "skipped": []}
+    for key, problem in track(problems.items(), "Tuning"):
+        with unless_out_of_memory(key, report["skipped"]):
+            finding = search(problem)
+            entry = _entry(finding)
+            tables.merge(path, problem.hardware, {MM.name: {key: entry}}, report["versions"])
+            rejected = {str(candidate): reason for candidate, reason in finding.rejected.items()}
+            row = {"key": key, "default": str(finding.default), "best": str(finding.best), "rejected": rejected}
+            report["problems"].append(row | entry)
+    return report

@@ -2,18 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated
 
 import torch
-import typer
 
 from halfwide.testing.gemm.cases import Case
 
-# (tokens, out features, in features): a prompt's projections, then a square product.
+# (tokens, out features, in features): a prompt's projections, then a square GEMM.
 GEMMS = ((8192, 10240, 2560), (8192, 2560, 6144), (8192, 320, 10240), (8192, 8192, 8192))
 # (vocabulary, hidden): Qwen3-8B, Gemma 3 4B, and GPT-2 with its odd vocabulary.
 HEADS = ((151936, 4096), (262208, 2560), (50257, 768))
 
+_LONGEST_K = 2048, 2048, 131072
 _DECODE_TOKENS = (1, 2, 4, 8, 16, 32, 48, 64)
 _ALL_TOKENS = (1, 16, 64, 128, 256, 384, 512, 1024, 2048, 4096)
 
@@ -38,17 +37,11 @@ SUITES = {
     ),
     "precise": Suite(
         "precise",
-        (
-            *(Case(*shape, precise=True) for shape in (*GEMMS, (16, *HEADS[0]))),
-            *(Case(2048, 2048, k, precise=True) for k in (32768, 131072)),
-        ),
+        tuple(Case(*shape, precise=True) for shape in (*GEMMS, (16, *HEADS[0]), (2048, 2048, 32768), _LONGEST_K)),
         cast=True,
     ),
-    "widen": Suite("widen, forced", (*(Case(*shape) for shape in GEMMS), Case(2048, 2048, 131072)), "widen", True),
+    "widen": Suite("widen, forced", tuple(Case(*shape) for shape in (*GEMMS, _LONGEST_K)), route="widen", cast=True),
 }
-
-SuiteNames = Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(SUITES)}. Default: all.")]
-Small = Annotated[bool, typer.Option("--small", help="Shrink the shapes, as is done on a CPU.")]
 
 
 def _shrunk(suite: Suite) -> Suite:
@@ -57,7 +50,7 @@ def _shrunk(suite: Suite) -> Suite:
 
 
 def select(names: list[str] | None, small: bool, device: torch.device, also: Sequence[str] = ()) -> dict[str, Suite]:
-    """`also` holds further names that the caller takes."""
+    """The named suites, or all. An unknown name raises a `ValueError`, which lists `also` among the known ones."""
     if unknown := [name for name in names or () if name not in SUITES]:
         known = ", ".join([*SUITES, *also])
         raise ValueError(f"no suite is named {unknown[0]!r}; the suites are {known}")

@@ -1,4 +1,4 @@
-"""The three products of an expert layer in BF16, each checked against float64 and set beside its peers."""
+"""The three GEMMs of an expert layer in BF16, each checked against float64 and set beside its peers."""
 
 import functools
 from collections.abc import Callable
@@ -10,38 +10,31 @@ from torch import Tensor
 import halfwide as hw
 from halfwide.bench.grouped import workloads
 from halfwide.bench.grouped.workloads import Workload
-from halfwide.cli import output
+from halfwide.bench.meters import Trial
+from halfwide.bench.progress import log
+from halfwide.bench.reports import OURS
+from halfwide.bench.timing import Run
 from halfwide.testing import judging
 from halfwide.testing.gemm.cases import Case, tolerance
 
-OURS, SEPARATE = "halfwide", "separate views"
-GRAPHED, GROUPED, GROUPED_THEN_ADD = "4 streams, graphed", "torch._grouped_mm", "torch._grouped_mm + add_"
+SEPARATE = "separate views"  # ours too, with a tensor for each expert
+GRAPHED = "4 streams, graphed"
+GROUPED = "torch._grouped_mm"
 
 _CHECKED_FEATURES = 256  # at each end of a result, for two experts
 
-Run = Callable[[], Any]
-
 
 class Layer(NamedTuple):
-    x: Tensor
-    grad: Tensor
-    counts: list[int]
-    sizes: Tensor
-    ends: Tensor  # as torch takes the sizes
+    x: Tensor  # [tokens, in features]
+    grad: Tensor  # [tokens, out features]
+    counts: list[int]  # each expert's tokens
+    sizes: Tensor  # the same on the device
+    ends: Tensor  # their running total, which is what torch takes
 
     @property
     def shape(self) -> tuple[int, int, int]:
+        """Of the weight: experts, out features, in features."""
         return len(self.counts), self.grad.shape[1], self.x.shape[1]
-
-
-class Trial(NamedTuple):
-    """A product that has been checked, with its rivals."""
-
-    runs: dict[str, Run]
-    error: float
-    right: bool
-    moved_bytes: float
-    operations: float
 
 
 def make_layer(workload: Workload, device: torch.device) -> Layer:
@@ -87,26 +80,33 @@ def working(makers: dict[str, Callable[[], Run]], device: torch.device) -> dict[
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except (RuntimeError, TypeError) as error:
-            output.messages.print(f"No {name} here: {str(error).splitlines()[0]}")
+            log.warning("No %s here: %s", name, str(error).splitlines()[0])
     return peers
 
 
 def _error(layer: Layer, pair: Callable[[int, slice], tuple[Tensor, Tensor, Tensor]]) -> float:
     """The worst over the fullest and the last expert. `pair` gives an expert's result and its two factors."""
-    errors, counts = [], layer.counts
+    counts = layer.counts
+    errors = []
     for expert in {counts.index(max(counts)), max(index for index, count in enumerate(counts) if count)}:
         result, a, b = pair(expert, slice(sum(counts[:expert]), sum(counts[: expert + 1])))
         for edge in (slice(_CHECKED_FEATURES), slice(-_CHECKED_FEATURES, None)):
-            errors.append(judging.relative_error(result[:, edge], judging.product(a, b[:, edge])))
-    return float(torch.tensor(errors).max())  # unlike Python's, this keeps a NaN
+            errors.append(judging.relative_error(result[:, edge], judging.exact_matmul(a, b[:, edge])))
+    return judging.worst(errors)
 
 
-def _trial(runs: dict[str, Run], layer: Layer, written: Tensor, error: float, matrix_bytes: float) -> Trial:
-    """At the least, a product moves the rows once and `matrix_bytes`."""
-    moved, operations = layer.x.nbytes + layer.grad.nbytes + matrix_bytes, 2 * layer.x.numel() * layer.grad.shape[1]
-    longest_sum = max(layer.counts) if written.dim() == 3 else max(layer.shape[1:])
+def _wgrad_error(layer: Layer, out: Tensor, additions: int = 1) -> float:
+    """Of a weight gradient that has been added to zero `additions` times."""
+    return _error(layer, lambda expert, rows: (out[expert] / additions, layer.grad[rows].t(), layer.x[rows]))
+
+
+def _trial(variants: dict[str, Run], layer: Layer, written: Tensor, error: float, matrix_bytes: float) -> Trial:
+    """At the least, a GEMM moves the tokens' rows once, and `matrix_bytes` of weights or their gradients."""
+    _, out_features, in_features = layer.shape
+    longest_sum = max(layer.counts) if written.dim() == 3 else max(out_features, in_features)
     bound = tolerance(Case(0, 0, longest_sum, out_dtype=written.dtype), "triton")
-    return Trial(runs, error, error < bound, moved, operations)
+    moved = layer.x.nbytes + layer.grad.nbytes + matrix_bytes
+    return Trial(variants, error < bound, moved, operations=2 * layer.x.numel() * out_features, error=error)
 
 
 def _busy_share(layer: Layer) -> float:
@@ -117,25 +117,21 @@ def _accumulate(layer: Layer) -> Trial:
     x, grad, counts, sizes, ends = layer
     out = torch.zeros(layer.shape, device=x.device)
     views = list(out)[::-1]  # as Megatron lays them out; it gives the sizes as a list
-    runs: dict[str, Run] = {
+    ours: dict[str, Callable[[], Any]] = {
         OURS: lambda: hw.grouped_wgrad(grad, x, sizes, out=out),
         SEPARATE: lambda: hw.grouped_wgrad(grad, x, counts, out=views),
     }
     errors = []
-    for run in runs.values():
+    for run in ours.values():
         out.zero_()
         run()
-        errors.append(_error(layer, functools.partial(_halved, layer, run())))
+        errors.append(_wgrad_error(layer, run(), additions=2))
     makers: dict[str, Callable[[], Run]] = {
         GRAPHED: lambda: _graphed_streams(layer, out),
-        GROUPED_THEN_ADD: lambda: lambda: out.add_(torch._grouped_mm(grad.t(), x, ends)),
+        f"{GROUPED} + add_": lambda: lambda: out.add_(torch._grouped_mm(grad.t(), x, ends)),
     }
-    error, moved = float(torch.tensor(errors).max()), 2 * out.nbytes * _busy_share(layer)
-    return _trial(runs | working(makers, x.device), layer, out, error, moved)
-
-
-def _halved(layer: Layer, added_twice: Tensor, expert: int, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
-    return added_twice[expert] / 2, layer.grad[rows].t(), layer.x[rows]
+    moved = 2 * out.nbytes * _busy_share(layer)
+    return _trial(ours | working(makers, x.device), layer, out, judging.worst(errors), moved)
 
 
 def _wgrad(layer: Layer) -> Trial:
@@ -143,13 +139,14 @@ def _wgrad(layer: Layer) -> Trial:
     out = x.new_empty(layer.shape)
     ours = functools.partial(hw.grouped_wgrad, grad, x, sizes, out=out, accumulate=False)
     ours()
-    error = _error(layer, lambda expert, rows: (out[expert], grad[rows].t(), x[rows]))
+    error = _wgrad_error(layer, out)
     peers = working({GROUPED: lambda: lambda: torch._grouped_mm(grad.t(), x, ends)}, x.device)
     return _trial({OURS: ours, **peers}, layer, out, error, out.nbytes)
 
 
-def _product(layer: Layer, backward: bool = False) -> Trial:
-    source, weight = layer.grad if backward else layer.x, random(layer.x.device, *layer.shape)
+def _forward_or_dgrad(layer: Layer, backward: bool = False) -> Trial:
+    source = layer.grad if backward else layer.x
+    weight = random(layer.x.device, *layer.shape)
     factor = weight if backward else weight.transpose(1, 2)
     ours = functools.partial(hw.grouped_mm, source, weight, layer.sizes, transposed=backward)
     result = ours()
@@ -158,10 +155,11 @@ def _product(layer: Layer, backward: bool = False) -> Trial:
     return _trial({OURS: ours, **peers}, layer, result, error, weight.nbytes * _busy_share(layer))
 
 
-OF_PART: dict[str, Callable[[Layer], Trial]] = {
-    "accumulate": _accumulate,
-    "forward": _product,
-    "dgrad": functools.partial(_product, backward=True),
-    "wgrad": _wgrad,
-    "decode": _product,
+# The parts of the report, each with its title and the function that makes its trial.
+PARTS: dict[str, tuple[str, Callable[[Layer], Trial]]] = {
+    "accumulate": ("Experts, weight gradient added into FP32", _accumulate),
+    "forward": ("Experts, forward", _forward_or_dgrad),
+    "dgrad": ("Experts, input gradient", functools.partial(_forward_or_dgrad, backward=True)),
+    "wgrad": ("Experts, weight gradient in BF16", _wgrad),
+    "decode": ("Experts, forward at decode size", _forward_or_dgrad),
 }

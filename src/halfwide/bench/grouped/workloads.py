@@ -13,10 +13,11 @@ class Workload:
     tokens: int  # routed to them
     in_features: int
     out_features: int
-    multiple: int = 8  # of every size: torch's grouped call takes no other weight gradient
+    multiple: int = 8  # of every expert's rows, as the weight gradient of torch's grouped GEMM requires
     spread: float = 0.6  # of the logarithm of an expert's load
 
 
+# Experts, tokens, input features, output features.
 TRAINING = {
     "qwen3-30b up": Workload(128, 65536, 2048, 1536),
     "qwen3-30b down": Workload(128, 65536, 768, 2048),

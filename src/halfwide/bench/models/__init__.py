@@ -1,1 +1,1 @@
-"""Whole models, each beside the stock way: `halfwide bench models`, `prompt` and `curves`."""
+"""Whole models, each beside its baselines: `halfwide bench models`, `prompt` and `curves`."""

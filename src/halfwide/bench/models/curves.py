@@ -15,6 +15,8 @@ from torch import Tensor
 import halfwide as hw
 from halfwide._compat import tree_map
 from halfwide.bench.models import dlrm, mixed, qwen, rows
+from halfwide.bench.progress import Track, untracked
+from halfwide.bench.reports import OURS, Limits, Report, Row
 from halfwide.integrations.transformers import use_experts, use_fused_loss
 from halfwide.testing import judging
 
@@ -22,8 +24,8 @@ NARROW, REFERENCE = "BF16", "FP32"
 STEPS = 40
 
 _CPU = torch.device("cpu")
-# The largest gap between the losses, as a share of the reference's fall; and of the worst weight, the distance from
-# where the reference took it, as a share of the way that it went.
+# "curve" is the largest gap from the reference's loss, as a share of how far that loss fell. "weights" is the worst
+# weight's distance from the reference's, as a share of how far the reference's moved.
 _BOUNDS = {"curve": 0.02, "weights": 0.1}
 _SMOOTHED_STEPS = 5
 
@@ -34,23 +36,24 @@ class Learner(NamedTuple):
 
 
 def fall(losses: list[float]) -> float:
+    """From the first loss to the mean of the last few."""
     return losses[0] - statistics.fmean(losses[-_SMOOTHED_STEPS:])
 
 
-def _compare(workload: str, description: str, learners: dict[str, Learner], batches: Sequence[Any]) -> rows.Row:
+def _compare(workload: str, description: str, learners: dict[str, Learner], batches: Sequence[Any]) -> Row:
     start = [weight.detach().double() for weight in learners[REFERENCE].weights]
-    ways: dict[str, dict[str, Any]] = {}
+    variants: dict[str, Row] = {}
     moves = {}
     for name, (step, weights) in learners.items():
         with hw.trace() as calls:
-            ways[name] = {"losses": torch.stack([*map(step, batches)]).tolist(), "routes": rows.routes_of(calls)}
+            variants[name] = {"losses": torch.stack([*map(step, batches)]).tolist(), "routes": rows.routes_of(calls)}
         moves[name] = [weight.detach() - first for weight, first in zip(weights, start, strict=True)]
-    reference = ways[REFERENCE]["losses"]
-    for name, way in ways.items():
-        gap = float((torch.tensor(way["losses"]) - torch.tensor(reference)).abs().max())
-        worst = rows.worst(map(judging.relative_error, moves[name], moves[REFERENCE]))
-        way["errors"] = {"curve": gap / max(fall(reference), 1e-9), "weights": worst}
-    return rows.make(workload, f"{description}, for {STEPS} steps of SGD.", ways, _BOUNDS)
+    reference = variants[REFERENCE]["losses"]
+    for name, variant in variants.items():
+        gap = float((torch.tensor(variant["losses"]) - torch.tensor(reference)).abs().max())
+        worst = judging.worst(map(judging.relative_error, moves[name], moves[REFERENCE]))
+        variant["errors"] = {"curve": gap / max(fall(reference), 1e-9), "weights": worst}
+    return rows.make(workload, f"{description}, for {STEPS} steps of SGD.", variants, _BOUNDS)
 
 
 def _sentences(vocabulary: int, *shape: int) -> Tensor:
@@ -68,34 +71,36 @@ def _language_learner(model: Any) -> Learner:
     return Learner(functools.partial(mixed.step, model, torch.optim.SGD(masters, lr=0.04)), masters)
 
 
-def _language(workload: str, device: torch.device, shrunk: bool, skipped: list[str]) -> Iterator[rows.Row]:
+def _language(workload: str, device: torch.device, shrunk: bool, skipped: list[str]) -> Iterator[Row]:
     has_experts = workload == "Mixture of experts"
-    stock = qwen.build(qwen.QWEN3_MOE if has_experts else qwen.QWEN3_8B, True, _CPU).to(device)
+    stock = qwen.build(qwen.QWEN3_MOE if has_experts else qwen.QWEN3_8B, shrunk=True, device=_CPU).to(device)
     ours = use_fused_loss(hw.nn.convert(copy.deepcopy(stock)))
-    models = {rows.OURS: ours, NARROW: stock, REFERENCE: copy.deepcopy(stock).float()}
+    models = {OURS: ours, NARROW: stock, REFERENCE: copy.deepcopy(stock).float()}
     if has_experts:
         use_experts(ours, fuse_wgrad_accumulation=True)
         models[REFERENCE].set_experts_implementation("eager")
     batches = _sentences(stock.config.vocab_size, STEPS, 1 + has_experts, 4, 16).to(device)
-    description = f"{qwen.describe('Qwen3' + '-MoE' * has_experts, stock, False)}, learning a Markov chain"
+    description = f"{qwen.describe('Qwen3' + '-MoE' * has_experts, stock, shrunk=False)}, learning a Markov chain"
     yield _compare(workload, description, {name: _language_learner(own) for name, own in models.items()}, [*batches])
 
 
-def _dlrm(device: torch.device, shrunk: bool, skipped: list[str]) -> Iterator[rows.Row]:
+def _dlrm(device: torch.device, shrunk: bool, skipped: list[str]) -> Iterator[Row]:
     """A sample's label is the sign of the sum of hidden scores, one for each row that it looks up."""
     torch.manual_seed(0)
     counts, width = [32] * 4, 16
-    scores, batches = [torch.randn(count) for count in counts], []
+    scores = [torch.randn(count) for count in counts]
+    batches = []
     for _ in range(STEPS):
         batch = dlrm.make_batch(counts, 1024, _CPU, skew=0)  # a hot row would make SGD chaotic at any useful rate
         total = torch.stack([own[bags].sum(1) for own, bags in zip(scores, batch.bags, strict=True)]).sum(0)
         batches.append(tree_map(lambda own: own.to(device), batch._replace(labels=(total > total.median()).float())))
-    dense, given = dlrm.Dense(len(counts), width), ([(count, width) for count in counts], 25.0, device)
+    dense = dlrm.Dense(len(counts), width)
+    given = [(count, width) for count in counts], 25.0, device  # shapes, learning rate, device
     with torch.random.fork_rng([]):  # tables on a CPU draw from its generator, and those on a GPU don't
-        ways = {rows.OURS: dlrm.our_tables(*given)} | {name: dlrm.torch_tables(*given) for name in (NARROW, REFERENCE)}
-    dlrm.initialise(list(ways.values()), _CPU)
+        variants = {OURS: dlrm.our_tables(*given)} | {name: dlrm.torch_tables(*given) for name in (NARROW, REFERENCE)}
+    dlrm.initialise(list(variants.values()), _CPU)
     learners = {}
-    for name, tables in ways.items():
+    for name, tables in variants.items():
         own = copy.deepcopy(dense).to(device)
         step = dlrm.stepper(tables, own, 0.02, autocast=name != REFERENCE)
         learners[name] = Learner(step, [*tables.weights, *own.parameters()])
@@ -108,10 +113,6 @@ WORKLOADS: dict[str, rows.Workload] = {
 }
 
 
-def run(device: torch.device, small: bool, limits: dict[str, float], skipped: list[str]) -> dict[str, Any]:
+def run(device: torch.device, small: bool, limits: Limits, skipped: list[str], track: Track = untracked) -> Report:
     """The report's "curves" section. Its runs are small on any device."""
-    return rows.section(WORKLOADS, device, small, skipped, torch_only="DLRM")
-
-
-def print_report(curves: dict[str, Any]) -> None:
-    rows.print_rows(curves["rows"], lambda way: {"loss": f"{way['losses'][0]:.4f} to {way['losses'][-1]:.4f}"})
+    return rows.section(WORKLOADS, device, small, skipped, track)

@@ -1,6 +1,5 @@
 """One step of decoding, up to the FP32 logits that a sampler takes."""
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -12,7 +11,8 @@ from torch import Tensor
 from halfwide.bench import meters
 from halfwide.bench.gemm import peers
 from halfwide.bench.models import qwen, rows
-from halfwide.cli import output
+from halfwide.bench.progress import skip
+from halfwide.bench.reports import OURS, Row
 from halfwide.integrations.transformers import use_fp32_head
 from halfwide.testing import judging
 
@@ -46,10 +46,10 @@ def _apply_head(peer: peers.Peer, weight: Tensor, hidden: Tensor) -> Tensor:
     return peer(hidden[:, 0], weight)[:, None]
 
 
-def _models(stock: Any) -> dict[str, Any]:
+def _models(stock: Any) -> Row:
     heads = peers.available(stock.device, stock.dtype)
     heads[COPY] = heads[peers.CAST]
-    models = {rows.OURS: use_fp32_head(qwen.twin(stock))} | {name: qwen.twin(stock) for name in heads}
+    models = {OURS: use_fp32_head(qwen.twin(stock))} | {name: qwen.twin(stock) for name in heads}
     models[COPY].lm_head.weight = torch.nn.Parameter(stock.lm_head.weight.detach().float())
     for name, peer in heads.items():
         models[name].lm_head.forward = functools.partial(_apply_head, peer, models[name].lm_head.weight)
@@ -70,28 +70,25 @@ def stepper(model: Any, tokens: Tensor, cache: FullCache) -> Step:
     return step
 
 
-def _errors(step: Step, weight: Tensor) -> rows.Errors:
-    hidden, logits = step()
-    return {"logits": judging.relative_error(logits, judging.product(hidden, weight.detach().t()))}
+def _variant(step: Step, weight: Tensor, held_bytes: int) -> rows.Variant:
+    def check() -> rows.Errors:
+        hidden, logits = step()
+        return {"logits": judging.relative_error(logits, judging.exact_matmul(hidden, weight.detach().t()))}
 
-
-@contextlib.contextmanager
-def _refusing_to_wait() -> Iterator[None]:
-    """A wait inside a capture spoils it and torch's state with it. Here it only raises."""
-    before = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
+    return rows.Variant(step, check, held_bytes)
 
 
 def _captured(step: Step, device: torch.device) -> Step:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
     torch.cuda.synchronize(device)
     with torch.cuda.stream(stream):
-        with _refusing_to_wait():
+        # A wait for the device would spoil the capture, and torch's state with it. In this dry run it only raises.
+        before = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
             step()
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
         with torch.cuda.graph(graph, stream=stream):
             results = step()
 
@@ -102,38 +99,35 @@ def _captured(step: Step, device: torch.device) -> Step:
     return replay
 
 
-def _in_graphs(steps: dict[str, Step], ways: dict[str, rows.Way], weight: Tensor) -> dict[str, rows.Way]:
+def _in_graph(step: Step, weight: Tensor, held_bytes: int) -> rows.Variant:
     """A graph keeps what its step allocates, so that counts as held."""
-    captured = {}
-    for name, step in steps.items():
-        held = ways[name].held_bytes + (meters.peak_bytes(step, weight.device) or 0)
-        replay = _captured(step, weight.device)
-        captured[name] = rows.Way(replay, functools.partial(_errors, replay, weight), held)
-    return captured
+    held_bytes += meters.peak_bytes(step, weight.device) or 0
+    return _variant(_captured(step, weight.device), weight, held_bytes)
 
 
-def measure(device: torch.device, shrunk: bool, skipped: list[str]) -> Iterator[rows.Row]:
+def measure(device: torch.device, shrunk: bool, skipped: list[str]) -> Iterator[Row]:
     stock = qwen.build(qwen.QWEN3_8B, shrunk, device).eval()
-    models, weight, length = _models(stock), stock.lm_head.weight, 16 if shrunk else 1024
+    models = _models(stock)
+    weight = stock.lm_head.weight
+    length = 16 if shrunk else 1024
     description = f"{qwen.describe('Qwen3-8B', stock, shrunk)}, on a static cache of {length} tokens a sequence."
     for batch in _BATCHES:
-        tokens, cache = qwen.random_tokens(stock, batch, 1), FullCache(stock, batch, length)
+        tokens = qwen.random_tokens(stock, batch, 1)
+        cache = FullCache(stock, batch, length)
         steps = {name: stepper(model, tokens, cache) for name, model in models.items()}
-        ways = {
-            name: rows.Way(step, functools.partial(_errors, step, weight), rows.bytes_of(models[name], [cache.tensor]))
-            for name, step in steps.items()
-        }
-        eager = rows.race(ways, device)
+        held = {name: rows.bytes_of(model, [cache.tensor]) for name, model in models.items()}
+        variants = {name: _variant(step, weight, held[name]) for name, step in steps.items()}
+        eager = rows.benchmark(variants, device)
         yield rows.make(f"Decode, batch {batch}, eager", description, eager, _BOUNDS)
         if device.type != "cuda":
             continue
         workload = f"Decode, batch {batch}, CUDA graph"
         try:
-            ways = _in_graphs(steps, ways, weight)
+            variants = {name: _in_graph(step, weight, held[name]) for name, step in steps.items()}
         except RuntimeError as error:
-            skipped.append(workload)
-            output.messages.print(f"Skipped {workload}: the capture failed: {error}")
+            skip(workload, f"the capture failed: {error}", skipped)
             continue
         # A trace sees no replay. The routes are those of the eager step, whose plans the capture used.
-        replayed = {name: way | {"routes": eager[name]["routes"]} for name, way in rows.race(ways, device, 4).items()}
-        yield rows.make(workload, description, replayed, _BOUNDS)
+        replayed = rows.benchmark(variants, device, repeats=4)
+        with_routes = {name: own | {"routes": eager[name]["routes"]} for name, own in replayed.items()}
+        yield rows.make(workload, description, with_routes, _BOUNDS)

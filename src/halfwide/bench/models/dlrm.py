@@ -11,8 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.bench.embedding.measure import PEER, PEER_V2, find_fbgemm, with_kernel
+from halfwide.bench.embedding.measure import find_fbgemm, with_each_kernel
 from halfwide.bench.models import rows
+from halfwide.bench.reports import OURS, Row
+from halfwide.bench.timing import Run
 from halfwide.testing import judging
 
 STOCK = "torch.nn.EmbeddingBag"
@@ -43,7 +45,7 @@ class Tables(NamedTuple):
     module: torch.nn.Module
     weights: list[Tensor]
     look_up: Callable[[Batch], Tensor]
-    update: Callable[[], object] = lambda: None  # fused ones update in the backward pass
+    update: Run = lambda: None  # fused ones update in the backward pass
 
 
 def make_batch(counts: Sequence[int], size: int, device: torch.device, skew: float = 1.05) -> Batch:
@@ -75,20 +77,19 @@ def torch_tables(shapes: list[tuple[int, int]], lr: float, device: torch.device)
 
 
 def _fbgemm_tables(shapes: list[tuple[int, int]], lr: float, device: torch.device) -> dict[str, Tables]:
-    library, _ = find_fbgemm(device)
-    if not library:
+    if not (library := find_fbgemm(device).library):
         return {}
     place = library.EmbeddingLocation.DEVICE, library.ComputeDevice.CUDA
     bags = library.SplitTableBatchedEmbeddingBagsCodegen(
         [(*shape, *place) for shape in shapes], optimizer=library.OptimType.EXACT_SGD, learning_rate=lr, device=device
     )
-    weights, look_up = bags.split_embedding_weights(), lambda batch: bags(batch.indices, batch.offsets)
-    return {name: Tables(bags, weights, with_kernel(bags, name == PEER_V2, look_up)) for name in (PEER, PEER_V2)}
+    look_ups = with_each_kernel(bags, lambda batch: bags(batch.indices, batch.offsets))
+    return {name: Tables(bags, bags.split_embedding_weights(), look_up) for name, look_up in look_ups.items()}
 
 
-def initialise(ways: Sequence[Tables], device: torch.device) -> None:
-    """Give all ways the same rows, drawn on `device`. A bag's sum is about as large whatever its length."""
-    for bag, *weights in zip(BAGS, *(tables.weights for tables in ways), strict=False):
+def initialise(variants: Sequence[Tables], device: torch.device) -> None:
+    """Give all variants the same rows, drawn on `device`. A bag's sum is about as large whatever its length."""
+    for bag, *weights in zip(BAGS, *(tables.weights for tables in variants), strict=False):
         values = torch.randn(weights[0].shape, device=device).mul_((weights[0].shape[1] * bag) ** -0.5)
         for weight in weights:
             weight.copy_(values)
@@ -141,45 +142,50 @@ def stepper(tables: Tables, dense: Dense, lr: float, autocast: bool = True) -> C
 
 
 def _check(tables: Tables, dense: Dense, step: Callable[[Batch], Tensor], batch: Batch) -> rows.Errors:
-    """Of some tables, against float64, from their gradient, enlarged. They are put back afterwards."""
+    """The errors of some tables' pooled rows and of their update, against float64.
+
+    Their gradient is scaled up, so that FP32 rows show the update. The rows are put back afterwards.
+    """
     before = {index: tables.weights[index].double() for index in _CHECKED_TABLES}
     seen: list[Tensor] = []
 
     def enlarge(grad: Tensor) -> Tensor:
-        gains = grad.new_ones(len(BAGS), 1)
-        gains[[*_CHECKED_TABLES]] = _CHECKED_MOVE / _LEARNING_RATE / float(grad.std())
-        seen.append((grad.unflatten(1, (len(BAGS), -1)) * gains).flatten(1))
+        scales = grad.new_ones(len(BAGS), 1)
+        scales[[*_CHECKED_TABLES]] = _CHECKED_MOVE / _LEARNING_RATE / float(grad.std())
+        seen.append((grad.unflatten(1, (len(BAGS), -1)) * scales).flatten(1))
         return seen[-1].clone()
 
     def watch(module: Dense, inputs: tuple[Tensor, Tensor]) -> None:
-        seen.append(inputs[1].detach())
-        inputs[1].register_hook(enlarge)
+        _, pooled = inputs
+        seen.append(pooled.detach())
+        pooled.register_hook(enlarge)
 
     with dense.register_forward_pre_hook(watch):
         step(batch)
     pooled, upstream = (tensor.unflatten(1, (len(BAGS), -1)) for tensor in seen)
-    errors = []
+    errors: dict[str, list[float]] = {"pooled": [], "update": []}
     for index, old in before.items():
         exact = F.embedding_bag(batch.bags[index], old.requires_grad_(), mode="sum")
         (gradient,) = torch.autograd.grad(exact, old, upstream[:, index].double())
-        update = judging.relative_error(old - tables.weights[index], _LEARNING_RATE * gradient)
-        errors.append((judging.relative_error(pooled[:, index], exact), update))
+        errors["pooled"].append(judging.relative_error(pooled[:, index], exact))
+        errors["update"].append(judging.relative_error(old - tables.weights[index], _LEARNING_RATE * gradient))
         tables.weights[index].copy_(old.detach())
-    return dict(zip(_BOUNDS, map(rows.worst, zip(*errors, strict=True)), strict=True))
+    return {of: judging.worst(own) for of, own in errors.items()}
 
 
-def _way(tables: Tables, dense: Dense, batches: list[Batch]) -> rows.Way:
-    step, turns = stepper(tables, dense, _LEARNING_RATE), itertools.cycle(batches)
+def _variant(tables: Tables, dense: Dense, batches: list[Batch]) -> rows.Variant:
+    step = stepper(tables, dense, _LEARNING_RATE)
+    turns = itertools.cycle(batches)
     check = functools.partial(_check, tables, dense, step, batches[0])
-    return rows.Way(lambda: step(next(turns)), check, rows.bytes_of(tables.module, tables.weights, dense))
+    return rows.Variant(lambda: step(next(turns)), check, rows.bytes_of(tables.module, tables.weights, dense))
 
 
-def measure(device: torch.device, shrunk: bool, skipped: list[str]) -> Iterator[rows.Row]:
+def measure(device: torch.device, shrunk: bool, skipped: list[str]) -> Iterator[Row]:
     counts, width = ([min(count, 500) for count in ROWS], 8) if shrunk else (ROWS, 128)
     given = [(count, width) for count in counts], _LEARNING_RATE, device
     torch.manual_seed(0)
-    ways = {rows.OURS: our_tables(*given), **_fbgemm_tables(*given), STOCK: torch_tables(*given)}
-    initialise(list(ways.values()), device)
+    tables = {OURS: our_tables(*given), **_fbgemm_tables(*given), STOCK: torch_tables(*given)}
+    initialise(list(tables.values()), device)
     dense = Dense(len(counts), width).to(device)
     description = (
         f"DLRM with {len(counts)} FP32 tables of width {width} and {sum(counts)} rows in all, {sum(BAGS)} lookups a "
@@ -187,5 +193,5 @@ def measure(device: torch.device, shrunk: bool, skipped: list[str]) -> Iterator[
     )
     for size in (size // 256 if shrunk else size for size in _BATCHES):
         batches = [make_batch(counts, size, device) for _ in range(4)]  # so that no step finds its rows in L2
-        found = rows.race({name: _way(own, copy.deepcopy(dense), batches) for name, own in ways.items()}, device, 4)
-        yield rows.make(f"DLRM, batch {size}", description, found, _BOUNDS)
+        variants = {name: _variant(own, copy.deepcopy(dense), batches) for name, own in tables.items()}
+        yield rows.make(f"DLRM, batch {size}", description, rows.benchmark(variants, device, repeats=4), _BOUNDS)

@@ -1,11 +1,11 @@
 """`halfwide bench models`: steps of whole models."""
 
-from typing import Any
-
 import torch
 
 from halfwide.bench.embedding.measure import find_fbgemm
 from halfwide.bench.models import decode, dlrm, moe, policy, rows
+from halfwide.bench.progress import Track, untracked
+from halfwide.bench.reports import Limits, Report
 
 WORKLOADS: dict[str, rows.Workload] = {
     "Decode": decode.measure,
@@ -15,10 +15,6 @@ WORKLOADS: dict[str, rows.Workload] = {
 }
 
 
-def run(device: torch.device, small: bool, limits: dict[str, float], skipped: list[str]) -> dict[str, Any]:
+def run(device: torch.device, small: bool, limits: Limits, skipped: list[str], track: Track = untracked) -> Report:
     """The report's "models" section. Workloads that can't run here are added to `skipped`."""
-    return {"fbgemm": find_fbgemm(device)[1]} | rows.section(WORKLOADS, device, small, skipped, torch_only="DLRM")
-
-
-def print_report(models: dict[str, Any]) -> None:
-    rows.print_rows(models["rows"])
+    return {"fbgemm": find_fbgemm(device).version} | rows.section(WORKLOADS, device, small, skipped, track)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfwide.bench.models import mixed, qwen, rows
+from halfwide.bench.reports import OURS, Row
 from halfwide.integrations.transformers import use_experts, use_fused_loss
 from halfwide.testing import judging
 
@@ -17,18 +18,20 @@ _BOUNDS = {"output": 2**-6, "gradients": 2**-6}  # in L2. Each has been through 
 _CHECKED_TOKENS = 32  # of each microbatch, for the output
 
 
-def _exact_share(expert: int, weights: Sequence[Tensor], hidden: Tensor, ids: Tensor, gains: Tensor) -> Tensor:
+def _exact_share(expert: int, weights: Sequence[Tensor], hidden: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
     """What one expert adds to the layer's output, in float64."""
-    first, second = weights
-    gate, up = F.linear(hidden.double(), first.double()).chunk(2, 1)
-    return F.linear(F.silu(gate) * up, second.double()) * (gains * (ids == expert)).sum(1, keepdim=True).double()
+    gate_up, down = weights
+    gate, up = F.linear(hidden.double(), gate_up.double()).chunk(2, 1)
+    return F.linear(F.silu(gate) * up, down.double()) * (scores * (ids == expert)).sum(1, keepdim=True).double()
 
 
 def _check(model: Any, optimizer: torch.optim.Optimizer, microbatches: Tensor) -> rows.Errors:
-    """Of the first layer's experts, from what they were given. Whole models can't be compared so closely, as a
-    rounding in one layer sends some tokens to other experts in the next.
+    """The errors of the first layer's experts, against float64 from their own inputs.
+
+    Whole models can't be compared so closely: a rounding in one layer sends some tokens to other experts in the next.
     """
-    experts, calls, upstream = model.model.layers[0].mlp.experts, [], []
+    experts = model.model.layers[0].mlp.experts
+    calls, upstream = [], []
 
     def watch(module: Any, inputs: tuple[Tensor, ...], out: Tensor) -> None:
         calls.append([tensor.detach() for tensor in (*inputs, out)])
@@ -37,31 +40,33 @@ def _check(model: Any, optimizer: torch.optim.Optimizer, microbatches: Tensor) -
     optimizer.zero_grad(set_to_none=False)
     with experts.register_forward_hook(watch):
         mixed.accumulate(model, microbatches)
-    hidden, ids, gains, out = map(torch.cat, zip(*calls, strict=True))
+    hidden, ids, scores, out = map(torch.cat, zip(*calls, strict=True))
     weights = experts.gate_up_proj, experts.down_proj
-    some = slice(None, None, max(1, len(calls[0][0]) // _CHECKED_TOKENS))
+    some = judging.spread(len(hidden) // len(calls), _CHECKED_TOKENS)
     pairs = enumerate(zip(*(weight.detach() for weight in weights), strict=True))
-    exact = torch.stack([_exact_share(expert, pair, hidden[some], ids[some], gains[some]) for expert, pair in pairs])
+    exact = torch.stack([_exact_share(expert, pair, hidden[some], ids[some], scores[some]) for expert, pair in pairs])
 
     busiest = int(ids.flatten().bincount().argmax())
     own = [weight[busiest].detach().double().requires_grad_() for weight in weights]
-    wanted = torch.autograd.grad(_exact_share(busiest, own, hidden, ids, gains), own, torch.cat(upstream))
+    wanted = torch.autograd.grad(_exact_share(busiest, own, hidden, ids, scores), own, torch.cat(upstream))
     errors = map(judging.relative_error, [weight.main_grad[busiest] for weight in weights], wanted)
-    return {"output": judging.relative_error(out[some], exact.sum(0)), "gradients": rows.worst(errors)}
+    return {"output": judging.relative_error(out[some], exact.sum(0)), "gradients": judging.worst(errors)}
 
 
-def measure(device: torch.device, shrunk: bool, skipped: list[str]) -> Iterator[rows.Row]:
-    stock, (count, length) = qwen.build(qwen.QWEN3_MOE, shrunk, device), (3, 32) if shrunk else (8, 4096)
+def measure(device: torch.device, shrunk: bool, skipped: list[str]) -> Iterator[Row]:
+    stock = qwen.build(qwen.QWEN3_MOE, shrunk, device)
+    count, length = (3, 32) if shrunk else (8, 4096)
     stock.set_experts_implementation(STOCK)
-    masters, microbatches = mixed.make_masters(stock), qwen.random_tokens(stock, count, 1, length)
+    masters = mixed.make_masters(stock)
+    microbatches = qwen.random_tokens(stock, count, 1, length)
     optimizer = torch.optim.AdamW(masters, lr=1e-6, fused=True)  # so low that the routing stays as it is
     held = rows.bytes_of(stock) + 4 * rows.bytes_of(masters)  # with their gradients and AdamW's two moments
     ours = use_fused_loss(use_experts(qwen.twin(stock), fuse_wgrad_accumulation=True))
-    given = {rows.OURS: (ours, optimizer, microbatches), STOCK: (stock, optimizer, microbatches)}
-    ways = {name: rows.way_of(mixed.step, _check, own, held) for name, own in given.items()}
+    given = {OURS: (ours, optimizer, microbatches), STOCK: (stock, optimizer, microbatches)}
+    variants = {name: rows.variant_of(mixed.step, _check, own, held) for name, own in given.items()}
     config = stock.config
     description = (
         f"{qwen.describe('Qwen3-30B-A3B', stock, shrunk)}, and {config.num_experts_per_tok} of {config.num_experts} "
         f"experts for a token: {count} microbatches of {length} tokens into FP32 gradients, then AdamW."
     )
-    yield rows.make("Mixture of experts", description, rows.race(ways, device), _BOUNDS)
+    yield rows.make("Mixture of experts", description, rows.benchmark(variants, device), _BOUNDS)

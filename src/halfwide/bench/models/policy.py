@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import halfwide as hw
 from halfwide.bench.gemm.peers import CAST, NARROW
 from halfwide.bench.models import qwen, rows
+from halfwide.bench.reports import OURS, Row
 from halfwide.testing import judging
 
 CHUNKED = f"{NARROW}, chunked"
@@ -19,7 +20,7 @@ CHUNKED = f"{NARROW}, chunked"
 _CLIP = 0.2
 # Of the old policy's log-probs from the new. Two are clipped, and none is so near the edge that rounding decides.
 _DRIFTS = -0.4, -0.05, 0.0, 0.05, 0.4
-# The largest error; then in L2, with a few roundings to BF16 on either side.
+# On the largest error of a log-prob, and on the gradients' relative L2 error: both sides round to BF16 a few times.
 _BOUNDS = {"log-probs": 2e-4, "head's gradient": 2**-7, "body's gradient": 2**-6}
 
 Logprobs = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -31,24 +32,26 @@ def _from_logits(dtype: torch.dtype, hidden: Tensor, weight: Tensor, targets: Te
 
 
 def _in_chunks(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    """The usual way to save memory: one sequence's logits at a time, made again in the backward pass."""
+    """How trainers save memory: one sequence's logits at a time, made again in the backward pass."""
     chunks = zip(hidden.split(1), targets.split(1), strict=True)
     return torch.cat([checkpoint(_from_logits, hidden.dtype, x, weight, y, use_reentrant=False) for x, y in chunks])
 
 
-def measure(device: torch.device, shrunk: bool, skipped: list[str]) -> Iterator[rows.Row]:
-    model, (sequences, length) = qwen.build(qwen.QWEN3_8B, shrunk, device), (4, 16 if shrunk else 1024)
+def measure(device: torch.device, shrunk: bool, skipped: list[str]) -> Iterator[Row]:
+    model = qwen.build(qwen.QWEN3_8B, shrunk, device)
+    sequences, length = 4, 16 if shrunk else 1024
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # only the newest have its successor
         model.gradient_checkpointing_enable()
     for weight in model.parameters():
         weight.grad = torch.zeros_like(weight)  # as in every microbatch but the first
-    tokens, head = qwen.random_tokens(model, sequences, length + 1), model.lm_head.weight
+    tokens = qwen.random_tokens(model, sequences, length + 1)
+    head = model.lm_head.weight
     advantages = torch.linspace(-1.5, 1.5, sequences, device=device)[:, None]
     heads: dict[str, Logprobs] = {
         CAST: functools.partial(_from_logits, torch.float32),  # first, as the others are checked against it
         NARROW: functools.partial(_from_logits, torch.bfloat16),
         CHUNKED: _in_chunks,
-        rows.OURS: hw.logprobs,
+        OURS: hw.logprobs,
     }
 
     def score(logprobs: Logprobs) -> Tensor:
@@ -76,9 +79,9 @@ def measure(device: torch.device, shrunk: bool, skipped: list[str]) -> Iterator[
         return {"log-probs": float((found["log-probs"] - reference["log-probs"]).abs().max()), **errors}
 
     held = rows.bytes_of(model, [weight.grad for weight in model.parameters()])
-    ways = {name: rows.way_of(step, check, [logprobs], held) for name, logprobs in heads.items()}
+    variants = {name: rows.variant_of(step, check, [logprobs], held) for name, logprobs in heads.items()}
     description = (
         f"{qwen.describe('Qwen3-8B', model, shrunk)}, checkpointed: forward and backward on {sequences} sequences of "
         f"{length} tokens, added to BF16 gradients, with no optimizer."
     )
-    yield rows.make("Policy gradient", description, rows.race(ways, device), _BOUNDS)
+    yield rows.make("Policy gradient", description, rows.benchmark(variants, device), _BOUNDS)

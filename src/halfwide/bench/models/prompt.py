@@ -10,12 +10,14 @@ from torch import Tensor
 
 import halfwide as hw
 from halfwide.bench.models import qwen, rows
-from halfwide.cli import output
+from halfwide.bench.progress import Track, untracked
+from halfwide.bench.reports import OURS, Limits, Report, Row
 from halfwide.testing import judging
 
-ON, OFF, STOCK = f"{rows.OURS}, widen on", f"{rows.OURS}, widen off", "unconverted"
+ON, OFF = f"{OURS}, widen on", f"{OURS}, widen off"
+STOCK = "unconverted"
 
-_OPTIONS: dict[str, dict[str, Any]] = {rows.OURS: {}, ON: {"route": "mm=widen"}, OFF: {"avoid": "mm=widen"}, STOCK: {}}
+_OPTIONS: dict[str, dict[str, Any]] = {OURS: {}, ON: {"route": "mm=widen"}, OFF: {"avoid": "mm=widen"}, STOCK: {}}
 _TYPES = {"Prompt, BF16": torch.bfloat16, "Prompt, FP16": torch.float16}
 _CHECKED_TOKENS = 8
 
@@ -32,39 +34,33 @@ def _check(model: Any, tokens: Tensor, options: dict[str, Any]) -> rows.Errors:
 
     def judge(layer: Any, inputs: tuple[Tensor], out: Tensor) -> None:
         x, found = (tensor.flatten(0, 1) for tensor in (*inputs, out))
-        some = slice(None, None, max(1, len(x) // _CHECKED_TOKENS))
-        errors.append(judging.relative_error(found[some], judging.product(x[some], layer.weight.t())))
+        some = judging.spread(len(x), _CHECKED_TOKENS)
+        errors.append(judging.relative_error(found[some], judging.exact_matmul(x[some], layer.weight.t())))
 
     with contextlib.ExitStack() as hooks:
         for layer in model.modules():
             if isinstance(layer, torch.nn.Linear):
                 hooks.enter_context(layer.register_forward_hook(judge))
         _read(model, tokens, options)
-    return {"worst layer": rows.worst(errors)}
+    return {"worst layer": judging.worst(errors)}
 
 
-def _measure(workload: str, device: torch.device, shrunk: bool, skipped: list[str]) -> Iterator[rows.Row]:
+def _measure(workload: str, device: torch.device, shrunk: bool, skipped: list[str]) -> Iterator[Row]:
     stock = qwen.build(qwen.QWEN3_1_7B, shrunk, device, _TYPES[workload]).eval()
-    converted, (prompts, length) = hw.nn.convert(qwen.twin(stock)), (4, 32 if shrunk else 1024)
-    tokens, held = qwen.random_tokens(stock, prompts, length), rows.bytes_of(stock)
+    converted = hw.nn.convert(qwen.twin(stock))
+    prompts, length = 4, 32 if shrunk else 1024
+    tokens = qwen.random_tokens(stock, prompts, length)
+    held = rows.bytes_of(stock)
     given = {name: (stock if name == STOCK else converted, tokens, options) for name, options in _OPTIONS.items()}
-    found = rows.race({name: rows.way_of(_read, _check, own, held) for name, own in given.items()}, device)
-    for way in found.values():
-        way["tokens_per_second"] = tokens.numel() / way["microseconds"] * 1e6
+    found = rows.benchmark({name: rows.variant_of(_read, _check, own, held) for name, own in given.items()}, device)
+    for variant in found.values():
+        variant["tokens_per_second"] = tokens.numel() / variant["microseconds"] * 1e6
     description = f"{qwen.describe('Qwen3-1.7B', stock, shrunk)}, on {prompts} prompts of {length} tokens."
     # One rounding gives a fifth of eps. The vendor may round partial sums too.
     row = rows.make(workload, description, found, {"worst layer": torch.finfo(stock.dtype).eps})
-    yield row | {"widen_is_default": "widen" in found[rows.OURS]["routes"].get("mm", ())}
+    yield row | {"widen_is_default": "widen" in found[OURS]["routes"].get("mm", ())}
 
 
-def run(device: torch.device, small: bool, limits: dict[str, float], skipped: list[str]) -> dict[str, Any]:
+def run(device: torch.device, small: bool, limits: Limits, skipped: list[str], track: Track = untracked) -> Report:
     """The report's "prompt" section. Workloads that can't run here are added to `skipped`."""
-    return rows.section({name: functools.partial(_measure, name) for name in _TYPES}, device, small, skipped)
-
-
-def print_report(prompt: dict[str, Any]) -> None:
-    for row in prompt["rows"]:
-        rows.print_rows([row], lambda way: {"tokens a second": f"{way['tokens_per_second']:,.0f}"} | rows.costs(way))
-        speed = row["ways"][ON]["tokens_per_second"] / row["ways"][OFF]["tokens_per_second"]
-        default = "on" if row["widen_is_default"] else "off"
-        output.console.print(f"With widen on it runs at {speed:.2f}x the speed. By default it is {default} here.\n")
+    return rows.section({name: functools.partial(_measure, name) for name in _TYPES}, device, small, skipped, track)

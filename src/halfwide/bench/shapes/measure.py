@@ -1,87 +1,131 @@
 """Timing each shape's default route beside its peers and our other routes."""
 
-import functools
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 import halfwide as hw
 from halfwide.bench import meters, timing
-from halfwide.bench.shapes import bags, experts, losses, products
-from halfwide.bench.shapes.entry import Entry, Run
-from halfwide.cli import output
+from halfwide.bench.embedding import measure as bags
+from halfwide.bench.embedding.workloads import Workload as Bags
+from halfwide.bench.gemm import measure as gemms
+from halfwide.bench.grouped import trials as experts
+from halfwide.bench.grouped.workloads import Workload as Experts
+from halfwide.bench.grouped.workloads import shrunk as shrunk_experts
+from halfwide.bench.head import measure as head
+from halfwide.bench.meters import Trial
+from halfwide.bench.progress import Track, unless_out_of_memory, untracked
+from halfwide.bench.reports import OURS, Limits, Report, Row, route_and_config
+from halfwide.bench.shapes import workloads
+from halfwide.testing.gemm import cases
 
-OURS = "halfwide"
-FAMILIES: dict[str, Any] = {"mm": products, "logprobs": losses, "grouped": experts, "bags": bags}
+Trials = Iterator[tuple[str, Trial]]  # of one shape, each with its name in the report
 
-_CLIFF = 0.9
-_HOPELESS = 3  # a rival that takes this many times as long in one run is not run again
+_HOPELESS = 3  # a baseline that takes this many times as long in one run is not run again
 _BRIEF_MICROSECONDS = 2000  # a longer call needs no repeats
 
+# These keep the logits for the backward pass, so they are baselines for `recompute=False` and not for the default.
+_STORING: dict[str, head.Loss] = {
+    "stored BF16 logits": head.narrow_loss,
+    "stored FP32 logits": lambda hidden, weight, targets: F.cross_entropy(hw.logits(hidden, weight), targets),
+}
 
-def _forced(route: str, run: Run) -> object:
+
+def _gemm_trials(name: str, case: cases.Case, device: torch.device) -> Trials:
+    trial, _ = gemms.make_trial(hw.logits, case, cases.make(case, device))
+    yield name, trial
+
+
+def _loss_trials(name: str, shape: head.Shape, device: torch.device) -> Trials:
+    batch = head.make_batch(*shape, device)
+    liger = head.liger(device)
+    right, kept_right = (head.are_small(head.errors_of(batch, recompute)) for recompute in (True, False))
+
+    def trial(make: Callable[..., timing.Run], losses: dict[str, head.Loss], right: bool, passes: int) -> Trial:
+        """A pass is one GEMM, which moves the operands once: for the logits, to make them again, or for a gradient."""
+        variants = {who: make(loss, batch) for who, loss in losses.items()}
+        moved_bytes = passes * (batch.hidden.nbytes + batch.weight.nbytes)
+        return Trial(variants, right, moved_bytes, operations=passes * 2 * math.prod(shape))
+
+    keeping = partial(hw.cross_entropy, recompute=False)
+    yield f"{name}, forward", trial(head.scorer, {OURS: hw.cross_entropy, **liger, **_STORING}, right, passes=1)
+    yield f"{name}, with backward", trial(head.stepper, {OURS: hw.cross_entropy, **liger}, right, passes=4)
+    yield f"{name}, recompute=False", trial(head.stepper, {OURS: keeping, **liger, **_STORING}, kept_right, passes=3)
+
+
+def _expert_trials(name: str, workload: Experts, device: torch.device) -> Trials:
+    layer = experts.make_layer(workload, device)
+    for part in ("forward", "dgrad", "accumulate"):
+        _, make_trial = experts.PARTS[part]
+        trial = make_trial(layer)
+        trial.variants.pop(experts.SEPARATE, None)  # it is ours too, and so no baseline
+        yield f"{name}, {part}", trial
+
+
+def _bag_trials(name: str, workload: Bags, device: torch.device) -> Trials:
+    _, trials = bags.make_trials(name, workload, device)
+    return ((f"{name}, {part}", trial) for part, trial in trials.items())
+
+
+class Family(NamedTuple):
+    shapes: Mapping[str, Any]
+    shrunk: Callable[[Any], Any]
+    trials: Callable[[str, Any, torch.device], Trials]
+    many_kernels: bool = False  # in one call, so that the gaps between them count
+
+
+FAMILIES = {
+    "mm": Family(workloads.GEMMS, workloads.shrunk_gemm, _gemm_trials),
+    "logprobs": Family(workloads.LOSSES, head.shrunk, _loss_trials, many_kernels=True),
+    "grouped": Family(workloads.EXPERTS, shrunk_experts, _expert_trials),
+    "bags": Family(workloads.BAGS, workloads.shrunk_bags, _bag_trials, many_kernels=True),
+}
+
+
+def _forced(route: str, run: timing.Run) -> object:
     with hw.options(route=route):
         return run()
 
 
-def _other_routes(call: hw.Call, ours: Run) -> dict[str, Run]:
-    willing = [route for route, reason in call.refused.items() if reason.startswith("not chosen")]
-    return {f"{route} route": functools.partial(_forced, route, ours) for route in willing}
-
-
-def _race(entry: Entry, device: torch.device, limits: dict[str, float]) -> dict[str, Any]:
+def _measure(trial: Trial, many_kernels: bool, device: torch.device, limits: Limits) -> Row:
+    ours = trial.variants[OURS]
     with hw.trace() as calls:
-        entry.ours()
-    runs, once = {OURS: entry.ours, **entry.peers, **_other_routes(calls[0], entry.ours)}, {}
-    for name, run in runs.items():
+        ours()
+    willing = [route for route, reason in calls[0].refused.items() if reason.startswith("not chosen")]
+    variants = trial.variants | {f"{route} route": partial(_forced, route, ours) for route in willing}
+    times = {}
+    for name, run in variants.items():
         run()  # compiles
-        once[name] = timing.once_microseconds(run, device)
-    close = {name: run for name, run in runs.items() if once[name] < _HOPELESS * once[OURS]}
-    if entry.many_kernels:
-        times = once | timing.queued_microseconds(close, device, 8 if once[OURS] < _BRIEF_MICROSECONDS else 1)
+        times[name] = timing.once_microseconds(run, device)
+    close = {name: run for name, run in variants.items() if times[name] < _HOPELESS * times[OURS]}
+    if many_kernels:
+        times |= timing.queued_microseconds(close, device, 8 if times[OURS] < _BRIEF_MICROSECONDS else 1)
     else:
-        times = once | timing.device_microseconds(close, device, seconds=0.1)
-    rival = min((name for name in times if name != OURS), key=times.__getitem__, default=None)
+        times |= timing.device_microseconds(close, device, seconds=0.1)
+    baseline = min((name for name in times if name != OURS), key=times.__getitem__, default=None)
     return {
-        "workload": entry.workload,
-        "route": calls[0].route,
-        "config": calls[0].config and str(calls[0].config),
-        "right": entry.right,
+        **route_and_config(calls[0]),
+        "right": trial.right,
         "microseconds": times,
-        "rival": rival,
-        "speedup": rival and times[rival] / times[OURS],
-        "floor_microseconds": meters.floor_microseconds(limits, entry.moved_bytes, entry.operations),
+        "rival": baseline,
+        "speedup": baseline and times[baseline] / times[OURS],
+        "floor_microseconds": meters.floor_microseconds(limits, trial.moved_bytes, trial.operations),
     }
 
 
-def run(device: torch.device, small: bool, limits: dict[str, float], skipped: list[str]) -> dict[str, Any]:
+def run(device: torch.device, small: bool, limits: Limits, skipped: list[str], track: Track = untracked) -> Report:
     """The report's "shapes" section. Shapes that don't fit in the device's memory are added to `skipped`."""
-    rows: list[dict[str, Any]] = []
+    rows: list[Row] = []
     for title, family in FAMILIES.items():
-        for name, shape in output.progress(list(family.SHAPES.items()), f"Other shapes: {title}"):
+        for name, shape in track(family.shapes.items(), f"Other shapes: {title}"):
             own = family.shrunk(shape) if small or device.type != "cuda" else shape
-            with output.unless_out_of_memory(name, skipped):
-                entries = family.entries(name, own, device)
-                rows += ({"family": title, **_race(entry, device, limits)} for entry in entries)
+            with unless_out_of_memory(name, skipped):
+                rows += (  # a generator, so that no variable here keeps a shape's tensors while the next is made
+                    {"family": title, "workload": workload, **_measure(trial, family.many_kernels, device, limits)}
+                    for workload, trial in family.trials(name, own, device)
+                )
     return {"rows": rows}
-
-
-def print_report(shapes: dict[str, Any]) -> None:
-    rows = sorted(shapes["rows"], key=lambda row: row["floor_microseconds"] / row["microseconds"][OURS])
-    cliffs = sum(row["speedup"] < _CLIFF for row in rows if row["rival"])
-    output.print_table(
-        f"Other shapes, by time over the floor: {cliffs} of {len(rows)} are under {_CLIFF}x the speed of a rival",
-        ["workload", "route", OURS, "over the floor", "fastest rival", "speed", "result"],
-        [
-            (
-                row["workload"],
-                row["route"],
-                output.microseconds(row["microseconds"][OURS]),
-                f"{row['microseconds'][OURS] / row['floor_microseconds']:.2f}x",
-                row["rival"] or "",
-                f"{row['speedup']:.2f}x" if row["rival"] else "",
-                "right" if row["right"] else "WRONG",
-            )
-            for row in rows
-        ],
-    )

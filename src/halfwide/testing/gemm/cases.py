@@ -1,7 +1,7 @@
-"""Products to run, and how to judge their results. The tests, `check`, `bench` and `tune` share them."""
+"""GEMMs to run, and how to judge their results. The tests, `check`, `bench` and `tune` share them."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,12 +15,13 @@ from halfwide.testing.judging import Verdict
 FP32_ACCURACY = 1.8e-6  # relative L2: what an FP32 sum over 10,000 terms gives
 CHECKED_ROWS = 256
 
+# Dense rows; dense columns; aligned rows with gaps between; a start that is not aligned; no dense dimension.
 Layout = Literal["rows", "columns", "padded", "shifted", "strided"]
 
 
 @dataclass(frozen=True)
 class Case:
-    """An m x k by k x n product. A weight is `b` in the "columns" layout."""
+    """An [m, k] @ [k, n] GEMM. A weight is `b` in the "columns" layout."""
 
     m: int
     n: int
@@ -36,6 +37,10 @@ class Case:
     softcap: float | None = None  # makes it a call of `logits`, with alpha as the scale
     precise: bool = False
     batch_invariant: bool = False
+
+    @property
+    def promises(self) -> dict[str, Any]:
+        return {"precise": self.precise, "batch_invariant": self.batch_invariant}
 
     def __str__(self) -> str:
         usual = vars(Case(self.m, self.n, self.k))
@@ -84,7 +89,7 @@ CASES = (
     Case(48, 90, 64, out_dtype=_BF16, out="padded", bias=_BF16, beta=0.5),
     Case(7, 200, 64, bias=_BF16, alpha=8.0, softcap=5.0),
     Case(100, 208, 64, _FP16, softcap=30.0),
-    # Long sums: added out in chunks, and split over programs.
+    # Long sums: accumulator promotion, and split-K.
     Case(20, 400, 2104, precise=True),
     Case(70, 400, 2104, _FP16, precise=True, batch_invariant=True),
     Case(3, 40, 5000, bias=_FP32, out="padded", beta=1.0),
@@ -118,17 +123,16 @@ GPU_CASES = (
 def _laid_out(rows: int, columns: int, layout: Layout, dtype: torch.dtype, device: torch.device | str) -> Tensor:
     """A matrix of NaN inside a storage of NaN, so that a stray read shows in the result."""
     padded = (columns + 15) // 8 * 8
-    strides, offset = {
-        "rows": ((columns, 1), 0),
-        "columns": ((1, rows), 0),
-        "padded": ((padded, 1), 0),
-        "shifted": ((columns, 1), 1),
-        "strided": ((3 * columns + 1, 3), 2),
+    row_stride, column_stride, offset = {
+        "rows": (columns, 1, 0),
+        "columns": (1, rows, 0),
+        "padded": (padded, 1, 0),
+        "shifted": (columns, 1, 1),
+        "strided": (3 * columns + 1, 3, 2),
     }[layout]
-    storage = torch.full(
-        (offset + max(rows * strides[0], columns * strides[1]),), torch.nan, dtype=dtype, device=device
-    )
-    return storage.as_strided((rows, columns), strides, offset)
+    size = offset + max(rows * row_stride, columns * column_stride)
+    storage = torch.full((size,), torch.nan, dtype=dtype, device=device)
+    return storage.as_strided((rows, columns), (row_stride, column_stride), offset)
 
 
 def randomise(tensor: Tensor, deviation: float = 1.0, generator: torch.Generator | None = None) -> Tensor:
@@ -138,7 +142,7 @@ def randomise(tensor: Tensor, deviation: float = 1.0, generator: torch.Generator
 
 
 def make(case: Case, device: torch.device | str, seed: int = 0) -> Operands:
-    """Random operands whose product has unit variance."""
+    """Random operands whose GEMM has unit variance."""
     generator = None if device == "meta" else torch.Generator(device).manual_seed(seed)
     a = randomise(_laid_out(case.m, case.k, case.a, case.dtype, device), 1.0, generator)
     b = randomise(_laid_out(case.k, case.n, case.b, case.dtype, device), max(case.k, 1) ** -0.5, generator)
@@ -149,12 +153,14 @@ def make(case: Case, device: torch.device | str, seed: int = 0) -> Operands:
     return Operands(a, b, bias, out)
 
 
+def request(case: Case) -> Request:
+    """The case's arguments as the planner and a route's launcher take them, with no scale and no options."""
+    return Request(case.out_dtype, transpose_b=False, options="", beta=case.beta, softcap=case.softcap, **case.promises)
+
+
 def problem(case: Case, card: Hardware, device: torch.device) -> Problem:
     """The case as the planner sees it on `card`, with its tensors on `device`. Nothing is allocated."""
-    request = Request(
-        case.out_dtype, False, case.precise, case.batch_invariant, "", beta=case.beta, softcap=case.softcap
-    )
-    return replace(describe(*make(case, "meta"), request, card), device=device)
+    return replace(describe(*make(case, "meta"), request(case), card), device=device)
 
 
 def spread_rows(rows: int, device: torch.device) -> Tensor:
@@ -163,33 +169,22 @@ def spread_rows(rows: int, device: torch.device) -> Tensor:
 
 
 def run(case: Case, operands: Operands) -> Tensor:
+    """The case through the public API."""
     a, b, bias, out = operands
-    precise, invariant = case.precise, case.batch_invariant
     if case.softcap:
-        return hw.logits(
-            a, b.t(), bias, scale=case.alpha, softcap=case.softcap, precise=precise, batch_invariant=invariant
-        )
-    return hw.mm(
-        a,
-        b,
-        bias=bias,
-        out=out,
-        alpha=case.alpha,
-        beta=case.beta,
-        out_dtype=case.out_dtype,
-        precise=precise,
-        batch_invariant=invariant,
-    )
+        return hw.logits(a, b.t(), bias, scale=case.alpha, softcap=case.softcap, **case.promises)
+    return hw.mm(a, b, bias=bias, out=out, alpha=case.alpha, beta=case.beta, out_dtype=case.out_dtype, **case.promises)
 
 
 def exact(case: Case, operands: Operands) -> Tensor:
     """The float64 result. Call it before `run`, which overwrites `out`."""
     a, b, bias, out = operands
-    product, offset = judging.product(a, b), 0.0 if bias is None else bias.double()
+    sums = judging.exact_matmul(a, b)
+    offset = 0.0 if bias is None else bias.double()
     if case.softcap:
-        return case.softcap * torch.tanh(case.alpha * (product + offset) / case.softcap)
+        return case.softcap * torch.tanh(case.alpha * (sums + offset) / case.softcap)
     old = case.beta * out.double() if out is not None and case.beta else 0.0
-    return case.alpha * product + old + offset
+    return case.alpha * sums + old + offset
 
 
 def tolerance(case: Case, route: str) -> float:
@@ -202,6 +197,7 @@ def tolerance(case: Case, route: str) -> float:
 
 
 def _wrote_outside(out: Tensor) -> bool:
+    """All of its storage but `out` itself must still be NaN."""
     storage = out.new_empty(0).set_(out.untyped_storage())
     return int(storage.isnan().logical_not().sum()) > out.numel()
 
