@@ -53,7 +53,8 @@ def fp32_logits(hidden, weight, tokens):
 
 def float64(hidden, weight, tokens):
     """In pieces, to bound the memory."""
-    weight, pieces = weight.double(), zip(hidden.split(1), tokens.split(1), strict=True)
+    weight = weight.double()
+    pieces = zip(hidden.split(1), tokens.split(1), strict=True)
     return torch.cat([pick(states.double() @ weight.T, chosen) for states, chosen in pieces])
 
 
@@ -85,7 +86,8 @@ def sample(model, prompts, mask, steps):
     """The tokens that were drawn, and the hidden state that each was drawn from. Every head scores this one rollout."""
     # transformers renamed this argument, and an older one would ignore the new name.
     name = "cache" if "cache" in inspect.signature(model.base_model.forward).parameters else "past_key_values"
-    tokens, states, cache = [prompts], [], {name: DynamicCache(config=model.config)}
+    cache = {name: DynamicCache(config=model.config)}
+    tokens, states = [prompts], []
     for _ in steps:
         hidden = run_layers(model, tokens[-1], mask, use_cache=True, **cache).last_hidden_state[:, -1]
         tokens.append(hw.logits(hidden, model.lm_head.weight).softmax(-1).multinomial(1))
@@ -162,7 +164,8 @@ def main(
 ):
     if not out.parent.is_dir():
         raise typer.BadParameter(f"there is no folder {out.parent}", param_hint="--out")
-    place, console = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")), Console()
+    place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    console = Console()
     model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.bfloat16).to(place)
     prompts, mask = make_prompts(AutoTokenizer.from_pretrained(checkpoint), sequences, place)
 

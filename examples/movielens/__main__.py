@@ -33,7 +33,8 @@ def cache_figures(modules):
 
 def compare(ratings, build, size, epochs, points, seed, device, rank, ranks):
     steps, held_out = training.batches(ratings, size, epochs, seed, device, rank, ranks)
-    start, results = model.first_weights(ratings.rows, seed), {}
+    start = model.first_weights(ratings.rows, seed)
+    results = {}
     with Progress(console=Console(stderr=True), disable=rank > 0) as progress:
         for name, run in model.RUNS.items():
             if run.fbgemm and not importlib.util.find_spec("fbgemm_gpu"):
@@ -49,7 +50,8 @@ def compare(ratings, build, size, epochs, points, seed, device, rank, ranks):
 def plot(report, path):
     from matplotlib.figure import Figure
 
-    results, figure = report["runs"], Figure(figsize=(10, 3.8), layout="constrained")
+    results = report["runs"]
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
     whole, close = figure.subplots(1, 2)
     for (name, result), style in zip(results.items(), ["C0o-", "C1x--", "C7+:", "C3s-"], strict=False):
         steps, values = torch.tensor(result["curve"], dtype=torch.float64).T
@@ -93,7 +95,8 @@ def main(
     launched = dist.is_torchelastic_launched()
     place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     rank, local_rank = (int(os.environ[name]) if launched else 0 for name in ("RANK", "LOCAL_RANK"))
-    ranks, build = int(os.environ["WORLD_SIZE"]) if launched else 1, model.build
+    ranks = int(os.environ["WORLD_SIZE"]) if launched else 1
+    build = model.build
     absent = [name for name in data.FILES if not (folder / name).is_file()]
     if absent and not fetch:
         raise typer.BadParameter(f"{folder} has no {absent[0]}; --fetch downloads 2 MB", param_hint="--data")

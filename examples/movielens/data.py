@@ -69,6 +69,11 @@ def read(path):
     return [line.split("\t") for line in path.read_text(encoding="utf-8").splitlines()[1:]]
 
 
+def timestamp(rating):
+    _user, _movie, _stars, seconds = rating
+    return float(seconds)
+
+
 def as_tensors(samples):
     bags = {}
     for feature in FEATURES:
@@ -98,8 +103,9 @@ def load(folder):
         }
         for movie, title, year, genres in movies
     }
-    timelines, training, held_out = defaultdict(list), [], []
-    for user, movie, stars, _ in sorted(ratings, key=lambda rating: float(rating[3])):
+    timelines = defaultdict(list)
+    training, held_out = [], []
+    for user, movie, stars, _ in sorted(ratings, key=timestamp):
         timelines[user].append((movie, float(stars) >= 4))
     for user, timeline in timelines.items():
         history = {"liked": [], "disliked": []}

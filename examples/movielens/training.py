@@ -14,7 +14,8 @@ def auc(scores, labels):
 
 def batches(data, size, epochs, seed, device, rank=0, ranks=1):
     """This rank's share of each training batch, and all held-out ratings. Every run gets these, in this order."""
-    generator, count = torch.Generator().manual_seed(seed), len(data.training.labels)
+    generator = torch.Generator().manual_seed(seed)
+    count = len(data.training.labels)
     orders = [torch.randperm(count, generator=generator)[: count - count % size] for _ in range(epochs)]
     training = [data.training.batch(chosen[rank::ranks], device) for chosen in torch.cat(orders).split(size)]
     held_out = torch.arange(len(data.held_out.labels)).split(1024)
@@ -30,7 +31,8 @@ def evaluate(model, held_out):
 def train(model, training, held_out, points, advance):
     """The held-out AUC along the way, and each op's routes. The tables train themselves, in the backward pass."""
     top = [parameter for name, parameter in model.named_parameters() if "top." in name]
-    optimizer, curve = torch.optim.Adam(top, lr=2e-3), []
+    optimizer = torch.optim.Adam(top, lr=2e-3)
+    curve = []
     measured = {len(training) * point // points for point in range(1, points + 1)}
     with hw.trace() as calls:
         for step, (indices, offsets, labels) in enumerate(training, start=1):
@@ -41,4 +43,5 @@ def train(model, training, held_out, points, advance):
                 curve.append([step, round(evaluate(model, held_out), 6)])
             advance()
     routes = sorted({f"{call.op}: {call.route}" for call in calls})
-    return {"auc": curve[-1][1], "curve": curve, "routes": routes}
+    _, last_auc = curve[-1]
+    return {"auc": last_auc, "curve": curve, "routes": routes}

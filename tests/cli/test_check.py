@@ -10,7 +10,7 @@ from halfwide.testing.embedding import cases as bag_cases
 from halfwide.testing.gemm import cases
 from halfwide.testing.grouped import cases as expert_cases
 from halfwide.testing.head import cases as logprob_cases
-from tests.support.commands import run, run_json
+from tests.support.commands import forcing_backend, run, run_json
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +24,7 @@ def _small_cases_only(monkeypatch):
 
 
 @pytest.fixture
-def _products_only(monkeypatch):
+def _gemms_only(monkeypatch):
     monkeypatch.setattr(bag_cases, "CASES", ())
     monkeypatch.setattr(expert_cases, "CASES", ())
     monkeypatch.setattr(logprob_cases, "CASES", ())
@@ -48,6 +48,19 @@ def test_a_sound_library_passes(tmp_path):
     assert f"| embedding | torch | {len(bag_cases.CASES)} | 0 | 0 | 0 | 0 |" in text
 
 
+@pytest.mark.interpreter
+@pytest.mark.usefixtures("_gemms_only")
+@pytest.mark.parametrize(("backend", "status"), [("portable", "right"), ("sm90", "refused")])
+def test_a_forced_backend_is_the_one_checked_and_the_report_says_so(backend, status, tmp_path, monkeypatch):
+    monkeypatch.setattr(cases, "CASES", cases.CASES[:1])
+    with forcing_backend(backend), hw.options(target="gfx1100"):
+        report = run_json("check", "--report", tmp_path / "report.md")
+    by_route = {row["route"]: row for row in report["outcomes"]}
+    assert (by_route["triton"]["status"], by_route["widen"]["status"]) == (status, "right")
+    assert by_route["triton"]["config"].startswith("portable") if status == "right" else by_route["triton"]["detail"]
+    assert f"HALFWIDE_BACKEND: {backend}" in (tmp_path / "report.md").read_text()
+
+
 def test_no_operand_is_a_denormal_that_a_sound_mi200_would_flush():
     b = cases.make(cases.Case(1, 64, 20000, torch.float16), "cpu").b
     assert b[b != 0].abs().min() >= torch.finfo(torch.float16).smallest_normal
@@ -66,7 +79,7 @@ def crashes(wide):
     raise RuntimeError("hipErrorIllegalAddress")
 
 
-@pytest.mark.usefixtures("_products_only")
+@pytest.mark.usefixtures("_gemms_only")
 @pytest.mark.parametrize(
     ("fault", "finding"),
     [(rounds, "relative error"), (writes_past_the_row, "other than its output"), (crashes, "hipErrorIllegalAddress")],
@@ -80,7 +93,7 @@ def test_a_planted_fault_fails_it(fault, finding, tmp_path, monkeypatch):
     assert finding in text
 
 
-@pytest.mark.usefixtures("_products_only")
+@pytest.mark.usefixtures("_gemms_only")
 def test_bits_that_follow_the_batch_fail_it(tmp_path, monkeypatch):
     stock_run = cases.run
     monkeypatch.setattr(

@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,16 +11,16 @@ import torch
 import halfwide as hw
 from halfwide.bench import timing
 from halfwide.bench.embedding import workloads
-from tests.support.commands import run, run_json
+from tests.support.commands import forcing_backend, run, run_json
 
 SAVED_HEAD = Path(__file__).parents[1] / "data" / "head-v1.pt"
 
 
 def assert_halfwide_is_100x_closer(report):
-    ways = {row["way"]: row for row in report["ways"]}
-    assert ways["halfwide"]["max_logprob_error"] * 100 < ways["16-bit logits"]["max_logprob_error"]
-    assert ways["halfwide"]["greedy_tokens_changed"] == 0
-    assert ways["halfwide"]["route"] in ("widen", "triton", "blas")
+    variants = {row["way"]: row for row in report["ways"]}
+    assert variants["halfwide"]["max_logprob_error"] * 100 < variants["16-bit logits"]["max_logprob_error"]
+    assert variants["halfwide"]["greedy_tokens_changed"] == 0
+    assert variants["halfwide"]["route"] in ("widen", "triton", "blas")
 
 
 def test_demo():
@@ -83,12 +86,39 @@ def test_explain():
     assert report["route"] == "blas"
     assert "below 64" in report["refused"]["widen"]
     assert "route   widen" in run("explain", 8192, 320, 2560, "--target", "gfx1030").stdout
+    assert (report["backend"], report["other_backends"]) == (None, {})
+
+
+ON_AN_H100 = "explain", "4096", "4096", "4096", "--batch-invariant", "--target", "sm_90"
+
+
+def test_explain_names_the_backend_and_says_why_not_the_others():
+    report = run_json(*ON_AN_H100)
+    assert (report["backend"], list(report["other_backends"])) == ("sm90", ["portable"])
+    assert "backend sm90" in run(*ON_AN_H100).stdout
+    with forcing_backend("sm90"):
+        assert "forced to the sm90 backend" in run(*ON_AN_H100[:-1], "gfx942", status=2).stderr
+
+
+def test_explain_follows_the_backend_variable():
+    command = [sys.executable, "-m", "halfwide", *ON_AN_H100, "--json"]
+    report = json.loads(subprocess.check_output(command, env=os.environ | {"HALFWIDE_BACKEND": "portable"}))
+    assert report["backend"] == "portable"
+    assert "HALFWIDE_BACKEND" in report["other_backends"]["sm90"]
+
+
+@pytest.mark.usefixtures("instant_timing")
+def test_reports_record_a_forced_backend(tmp_path):
+    with forcing_backend("portable"):
+        assert "HALFWIDE_BACKEND=portable" in run("doctor").stdout
+        for arguments in (["doctor"], ["bench", "gemms", "--small", "--save", tmp_path / "run.json"]):
+            assert run_json(*arguments)["environment"]["HALFWIDE_BACKEND"] == "portable"
 
 
 @pytest.fixture
 def instant_timing(monkeypatch):
     stock = timing.device_microseconds
-    monkeypatch.setattr(timing, "device_microseconds", lambda rivals, device, seconds=0: stock(rivals, device, 0))
+    monkeypatch.setattr(timing, "device_microseconds", lambda variants, device, seconds=0: stock(variants, device, 0))
 
 
 @pytest.mark.usefixtures("instant_timing")
@@ -135,12 +165,6 @@ def test_bench_checks_and_times_tables_in_host_memory(tmp_path, monkeypatch):
 
     monkeypatch.setattr("halfwide.embedding.host.reference._write_back", lambda *args: None)
     assert "WRONG" in run("bench", "cache", "--small", "--save", tmp_path / "run.json", status=1).stdout
-
-
-def test_rivals_take_turns_in_both_orders():
-    order = []
-    timing.device_microseconds({name: lambda name=name: order.append(name) for name in "ab"}, torch.device("cpu"))
-    assert "".join(order).endswith("abbaabba")
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from halfwide.gemm.records import tuning_key
 from halfwide.testing.gemm import cases
 from halfwide.testing.gemm.cases import Case
 from tests.support.checks import check_case, rand, runs_on
-from tests.support.commands import run, run_json
+from tests.support.commands import forcing_backend, run, run_json
 
 SAMPLE = Path(__file__).parents[1] / "data" / "trace-v1.json"
 CPU = torch.device("cpu")
@@ -31,7 +31,7 @@ def _on_the_cpu(monkeypatch):
 
 def pretend(monkeypatch, time_of):
     monkeypatch.setattr(
-        timing, "device_microseconds", lambda rivals, *_, **__: {name: time_of(name) for name in rivals}
+        timing, "device_microseconds", lambda variants, *_, **__: {name: time_of(name) for name in variants}
     )
 
 
@@ -75,6 +75,25 @@ def test_a_tile_is_chosen_only_if_it_keeps_a_rows_bits(bits_differ, monkeypatch)
     finding = search.search(problem)
     assert (finding.best.route, finding.best.config.block_n) == ("triton", 64 if bits_differ else 32)
     assert any("batch_invariant" in reason for reason in finding.rejected.values()) == bits_differ
+
+
+def test_a_forced_backend_does_not_change_the_table(tmp_path, monkeypatch):
+    """An H100 whose launchers compute on the CPU, and on which the sm90 tiles of 64 rows are fastest."""
+    card = hardware.from_target("sm_90")
+    widen, triton = search.MM.routes["widen"], search.MM.routes["triton"]
+
+    def build(problem, config):
+        return widen.build(problem, widen.configure(problem))
+
+    stand_in = replace(triton, refuse=lambda problem: None, probe=lambda problem: None, build=build)
+    monkeypatch.setitem(search.MM.routes, "triton", stand_in)
+    pretend(monkeypatch, lambda candidate: 1.0 if str(candidate).startswith("triton: sm90 64x") else 2.0)
+    problems = search.distinct([cases.problem(Case(8, 64, 128, precise=True), card, CPU)])
+    search.tune(problems, tmp_path / "free.json")
+    with forcing_backend("portable"):
+        (row,) = search.tune(problems, tmp_path / "forced.json")["problems"]
+    assert row["best"].startswith("triton: sm90")
+    assert tables.read(tmp_path / "forced.json", card) == tables.read(tmp_path / "free.json", card)
 
 
 def test_tuning_the_workloads_with_real_times(tmp_path):

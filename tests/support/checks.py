@@ -42,10 +42,8 @@ def rand(*shape, dtype=torch.bfloat16, device="cpu"):
 def moved(tensor, strides, offset=0):
     """A copy with these strides, in a storage whose other pages are never touched and so cost the host nothing."""
     last = offset + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
-    storage = torch.empty((last + 1) * tensor.element_size(), dtype=torch.uint8, device=tensor.device).view(
-        tensor.dtype
-    )
-    return storage.as_strided(tensor.shape, strides, offset).copy_(tensor)
+    storage = torch.empty((last + 1) * tensor.element_size(), dtype=torch.uint8, device=tensor.device)
+    return storage.view(tensor.dtype).as_strided(tensor.shape, strides, offset).copy_(tensor)
 
 
 class TorchCalls(TorchDispatchMode):
