@@ -25,7 +25,7 @@ MAY_IMPORT = {
     "integrations": {"", "tiling", "gemm"},
     "saved_trace": {"hardware", "dispatch", "gemm"},
     "testing": {"", *CORE},
-    "bench": {"", "integrations", "testing", "cli", *CORE},
+    "bench": {"", "integrations", "testing", *CORE},
     "cli": {"", "integrations", "saved_trace", "testing", "bench", *CORE},
     "__init__": {"dispatch", "gemm", "head", "grouped", "embedding", "nn", "optim", "saved_trace", "torch_check"},
     "__main__": {"cli"},
