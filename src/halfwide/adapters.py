@@ -1,0 +1,75 @@
+"""Building blocks for adapters to other libraries.
+
+With the names in `halfwide`, `halfwide.nn` and `halfwide.optim`, this is all that `halfwide.integrations` uses.
+
+Operands:
+    HALF_TYPES: The types that the GEMMs take, float16 and bfloat16.
+    autocasting(tensor): Whether `torch.autocast` is on for that tensor's device.
+    is_dtensor(tensor): Whether it is a DTensor, without importing `torch.distributed.tensor`.
+    linear_on_shards(linear, x, weight, bias): A linear layer on DTensors, from a function of each rank's shards.
+
+A model's own layers:
+    adopt(layer, cls): Change a linear layer's class in place, keeping its parameters, ties and hooks.
+    has_plain_weight(layer): Whether its weight is no tensor subclass, such as a quantised one.
+    KEEPS_FP32: The name of an attribute. Where it is true, `hw.nn.convert` leaves the module's inner layers alone.
+
+Embedding tables:
+    PerCallEmbeddingBags: A base class for modules with another library's interface and checkpoints.
+"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from halfwide import nn, optim
+from halfwide.gemm.dtensor import is_dtensor, linear_on_shards
+from halfwide.gemm.modules import KEEPS_FP32, adopt, has_plain_weight
+from halfwide.tiling.autocast import autocasting
+from halfwide.tiling.operands import HALF_TYPES
+
+__all__ = ["HALF_TYPES", "autocasting", "is_dtensor", "linear_on_shards"]
+__all__ += ["KEEPS_FP32", "adopt", "has_plain_weight"]
+__all__ += ["PerCallEmbeddingBags"]
+
+
+class PerCallEmbeddingBags(nn.EmbeddingBags):
+    """`hw.nn.EmbeddingBags` that updates its tables in each call's backward, as FBGEMM does, and not once a pass.
+
+    A subclass may give `optimizer` another meaning, and reach the settings through the methods here.
+
+    Attributes:
+        zeroed_buffers: The names of a subclass's own buffers that follow the tables to their device, and start from
+            zero on leaving the meta device.
+    """
+
+    _updates_each_call = True
+    zeroed_buffers: ClassVar[tuple[str, ...]] = ()
+
+    def current_learning_rate(self) -> float:
+        """Return the learning rate. This waits for a GPU only if the rate was set from a tensor there."""
+        return self._current_rate()
+
+    def change_settings(self, optimizer: optim.Optimizer | None) -> None:
+        """Take all of an optimizer's settings but its learning rate.
+
+        Args:
+            optimizer: A record of the kind that the module was built with.
+
+        Raises:
+            ValueError: It is of another kind, and so needs another state.
+        """
+        self._change_settings(optimizer)
+
+    def on_loaded(self, buffers: Mapping[str, Any]) -> None:
+        """A hook for subclasses, called once the module has caught up with tensors that a loader put in place.
+
+        Args:
+            buffers: By name, as the loader left them. Empty unless the module was built on the meta device.
+        """
+
+    def _first_values(self) -> dict[str, float]:
+        return super()._first_values() | {name: 0 for name in self.zeroed_buffers if name in self._buffers}
+
+    def _adopt_loaded_tensors(self) -> None:
+        buffers = dict(self._buffers) if self._directory.is_meta else {}
+        super()._adopt_loaded_tensors()
+        self.on_loaded(buffers)
