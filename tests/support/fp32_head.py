@@ -1,4 +1,4 @@
-"""The reference for the fused losses: a model's own forward, with its head's products in plain FP32."""
+"""The reference for the fused losses: a model's own forward, with its head's GEMMs in plain FP32."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""Process groups for a heavy host: two gloo processes, or this process alone."""
+"""Process groups for a dependency that is slow to import: two gloo processes, or this process alone."""
 
 import contextlib
 import datetime
@@ -46,8 +46,8 @@ def _worker(rank, prepare, scenarios, folder):
 def run_on_two(prepare, scenarios, folder):
     """Run `scenario(its folder)` for each name, and return a function that fails a name unless it passed.
 
-    They share one pair of processes, since importing the host takes longer than most of them. Each process first
-    calls `prepare`.
+    They share one pair of processes, since importing the dependency takes longer than most of them. Each process
+    first calls `prepare`.
     """
     for name in scenarios:
         (folder / name).mkdir()

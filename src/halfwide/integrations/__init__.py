@@ -1,5 +1,8 @@
-"""One module for each host library. None imports its host until it needs to."""
+"""One package for each dependency: a library that halfwide plugs into. None imports its dependency until it needs to.
 
-from halfwide.integrations.hosts import HostChangedError
+They use only the public API, and `halfwide.adapters`.
+"""
+
+from halfwide.integrations.dependencies import HostChangedError
 
 __all__ = ["HostChangedError"]

@@ -1,6 +1,7 @@
-"""How an integration fails when its host is missing or has changed, and the table of versions that were tried.
+"""How an integration fails when its dependency is missing or has changed, and the table of versions that were tried.
 
-The hosts here are mocks, or the real transformers and PEFT with a part changed. Each other host's own suite does that.
+The dependencies here are mocks, or the real transformers and PEFT with a part changed. The others' own suites change
+a part of those.
 """
 
 import enum
@@ -14,37 +15,45 @@ import pytest
 import torch
 
 from halfwide import torch_check
-from halfwide.integrations import HostChangedError, fbgemm, hosts, megatron, torchrec, trl, vllm
+from halfwide.integrations import HostChangedError, dependencies, fbgemm, megatron, torchrec, trl, vllm
 from halfwide.integrations import transformers as ours
-from halfwide.integrations.hosts import ACCELERATE, FBGEMM, MEGATRON, PEFT, TORCHREC, TRANSFORMERS, TRL, VLLM, Host
+from halfwide.integrations.dependencies import (
+    ACCELERATE,
+    FBGEMM,
+    MEGATRON,
+    PEFT,
+    TORCHREC,
+    TRANSFORMERS,
+    TRL,
+    VLLM,
+    Dependency,
+)
 from tests.support.commands import run, run_json
-from tests.support.hosts import change_message, raises_changed
+from tests.support.dependencies import change_message, raises_changed
 from tests.support.models import tiny_model
 
 ROOT = Path(__file__).parents[2]
-MOCK = Host("Mock", "mock_host", ("1.10.0",), ("1.9.2",))
+MOCK = Dependency("Mock", "mock_library", in_ci=("1.10.0",), once=("1.9.2",))
 LAYERS = """
-from os import sep as imported_only
 def project(hidden, weight): ...
 class Head:
-    def forward(self, hidden):
-        return [self.project(row, getattr(self, "by_string")) for row in hidden]
+    def forward(self, hidden): ...
 """
 
 
 @pytest.fixture
-def mock_host(tmp_path, monkeypatch):
-    """Puts a package of version 99.0, with these modules and no others, in a host's place."""
+def mock_dependency(tmp_path, monkeypatch):
+    """Puts a package of version 99.0, with these modules and no others, in a dependency's place."""
     taken = []
 
     def loaded():
         return [name for name in sys.modules if name.split(".")[0] in taken]
 
-    def install(host, **modules):
-        taken.append(host.package.split(".")[0])
+    def install(dependency, **modules):
+        taken.append(dependency.package.split(".")[0])
         for name in [*loaded(), *(name for name in sys.modules if name.startswith(f"{torchrec.__name__}."))]:
             monkeypatch.delitem(sys.modules, name)
-        folder = tmp_path.joinpath(*host.package.split("."))
+        folder = tmp_path.joinpath(*dependency.package.split("."))
         folder.mkdir(parents=True)
         for name, text in ({"__init__": "__version__ = '99.0'"} | modules).items():
             (folder / f"{name}.py").write_text(text, encoding="utf-8")
@@ -55,19 +64,20 @@ def mock_host(tmp_path, monkeypatch):
         del sys.modules[name]
 
 
-def test_the_message_names_the_change_the_versions_tried_and_the_one_found(mock_host):
-    mock_host(MOCK, layers=LAYERS)
+def test_the_message_names_the_change_the_versions_tried_and_the_one_found(mock_dependency):
+    mock_dependency(MOCK, layers=LAYERS)
     with pytest.raises(HostChangedError) as raised:
         MOCK.find("layers", "Tail")
     versions = "(halfwide was tried with Mock 1.9.2, 1.10.0; found 99.0)"
-    assert str(raised.value) == f"Mock has changed: there is no mock_host.layers.Tail {versions}"
+    assert str(raised.value) == f"Mock has changed: there is no mock_library.layers.Tail {versions}"
 
 
-def test_each_check_passes_what_is_there_and_names_what_is_not(mock_host):
-    mock_host(MOCK, layers=LAYERS)
-    layers, project, head = MOCK.module("layers"), MOCK.find("layers", "project"), MOCK.find("layers", "Head")
+def test_each_check_passes_what_is_there_and_names_what_is_not(mock_dependency):
+    mock_dependency(MOCK, layers=LAYERS)
+    project = MOCK.find("layers", "project")
+    head = MOCK.find("layers", "Head")
     checks = [
-        (MOCK.module, "layers", "gone.layers", "there is no mock_host.gone.layers"),
+        (MOCK.module, "layers", "gone.layers", "there is no mock_library.gone.layers"),
         (lambda name: MOCK.read(head(), name), "forward", "bias", "Head has no bias"),
         (lambda name: MOCK.read(head, name), "forward", "bias", "Head has no bias"),
         (lambda name: MOCK.check_takes(project, name), "weight", "bias", "project takes no bias"),
@@ -77,8 +87,6 @@ def test_each_check_passes_what_is_there_and_names_what_is_not(mock_host):
             ("hidden",),
             r"project takes \(hidden, weight\), not \(hidden\)",
         ),
-        (lambda name: MOCK.check_uses(head.forward, name), "project", "bias", "Head.forward does not use bias"),
-        (lambda name: MOCK.check_uses(layers, name), "by_string", "imported_only", "layers does not use imported_only"),
     ]
     for check, there, absent, what in checks:
         check(there)
@@ -86,9 +94,9 @@ def test_each_check_passes_what_is_there_and_names_what_is_not(mock_host):
             check(absent)
 
 
-def test_a_missing_dependency_of_the_host_is_no_change(mock_host):
-    mock_host(MOCK, layers="import mock_hosts_dependency")
-    with pytest.raises(ModuleNotFoundError, match="mock_hosts_dependency"):
+def test_a_missing_requirement_of_the_dependency_is_no_change(mock_dependency):
+    mock_dependency(MOCK, layers="import missing_requirement")
+    with pytest.raises(ModuleNotFoundError, match="missing_requirement"):
         MOCK.module("layers")
 
 
@@ -102,20 +110,20 @@ ENTRIES = [
 ]
 
 
-@pytest.mark.parametrize(("host", "enter"), ENTRIES)
-def test_a_host_whose_modules_have_moved(host, enter, mock_host):
-    mock_host(host)
+@pytest.mark.parametrize(("dependency", "enter"), ENTRIES)
+def test_a_dependency_whose_modules_have_moved(dependency, enter, mock_dependency):
+    mock_dependency(dependency)
     with pytest.raises(HostChangedError, match=r"found 99\.0") as raised:
         enter()
-    raised.match(change_message(host, f"there is no {host.package}"))
+    raised.match(change_message(dependency, f"there is no {dependency.package}"))
 
 
 @pytest.mark.parametrize("error", ["ModuleNotFoundError", "OSError"])
-@pytest.mark.parametrize(("host", "enter"), ENTRIES)
-def test_a_host_that_cannot_be_imported(host, enter, error, mock_host):
-    mock_host(host, __init__=f"raise {error}('the cause')")
+@pytest.mark.parametrize(("dependency", "enter"), ENTRIES)
+def test_a_dependency_that_cannot_be_imported(dependency, enter, error, mock_dependency):
+    mock_dependency(dependency, __init__=f"raise {error}('the cause')")
     with pytest.raises(
-        ImportError, match=f"{host.name} is needed, and can't be imported: the cause .*{host.tried[-1]}"
+        ImportError, match=f"{dependency.name} is needed, and can't be imported: the cause .*{dependency.tried[-1]}"
     ):
         enter()
 
@@ -123,19 +131,21 @@ def test_a_host_that_cannot_be_imported(host, enter, error, mock_host):
 @pytest.mark.parametrize(
     ("modules", "what"), [({}, "there is no vllm.platforms"), ({"platforms": "1 / 0"}, "raised ZeroDivisionError")]
 )
-def test_a_changed_vllm_is_a_warning_since_it_loads_the_plugin_for_everyone(modules, what, mock_host, monkeypatch):
-    mock_host(VLLM, **modules)
+def test_a_changed_vllm_is_a_warning_since_it_loads_the_plugin_for_everyone(
+    modules, what, mock_dependency, monkeypatch
+):
+    mock_dependency(VLLM, **modules)
     warnings = []
-    monkeypatch.setattr(vllm.host, "_said", set())
-    monkeypatch.setattr(vllm.host.log, "warning", lambda text, *values: warnings.append(text % values))
+    monkeypatch.setattr(vllm.dependency, "_warned", set())
+    monkeypatch.setattr(vllm.dependency.log, "warning", lambda text, *values: warnings.append(text % values))
     vllm.register()
     (warning,) = warnings
     assert re.search(change_message(VLLM, what), warning)
     assert "found 99.0" in warning
 
 
-def test_what_a_newer_fbgemm_hands_over_is_refused_with_its_version(mock_host):
-    mock_host(FBGEMM)
+def test_what_a_newer_fbgemm_hands_over_is_refused_with_its_version(mock_dependency):
+    mock_dependency(FBGEMM)
     importlib.import_module(FBGEMM.package)
     specs = [(5, 4, fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)]
     versions = re.escape(f"tried with FBGEMM {', '.join(FBGEMM.tried)}; found 99.0")
@@ -163,7 +173,8 @@ def test_a_model_without_a_method_that_all_of_them_had(monkeypatch):
 
 
 def test_a_loss_that_now_reads_its_logits():
-    model, tokens = ours.use_fused_loss(tiny_model()), torch.ones(1, 4, dtype=torch.long)
+    model = ours.use_fused_loss(tiny_model())
+    tokens = torch.ones(1, 4, dtype=torch.long)
     model.loss_function = lambda logits, **_: logits.logsumexp(-1)
     with pytest.raises(TypeError, match=rf"uses logits\.logsumexp.*{re.escape(TRANSFORMERS.versions())}"):
         model(tokens, labels=tokens)
@@ -199,8 +210,10 @@ def test_a_model_that_takes_only_the_built_in_experts(moe, monkeypatch):
 
 
 def test_a_new_option_stops_only_the_experts_that_use_it(moe, monkeypatch):
-    model, tokens = ours.use_experts(tiny_model("mixtral")), torch.ones(1, 4, dtype=torch.long)
-    experts, expected = model.model.layers[0].mlp.experts, model(tokens).logits
+    model = ours.use_experts(tiny_model("mixtral"))
+    tokens = torch.ones(1, 4, dtype=torch.long)
+    experts = model.model.layers[0].mlp.experts
+    expected = model(tokens).logits
     monkeypatch.setattr(moe, "use_experts_implementation", lambda is_transposed, has_bias, has_shift=False: None)
     ours.register_experts()
     experts.has_shift = False
@@ -240,35 +253,35 @@ def test_the_table_has_the_versions_that_ci_installs():
     variables = re.findall(r"\b(?:NEWEST_)?([A-Z]+) ?[:?]?= ?(\d[\d.]*\d)\s", read("Makefile") + read(".ci/run"))
     pins = re.findall(r'"(\w+)==([\d.]+)"', read("pyproject.toml") + read("scripts/make_venv.py"))
     installed = {(name.upper(), version) for name, version in variables + pins if name not in ("mypy", "ruff")}
-    named = {name: host for name, host in vars(hosts).items() if isinstance(host, Host)}
-    assert set(named.values()) == set(hosts.HOSTS)
-    assert installed == {(name, version) for name, host in named.items() for version in host.in_ci}
+    named = {name: dependency for name, dependency in vars(dependencies).items() if isinstance(dependency, Dependency)}
+    assert set(named.values()) == set(dependencies.DEPENDENCIES)
+    assert installed == {(name, version) for name, dependency in named.items() for version in dependency.in_ci}
 
 
 def test_the_manual_has_the_table():
     section = read("docs/install.md").partition("## Versions tried")[2].partition("\n## ")[0]
     rows = [line.strip("|").split("|") for line in section.splitlines() if line.startswith("|")][2:]
     found = [(name.strip(), *(tuple(re.findall(r"\d+\.\d+\.\d+", cell)) for cell in cells)) for name, *cells in rows]
-    assert found == [(host.name, host.in_ci, host.once) for host in hosts.HOSTS]
+    assert found == [(dependency.name, dependency.in_ci, dependency.once) for dependency in dependencies.DEPENDENCIES]
 
 
 def test_no_floor_is_older_than_what_was_tried():
     project = tomllib.loads(read("pyproject.toml"))["project"]
     floors = dict(re.findall(r"(\w+)>=([\d.]+)", str([project["dependencies"], project["optional-dependencies"]])))
     floors["torch"] = ".".join(map(str, torch_check.OLDEST))
-    for host in (hosts.TORCH, TRANSFORMERS):
-        assert floors[host.package].split(".") == host.tried[0].split(".")[:2]
+    for dependency in (dependencies.TORCH, TRANSFORMERS):
+        assert floors[dependency.package].split(".") == dependency.tried[0].split(".")[:2]
 
 
-def test_doctor_shows_each_version_and_says_which_are_untried(mock_host):
-    mock_host(TRL)
+def test_doctor_shows_each_version_and_says_which_are_untried(mock_dependency):
+    mock_dependency(TRL)
     importlib.import_module("trl")
     report = run_json("doctor")
     found = {row["name"]: row for row in report["hosts"]}
-    assert list(found) == [host.name for host in hosts.HOSTS]
+    assert list(found) == [dependency.name for dependency in dependencies.DEPENDENCIES]
     assert found["torch"]["installed"] == torch.__version__
     assert found["TRL"] == {"name": "TRL", "installed": "99.0", "tried": TRL.tried}
     (advice,) = [line for line in report["advice"] if "not been tried" in line]
     assert "TRL 99.0" in advice
-    assert ("torch" in advice) == (torch.__version__.partition("+")[0] not in hosts.TORCH.tried)
+    assert ("torch" in advice) == (torch.__version__.partition("+")[0] not in dependencies.TORCH.tried)
     assert re.search(r"TRL +99\.0 +1\.16\.0", run("doctor").stdout)
