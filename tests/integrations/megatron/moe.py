@@ -71,7 +71,8 @@ def whole_weights(config):
 
 def local_parts(layer, whole):
     """Each of this rank's parameters, with its part of `whole`."""
-    ranks, rank = layer.experts.tp_group.size(), layer.experts.tp_group.rank()
+    ranks = layer.experts.tp_group.size()
+    rank = layer.experts.tp_group.rank()
     for name, value in whole.items():
         owner, kind = name.split(".")
         if owner == "router":

@@ -51,7 +51,8 @@ def tensor_parallel_ranks_start_differently(folder):
         assert not torch.equal(*both)
 
 
-BIAS, STACKED = {"add_bias_linear": True}, {"moe_single_grouped_weight": True, "moe_single_grouped_bias": True}
+BIAS = {"add_bias_linear": True}
+STACKED = {"moe_single_grouped_weight": True, "moe_single_grouped_bias": True}
 MOVES = {
     "from expert to data parallel": ({"ep": 2, **BIAS}, BIAS),
     "from data to expert parallel": (BIAS, {"ep": 2, **BIAS}),

@@ -38,7 +38,9 @@ def summed_once(join, folder):
 
 
 def a_hidden_gather_must_be_declared(folder):
-    own, weight, targets = rand(2, 8).requires_grad_(), rand(5, 8), torch.arange(4)
+    own = rand(2, 8).requires_grad_()
+    weight = rand(5, 8)
+    targets = torch.arange(4)
     loss = functools.partial(hw.cross_entropy, weight=weight, targets=targets, group=dist.group.WORLD)
     checkpointed = functools.partial(checkpoint, gather, use_reentrant=True)
     refusal = functools.partial(pytest.raises, ValueError, match="pass reduce_hidden_grad=False")

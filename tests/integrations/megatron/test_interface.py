@@ -3,16 +3,16 @@
 import contextlib
 import functools
 import inspect
-import sys
 import types
+import warnings
 
 import pytest
 import torch
 
 from halfwide.integrations import megatron as ours
-from halfwide.integrations.hosts import MEGATRON
+from halfwide.integrations.dependencies import MEGATRON
 from tests.integrations.megatron.moe import EXPERTS, make_config
-from tests.support.hosts import raises_changed
+from tests.support.dependencies import raises_changed
 from tests.support.manual import run_examples
 
 pytestmark = [pytest.mark.megatron, pytest.mark.filterwarnings("ignore:::megatron")]
@@ -106,7 +106,8 @@ def test_initialisation_follows_the_config():
 def test_weights_off_the_cpu_are_initialised_under_the_experts_random_state(monkeypatch):
     from megatron.core.tensor_parallel import random
 
-    forks, tracker = [], random.get_cuda_rng_tracker()
+    forks = []
+    tracker = random.get_cuda_rng_tracker()
     monkeypatch.setattr(tracker, "is_initialized", lambda: True)
     monkeypatch.setattr(tracker, "fork", lambda name: contextlib.nullcontext(forks.append(name)))
     build(make_config())
@@ -144,11 +145,21 @@ def test_a_changed_megatron_is_named_with_what_changed(experts, monkeypatch):
         ours.experts_spec()
 
 
-def test_a_ddp_that_no_longer_reads_a_parameters_mark_is_an_error(monkeypatch):
-    name = "megatron.core.distributed.distributed_data_parallel"
-    source = inspect.getsource(sys.modules[name]).replace("allreduce", "reduce_densely")
-    renamed = types.ModuleType(name)
-    renamed.__loader__ = types.SimpleNamespace(get_code=lambda name: compile(source, name, "exec"))
-    monkeypatch.setitem(sys.modules, name, renamed)
-    with raises_changed(MEGATRON, "distributed_data_parallel does not use allreduce"):
+def test_a_megatron_without_an_attribute_or_a_hook_of_the_layers_is_an_error(experts, monkeypatch):
+    from megatron.core.tensor_parallel import layers
+
+    monkeypatch.delitem(layers._MODEL_PARALLEL_ATTRIBUTE_DEFAULTS, "partition_dim")
+    with raises_changed(MEGATRON, "parameters have no attribute partition_dim"):
         build(make_config())
+    monkeypatch.delattr(experts.TEGroupedMLP, "backward_dw")
+    with raises_changed(MEGATRON, "TEGroupedMLP has no backward_dw"):
+        build(make_config())
+
+
+def test_only_an_untried_megatron_gets_a_warning(monkeypatch):
+    config = make_config()
+    with warnings.catch_warnings(action="error"):
+        build(config)
+    monkeypatch.setattr("megatron.core.__version__", "99.0.0")
+    with pytest.warns(UserWarning, match=r"still reads allreduce.*found 99\.0\.0"):
+        build(config)

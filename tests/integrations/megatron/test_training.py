@@ -32,7 +32,9 @@ def wrap(layer, config, overlap, distributed_optimizer):
 
 def step(model, whole, dtype):
     """Run the microbatches through both. Returns halfwide's calls."""
-    rank, layer, bound = dist.get_rank(), model.module, max(3 * torch.finfo(dtype).eps, 1e-5)
+    rank = dist.get_rank()
+    layer = model.module
+    bound = max(3 * torch.finfo(dtype).eps, 1e-5)
     model.zero_grad_buffer()
     for value in whole.values():
         value.grad = None
@@ -64,7 +66,9 @@ def step(model, whole, dtype):
 
 def train(folder, overlap=True, distributed_optimizer=False, **settings):
     config = make_config(**settings)
-    layer, whole, dtype = make_layer(config), whole_weights(config), config.params_dtype
+    layer = make_layer(config)
+    whole = whole_weights(config)
+    dtype = config.params_dtype
     load(layer, whole)
     model = wrap(layer, config, overlap, distributed_optimizer)
     for _ in range(2):

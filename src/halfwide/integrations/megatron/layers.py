@@ -1,6 +1,7 @@
 """The two layers of `GroupedMLPSubmodules`. Megatron's token dispatcher does all the communication."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,26 +9,23 @@ import torch
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.integrations.hosts import MEGATRON
+from halfwide.integrations.dependencies import MEGATRON
 
 Init = Callable[[Tensor], object]
 
-# What Megatron looks for on a layer and its parameters, and where. It has a default for most of these, so under a new
-# name it would reduce or save them as those of a dense layer.
-_HOOKS = {
-    "distributed.distributed_data_parallel": (
-        *("allreduce", "main_grad", "grad_added_to_main_grad", "zero_out_wgrad"),
-        *("skip_backward_post_hook", "register_wgrad_accumulation_and_reduce_hooks"),
-    ),
-    "tensor_parallel.layers": ("tensor_model_parallel", "partition_dim"),
-    "transformer.moe.experts": ("backward_dw", "singleton_local_shards"),
-    "transformer.utils": ("sharded_state_dict",),
-}
 
+def _check_protocol() -> None:
+    """Megatron has a default for each attribute that it reads from a parameter, and so misses a renamed one silently.
 
-def _check_hooks() -> None:
-    for path, names in _HOOKS.items():
-        MEGATRON.check_uses(MEGATRON.module(path), *names)
+    It publishes the names of those for tensor parallelism. For the rest, only the version can be checked.
+    """
+    MEGATRON.read(MEGATRON.find("transformer.moe.experts", "TEGroupedMLP"), "backward_dw")
+    for name in ("tensor_model_parallel", "partition_dim"):
+        if name not in MEGATRON.find("tensor_parallel.layers", "_MODEL_PARALLEL_ATTRIBUTE_DEFAULTS"):
+            raise MEGATRON.changed(f"its parameters have no attribute {name}")
+    if str(MEGATRON.installed()).partition("+")[0] not in MEGATRON.tried:
+        risk = "halfwide can't check that this megatron-core still reads allreduce and main_grad from expert weights"
+        warnings.warn(f"{risk}; compare a few steps with its own experts {MEGATRON.versions()}", stacklevel=1)
 
 
 def _check_supported(config: Any) -> None:
@@ -59,6 +57,8 @@ def _init_shard(init: Init, axis: int, rank: int, ranks: int, weight: Tensor) ->
 
 
 class _ExpertLinear(hw.nn.GroupedLinear):
+    """`hw.nn.GroupedLinear`, with the arguments that Megatron gives an expert layer, and its sharded checkpoints."""
+
     # Megatron's FSDP reads these two from a layer whose class it doesn't know.
     tensor_model_parallel = True
     partition_dim: int
@@ -80,25 +80,48 @@ class _ExpertLinear(hw.nn.GroupedLinear):
         name: str | None = None,
         **unknown: Any,
     ) -> None:
+        """Megatron's `TEGroupedMLP` calls this.
+
+        Args:
+            num_local_experts: The experts on this rank.
+            input_size: Each expert's inputs, before tensor parallelism divides them.
+            output_size: Each expert's outputs, likewise.
+            num_virtual_experts: Must be 0.
+            config: Megatron's `TransformerConfig`.
+            init_method: Fills a weight in place.
+            bias: Whether each expert has a bias.
+            skip_bias_add: Return the bias from `forward`, and do not add it.
+            is_expert: Must be True.
+            tp_comm_buffer_name: Passed on as `ub_name`.
+            pg_collection: Megatron's process groups. By default, its global ones.
+            name: The layer's name.
+
+        Raises:
+            ValueError: The config asks for what only TransformerEngine does, such as FP8.
+            HostChangedError: Megatron passes an unknown argument, or lacks something that the layer uses.
+        """
         if unknown:
             raise MEGATRON.changed(f"an expert layer is also given {', '.join(unknown)}")
         if not is_expert:
             raise ValueError(f"{type(self).__name__} is for experts only, got is_expert=False")
         if num_virtual_experts:
             raise ValueError("halfwide's expert layers can't run with moe_virtual_expert_load_balance; turn it off")
-        _check_hooks()
+        _check_protocol()
         _check_supported(config)
         if pg_collection is None:
             pg_collection = MEGATRON.find("process_groups_config", "ProcessGroupCollection").use_mpu_process_groups()
-        self.config, self._pg_collection = config, pg_collection
-        self._rank, self._size = MEGATRON.find("utils", "get_pg_rank"), MEGATRON.find("utils", "get_pg_size")
+        self.config = config
+        self._pg_collection = pg_collection
+        self._rank = MEGATRON.find("utils", "get_pg_rank")
+        self._size = MEGATRON.find("utils", "get_pg_size")
         tp_group = MEGATRON.read(pg_collection, "expt_tp")
+        tp_size = self._size(tp_group)
 
         init: Init = _leave_unset
         if MEGATRON.read(config, "perform_initialization"):
-            place = self.partition_dim, self._rank(tp_group), self._size(tp_group)
-            init = functools.partial(_init_shard, init_method, *place)
-        device, tracker = _device(config), MEGATRON.find("tensor_parallel.random", "get_cuda_rng_tracker")
+            init = functools.partial(_init_shard, init_method, self.partition_dim, self._rank(tp_group), tp_size)
+        device = _device(config)
+        tracker = MEGATRON.find("tensor_parallel.random", "get_cuda_rng_tracker")
         delays = ("delay_wgrad_compute", "overlap_dispatch_backward_with_experts_wgrad")
         super().__init__(
             num_local_experts,
@@ -106,7 +129,7 @@ class _ExpertLinear(hw.nn.GroupedLinear):
             output_size,
             sequence_parallel=MEGATRON.read(config, "sequence_parallel"),
             fuse_wgrad_accumulation=MEGATRON.read(config, "gradient_accumulation_fusion"),
-            tp_size=self._size(tp_group),
+            tp_size=tp_size,
             get_rng_state_tracker=tracker if device != "cpu" and tracker().is_initialized() else None,
             rng_tracker_name=MEGATRON.find("tensor_parallel.random", "get_expert_parallel_rng_tracker_name")(),
             init_method=init,
@@ -132,7 +155,19 @@ class _ExpertLinear(hw.nn.GroupedLinear):
 
     def forward(  # type: ignore[override]
         self, x: Tensor, tokens_per_expert: Sequence[int] | Tensor, *more: Any, **unknown: Any
-    ) -> tuple[Tensor, Any]:
+    ) -> tuple[Tensor, Tensor | Sequence[Tensor] | None]:
+        """Apply each expert to its own run of rows.
+
+        Args:
+            x: [rows, this rank's inputs], sorted by expert.
+            tokens_per_expert: [num_local_experts], the rows of each.
+
+        Returns:
+            The output, [rows, this rank's outputs], and the bias if it was not added, or else None.
+
+        Raises:
+            HostChangedError: Megatron passes any further argument.
+        """
         if more or unknown:
             extra = ", ".join(unknown) or "a third argument"
             raise MEGATRON.changed(f"an expert layer's forward is also given {extra}")
@@ -142,21 +177,30 @@ class _ExpertLinear(hw.nn.GroupedLinear):
 
     def _of_each_expert(self, kind: str) -> Sequence[Tensor]:
         """The parameters themselves, since Megatron's optimizers find their shards by identity."""
-        stacked = getattr(self, kind, None)
-        if stacked is not None:
+        if (stacked := getattr(self, kind, None)) is not None:
             return torch.unbind(stacked.detach())
         return [getattr(self, f"{kind}{expert}") for expert in range(self.num_gemms)]
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: Sequence[tuple[int, int, int]] = (), metadata: Any = None
     ) -> dict[str, Any]:
-        """Shards under the keys of Megatron's own expert layers, so that either loads the other's checkpoints."""
+        """Shards under the keys of Megatron's own expert layers, so that either loads the other's checkpoints.
+
+        Args:
+            prefix: The start of each key.
+            sharded_offsets: (axis, index, count) for each axis that outer modules have already sharded.
+            metadata: Megatron's options. With `singleton_local_shards`, each expert has keys of its own.
+
+        Returns:
+            For each expert on this rank, Megatron's sharded weight, bias and extra state.
+        """
         shard = MEGATRON.find("transformer.utils", "make_sharded_tensors_for_checkpoint")
         MEGATRON.check_takes(shard, "tp_group", "dp_cp_group")
-        ep_group, tp_group, dp_group = (
-            MEGATRON.read(self._pg_collection, name) for name in ("ep", "expt_tp", "expt_dp")
-        )
-        first, total = self._rank(ep_group) * self.num_gemms, self._size(ep_group) * self.num_gemms
+        ep_group = MEGATRON.read(self._pg_collection, "ep")
+        tp_group = MEGATRON.read(self._pg_collection, "expt_tp")
+        dp_group = MEGATRON.read(self._pg_collection, "expt_dp")
+        first = self._rank(ep_group) * self.num_gemms
+        total = self._size(ep_group) * self.num_gemms
         axes = {"weight": 1} if self.partition_dim else {"weight": 0, "bias": 0}
         tensors = {kind: self._of_each_expert(kind) for kind in (("weight", "bias") if self.use_bias else ("weight",))}
 

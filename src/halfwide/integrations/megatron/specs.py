@@ -5,14 +5,27 @@ import dataclasses
 import functools
 from typing import Any, TypeVar
 
-from halfwide.integrations.hosts import MEGATRON
+import torch
+
+from halfwide.integrations.dependencies import MEGATRON
 from halfwide.integrations.megatron.layers import ColumnParallelGroupedLinear, RowParallelGroupedLinear
 
 Spec = TypeVar("Spec")
 
 
-def experts_spec(activation_func: Any = None) -> Any:
-    """What `MoESubmodules(experts=...)` takes: Megatron's grouped MLP around halfwide's layers."""
+def experts_spec(activation_func: Any = None) -> functools.partial[torch.nn.Module]:
+    """Make the experts' part of a spec: Megatron's grouped MLP around halfwide's layers.
+
+    Args:
+        activation_func: The `activation_func` of Megatron's `GroupedMLPSubmodules`.
+
+    Returns:
+        A builder, for `MoESubmodules(experts=...)`.
+
+    Raises:
+        ImportError: megatron-core can't be imported.
+        HostChangedError: Its expert classes have moved, or take other arguments.
+    """
     mlp = MEGATRON.find("transformer.moe.experts", "TEGroupedMLP")  # needs no TransformerEngine
     MEGATRON.check_takes(mlp, "submodules")
     layers = {
@@ -25,15 +38,12 @@ def experts_spec(activation_func: Any = None) -> Any:
     return functools.partial(mlp, submodules=submodules(**layers))
 
 
-def _activation_of(experts: Any) -> Any:
-    arguments = experts.keywords if isinstance(experts, functools.partial) else vars(experts)
-    return getattr(arguments.get("submodules"), "activation_func", None)
-
-
 def _replaced(node: Any, moe_submodules: Any) -> Any:
     """A copy of `node` with other experts, or `node` itself if it holds none. Megatron shares specs between models."""
     if isinstance(node, moe_submodules):
-        return dataclasses.replace(node, experts=experts_spec(_activation_of(node.experts)))
+        given = node.experts.keywords if isinstance(node.experts, functools.partial) else vars(node.experts)
+        activation = getattr(given.get("submodules"), "activation_func", None)
+        return dataclasses.replace(node, experts=experts_spec(activation))
     parts: dict[Any, Any]
     if isinstance(node, functools.partial):
         parts = node.keywords
@@ -57,7 +67,19 @@ def _replaced(node: Any, moe_submodules: Any) -> Any:
 
 
 def with_experts(spec: Spec) -> Spec:
-    """A copy of the spec of a MoE layer, a transformer layer or a block, with all its routed experts on halfwide."""
+    """Put all the routed experts of a spec on halfwide.
+
+    Args:
+        spec: That of a MoE layer, a transformer layer or a block. It is not changed.
+
+    Returns:
+        A copy, which shares the parts that hold no experts.
+
+    Raises:
+        ValueError: The spec holds no experts.
+        ImportError: megatron-core can't be imported.
+        HostChangedError: Its expert classes have moved, or take other arguments.
+    """
     moe_submodules = MEGATRON.find("transformer.moe.moe_layer", "MoESubmodules")
     MEGATRON.check_takes(moe_submodules, "experts")
     result: Spec = _replaced(spec, moe_submodules)
