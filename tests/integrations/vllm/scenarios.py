@@ -12,7 +12,7 @@ from tests.integrations.vllm.support import FEATURES, VOCABULARY, configured, ma
 
 @contextlib.contextmanager
 def served(head, rows, batch_invariant=False):
-    """The block's last product is ours, on this rank's shard. Any before it are the warm-up."""
+    """The block's last GEMM is ours, on this rank's shard. Any before it are the warm-up."""
     with hw.trace() as calls, torch.inference_mode():
         yield
     assert {(call.op, call.route) for call in calls} == {("mm", "widen")}
@@ -28,21 +28,24 @@ def assert_exact(found, exact):
 
 def logits():
     for dtype in (torch.bfloat16, torch.float16):
-        (head, weight, bias), hidden = make_head(dtype, bias=True), states(2, 5, dtype=dtype)
+        head, weight, bias = make_head(dtype, bias=True)
+        hidden = states(2, 5, dtype=dtype)
         with served(head, 10):
             found = make_processor()(head, hidden, head.bias)
         assert_exact(found, hidden.double() @ weight.T + bias)
 
 
 def cap_then_scale():
-    (head, weight, _), hidden = make_head(), states(7)
+    head, weight, _ = make_head()
+    hidden = states(7)
     with served(head, 7):
         found = make_processor(scale=0.25, soft_cap=9.0)(head, hidden)
     assert_exact(found, 0.25 * 9 * torch.tanh(hidden.double() @ weight.T / 9))
 
 
 def the_whole_padded_shard():
-    (head, _, _), hidden = make_head(), states(7)
+    head, _, _ = make_head()
+    hidden = states(7)
     with served(head, 7):
         found, again = (make_processor()(head, hidden, skip_gather=True) for _ in range(2))
     assert found.shape == (7, 256 // head.tp_size)
@@ -52,7 +55,8 @@ def the_whole_padded_shard():
 
 
 def top_tokens():
-    (head, weight, _), hidden = make_head(), states(33)
+    head, weight, _ = make_head()
+    hidden = states(33)
     exact = (hidden.double() @ weight.T).log_softmax(1).topk(4)
     with served(head, 33):
         best = make_processor().get_top_tokens(head, hidden)
@@ -64,7 +68,9 @@ def top_tokens():
 
 
 def batch_invariant():
-    (head, weight, _), hidden, processor = make_head(), states(70), make_processor()
+    head, weight, _ = make_head()
+    hidden = states(70)
+    processor = make_processor()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_BATCH_INVARIANT", "1")
         with served(head, 70, batch_invariant=True):
@@ -82,8 +88,11 @@ def lora():
     from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
     from vllm.lora.utils import from_layer_logits_processor
 
-    (head, weight, _), hidden, adapters = make_head(), states(5), [1, 0, 2, 2, 1]
-    a, b = torch.randn(2, 8, FEATURES).bfloat16(), torch.randn(2, VOCABULARY, 8).bfloat16()
+    head, weight, _ = make_head()
+    hidden = states(5)
+    adapters = [1, 0, 2, 2, 1]
+    a = torch.randn(2, 8, FEATURES).bfloat16()
+    b = torch.randn(2, VOCABULARY, 8).bfloat16()
     config = LoRAConfig(max_lora_rank=8, max_loras=2, lora_dtype=torch.bfloat16)
     with configured():
         layer = from_layer_logits_processor(make_processor(scale=0.5), head, 2, config)
@@ -101,7 +110,9 @@ def lora():
 
 def new_weights():
     """An RL trainer sends new weights between steps, in place or as a new tensor."""
-    (head, weight, _), hidden, processor = make_head(), states(3), make_processor()
+    head, weight, _ = make_head()
+    hidden = states(3)
+    processor = make_processor()
     processor(head, hidden)
     head.weight.data.mul_(2)
     with served(head, 3):
@@ -117,7 +128,8 @@ def left_out_of_a_quantised_model():
 
     with configured():
         method = UnquantizedLinearMethod()
-    (head, weight, _), hidden = make_head(quant_method=method), states(4)
+    head, weight, _ = make_head(quant_method=method)
+    hidden = states(4)
     assert type(head.weight) is not torch.nn.Parameter
     with served(head, 4):
         assert_exact(make_processor()(head, hidden), hidden.double() @ weight.T)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import torch
 
-from halfwide.integrations.vllm import host
+from halfwide.integrations.vllm import dependency
 
 # Padded to 256, so that the last rank's shard ends in padding.
 VOCABULARY, FEATURES = 203, 96
@@ -20,7 +20,7 @@ def load_plugins(patch, on_gpu=True):
     import vllm.plugins
 
     if on_gpu:
-        patch.setattr(host, "is_served", lambda platform: True)
+        patch.setattr(dependency, "is_served", lambda platform: True)
     patch.setattr(vllm.plugins, "plugins_loaded", False)
     vllm.plugins.load_general_plugins()
 
@@ -63,7 +63,8 @@ def make_head(dtype=torch.bfloat16, bias=False, **keywords):
 
     with configured():
         head = ParallelLMHead(VOCABULARY, FEATURES, bias=bias, params_dtype=dtype, **keywords)
-    weight, offsets = torch.randn(VOCABULARY, FEATURES).to(dtype), torch.randn(VOCABULARY).to(dtype)
+    weight = torch.randn(VOCABULARY, FEATURES).to(dtype)
+    offsets = torch.randn(VOCABULARY).to(dtype)
     head.weight_loader(head.weight, weight)
     if bias:
         head.weight_loader(head.bias, offsets)

@@ -14,8 +14,8 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.integrations.hosts import VLLM
-from halfwide.integrations.vllm import host, register, warm_up
+from halfwide.integrations.dependencies import VLLM
+from halfwide.integrations.vllm import dependency, register, warm_up
 from tests.integrations.vllm.scenarios import SCENARIOS, assert_exact, served
 from tests.integrations.vllm.support import (
     ENVIRONMENT,
@@ -47,7 +47,7 @@ def stock(layer, monkeypatch):
     """vLLM's own method. Each test starts with it, as a new process would."""
     monkeypatch.setattr(layer, "_apply_head", layer._apply_head)
     monkeypatch.setattr(layer, "__init__", layer.__init__)
-    monkeypatch.setattr(host, "_said", set())
+    monkeypatch.setattr(dependency, "_warned", set())
     monkeypatch.setattr(warm_up, "_warm", set())
     return layer._apply_head
 
@@ -55,14 +55,16 @@ def stock(layer, monkeypatch):
 @pytest.fixture
 def said(monkeypatch):
     """The plugin's lines in vLLM's log."""
-    lines, handler = [], logging.Handler()
+    lines = []
+    handler = logging.Handler()
     handler.emit = lambda record: lines.append(f"{record.levelname} {record.getMessage()}")
-    handler.addFilter(logging.Filter(host.log.name))
-    parent, level = logging.getLogger("vllm"), host.log.level
+    handler.addFilter(logging.Filter(dependency.log.name))
+    parent = logging.getLogger("vllm")
+    level = dependency.log.level
     monkeypatch.setattr(parent, "handlers", [handler])
-    host.log.setLevel(logging.INFO)
+    dependency.log.setLevel(logging.INFO)
     yield lines
-    host.log.setLevel(level)
+    dependency.log.setLevel(level)
 
 
 def assert_left_to_vllm(stock, processor, head, hidden):
@@ -110,7 +112,8 @@ def test_the_manuals_examples_ask_for_a_head_that_is_served(tmp_path, monkeypatc
     head_dtype = given.create_model_config().head_dtype
     monkeypatch.setenv(*setting.split("="))
     load_plugins(monkeypatch)
-    (head, weight, _), hidden = make_head(), states(3)
+    head, weight, _ = make_head()
+    hidden = states(3)
     with served(head, 3, batch_invariant=True):
         assert_exact(make_processor(head_dtype)(head, hidden), hidden.double() @ weight.T)
 
@@ -124,7 +127,8 @@ def test_loading_twice_wraps_once(layer, stock, said, monkeypatch):
 
 def test_only_the_first_call_warms_up_and_no_weight_is_kept(said, monkeypatch):
     load_plugins(monkeypatch)
-    head, processor = make_head()[0], make_processor()
+    head = make_head()[0]
+    processor = make_processor()
     with hw.trace() as calls:
         for rows in (5, 9, 0):
             processor(head, states(rows))
@@ -139,7 +143,8 @@ def test_only_the_first_call_warms_up_and_no_weight_is_kept(said, monkeypatch):
 
 def test_a_models_own_subclass_is_served(layer, monkeypatch):
     load_plugins(monkeypatch)
-    (head, weight, _), hidden = make_head(), states(3)
+    head, weight, _ = make_head()
+    hidden = states(3)
     with served(head, 3):
         assert_exact(make_processor(kind=type("Special", (layer,), {}))(head, hidden), hidden.double() @ weight.T)
 
@@ -150,7 +155,8 @@ def test_inkling_is_served(vendor, monkeypatch):
     folder = Path(sys.modules["vllm"].__file__).parent / "models" / "inkling" / vendor
     kind = runpy.run_path(str(folder / "logits_processor.py"))["InklingLogitsProcessor"]
     load_plugins(monkeypatch)
-    (head, weight, _), hidden = make_head(), states(3)
+    head, weight, _ = make_head()
+    hidden = states(3)
     with served(head, 3):
         found = make_processor(kind=kind, logits_mup_width_multiplier=3.0)(head, hidden)
     assert_exact(found, hidden.double() @ weight.T / 3)
@@ -159,7 +165,8 @@ def test_inkling_is_served(vendor, monkeypatch):
 def test_a_subclass_that_ignores_an_fp32_head_dtype_is_an_error(layer, monkeypatch):
     load_plugins(monkeypatch)
     kind = type("Narrow", (layer,), {"forward": lambda self, head, hidden: hidden @ head.weight.T})
-    (head, _, _), hidden = make_head(), states(3)
+    head, _, _ = make_head()
+    hidden = states(3)
     assert make_processor(torch.bfloat16, kind)(head, hidden).dtype == torch.bfloat16
     with pytest.raises(RuntimeError, match=r"Narrow computes torch\.bfloat16 logits by itself"):
         make_processor(kind=kind)(head, hidden)
@@ -167,7 +174,8 @@ def test_a_subclass_that_ignores_an_fp32_head_dtype_is_an_error(layer, monkeypat
 
 def test_it_compiles_as_one_graph(monkeypatch):
     load_plugins(monkeypatch)
-    (head, weight, _), hidden = make_head(), states(3)
+    head, weight, _ = make_head()
+    hidden = states(3)
     with served(head, 3):
         found = torch.compile(make_processor(), fullgraph=True, backend="aot_eager")(head, hidden)
     assert_exact(found, hidden.double() @ weight.T)
@@ -212,7 +220,7 @@ def test_only_cuda_and_rocm_are_served(layer, stock, said, monkeypatch):
     from vllm.platforms.interface import Platform, PlatformEnum
 
     platforms = {kind.name: type("Some", (Platform,), {"_enum": kind})() for kind in PlatformEnum}
-    assert {name for name, platform in platforms.items() if host.is_served(platform)} == {"CUDA", "ROCM"}
+    assert {name for name, platform in platforms.items() if dependency.is_served(platform)} == {"CUDA", "ROCM"}
     load_plugins(monkeypatch, on_gpu=False)
     assert layer._apply_head is stock
     assert not said
@@ -264,8 +272,7 @@ CHANGES = {
     "takes (self, lm_head, hidden)": lambda patch, layer: patch.setattr(
         layer, "_apply_head", lambda self, lm_head, hidden: None
     ),
-    "does not use _apply_head": lambda patch, layer: patch.setattr(layer, "_get_logits", lambda self: None),
-    "does not use _get_logits": lambda patch, layer: patch.setattr(layer, "forward", lambda self: None),
+    "has no _get_logits": lambda patch, layer: patch.delattr(layer, "_get_logits"),
     "VLLM_BATCH_INVARIANT": lambda patch, layer: patch.delitem(
         sys.modules["vllm.envs"].environment_variables, "VLLM_BATCH_INVARIANT"
     ),

@@ -3,6 +3,9 @@
 Sampling, the top-token shortcuts and the LoRA wrapper all project through `_apply_head`, and vLLM does the rest:
 the gather, the padding, the cap, the scale and the adapter. That method is wrapped where it is. `register_oot` has
 room for one class, so taking it would stop any plugin that comes later, for every model; and it misses subclasses.
+
+A model's own subclass may go around `_apply_head` and ignore `head_dtype`. Such a class is imported with its model,
+after the plugin has loaded, so `__init__` is wrapped too, to look at each processor as it is built.
 """
 
 import functools
@@ -14,66 +17,95 @@ import torch
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.integrations.hosts import VLLM, HostChangedError
-from halfwide.integrations.vllm.host import Parts, connect, stand_aside
-from halfwide.integrations.vllm.subclasses import watching
+from halfwide.adapters import HALF_TYPES
+from halfwide.integrations.dependencies import VLLM, HostChangedError
+from halfwide.integrations.vllm import dependency
 from halfwide.integrations.vllm.warm_up import warm_up
-from halfwide.tiling.operands import HALF_TYPES
 
 _MARK = "_wrapped_by_halfwide"
 
 
-def _serves(host: Parts, processor: Any, lm_head: Any, hidden: Tensor) -> bool:
+def _serves(vllm: dependency.Vllm, processor: Any, lm_head: Any, hidden: Tensor) -> bool:
     """Whether this call is halfwide's. If it asks for FP32 and is not, the log says why."""
     try:
-        wide = VLLM.read(processor, "head_dtype") == torch.float32
-        if not wide or hidden.dtype not in HALF_TYPES or hidden.device.type != host.device_type:
+        wants_fp32 = VLLM.read(processor, "head_dtype") == torch.float32
+        if not wants_fp32 or hidden.dtype not in HALF_TYPES or hidden.device.type != vllm.device_type:
             return False
-        reason = _refusal(host, lm_head, hidden)
+        # Asked at each call, because the other plugin may load after this one.
+        if other := vllm.replacements.get("LogitsProcessor"):
+            dependency.decline(f"{other.__module__}.{other.__name__} is registered in place of LogitsProcessor")
+        elif not isinstance(VLLM.read(lm_head, "quant_method"), vllm.unquantized):
+            dependency.decline("the head is quantised")
+        elif VLLM.read(lm_head, "weight").dtype != hidden.dtype:
+            dependency.decline(f"the head's weight is {lm_head.weight.dtype} and the hidden states are {hidden.dtype}")
+        else:
+            return True
     except HostChangedError as error:
-        reason = str(error)
-    if reason:
-        stand_aside(reason)
-    return not reason
+        dependency.decline(str(error))
+    return False
 
 
-def _refusal(host: Parts, lm_head: Any, hidden: Tensor) -> str | None:
-    # Asked at each call, because the other plugin may load after this one.
-    if other := host.replacements.get("LogitsProcessor"):
-        return f"{other.__module__}.{other.__name__} is registered in place of LogitsProcessor"
-    if not isinstance(VLLM.read(lm_head, "quant_method"), host.unquantized):
-        return "the head is quantised"
-    if VLLM.read(lm_head, "weight").dtype != hidden.dtype:
-        return f"the head's weight is {lm_head.weight.dtype} and the hidden states are {hidden.dtype}"
-    return None
+def _inkling_forward(base: Any, processor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Inkling's own forward multiplies by the weight itself, in 16 bits, so as to fold this divisor into the GEMM."""
+    logits = base.forward(processor, *args, **kwargs)
+    divisor = VLLM.read(processor, "logits_mup_width_multiplier")
+    return logits / divisor if logits is not None and divisor else logits
 
 
-def _wrap(host: Parts, stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    @functools.wraps(stock)
+def _check_logits(processor: Any, args: Any, logits: Any) -> None:
+    """A forward hook, for a subclass that may never call `_apply_head`."""
+    if isinstance(logits, Tensor) and logits.dtype in HALF_TYPES and not processor.logits_as_input:
+        raise RuntimeError(
+            f"head_dtype is float32, but {type(processor).__name__} computes {logits.dtype} logits by itself; "
+            f"remove head_dtype for this model {VLLM.versions()}"
+        )
+
+
+def _patch(vllm: dependency.Vllm, stock_apply: Callable[..., Tensor], stock_init: Callable[..., None]) -> None:
+    @functools.wraps(stock_apply)
     def _apply_head(self: Any, lm_head: Any, hidden_states: Tensor, embedding_bias: Tensor | None) -> Tensor:
-        if not _serves(host, self, lm_head, hidden_states):
-            return stock(self, lm_head, hidden_states, embedding_bias)
-        # Read at each call: an RL trainer replaces the weight between steps.
-        weight, invariant = lm_head.weight, host.batch_invariant()
+        if not _serves(vllm, self, lm_head, hidden_states):
+            return stock_apply(self, lm_head, hidden_states, embedding_bias)
+        weight = lm_head.weight  # read at each call: an RL trainer replaces it between steps
+        batch_invariant = bool(vllm.envs.VLLM_BATCH_INVARIANT)
         hidden = hidden_states.contiguous()  # other strides could need a kernel that was not warmed up
-        warm_up(hidden, weight, embedding_bias, invariant)
-        return hw.logits(hidden, weight, embedding_bias, batch_invariant=invariant)
+        warm_up(hidden, weight, embedding_bias, batch_invariant)
+        return hw.logits(hidden, weight, embedding_bias, batch_invariant=batch_invariant)
+
+    @functools.wraps(stock_init)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        stock_init(self, *args, **kwargs)
+        has_own_forward = type(self).forward is not vllm.processor.forward
+        wants_fp32 = getattr(self, "head_dtype", None) == torch.float32
+        if has_own_forward and wants_fp32 and not vllm.replacements.get("LogitsProcessor"):
+            if type(self).__name__ == "InklingLogitsProcessor":
+                self._base_forward = functools.partial(_inkling_forward, vllm.processor, self)
+            self.register_forward_hook(_check_logits)
 
     setattr(_apply_head, _MARK, True)
-    return _apply_head
+    vllm.processor._apply_head = _apply_head
+    vllm.processor.__init__ = __init__
 
 
 def register() -> None:
-    """What vLLM calls in each of its processes. Calling it again, or without vLLM, does nothing. It never raises."""
+    """Serve `head_dtype=float32` through `halfwide.logits`. vLLM calls this in each of its processes.
+
+    Calling it again, without vLLM, or on a platform other than CUDA or ROCm does nothing. It never raises: if vLLM has
+    changed, or another plugin has replaced the head, it logs a warning and leaves vLLM as it is.
+    """
     try:
-        host = connect() if importlib.util.find_spec("vllm") else None
+        if not importlib.util.find_spec("vllm"):
+            return
+        if not dependency.is_served(platform := VLLM.find("platforms", "current_platform")):
+            return
+        vllm = dependency.Vllm(platform)
     except Exception as error:  # vLLM does not guard this call, and loads the plugin for every model
-        stand_aside(str(error if isinstance(error, HostChangedError) else VLLM.changed(f"loading it raised {error!r}")))
+        change = error if isinstance(error, HostChangedError) else VLLM.changed(f"loading it raised {error!r}")
+        dependency.decline(str(change))
         return
-    if host is None or hasattr(stock := host.processor._apply_head, _MARK):
+    if hasattr(stock := vllm.processor._apply_head, _MARK):
         return
-    if (owner := getattr(stock, "__globals__", {}).get("__name__", stock)) != host.processor.__module__:
-        stand_aside(f"{owner} has already replaced LogitsProcessor._apply_head")
-        return
-    host.processor._apply_head = _wrap(host, stock)
-    host.processor.__init__ = watching(host, host.processor.__init__)
+    if (owner := getattr(stock, "__globals__", {}).get("__name__", stock)) == vllm.processor.__module__:
+        _patch(vllm, stock, vllm.processor.__init__)
+    else:
+        dependency.decline(f"{owner} has already replaced LogitsProcessor._apply_head")

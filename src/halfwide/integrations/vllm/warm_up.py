@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.integrations.vllm.host import log
+from halfwide.integrations.vllm.dependency import log
 
 MOST_ROWS = 8192
-MOST_BYTES = 2**30  # of logits: what the profile's peak gains, the KV cache loses
-ROW_STEP = 16  # every tile's height, and so every change of tile, is a multiple of this
+MOST_BYTES = 2**30  # of logits: vLLM takes whatever the warm-up adds to its peak memory from the KV cache
+ROW_STEP = 16  # every BLOCK_M, and so every change of tile, is a multiple of this
 
 _warm: set[Hashable] = set()  # shapes and types, never tensors
 
@@ -35,7 +35,7 @@ def warm_up(hidden: Tensor, weight: Tensor, bias: Tensor | None, batch_invariant
     if torch.compiler.is_compiling():
         return
     key = weight.shape, weight.stride(), weight.dtype, weight.device, bias is None or bias.dtype, batch_invariant
-    # A graph would replay these products at every step.
+    # A graph would replay these GEMMs at every step.
     if key in _warm or (weight.is_cuda and torch.cuda.is_current_stream_capturing()):
         return
     vocabulary, features = weight.shape
@@ -43,7 +43,5 @@ def warm_up(hidden: Tensor, weight: Tensor, bias: Tensor | None, batch_invariant
     for rows in first_rows(weight, bias, batch_invariant, most_rows):
         hw.logits(hidden.new_zeros(rows, features), weight, bias, batch_invariant=batch_invariant)
     _warm.add(key)
-    log.info(
-        "halfwide serves the FP32 head (%d x %d, batch_invariant=%s), warmed up for batches of up to %d rows",
-        *(vocabulary, features, batch_invariant, most_rows),
-    )
+    head = f"{vocabulary} x {features}, batch_invariant={batch_invariant}"
+    log.info("halfwide serves the FP32 head (%s), warmed up for batches of up to %d rows", head, most_rows)
