@@ -339,7 +339,8 @@ def test_managed_tables_are_laid_out_alike_and_load_into_fbgemm(real, locations,
 @pytest.mark.parametrize("settings", [{"cache_algorithm": "LFU"}, {"prefetch_pipeline": True}], ids=str)
 def test_fbgemms_own_cache_loads_strictly(real, settings, ways, monkeypatch):
     monkeypatch.setattr(real, "DEFAULT_ASSOC", ways)
-    theirs, ours = filled(meant_for_a_gpu(real, CACHED, **settings), 0), meant_for_a_gpu(fbgemm, MIXED)
+    theirs = filled(meant_for_a_gpu(real, CACHED, **settings), 0)
+    ours = meant_for_a_gpu(fbgemm, MIXED)
     theirs.lxu_cache_state[1, ways - 1] = theirs.cache_hash_size_cumsum[5] + 7
     theirs.lxu_cache_weights[-1] = 3.0
     ours.load_state_dict(theirs.state_dict(), strict=True)

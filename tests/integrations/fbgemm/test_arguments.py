@@ -142,7 +142,8 @@ def test_unimplemented_members_are_refused_by_name(argument, member):
         split(**{argument: member})
 
 
-ON_HOST, ON_GPU = (5, 4, EmbeddingLocation.HOST, ComputeDevice.CPU), (5, 4, EmbeddingLocation.DEVICE, 1)
+ON_HOST = (5, 4, EmbeddingLocation.HOST, ComputeDevice.CPU)
+ON_GPU = (5, 4, EmbeddingLocation.DEVICE, 1)
 ForeignType = enum.Enum("SparseType", ["FP16", "BF16", "FP4"])
 
 

@@ -61,7 +61,8 @@ def test_where_a_table_lies_changes_no_number(optimizer):
 @pytest.mark.parametrize("algorithm", ["LRU", "LFU"])
 def test_a_pipeline_of_prefetches_changes_no_number(algorithm, batch_sizes):
     settings = {"prefetch_pipeline": True, "multipass_prefetch_config": MultiPassPrefetchConfig(2, 1)}
-    module, plain = cached(cache_algorithm=algorithm, **settings), split("cpu", LARGE)
+    module = cached(cache_algorithm=algorithm, **settings)
+    plain = split("cpu", LARGE)
     inputs = [batch("cpu", seed, LARGE, batch_sizes=batch_sizes) for seed in range(5)]
     sizes = {"batch_size_per_feature_per_rank": batch_sizes}
     with runs_on("torch") as calls:
@@ -88,7 +89,8 @@ def test_no_method_of_a_step_flushes():
 
 
 def test_reading_the_buffer_writes_the_lines_and_a_reset_forgets_them():
-    module, plain = cached(cache_sets=8), split("cpu", LARGE)
+    module = cached(cache_sets=8)
+    plain = split("cpu", LARGE)
     module.flush()
     start = module.weights_uvm.clone()
     trained(module, seeds=[1], tables=LARGE).reset_cache_states()
@@ -144,7 +146,8 @@ def test_the_stores_are_laid_out_as_fbgemms():
 )
 def test_the_size_and_type_of_the_lines(settings, lines, dtype):
     module = trained(split("cpu", LARGE, locations=CACHED, **settings), tables=LARGE)
-    real, shown = module._cache.tensors.lines, module.lxu_cache_weights
+    real = module._cache.tensors.lines
+    shown = module.lxu_cache_weights
     assert (real.shape, real.dtype) == (shown.shape, shown.dtype) == ((lines, 12), dtype)
 
 
@@ -160,7 +163,8 @@ def test_the_algorithm_decides_who_stays(algorithm, missed):
 
 def test_reserved_memory_shrinks_the_cache(monkeypatch):
     """The tables on the GPU take 40 * 4 * 4 bytes and the momentum 310 * 4. A set takes 32 * 12 * 4."""
-    room, gpu = arguments.room_for_cache, torch.device("cuda", 0)
+    room = arguments.room_for_cache
+    gpu = torch.device("cuda", 0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=20_000))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 1000)
     monkeypatch.setattr(arguments, "room_for_cache", lambda device, *sizes: room(gpu, *sizes))
@@ -286,7 +290,8 @@ PRUNED = torch.tensor([7, 1, 2, 99]), torch.tensor([0, 1, 3, 4]), torch.tensor([
 
 
 def test_pruned_rows_start_again_from_zero(device):
-    module, plain = cached(device, **ROWWISE), split(device, LARGE, **ROWWISE)
+    module = cached(device, **ROWWISE)
+    plain = split(device, LARGE, **ROWWISE)
     inputs = [tensor.to(device) for tensor in FIRST]
     with default_route(device):
         train(module, *inputs), train(plain, *inputs)
@@ -298,7 +303,8 @@ def test_pruned_rows_start_again_from_zero(device):
 
 
 def test_other_optimizers_prune_nothing_and_see_what_torchrec_then_writes():
-    module, plain = cached(optimizer="ADAM"), split("cpu", LARGE, optimizer="ADAM")
+    module = cached(optimizer="ADAM")
+    plain = split("cpu", LARGE, optimizer="ADAM")
     views = [each.split_embedding_weights()[0] for each in (module, plain)]
     train(module, *FIRST), train(plain, *FIRST)
     module.reset_embedding_weight_momentum(*PRUNED)

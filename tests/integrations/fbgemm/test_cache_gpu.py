@@ -43,8 +43,10 @@ def test_a_pipeline_on_two_streams_waits_for_nothing_and_changes_no_number():
     plain = split("cuda", LARGE, **SETTINGS)
     inputs = [batch("cuda", seed, LARGE) for seed in range(8)]
     wanted = [train(plain, *each) for each in inputs]
-    gradient, outputs = noise(wanted[0]), [train(module, *inputs[0])]
-    main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+    gradient = noise(wanted[0])
+    outputs = [train(module, *inputs[0])]
+    main = torch.cuda.current_stream()
+    side = torch.cuda.Stream()
     side.wait_stream(main)
     with runs_on("triton") as calls, no_waiting():
         for step in range(1, 9):

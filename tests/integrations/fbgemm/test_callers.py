@@ -55,7 +55,8 @@ def test_numpy_numbers_build_the_same_module(as_numpy):
 @pytest.mark.parametrize("sizes", NUMPY_SIZES.values(), ids=NUMPY_SIZES)
 def test_numpy_batch_sizes(make, sizes, device):
     def run(batch_sizes):
-        module, (indices, offsets) = make(device), batch(device, batch_sizes=BATCH_SIZES)
+        module = make(device)
+        indices, offsets = batch(device, batch_sizes=BATCH_SIZES)
         weights = torch.ones(len(indices), device=device, requires_grad=True)
         wanted = torch.tensor([1, 0, 1, 1, 0, 1], device=device)
         return train(module, indices, offsets, weights, wanted, batch_sizes), weights.grad, state_of(module)
@@ -89,7 +90,8 @@ def test_the_settings_of_rules_that_are_not_in_use_change_nothing():
 
 
 def test_a_member_equals_its_namesake_and_nothing_else():
-    ours, theirs = fbgemm.SparseType, enum.Enum("SparseType", {"FP16": "fp16", "FP32": "fp32"})
+    ours = fbgemm.SparseType
+    theirs = enum.Enum("SparseType", {"FP16": "fp16", "FP32": "fp32"})
     assert ours.FP16 == theirs.FP16 == ours.FP16
     assert ours.FP16 not in (theirs.FP32, "fp16", enum.Enum("DataType", {"FP16": "fp16"}).FP16)
     assert {theirs.FP16: 2}[ours.FP16] == 2

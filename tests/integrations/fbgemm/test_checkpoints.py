@@ -80,7 +80,8 @@ def test_saved_samples_load_into_any_placement(locations):
         ("fbgemm-adapter-v1.pt", "EXACT_ROWWISE_ADAGRAD"),
         ("fbgemm-adapter-uvm-v1.pt", "PARTIAL_ROWWISE_ADAM"),  # saved with MIXED
     ]:
-        sample, module = torch.load(DATA / name), located(locations, tables=TABLES, optimizer=optimizer)
+        sample = torch.load(DATA / name)
+        module = located(locations, tables=TABLES, optimizer=optimizer)
         module.load_state_dict(sample["split"], strict=True)
         with default_route("cpu"):
             assert_close(state_of(trained(module, seeds=(3, 4))), sample["later"])
@@ -92,7 +93,8 @@ def test_saved_samples_load_into_any_placement(locations):
 def test_saved_samples_load_and_train_on(name, device):
     """Each holds `trained(split(optimizer=...))` and `dense()`, and the state after two more steps, from its maker."""
     sample = torch.load(DATA / name)
-    module, table = split(device, optimizer="EXACT_ROWWISE_ADAGRAD", seed=1), dense(device, seed=1)
+    module = split(device, optimizer="EXACT_ROWWISE_ADAGRAD", seed=1)
+    table = dense(device, seed=1)
     module.load_state_dict(sample["split"], strict=True)
     table.load_state_dict(sample["dense"], strict=True)
     with default_route(device):
@@ -109,7 +111,9 @@ def placed(module, locations):
     saved = {name: tensor.clone() for name, tensor in module.state_dict().items() if name != "seed"}
     moments = zip(*module.split_optimizer_states(), strict=True)
     for state, tables in zip(("weights", "momentum1", "momentum2"), (module.table_weights(), *moments), strict=True):
-        stores, starts, numbers = {"dev": [], "host": [], "uvm": []}, [], []
+        stores = {"dev": [], "host": [], "uvm": []}
+        starts = []
+        numbers = []
         for table, location in zip(tables, locations, strict=True):
             location = "DEVICE" if table.dim() == 1 else location
             store = stores["dev" if location == "DEVICE" else "uvm"]
@@ -154,7 +158,8 @@ def test_rows_in_an_unflushed_cache_win(locations, ways, assign):
     untouched = through_a_file(saved)
     module = trained(located(locations, tables=TABLES, weights_precision="FP16"))
     module.load_state_dict(saved, strict=True, assign=assign)
-    want, lines = source.split_embedding_weights(), saved["lxu_cache_weights"]
+    want = source.split_embedding_weights()
+    lines = saved["lxu_cache_weights"]
     want[0][10], want[2][0], want[2][6] = lines[0, :8], lines[ways + 1], lines[-1]
     assert_equal(state_of(module), state_of(source))
     assert_equal(saved, untouched)
@@ -185,7 +190,8 @@ def test_a_load_that_fails_or_skips_the_tables_loses_no_line():
 
 @pytest.mark.parametrize("locations", [MIXED, CACHED], ids=str)
 def test_a_meta_module_with_host_tables_takes_a_checkpoint(locations):
-    source, settings = trained(located(MIXED), tables=LARGE), {"optimizer": EmbOptimType.PARTIAL_ROWWISE_ADAM}
+    source = trained(located(MIXED), tables=LARGE)
+    settings = {"optimizer": EmbOptimType.PARTIAL_ROWWISE_ADAM}
     for saved in (source.state_dict(), trained(located(None), tables=LARGE).state_dict()):
         places = specs(LARGE, "cpu", locations=locations)
         module = SplitTableBatchedEmbeddingBagsCodegen(places, SHARED, device="meta", **settings)
@@ -226,7 +232,8 @@ def adagrad(**arguments):
 )
 def test_a_mismatch_is_refused_before_anything_is_written(checkpoint, words, nested):
     module = trained(split(optimizer="EXACT_ADAGRAD", seed=1))
-    before, saved = through_a_file(module.state_dict()), checkpoint()
+    before = through_a_file(module.state_dict())
+    saved = checkpoint()
     model = torch.nn.Sequential(module) if nested else module
     with pytest.raises(RuntimeError, match=f"nothing was loaded.*{words}"):
         model.load_state_dict({f"0.{key}" if nested else key: value for key, value in saved.items()})
@@ -244,7 +251,8 @@ def test_dense_refuses_other_tables_of_the_same_size():
     ("saved", "wanted", "words"), [("EXACT_SGD", "ADAM", "missing"), ("ADAM", "EXACT_SGD", "unexp")]
 )
 def test_another_optimizers_tables_load_only_without_strict(saved, wanted, words):
-    source, module = trained(split(optimizer=saved)), split(optimizer=wanted, seed=1)
+    source = trained(split(optimizer=saved))
+    module = split(optimizer=wanted, seed=1)
     with pytest.raises(RuntimeError, match=rf"nothing was loaded.*{words}\w* \['momentum1', 'momentum2'\]"):
         module.load_state_dict(source.state_dict())
     assert_equal(state_of(module), state_of(split(optimizer=wanted, seed=1)))
@@ -286,7 +294,8 @@ def test_a_meta_module_takes_a_checkpoint_without_copying_it(dropped, device):
     ],
 )
 def test_distributed_checkpoint_finds_every_key_through_a_wrapper(make):
-    source, module = trained(make(0)), make(1)
+    source = trained(make(0))
+    module = make(1)
     saved = get_model_state_dict(torch.compile(inside_a_model(source), backend="eager"))
     set_model_state_dict(torch.compile(inside_a_model(module), backend="eager"), saved)
     assert_equal(dict(module.state_dict()), dict(source.state_dict()))

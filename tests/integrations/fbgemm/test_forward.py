@@ -55,7 +55,8 @@ def test_odd_widths_and_unsorted_features_match_embedding_bag(make, pooling, dev
 
 @pytest.mark.parametrize("bounded", [False, True])
 def test_no_optimizer_gives_a_sparse_gradient(bounded, device):
-    module, twin = split(device, SAME_WIDTH, optimizer="NONE"), dense(device, SAME_WIDTH)
+    module = split(device, SAME_WIDTH, optimizer="NONE")
+    twin = dense(device, SAME_WIDTH)
     indices, offsets = batch(device)
     with default_route(device):
         train(module, indices, offsets, total_unique_indices=23 if bounded else None)
@@ -89,7 +90,8 @@ def test_feature_requires_grad_zeroes_only_the_sample_gradient(make, batch_sizes
 
 
 def test_feature_requires_grad_with_an_empty_batch(device):
-    weights, nothing = torch.zeros(0, device=device, requires_grad=True), torch.zeros(1, device=device).long()
+    weights = torch.zeros(0, device=device, requires_grad=True)
+    nothing = torch.zeros(1, device=device).long()
     with default_route(device):
         output = train(split(device), nothing[:0], nothing, weights, torch.tensor(WANTED, device=device))
     assert (output.shape, weights.grad.shape) == ((0, 48), (0,))
@@ -170,7 +172,8 @@ def test_a_bad_vbe_output_is_refused_unwritten(change, error, words):
 @pytest.mark.parametrize("mode", ["WARNING", "V2_WARNING", "IGNORE", "V2_IGNORE", "NONE"])
 def test_row_zero_stands_in_for_a_bad_index(mode, device):
     module, twin = split(device, bounds_check_mode=mode), split(device)
-    counts, warns = [], mode.endswith("WARNING")
+    counts = []
+    warns = mode.endswith("WARNING")
     with default_route(device), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for bad in (3, 1, 0):
@@ -189,7 +192,8 @@ def test_row_zero_stands_in_for_a_bad_index(mode, device):
 
 @pytest.mark.parametrize("mode", ["FATAL", "V2_FATAL"])
 def test_fatal_raises_and_trains_nothing(mode, device):
-    module, (indices, offsets) = split(device, bounds_check_mode=mode), batch(device)
+    module = split(device, bounds_check_mode=mode)
+    indices, offsets = batch(device)
     indices[0] = 99
     with pytest.raises(IndexError, match="out of bounds"):  # noqa: PT012 (a GPU raises only once it is waited for)
         train(module, indices, offsets)
@@ -224,9 +228,11 @@ def test_one_full_graph_trains_as_eager_does(make, batch_sizes, device):
 
 @pytest.mark.gpu
 def test_a_step_never_waits_for_the_gpu():
-    module, (indices, offsets) = split("cuda", optimizer="ADAM"), batch("cuda", batch_sizes=BATCH_SIZES)
+    module = split("cuda", optimizer="ADAM")
+    indices, offsets = batch("cuda", batch_sizes=BATCH_SIZES)
     lengths, (starts,) = merged_layout("cuda", modules=1)
-    weights, wanted = noise(indices).requires_grad_(), torch.tensor(WANTED, device="cuda")
+    weights = noise(indices).requires_grad_()
+    wanted = torch.tensor(WANTED, device="cuda")
     for watching in (contextlib.nullcontext(), no_waiting()):
         with default_route("cuda"), watching:
             module.set_learning_rate(module.get_learning_rate() / 2)
@@ -243,7 +249,8 @@ def test_a_step_never_waits_for_the_gpu():
 @pytest.mark.parametrize("target", ["gfx942", "gfx1100"])
 def test_the_kernels_agree_with_the_torch_route(target):
     def step(route):
-        module, (indices, offsets) = split(optimizer="PARTIAL_ROWWISE_ADAM"), batch(batch_sizes=BATCH_SIZES)
+        module = split(optimizer="PARTIAL_ROWWISE_ADAM")
+        indices, offsets = batch(batch_sizes=BATCH_SIZES)
         indices[:2], weights = 99, noise(indices).requires_grad_()
         with hw.options(route=route, target=target), runs_on(route):
             output = train(module, indices, offsets, weights, torch.tensor(WANTED), BATCH_SIZES)

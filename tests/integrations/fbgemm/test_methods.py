@@ -136,7 +136,8 @@ def test_the_flat_storage_can_be_replaced(device):
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
 def test_a_copy_trains_alike_and_apart(duplicate, device):
     module = trained(split(device, optimizer="ADAM", weights_precision="BF16"), device)
-    twin, before = duplicate(module), state_of(module)
+    twin = duplicate(module)
+    before = state_of(module)
     with default_route(device):
         trained(twin, device)
         assert_equal(state_of(module), before)

@@ -1,42 +1,41 @@
-"""FBGEMM's constructor arguments, as `hw.nn.EmbeddingBags` takes them."""
+"""Checking FBGEMM's arguments, and turning them into those of `hw.nn.EmbeddingBags`."""
 
+import enum
+import numbers
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 import halfwide as hw
-from halfwide.integrations.fbgemm.enums import (
-    FLOAT_DTYPES,
-    BoundsCheckMode,
-    CacheAlgorithm,
-    ComputeDevice,
-    EmbeddingLocation,
-    EmbOptimType,
-    Member,
-    PoolingMode,
-    SparseType,
-    WeightDecayMode,
-    member_of,
-)
-from halfwide.integrations.hosts import FBGEMM
+from halfwide.integrations.dependencies import FBGEMM
+from halfwide.integrations.fbgemm import enums
+from halfwide.integrations.fbgemm.enums import ComputeDevice, EmbeddingLocation, EmbOptimType, Member, SparseType
+from halfwide.integrations.fbgemm.layout import Layout
 
 BOUNDS_VARIABLE = "FBGEMM_TBE_BOUNDS_CHECK_MODE"
 
+TableRows = tuple[int, Tensor]  # a table, and rows of it
+
 # NONE gets IGNORE's repairs: they are part of the kernels, and change nothing for valid input.
-_BOUNDS = {"FATAL": "fatal", "WARNING": "warn", "IGNORE": "ignore", "NONE": "ignore"}
+BOUNDS_NAMES = {"FATAL": "fatal", "WARNING": "warn", "IGNORE": "ignore", "NONE": "ignore"}
 _LOCATION_FOR = {ComputeDevice.CPU: EmbeddingLocation.HOST, ComputeDevice.CUDA: EmbeddingLocation.DEVICE}
 _MANAGED = {EmbeddingLocation.MANAGED: "host", EmbeddingLocation.MANAGED_CACHING: "cached"}
-_KERNEL_TYPES = [SparseType.FP32, SparseType.FP16, SparseType.BF16]
+KERNEL_TYPES = [SparseType.FP32, SparseType.FP16, SparseType.BF16]
 
 
 class RecordCacheMetrics(NamedTuple):
+    """Whether `get_cache_miss_counter` and `get_table_wise_cache_miss` give counts."""
+
     record_cache_miss_counter: bool
     record_tablewise_cache_miss: bool
 
 
 class MultiPassPrefetchConfig(NamedTuple):
+    """FBGEMM's settings for a prefetch in several passes. They are accepted, and have no effect."""
+
     num_passes: int = 12
     min_splitable_pass_size: int = 6 * 1024 * 1024
 
@@ -44,10 +43,7 @@ class MultiPassPrefetchConfig(NamedTuple):
 class Locations(NamedTuple):
     home: EmbeddingLocation  # the compute device's own memory: DEVICE, or HOST for a CPU
     by_table: list[EmbeddingLocation]
-
-    @property
-    def names(self) -> list[str]:
-        return [_MANAGED.get(location, "device") for location in self.by_table]
+    names: list[str]  # the same, as `hw.nn.EmbeddingBags` calls them
 
 
 class OptimizerArgs(NamedTuple):
@@ -66,7 +62,20 @@ class OptimizerArgs(NamedTuple):
     momentum: float
 
 
+def member_of(kind: type[Member], value: Any, argument: str) -> Member:
+    """Our member for `value`: FBGEMM's own, or for an IntEnum also a Python or NumPy integer."""
+    if enums.is_twin(kind, value):
+        if value.name not in kind.__members__:
+            raise NotImplementedError(f"{argument}={kind.__name__}.{value.name} is not implemented {FBGEMM.versions()}")
+        return kind[value.name]
+    is_number = isinstance(value, numbers.Integral) and not isinstance(value, bool | enum.Enum)
+    if is_number and issubclass(kind, int) and int(value) in list(kind):
+        return kind(int(value))
+    raise TypeError(f"{argument} must be a member of {kind.__name__}, got {value!r}")
+
+
 def implemented(kind: type[Member], value: object, argument: str, choices: Collection[Member]) -> Member:
+    """Our member for `value`, which must be one of `choices`."""
     member = member_of(kind, value, argument)
     if member not in choices:
         names = ", ".join(choice.name for choice in choices)
@@ -89,20 +98,21 @@ def check_optimizer_extras(config: object, state_dtypes: Mapping[str, object] | 
         implemented(SparseType, precision, f"optimizer_state_dtypes[{name!r}]", [SparseType.FP32])
 
 
-def check_index_types(**dtypes: object) -> None:
-    for name, dtype in dtypes.items():
-        if dtype not in (torch.int32, torch.int64):
-            raise ValueError(f"{name} must be torch.int32 or torch.int64, got {dtype}")
+def check_index_type(argument: str, dtype: object) -> None:
+    if dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"{argument} must be torch.int32 or torch.int64, got {dtype}")
 
 
 def locations_of(embedding_specs: Sequence[Sequence[Any]]) -> Locations:
-    homes, locations = set(), []
+    homes = set()
+    locations = []
     for table, spec in enumerate(embedding_specs):
         name = f"embedding_specs[{table}]"
         if not isinstance(spec, Collection) or len(spec) != 4:
             raise ValueError(f"{name} must be (rows, width, EmbeddingLocation, ComputeDevice), got {spec!r}")
-        location = member_of(EmbeddingLocation, spec[2], f"{name}[2]")
-        compute = implemented(ComputeDevice, spec[3], f"{name}[3]", _LOCATION_FOR)
+        _rows, _width, location, compute = spec
+        location = member_of(EmbeddingLocation, location, f"{name}[2]")
+        compute = implemented(ComputeDevice, compute, f"{name}[3]", _LOCATION_FOR)
         home = _LOCATION_FOR[compute]
         if location is not home and location not in _MANAGED:
             needed = f"{home.name}, MANAGED or MANAGED_CACHING"
@@ -113,12 +123,12 @@ def locations_of(embedding_specs: Sequence[Sequence[Any]]) -> Locations:
         raise ValueError("embedding_specs must hold at least one table")
     if len(homes) > 1:
         raise ValueError("embedding_specs mixes ComputeDevice.CPU and ComputeDevice.CUDA; make a module for each")
-    return Locations(homes.pop(), locations)
+    return Locations(homes.pop(), locations, names=[_MANAGED.get(location, "device") for location in locations])
 
 
 def cache_metrics(metrics: Any) -> RecordCacheMetrics:
     if metrics is None:
-        return RecordCacheMetrics(False, False)
+        return RecordCacheMetrics(record_cache_miss_counter=False, record_tablewise_cache_miss=False)
     if not all(hasattr(metrics, field) for field in RecordCacheMetrics._fields):
         raise TypeError(f"record_cache_metrics must be a RecordCacheMetrics, got {metrics!r}")
     return RecordCacheMetrics(*(bool(getattr(metrics, field)) for field in RecordCacheMetrics._fields))
@@ -128,8 +138,8 @@ def cache_type(cache_precision: object, tables: torch.dtype) -> torch.dtype | No
     """None follows the tables. As in FBGEMM, FP8 rows are cached in FP16."""
     if cache_precision is None:
         return torch.float16 if tables.itemsize == 1 else None
-    precision = implemented(SparseType, cache_precision, "cache_precision", FLOAT_DTYPES)
-    return precision.as_dtype() if precision in _KERNEL_TYPES else torch.float16
+    precision = implemented(SparseType, cache_precision, "cache_precision", enums.FLOAT_DTYPES)
+    return precision.as_dtype() if precision in KERNEL_TYPES else torch.float16
 
 
 def room_for_cache(device: torch.device, cache_reserved_memory: float, tables: int) -> int | None:
@@ -143,63 +153,48 @@ def room_for_cache(device: torch.device, cache_reserved_memory: float, tables: i
     return free - int(cache_reserved_memory)
 
 
-def cache_of(algorithm: object, load_factor: float, sets: int, dtype: torch.dtype | None, room: int | None) -> hw.Cache:
-    name = member_of(CacheAlgorithm, algorithm, "cache_algorithm").name.lower()
+def cache_of(algorithm: str, load_factor: float, sets: int, dtype: torch.dtype | None, room: int | None) -> hw.Cache:
     if sets > 0:
-        return hw.Cache(algorithm=name, dtype=dtype, sets=sets)
+        return hw.Cache(algorithm=algorithm, dtype=dtype, sets=sets)
     if not load_factor > 0:
         raise ValueError(f"cache_load_factor must be positive, got {load_factor!r}")
-    return hw.Cache(load_factor, name, dtype, max_bytes=room)
+    return hw.Cache(load_factor=load_factor, algorithm=algorithm, dtype=dtype, max_bytes=room)
 
 
 def device_for(use_cpu: bool, device: str | int | torch.device | None = None) -> torch.device:
-    if device is not None:
-        return torch.device(device)
-    if use_cpu:
-        return torch.device("cpu")
+    if device is not None or use_cpu:
+        return torch.device("cpu" if device is None else device)
     if not torch.cuda.is_available():
         raise ValueError("the tables are meant for a GPU, and torch finds none; use ComputeDevice.CPU or use_cpu=True")
     return torch.device("cuda", torch.cuda.current_device())
 
 
 def table_dtype(weights_precision: object) -> torch.dtype:
-    return implemented(SparseType, weights_precision, "weights_precision", FLOAT_DTYPES).as_dtype()
+    return implemented(SparseType, weights_precision, "weights_precision", enums.FLOAT_DTYPES).as_dtype()
 
 
-def output_type(output_dtype: object) -> SparseType:
-    return implemented(SparseType, output_dtype, "output_dtype", _KERNEL_TYPES)
-
-
-def pooling_name(pooling_mode: object) -> str:
-    return member_of(PoolingMode, pooling_mode, "pooling_mode").name.lower()
-
-
-def bounds_mode(bounds_check_mode: object) -> BoundsCheckMode:
+def bounds_mode(bounds_check_mode: object) -> enums.BoundsCheckMode:
     """The environment overrides the argument. A V2 mode only picks another of FBGEMM's kernels."""
-    mode = member_of(BoundsCheckMode, bounds_check_mode, "bounds_check_mode")
+    mode = member_of(enums.BoundsCheckMode, bounds_check_mode, "bounds_check_mode")
     if (override := os.environ.get(BOUNDS_VARIABLE)) is not None:
         try:
-            mode = BoundsCheckMode(int(override))
+            mode = enums.BoundsCheckMode(int(override))
         except ValueError:
             raise ValueError(f"{BOUNDS_VARIABLE} must be a BoundsCheckMode's number, got {override!r}") from None
-    return BoundsCheckMode[mode.name.removeprefix("V2_")]
+    return enums.BoundsCheckMode[mode.name.removeprefix("V2_")]
 
 
-def bounds_name(mode: BoundsCheckMode) -> str:
-    return _BOUNDS[mode.name]
-
-
-def decay_mode(weight_decay_mode: object) -> WeightDecayMode:
-    choices = [WeightDecayMode.NONE, WeightDecayMode.L2, WeightDecayMode.DECOUPLE]
-    return implemented(WeightDecayMode, weight_decay_mode, "weight_decay_mode", choices)
+def decay_mode(weight_decay_mode: object) -> enums.WeightDecayMode:
+    choices = [enums.WeightDecayMode.NONE, enums.WeightDecayMode.L2, enums.WeightDecayMode.DECOUPLE]
+    return implemented(enums.WeightDecayMode, weight_decay_mode, "weight_decay_mode", choices)
 
 
 def fused_optimizer(optimizer: object, lr: float, args: OptimizerArgs) -> hw.optim.Optimizer | None:
     """The `hw.optim` record, or None for NONE. Each reads just the settings that FBGEMM's optimizer reads."""
 
     def rowwise_adagrad() -> hw.optim.Optimizer:
-        weight_decay = 0.0 if args.weight_decay_mode == WeightDecayMode.NONE else args.weight_decay
-        decoupled = args.weight_decay_mode == WeightDecayMode.DECOUPLE
+        weight_decay = 0.0 if args.weight_decay_mode == enums.WeightDecayMode.NONE else args.weight_decay
+        decoupled = args.weight_decay_mode == enums.WeightDecayMode.DECOUPLE
         max_norm = args.max_norm if args.max_norm > 0 else None
         return hw.optim.RowwiseAdagrad(lr, args.eps, weight_decay, decoupled, max_norm)
 
@@ -216,3 +211,26 @@ def fused_optimizer(optimizer: object, lr: float, args: OptimizerArgs) -> hw.opt
         EmbOptimType.NONE: lambda: None,
     }
     return makers[implemented(EmbOptimType, optimizer, "optimizer", makers)]()
+
+
+def pruned_rows(layout: Layout, indices: Tensor, offsets: Tensor, features: Tensor, spans: Tensor) -> list[TableRows]:
+    """For `reset_embedding_weight_momentum`: span `spans[i]` of `indices` names rows of feature `features[i]`."""
+    given = dict(pruned_indices=indices, pruned_indices_offsets=offsets, logical_table_ids=features, buffer_ids=spans)  # noqa: C408
+    for name, tensor in given.items():
+        if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.int64) or tensor.dim() != 1:
+            raise TypeError(f"{name} must be a flat tensor of int32 or int64, got {tensor!r}")
+    if len(features) != len(spans):
+        raise ValueError(f"logical_table_ids has {len(features)} entries, and buffer_ids {len(spans)}")
+    ends = offsets.tolist()
+    found = []
+    for feature, span in zip(features.tolist(), spans.tolist(), strict=True):
+        if not 0 <= feature < len(layout.features):
+            raise IndexError(f"logical_table_ids names feature {feature}, and there are {len(layout.features)}")
+        if not 0 <= span < len(ends) - 1 or not 0 <= ends[span] <= ends[span + 1] <= len(indices):
+            raise IndexError(f"buffer_ids names span {span}, which pruned_indices_offsets {ends} does not give")
+        table = layout.features[feature]
+        rows = indices[ends[span] : ends[span + 1]]
+        if len(outside := rows[(rows < 0) | (rows >= layout.rows[table])]):
+            raise IndexError(f"pruned_indices names row {int(outside[0])}, and table {table} has {layout.rows[table]}")
+        found.append((table, rows))
+    return found

@@ -1,4 +1,7 @@
-"""The forward arguments that `hw.nn.EmbeddingBags` lacks. Neither waits for the device."""
+"""The forward arguments that `hw.nn.EmbeddingBags` lacks: `feature_requires_grad` and `vbe_output`.
+
+Neither waits for the device.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,17 +22,21 @@ def as_lists(batch_sizes: Any) -> Any:
 
 
 def _feature_ends(offsets: Tensor, features: int, batch_sizes: BatchSizes | None) -> Tensor:
-    """Where each feature's lookups end, once offsets that run backwards have been repaired."""
+    """Where each feature's lookups end, once offsets that run backwards have been repaired.
+
+    The last offset is repaired to the number of lookups. So the last feature with a bag takes all the rest, and the
+    result stops before it.
+    """
     if batch_sizes is None:
         batch = (offsets.numel() - 1) // features
-        largest = offsets.unfold(0, batch + 1, batch).amax(1)
-    else:
-        spans, first_bag = [], 0
-        for sizes in batch_sizes:
-            spans.append(offsets[first_bag : first_bag + sum(sizes) + 1].amax())
-            first_bag += sum(sizes)
-        largest = torch.stack(spans)
-    return largest.cummax(0).values
+        return offsets.unfold(0, batch + 1, batch).amax(1).cummax(0).values[: features - 1]
+    largest = []
+    first_bag = 0
+    for sizes in batch_sizes:
+        largest.append(offsets[first_bag : first_bag + sum(sizes) + 1].amax())
+        first_bag += sum(sizes)
+    last_with_bags = max([feature for feature, sizes in enumerate(batch_sizes) if sum(sizes) > 0])
+    return torch.stack(largest).cummax(0).values[:last_with_bags]
 
 
 class _ZeroSomeFeatures(torch.autograd.Function):
@@ -47,16 +54,9 @@ class _ZeroSomeFeatures(torch.autograd.Function):
         if offsets.numel() > 1:
             ends = _feature_ends(offsets, wanted.numel(), ctx.batch_sizes)
             lookups = torch.arange(grad.numel(), device=grad.device)
-            # The last offset is repaired to the number of lookups, so the last feature with a bag takes all the rest.
-            feature = torch.bucketize(lookups, ends[: _last_with_bags(wanted.numel(), ctx.batch_sizes)], right=True)
+            feature = torch.bucketize(lookups, ends, right=True)
             grad = torch.where(wanted[feature] != 0, grad, 0)
         return grad, None, None, None
-
-
-def _last_with_bags(features: int, batch_sizes: BatchSizes | None) -> int:
-    if batch_sizes is None:
-        return features - 1
-    return max([feature for feature, sizes in enumerate(batch_sizes) if sum(sizes) > 0])
 
 
 def with_gradient_only_for(
@@ -91,7 +91,7 @@ def _check_buffer(buffer: Tensor, starts: Tensor, output: Tensor, ranks: int, fe
 
 def _check_blocks(starts: list[int], lengths: list[int], capacity: int) -> None:
     free_from = 0
-    for start, length in sorted(block for block in zip(starts, lengths, strict=True) if block[1]):
+    for start, length in sorted((start, length) for start, length in zip(starts, lengths, strict=True) if length):
         if start < free_from or start + length > capacity:
             block = f"a block of {length} at {start}"
             raise ValueError(f"vbe_output_offsets puts {block}, over another or outside vbe_output's {capacity}")

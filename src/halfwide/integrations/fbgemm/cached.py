@@ -23,20 +23,25 @@ _MISSED_ROWS, _BATCHES_WITH_MISSES, _BY_TABLE = map(
 
 
 class CachedTables(PlacedTables):
-    """The module's own counters only grow. Each of FBGEMM's is their difference from a copy, called a mark."""
+    """The module's own counters only grow. Each of FBGEMM's is their difference from an earlier copy, called a mark.
+
+    The marks are "reset", "print" and "batch": taken at the last reset, at the last print, and before the last batch.
+    """
 
     def _adopt_cache(self, cache: hw.Cache | None, gather: bool | None, metrics: RecordCacheMetrics) -> None:
         cached = [table for table, where in zip(self.tables, self.locations, strict=True) if where == "cached"]
         self.total_cache_hash_size = sum(rows for rows, _ in cached)
         self.max_D_cache = max((width for _, width in cached), default=0)
-        self.gather_uvm_cache_stats, self.record_cache_metrics = gather, metrics
+        self.gather_uvm_cache_stats = gather
+        self.record_cache_metrics = metrics
         self._line_type = None if cache is None else cache.dtype
         self._marks_batches = bool(gather) and cache is not None
         self._start_counting()
 
     def _start_counting(self) -> None:
         self._marks: dict[str, Tensor] = {}
-        self._prefetched, self._counted_for = 0, (self._storage.dtype, self.current_device)
+        self._prefetched = 0  # the batches that were prefetched and still wait for their forward
+        self._counted_for = self._storage.dtype, self.current_device
 
     @property
     def lxu_cache_weights(self) -> Tensor:
@@ -58,7 +63,14 @@ class CachedTables(PlacedTables):
         forward_stream: torch.cuda.Stream | None = None,
         batch_size_per_feature_per_rank: list[list[int]] | None = None,
     ) -> None:
-        """Runs on the current stream. `forward_stream` isn't needed, since events order all work on the cache."""
+        """Bring a coming batch's rows into the cache, on the current stream.
+
+        Args:
+            indices: As for `forward`.
+            offsets: As for `forward`.
+            forward_stream: Unused, since events order all work on the cache.
+            batch_size_per_feature_per_rank: As for `forward`.
+        """
         device = self.current_device
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         before = self.cache_counters() if self._marks_batches else None
@@ -76,6 +88,7 @@ class CachedTables(PlacedTables):
             self._marks["batch"] = self.cache_counters()
 
     def reset_cache_states(self) -> None:
+        """Empty the cache without writing it back, and forget the batches that were prefetched."""
         super().reset_cache_states()
         self._prefetched = 0
 
@@ -96,6 +109,7 @@ class CachedTables(PlacedTables):
         return self._counters("batch")[:_STATS].int() if use_local_cache else self._counters("reset")[:_STATS]
 
     def reset_uvm_cache_stats(self) -> None:
+        """Start the counts of `get_uvm_cache_stats` from zero."""
         self._need_stats("reset_uvm_cache_stats")
         self._marks = dict.fromkeys(("reset", "batch", "print"), self._counters())
 
@@ -104,7 +118,8 @@ class CachedTables(PlacedTables):
         self._need_stats("get_uvm_cache_print_state")
         if use_local_cache:
             return self.get_uvm_cache_stats(use_local_cache).tolist()
-        before, self._marks["print"] = self._marks.get("print", 0), self._counters()
+        before = self._marks.get("print", 0)
+        self._marks["print"] = self._counters()
         return (self._marks["print"] - before)[:_STATS].tolist()
 
     _get_uvm_cache_print_state = get_uvm_cache_print_state
@@ -112,14 +127,12 @@ class CachedTables(PlacedTables):
     def print_uvm_cache_stats(self, use_local_cache: bool = False) -> None:
         """Log the means for a batch, at level INFO."""
         self._need_stats("print_uvm_cache_stats")
-        calls, *counts = self.get_uvm_cache_print_state(use_local_cache)
-        means = {
-            index.name.removeprefix("num_"): counts[index - 1] / max(1, calls) for index in UVMCacheStatsIndex if index
-        }
-        requested, unique, misses = counts[:3]
-        if requested:
-            means["unique indices / requested indices"] = unique / requested
-            means["unique misses / requested indices"] = misses / requested
+        counts = dict(zip(UVMCacheStatsIndex.__members__, self.get_uvm_cache_print_state(use_local_cache), strict=True))
+        calls = counts.pop("num_calls")
+        means = {name.removeprefix("num_"): count / max(1, calls) for name, count in counts.items()}
+        if requested := counts["num_requested_indices"]:
+            means["unique indices / requested indices"] = counts["num_unique_indices"] / requested
+            means["unique misses / requested indices"] = counts["num_unique_misses"] / requested
         _log.info("[TBE=%s] uvm_cache_stats=%s", self.uuid, {"N_called": calls} | means)
 
     def get_cache_miss_counter(self) -> Tensor:
@@ -133,18 +146,21 @@ class CachedTables(PlacedTables):
         """The missed rows of each feature. Those of a shared table all count for its first feature."""
         if not self.record_cache_metrics.record_tablewise_cache_miss:
             return self.steps.new_zeros(0)
-        by_table, none = self._counters()[_BY_TABLE:], self.steps.new_zeros(())
+        by_table = self._counters()[_BY_TABLE:]
+        none = self.steps.new_zeros(())
         owners = self.feature_table_map
         return torch.stack([by_table[table] if owners.index(table) == f else none for f, table in enumerate(owners)])
 
     @property
     def uvm_cache_stats(self) -> Tensor:
+        """`get_uvm_cache_stats()`, or one zero without `gather_uvm_cache_stats`."""
         return self.get_uvm_cache_stats() if self.gather_uvm_cache_stats else self.steps.new_zeros(1)
 
     cache_miss_counter = property(get_cache_miss_counter)
     table_wise_cache_miss = property(get_table_wise_cache_miss)
 
     def cache_counters(self, reset: bool = False) -> Tensor:
+        """As in `hw.nn.EmbeddingBags`. `reset` also resets FBGEMM's statistics."""
         counters = super().cache_counters(reset)
         if reset:
             self._marks = {}

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from halfwide.integrations.dependencies import FBGEMM
 from halfwide.integrations.fbgemm.enums import EmbeddingLocation
 from halfwide.integrations.fbgemm.layout import PLACES, SUFFIXES, Layout, Placement
-from halfwide.integrations.hosts import FBGEMM
 
 Checkpoint = Mapping[str, Tensor]
 
@@ -44,18 +44,13 @@ def check_tensors(saved: Mapping[str, object]) -> None:
 
 def check_keys(saved: Iterable[str], own: Iterable[str], module: str) -> None:
     """Refuse a checkpoint that lacks a state, or has one too many: that of another optimizer, or another module."""
-
-    def states(keys: Iterable[str]) -> set[str]:
-        return {re.sub(r"_(dev|host|uvm|offsets|placements)$", "", key) for key in keys}
-
-    given, wanted = states(saved), states(own)
+    given, wanted = ({re.sub(r"_(dev|host|uvm|offsets|placements)$", "", key) for key in keys} for keys in (saved, own))
     required = {"weights", "momentum1", "momentum2", ANCHOR, *(["iter"] if "momentum2" in wanted else [])}
-    missing, unexpected = (wanted & required) - given, given - wanted - {*CACHE_KEYS, *STREAMING_KEYS}
+    missing = (wanted & required) - given
+    unexpected = given - wanted - {*CACHE_KEYS, *STREAMING_KEYS}
     if missing or unexpected:
-        keys = f"missing {sorted(missing)}, unexpected {sorted(unexpected)}"
-        raise RuntimeError(
-            f"nothing was loaded into {module}: {keys}; strict=False loads what fits {FBGEMM.versions()}"
-        )
+        fault = f"nothing was loaded into {module}: missing {sorted(missing)}, unexpected {sorted(unexpected)}"
+        raise RuntimeError(f"{fault}; strict=False loads what fits {FBGEMM.versions()}")
 
 
 def check_shapes(saved: Checkpoint, expected: Checkpoint) -> None:
@@ -94,31 +89,27 @@ class Saved(NamedTuple):
 
 
 def find(saved: Checkpoint, state: str, own: Placement, layout: Layout) -> Saved | None:
-    """None if the checkpoint has no such state."""
+    """The tables of one state in a checkpoint, or None if it has no such state. `own` is where they lie here."""
     stores = {place: saved[f"{state}_{place}"].detach().flatten() for place in PLACES if f"{state}_{place}" in saved}
     if not stores:
         return None
     filled = {place: store for place, store in stores.items() if len(store)}
-    if len(filled) <= 1:
-        only = next(iter(filled or stores))
-        theirs = own._replace(locations=[_LOCATION_AT[only]] * len(own.sizes))
+    name = f"{state}_placements"
+    if len(filled) <= 1:  # all tables lay in one store, whatever the placements say
+        locations = [_LOCATION_AT[next(iter(filled or stores))]] * len(own.sizes)
+    elif name in saved and saved[name].is_meta:
+        locations = own.locations
+    elif set(numbers := _of_each_table(saved, name, layout)) <= set(SUFFIXES):
+        locations = [EmbeddingLocation(number) for number in numbers]
     else:
-        theirs = own._replace(locations=_locations(saved, f"{state}_placements", own, layout))
+        raise Mismatch(f"{name} names a location that is not implemented: {numbers}")
+    theirs = Placement(own.sizes, locations)
     nothing = next(iter((filled or stores).values()))[:0]
     for place in PLACES:
         check_storage(f"{state}_{place}", filled.get(place, nothing), theirs.size_of(place))
     spans = zip(theirs.places, theirs.offsets, theirs.sizes, strict=True)
     tables = [filled.get(place, nothing)[start : start + size] for place, start, size in spans]
     return Saved(filled, theirs.places, tables)
-
-
-def _locations(saved: Checkpoint, name: str, own: Placement, layout: Layout) -> list[EmbeddingLocation]:
-    if name in saved and saved[name].is_meta:
-        return own.locations
-    numbers = _of_each_table(saved, name, layout)
-    if not set(numbers) <= set(SUFFIXES):
-        raise Mismatch(f"{name} names a location that is not implemented: {numbers}")
-    return [EmbeddingLocation(number) for number in numbers]
 
 
 def copy_tables(tables: Sequence[Tensor], source: Saved) -> None:

@@ -13,8 +13,8 @@ from typing import Any
 
 from torch import Tensor
 
+from halfwide.integrations.dependencies import FBGEMM, HostChangedError
 from halfwide.integrations.fbgemm.split import SplitTableBatchedEmbeddingBagsCodegen
-from halfwide.integrations.hosts import FBGEMM, HostChangedError
 
 _MODULE = f"{FBGEMM.package}.split_embedding_inference_converter"
 _NAME = SplitTableBatchedEmbeddingBagsCodegen.__name__
@@ -69,6 +69,7 @@ class _Finder:
 
 
 def register() -> None:
+    """Adapt the converter's module now, or else when it is imported."""
     if (converter := sys.modules.get(_MODULE)) is not None:
         _adapt(converter)
     else:

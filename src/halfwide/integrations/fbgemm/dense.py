@@ -9,7 +9,22 @@ from halfwide.integrations.fbgemm.tables import Contents, TableBatched
 
 
 class DenseTableBatchedEmbeddingBagsCodegen(TableBatched):
-    """Tables in one flat parameter, `weights`, which gets a dense gradient."""
+    """Tables in one flat parameter, `weights`, which gets a dense gradient. The arguments are FBGEMM's.
+
+    Args:
+        embedding_specs: (rows, width) of each table.
+        feature_table_map: The table of each feature, where some share one.
+        weights_precision: The tables' type: FP32, FP16 or BF16.
+        pooling_mode: How a bag's rows are combined.
+        use_cpu: Keep the tables on the CPU, and not on the current GPU.
+        output_dtype: FP32, FP16 or BF16.
+        use_mtia: Must be False.
+
+    Raises:
+        NotImplementedError: An argument asks for something of FBGEMM's that halfwide lacks.
+        TypeError: An enum is of another kind.
+        ValueError: A table's size is invalid, or there is no GPU and `use_cpu` is False.
+    """
 
     @torch.inference_mode(False)
     def __init__(
@@ -23,20 +38,12 @@ class DenseTableBatchedEmbeddingBagsCodegen(TableBatched):
         use_mtia: bool = False,
     ) -> None:
         arguments.refuse_if_given("halfwide runs on CPUs and GPUs", use_mtia=use_mtia)
-        output = arguments.output_type(output_dtype)
+        options = {"bounds": "warn", "device": arguments.device_for(use_cpu)}
         super().__init__(
-            embedding_specs,
-            None,
-            features=feature_table_map,
-            pooling=arguments.pooling_name(pooling_mode),
-            dtype=arguments.table_dtype(weights_precision),
-            out_dtype=output.as_dtype(),
-            bounds="warn",
-            device=arguments.device_for(use_cpu),
+            embedding_specs, None, feature_table_map, weights_precision, pooling_mode, output_dtype, **options
         )
-        self._adopt(feature_table_map, unsaved=("seed",))
-        self.embedding_specs, self.pooling_mode, self.use_cpu = embedding_specs, pooling_mode, use_cpu
-        self.weights_precision, self.output_dtype = weights_precision, output.as_int()
+        self.embedding_specs = embedding_specs
+        self.use_cpu = use_cpu
         self.weights_physical_offsets = layout.starts(self._described.elements)
         self._describe()
 
@@ -48,8 +55,20 @@ class DenseTableBatchedEmbeddingBagsCodegen(TableBatched):
         feature_requires_grad: Tensor | None = None,
         batch_size_per_feature_per_rank: list[list[int]] | None = None,
     ) -> Tensor:
-        batch_sizes = batch_size_per_feature_per_rank
-        if batch_sizes is not None:
+        """Look up and pool a batch of bags.
+
+        Args:
+            indices: [lookups], int32 or int64: the rows of all bags, feature by feature.
+            offsets: [bags + 1]: where each bag starts in `indices`, and then the end.
+            per_sample_weights: [lookups]: a factor for each row.
+            feature_requires_grad: [features]: zero for a feature whose `per_sample_weights` need no gradient.
+            batch_size_per_feature_per_rank: [features][ranks], for a batch whose size varies.
+
+        Returns:
+            [batch, total_D], or [lookups, width] without pooling. With varying batch sizes it is flat: by rank,
+            feature and sample.
+        """
+        if (batch_sizes := batch_size_per_feature_per_rank) is not None:
             batch_sizes = batches.as_lists(batch_sizes)
         if feature_requires_grad is not None and per_sample_weights is not None:
             per_sample_weights = batches.with_gradient_only_for(

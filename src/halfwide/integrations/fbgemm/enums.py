@@ -1,20 +1,20 @@
-"""FBGEMM's enums. Members that halfwide lacks are here too, so that using one gets a refusal and its reason."""
+"""FBGEMM's enums, with their methods.
+
+Members that halfwide lacks are here too, so that using one gets a refusal and its reason.
+"""
 
 import enum
 import itertools
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 
-from halfwide.integrations.hosts import FBGEMM
-
 Member = TypeVar("Member", bound=enum.Enum)
 StateTypes = Mapping[str, "SparseType"] | None  # by the name of an optimizer's state; FP32 where there is none
 
 
-def _is_twin(kind: type[enum.Enum], value: object) -> bool:
+def is_twin(kind: type[enum.Enum], value: object) -> bool:
     """Whether `value` is a member of FBGEMM's enum of that name, or of ours. Four of them have a member NONE."""
     return isinstance(value, enum.Enum) and type(value).__name__ == kind.__name__
 
@@ -23,13 +23,13 @@ class _Twinned(enum.Enum):
     """Each member equals FBGEMM's of its name. Members of an IntEnum do so anyway, by their numbers."""
 
     def __eq__(self, other: Any) -> bool:
-        return self is other or (_is_twin(type(self), other) and self.name == other.name)
+        return self is other or (is_twin(type(self), other) and self.name == other.name)
 
     __hash__ = enum.Enum.__hash__  # of the name
 
     @classmethod
     def _missing_(cls, value: Any) -> Self | None:
-        return cls.__members__.get(value.name) if _is_twin(cls, value) else None
+        return cls.__members__.get(value.name) if is_twin(cls, value) else None
 
 
 def _from_lower_case(kind: type[Member], key: str) -> Member:
@@ -40,6 +40,8 @@ def _from_lower_case(kind: type[Member], key: str) -> Member:
 
 
 class EmbeddingLocation(enum.IntEnum):
+    """Where a table lies: on the GPU, in pinned host memory with or without a cache, or with the CPU that computes."""
+
     DEVICE = 0
     MANAGED = 1
     MANAGED_CACHING = 2
@@ -69,6 +71,8 @@ class EmbeddingLocation(enum.IntEnum):
 
 
 class ComputeDevice(enum.IntEnum):
+    """What runs the lookups. CUDA stands for any GPU."""
+
     CPU = 0
     CUDA = 1
     MTIA = 2
@@ -81,6 +85,8 @@ class ComputeDevice(enum.IntEnum):
 
 
 class PoolingMode(enum.IntEnum):
+    """How a bag's rows are combined. NONE returns each row."""
+
     SUM = 0
     MEAN = 1
     NONE = 2
@@ -94,6 +100,8 @@ class PoolingMode(enum.IntEnum):
 
 
 class BoundsCheckMode(enum.IntEnum):
+    """What a bad index or offset does. NONE acts as IGNORE, and each V2 mode as the plain one."""
+
     FATAL = 0
     WARNING = 1
     IGNORE = 2
@@ -104,6 +112,8 @@ class BoundsCheckMode(enum.IntEnum):
 
 
 class WeightDecayMode(enum.IntEnum):
+    """The weight decay of rowwise Adagrad. NONE, L2 and DECOUPLE are implemented."""
+
     NONE = 0
     L2 = 1
     DECOUPLE = 2
@@ -113,11 +123,15 @@ class WeightDecayMode(enum.IntEnum):
 
 
 class CacheAlgorithm(_Twinned):
+    """Which rows the cache keeps: the most recently or the most frequently used."""
+
     LRU = 0
     LFU = 1
 
 
 class UVMCacheStatsIndex(enum.IntEnum):
+    """The position of each count in `get_uvm_cache_stats()`."""
+
     num_calls = 0
     num_requested_indices = 1
     num_unique_indices = 2
@@ -141,11 +155,15 @@ def _state_dtype(types: StateTypes, state: str) -> torch.dtype:
 
 
 def _padded(size: int) -> int:
+    """Rounded up to a multiple of 4."""
     return -(-size // 4) * 4
 
 
 class EmbOptimType(_Twinned):
-    """The methods describe FBGEMM's tables on an SSD, which have three of these optimizers. `D` is a table's width."""
+    """The fused optimizers. Those up to NONE are implemented.
+
+    The methods describe FBGEMM's tables on an SSD, which have three of these optimizers. `D` is a table's width.
+    """
 
     EXACT_SGD = "exact_sgd"
     EXACT_ADAGRAD = "exact_adagrad"
@@ -246,6 +264,8 @@ class QuantizationConfig(NamedTuple):
 
 
 class SparseType(_Twinned):
+    """The number format of tables, cache lines or outputs."""
+
     # In the order that `as_int` numbers them.
     FP32 = "fp32"
     FP16 = "fp16"
@@ -307,15 +327,3 @@ FLOAT_DTYPES = {
     SparseType.NFP8: torch.float8_e4m3fnuz if torch.version.hip else torch.float8_e4m3fn,
 }
 _PACKED_DTYPES = {SparseType.INT4: torch.quint4x2, SparseType.INT2: torch.quint2x4}
-
-
-def member_of(kind: type[Member], value: Any, argument: str) -> Member:
-    """Our member for `value`: FBGEMM's own, or for an IntEnum also a Python or NumPy integer."""
-    if _is_twin(kind, value):
-        if value.name not in kind.__members__:
-            raise NotImplementedError(f"{argument}={kind.__name__}.{value.name} is not implemented {FBGEMM.versions()}")
-        return kind[value.name]
-    is_number = isinstance(value, numbers.Integral) and not isinstance(value, bool | enum.Enum)
-    if is_number and issubclass(kind, int) and int(value) in list(kind):
-        return kind(int(value))
-    raise TypeError(f"{argument} must be a member of {kind.__name__}, got {value!r}")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from halfwide.integrations.fbgemm.enums import EmbeddingLocation
 
+# FBGEMM keeps each state in three flat stores, one for each place, and names them by these suffixes.
 SUFFIXES = {
     EmbeddingLocation.DEVICE: "dev",
     EmbeddingLocation.MANAGED: "uvm",
@@ -36,29 +37,30 @@ class Layout(NamedTuple):
 
 
 def starts(sizes: Sequence[int]) -> list[int]:
-    """Where each piece starts when they lie end to end, and then the total."""
+    """Where each part starts when they lie end to end, and then the total."""
     return list(accumulate(sizes, initial=0))
 
 
-def _integers(values: Sequence[int], dtype: torch.dtype = torch.int64) -> Tensor:
+def integers(values: Sequence[int], dtype: torch.dtype = torch.int64) -> Tensor:
     return torch.tensor(values, dtype=dtype, device="cpu")
 
 
 def _shapes(layout: Layout) -> dict[str, Tensor]:
-    first_rows, widths = starts(layout.rows), layout.by_feature(layout.widths)
+    first_rows = starts(layout.rows)
+    widths = layout.by_feature(layout.widths)
     return {
-        "D_offsets": _integers(starts(widths), torch.int32),
-        "feature_dims": _integers(widths),
-        "hash_size_cumsum": _integers([*layout.by_feature(first_rows), first_rows[-1]]),
+        "D_offsets": integers(starts(widths), torch.int32),
+        "feature_dims": integers(widths),
+        "hash_size_cumsum": integers([*layout.by_feature(first_rows), first_rows[-1]]),
     }
 
 
 def dense_shapes(layout: Layout) -> dict[str, Tensor]:
-    return _shapes(layout) | {"weights_offsets": _integers(layout.by_feature(starts(layout.elements)))}
+    return _shapes(layout) | {"weights_offsets": integers(layout.by_feature(starts(layout.elements)))}
 
 
 def split_shapes(layout: Layout) -> dict[str, Tensor]:
-    return _shapes(layout) | {"rows_per_table": _integers(layout.by_feature(layout.rows))}
+    return _shapes(layout) | {"rows_per_table": integers(layout.by_feature(layout.rows))}
 
 
 class Placement(NamedTuple):
@@ -74,7 +76,8 @@ class Placement(NamedTuple):
     @property
     def offsets(self) -> list[int]:
         """The tables of each place lie end to end."""
-        ends, found = dict.fromkeys(PLACES, 0), []
+        ends = dict.fromkeys(PLACES, 0)
+        found = []
         for place, size in zip(self.places, self.sizes, strict=True):
             found.append(ends[place])
             ends[place] += size
@@ -82,10 +85,3 @@ class Placement(NamedTuple):
 
     def size_of(self, place: str) -> int:
         return sum(size for size, own in zip(self.sizes, self.places, strict=True) if own == place)
-
-
-def placement_tensors(layout: Layout, state: str, placement: Placement) -> dict[str, Tensor]:
-    return {
-        f"{state}_offsets": _integers(layout.by_feature(placement.offsets)),
-        f"{state}_placements": _integers(layout.by_feature(placement.locations), torch.int32),
-    }

@@ -15,7 +15,7 @@ from halfwide.integrations.fbgemm.enums import EmbeddingLocation
 from halfwide.integrations.fbgemm.layout import Layout, Placement
 from halfwide.integrations.fbgemm.tables import Contents, TableBatched
 
-Momenta = Mapping[str, bool]  # whether each has one number for a row
+Momenta = Mapping[str, bool]  # by FBGEMM's name, such as "momentum1": whether it is rowwise
 
 _NATIVE_NAMES = {"weights": "weights", "momentum1": "first_moment", "momentum2": "second_moment"}
 
@@ -39,11 +39,9 @@ def bytes_at_home(tables: Sequence[Sequence[Any]], locations: Locations, momenta
     """What the weights and momenta take of the compute device's own memory."""
     if not all(isinstance(size, numbers.Integral) for table in tables for size in table):
         return 0  # the module itself says what is wrong with them
-    shapes = Layout(tuple(int(rows) for rows, _ in tables), tuple(int(width) for _, width in tables), ())
-    sizes = {
-        state: placement.size_of(layout.SUFFIXES[locations.home])
-        for state, placement in _placements(shapes, locations, momenta).items()
-    }
+    shapes = Layout(tuple(int(rows) for rows, _ in tables), tuple(int(width) for _, width in tables), features=())
+    home = layout.SUFFIXES[locations.home]
+    sizes = {state: placement.size_of(home) for state, placement in _placements(shapes, locations, momenta).items()}
     return sizes.pop("weights") * dtype.itemsize + sum(sizes.values()) * torch.float32.itemsize
 
 
@@ -78,10 +76,12 @@ class PlacedTables(TableBatched):
         return {name: store for name in names if (store := getattr(self, name, None)) is not None}
 
     def _descriptions(self) -> dict[str, Tensor]:
-        described: dict[str, Tensor] = {}
+        described = {}
+        by_feature = self._described.by_feature
         stores = self._stores()
         for state, placement in self._placements.items():
-            described |= layout.placement_tensors(self._described, state, placement)
+            described[f"{state}_offsets"] = layout.integers(by_feature(placement.offsets))
+            described[f"{state}_placements"] = layout.integers(by_feature(placement.locations), torch.int32)
             unused = [f"{state}_{place}" for place in layout.PLACES if f"{state}_{place}" not in stores]
             described |= {name: stores[f"{state}_{self._home}"].detach().new_empty(0) for name in unused}
         return described
@@ -94,7 +94,9 @@ class PlacedTables(TableBatched):
             if (source := checkpoint.find(saved, state, placement, self._described)) is not None
         }
         lines = checkpoint.find_lines(saved, self._described) if "weights" in found else None
-        tensors, remaining, stores = {}, {}, self._stores()
+        stores = self._stores()
+        tensors = {}
+        remaining = {}  # the states to copy in table by table, after torch's load
         for state, source in found.items():
             # An empty store counts too: beside host tables, it is what tells the device of the module that was saved.
             device = saved.get(f"{state}_{self._home}", source.tables[0]).device
@@ -102,8 +104,11 @@ class PlacedTables(TableBatched):
                 if (own := stores.get(f"{state}_{place}")) is None:
                     continue
                 store = source.store_for(place, self._placements[state])
-                if store is None or (state == "weights" and lines is not None) or not (assign or _alike(store, own)):
-                    store = source.tables[0].new_empty(own.shape, device=_staged(place, device)) if assign else own
+                has_newer_rows = state == "weights" and lines is not None
+                if store is None or has_newer_rows or not (assign or own.is_meta or store.dtype == own.dtype):
+                    # Host tables never pass through a GPU. Pages that are not written cost the host nothing.
+                    staging = "cpu" if place == "uvm" and device.type != "meta" else device
+                    store = source.tables[0].new_empty(own.shape, device=staging) if assign else own
                     if own.numel():
                         remaining[state] = source
                 elif assign and place != "uvm":
@@ -119,12 +124,3 @@ class PlacedTables(TableBatched):
                 checkpoint.copy_tables(by_state[state], source)
             if lines is not None:
                 checkpoint.copy_lines(by_state["weights"], lines)
-
-
-def _alike(store: Tensor, own: Tensor) -> bool:
-    return store.dtype == own.dtype or own.is_meta
-
-
-def _staged(place: str, device: torch.device) -> torch.device:
-    """Host tables never pass through a GPU. Pages that are not written cost the host nothing."""
-    return torch.device("cpu") if place == "uvm" and device.type != "meta" else device

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import halfwide as hw
-from halfwide.integrations.fbgemm import arguments, batches, checkpoint, layout, placed, pruning
+from halfwide.integrations.fbgemm import arguments, batches, checkpoint, layout, placed
 from halfwide.integrations.fbgemm.cached import CachedTables
 from halfwide.integrations.fbgemm.enums import (
     BoundsCheckMode,
@@ -19,7 +19,6 @@ from halfwide.integrations.fbgemm.enums import (
     PoolingMode,
     SparseType,
     WeightDecayMode,
-    member_of,
 )
 from halfwide.integrations.fbgemm.tables import Contents
 
@@ -29,9 +28,22 @@ _CHANGEABLE = ("lr", "eps", "beta1", "beta2", "weight_decay", "lower_bound")
 class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
     """Tables that an optimizer updates inside the backward pass.
 
-    Arguments that only pick one of FBGEMM's kernels, allocators or reporters are accepted and have no effect.
+    The arguments are FBGEMM's, in its order and with its defaults; docs/fbgemm.md goes through them. Those that only
+    pick one of FBGEMM's kernels, allocators or reporters are accepted and have no effect.
+
+    Args:
+        embedding_specs: (rows, width, EmbeddingLocation, ComputeDevice) of each table.
+        feature_table_map: The table of each feature, where some share one.
+        weights_precision: The tables' type: FP32, FP16, BF16 or NFP8.
+        optimizer: The fused optimizer. With NONE, the tables are a parameter that gets a sparse gradient.
+
+    Raises:
+        NotImplementedError: An argument asks for something of FBGEMM's that halfwide lacks.
+        TypeError: An enum or a record is of another kind.
+        ValueError: A size or a location is invalid, or the GPU is missing or has no room for the cache.
     """
 
+    zeroed_buffers = ("_faults_before_call",)
     _faults_before_call: Tensor
 
     @torch.inference_mode(False)
@@ -106,13 +118,12 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
             preallocated_host_buffers=preallocated_host_buffers,
         )
         arguments.check_optimizer_extras(extra_optimizer_config, optimizer_state_dtypes)
-        arguments.check_index_types(
-            embedding_table_index_type=embedding_table_index_type,
-            embedding_table_offset_type=embedding_table_offset_type,
-        )
-        member_of(CacheAlgorithm, cache_algorithm, "cache_algorithm")
-        locations, metrics = arguments.locations_of(embedding_specs), arguments.cache_metrics(record_cache_metrics)
-        bounds, output = arguments.bounds_mode(bounds_check_mode), arguments.output_type(output_dtype)
+        arguments.check_index_type("embedding_table_index_type", embedding_table_index_type)
+        arguments.check_index_type("embedding_table_offset_type", embedding_table_offset_type)
+        algorithm = arguments.member_of(CacheAlgorithm, cache_algorithm, "cache_algorithm").name.lower()
+        locations = arguments.locations_of(embedding_specs)
+        metrics = arguments.cache_metrics(record_cache_metrics)
+        bounds = arguments.bounds_mode(bounds_check_mode)
         settings = arguments.OptimizerArgs(
             stochastic_rounding=stochastic_rounding,
             gradient_clipping=gradient_clipping,
@@ -127,8 +138,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
             momentum=momentum,
         )
         fused = arguments.fused_optimizer(optimizer, learning_rate, settings)
-        tables, dtype = [spec[:2] for spec in embedding_specs], arguments.table_dtype(weights_precision)
-        use_cpu, momenta = locations.home is EmbeddingLocation.HOST, placed.momenta_of(fused)
+        tables = [(rows, width) for rows, width, _, _ in embedding_specs]
+        dtype = arguments.table_dtype(weights_precision)
+        use_cpu = locations.home is EmbeddingLocation.HOST
+        momenta = placed.momenta_of(fused)
         device = arguments.device_for(use_cpu, device)
         placed.check(locations, momenta, fused is not None, uvm_non_rowwise_momentum)
         cache = None
@@ -136,16 +149,16 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
             taken = placed.bytes_at_home(tables, locations, momenta, dtype)
             room = None if cache_sets > 0 else arguments.room_for_cache(device, cache_reserved_memory, taken)
             line_type = arguments.cache_type(cache_precision, dtype)
-            cache = arguments.cache_of(cache_algorithm, cache_load_factor, cache_sets, line_type, room)
+            cache = arguments.cache_of(algorithm, cache_load_factor, cache_sets, line_type, room)
         self.storage_names = self.storage_names._replace(**placed.storage_names(locations, momenta))
         super().__init__(
             tables,
             fused,
-            features=feature_table_map,
-            pooling=arguments.pooling_name(pooling_mode),
-            dtype=dtype,
-            out_dtype=output.as_dtype(),
-            bounds=arguments.bounds_name(bounds),
+            feature_table_map,
+            weights_precision,
+            pooling_mode,
+            output_dtype,
+            bounds=arguments.BOUNDS_NAMES[bounds.name],
             stochastic_rounding=stochastic_rounding,
             max_gradient=max_gradient if gradient_clipping else None,
             sparse=fused is None,
@@ -153,22 +166,27 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
             locations=locations.names,
             cache=cache,
         )
-        self._adopt(feature_table_map, unsaved=("seed",) if fused is None else ())
         self._adopt_placements(locations, momenta)
         self._adopt_cache(cache, gather_uvm_cache_stats, metrics)
         if fused is None:
             self.register_parameter(checkpoint.ANCHOR, nn.Parameter(self.learning_rate.new_zeros(0)))
         self.register_buffer("_faults_before_call", torch.zeros_like(self.faults), persistent=False)
-        self._fused, self._counts_faults = fused, bounds is BoundsCheckMode.WARNING
-        self._optimizer_type, self._optimizer_args = optimizer, settings
+        self._counts_faults = bounds is BoundsCheckMode.WARNING
+        self._fused = fused
+        self._optimizer_type = optimizer
+        self._optimizer_args = settings
 
-        # Enums stay as they were given, so that they compare equal to the caller's own.
-        self.embedding_specs, self.pooling_mode, self.table_names = embedding_specs, pooling_mode, table_names
-        self.weights_precision, self.output_dtype = weights_precision, output.as_int()
-        self.weight_decay_mode, self.stochastic_rounding = weight_decay_mode, stochastic_rounding
-        self.cache_algorithm, self.prefetch_pipeline = cache_algorithm, prefetch_pipeline
-        self.multipass_prefetch_config, self.uvm_host_mapped = multipass_prefetch_config, uvm_host_mapped
-        self.bounds_check_mode_int, self.use_cpu = bounds.value, use_cpu
+        # FBGEMM's attributes, for callers to read.
+        self.embedding_specs = embedding_specs
+        self.table_names = table_names
+        self.weight_decay_mode = weight_decay_mode
+        self.stochastic_rounding = stochastic_rounding
+        self.cache_algorithm = cache_algorithm
+        self.prefetch_pipeline = prefetch_pipeline
+        self.multipass_prefetch_config = multipass_prefetch_config
+        self.uvm_host_mapped = uvm_host_mapped
+        self.bounds_check_mode_int = bounds.value
+        self.use_cpu = use_cpu
         self._describe()
 
     def forward(  # type: ignore[override]
@@ -184,9 +202,25 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
         vbe_output: Tensor | None = None,
         vbe_output_offsets: Tensor | None = None,
     ) -> Tensor:
-        """The two `hash_zch` arguments only feed raw embedding streaming, which is off."""
-        batch_sizes = batch_size_per_feature_per_rank
-        if batch_sizes is not None:
+        """Look up and pool a batch of bags. The backward pass updates the rows.
+
+        Args:
+            indices: [lookups], int32 or int64: the rows of all bags, feature by feature.
+            offsets: [bags + 1]: where each bag starts in `indices`, and then the end.
+            per_sample_weights: [lookups]: a factor for each row.
+            feature_requires_grad: [features]: zero for a feature whose `per_sample_weights` need no gradient.
+            batch_size_per_feature_per_rank: [features][ranks], for a batch whose size varies.
+            total_unique_indices: At least the number of distinct rows. It shortens a sparse gradient.
+            hash_zch_identities: Unused: it only feeds raw embedding streaming, which is off.
+            hash_zch_runtime_meta: Unused, likewise.
+            vbe_output: A flat buffer for the result, with varying batch sizes.
+            vbe_output_offsets: [ranks, features]: where each block starts in `vbe_output`.
+
+        Returns:
+            [batch, total_D], or [lookups, width] without pooling. With varying batch sizes it is flat: by rank,
+            feature and sample. With `vbe_output`, it is that buffer.
+        """
+        if (batch_sizes := batch_size_per_feature_per_rank) is not None:
             batch_sizes = batches.as_lists(batch_sizes)
         if feature_requires_grad is not None and per_sample_weights is not None:
             per_sample_weights = batches.with_gradient_only_for(
@@ -218,6 +252,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
 
     @property  # type: ignore[misc]
     def optimizer(self) -> EmbOptimType:  # type: ignore[override]
+        """The enum that was given, as in FBGEMM, and not the record that `hw.nn.EmbeddingBags` shows."""
         return self._optimizer_type
 
     @property
@@ -248,14 +283,23 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
         return [dict(zip(names, states, strict=True)) for states in self.split_optimizer_states()]
 
     def set_learning_rate(self, lr: float | Tensor) -> None:
+        """Set the rate from a number or a tensor of one element. It holds from the next forward pass."""
         self._need_optimizer("set_learning_rate")
         super().set_learning_rate(lr)
 
     def get_learning_rate(self) -> float:
         """The FP32 value that updates use. This waits for a GPU only if the rate was set from a tensor there."""
-        return float(struct.unpack("f", struct.pack("f", self._current_rate()))[0])
+        return float(struct.unpack("f", struct.pack("f", self.current_learning_rate()))[0])
 
     def update_hyper_parameters(self, params_dict: dict[str, float]) -> None:
+        """Change some of the optimizer's settings.
+
+        Args:
+            params_dict: New values for any of "lr", "eps", "beta1", "beta2", "weight_decay" and "lower_bound".
+
+        Raises:
+            NotImplementedError: There is another key, or no fused optimizer.
+        """
         self._need_optimizer("update_hyper_parameters")
         if unknown := [name for name in params_dict if name not in _CHANGEABLE]:
             raise NotImplementedError(f"changing {unknown[0]!r} is not implemented; the keys are {_CHANGEABLE}")
@@ -265,10 +309,12 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
         fused = arguments.fused_optimizer(self._optimizer_type, self.get_learning_rate(), settings)
         if "lr" in params_dict:
             self.set_learning_rate(params_dict["lr"])
-        self._change_settings(fused)
-        self._fused, self._optimizer_args = fused, settings
+        self.change_settings(fused)
+        self._fused = fused
+        self._optimizer_args = settings
 
     def set_optimizer_step(self, step: int) -> None:
+        """Set the count of updates so far, on which the bias correction of Adam and LAMB depends."""
         self._need_optimizer("set_optimizer_step")
         if step < 0:
             raise ValueError(f"step can't be negative, got {step}")
@@ -277,14 +323,31 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
     def reset_embedding_weight_momentum(
         self, pruned_indices: Tensor, pruned_indices_offsets: Tensor, logical_table_ids: Tensor, buffer_ids: Tensor
     ) -> None:
-        """Zero some rows and their momentum. As in FBGEMM, only under rowwise Adagrad. This waits for the device."""
+        """Zero some rows and their momentum. As in FBGEMM, only under rowwise Adagrad. This waits for the device.
+
+        TorchRec calls it to give rows to new ids. All four tensors are flat, and int32 or int64.
+
+        Args:
+            pruned_indices: The rows, span after span.
+            pruned_indices_offsets: [spans + 1]: where each span starts, and then the end.
+            logical_table_ids: [resets]: the feature in whose table each reset's rows lie.
+            buffer_ids: [resets]: the span that holds each reset's rows.
+
+        Raises:
+            IndexError: A feature, a span or a row does not exist. Nothing is changed then.
+            NotImplementedError: There is no fused optimizer.
+        """
         self._need_optimizer("reset_embedding_weight_momentum")
-        pruned = pruning.rows_of(self._described, pruned_indices, pruned_indices_offsets, logical_table_ids, buffer_ids)
+        given = pruned_indices, pruned_indices_offsets, logical_table_ids, buffer_ids
+        pruned = arguments.pruned_rows(self._described, *given)
         # Under every optimizer, TorchRec goes on to write these rows through views of its own. Taking views here makes
         # the next call see that.
         tables = self.table_weights()
         if isinstance(self._fused, hw.optim.RowwiseAdagrad):
-            pruning.zero_rows(tables, self.table_states(), pruned)
+            states = self.table_states()
+            for table, rows in pruned:
+                for values in (tables[table], *states[table]):
+                    values[rows.to(values.device)] = values.new_zeros(())
 
     # Checkpoints
 
@@ -302,19 +365,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
             tensors["seed"] = self.seed
         return storage._replace(tensors=tensors)
 
-    def _loaded(self, tensors: Mapping[str, Tensor]) -> None:
-        if self._fused is not None and not tensors["iter"].is_meta:
-            self.steps.copy_(tensors["iter"].reshape(()))
-        self._describe()
-
-    def _first_values(self) -> dict[str, float]:
-        """`assign=True` takes the tables where the checkpoint has them, and leaves behind what it does not hold."""
-        return super()._first_values() | {name: 0 for name in ("_faults_before_call",) if name in self._buffers}
-
-    def _adopt_loaded_tensors(self) -> None:
-        count = self._buffers.get("iter") if self._directory.is_meta else None
-        super()._adopt_loaded_tensors()
-        if count is not None and not count.is_meta:
+    def on_loaded(self, buffers: Mapping[str, Any]) -> None:
+        """Take the count of steps from FBGEMM's `iter`."""
+        if self._fused is not None and (count := buffers.get("iter")) is not None and not count.is_meta:
             self.steps.copy_(count.reshape(()))
         self._describe()
 
