@@ -65,7 +65,8 @@ class Head(nn.Module):
 class Model(nn.Module):
     def __init__(self, sparse, device="cpu"):
         super().__init__()
-        self.sparse, self.head = sparse, Head(device)
+        self.sparse = sparse
+        self.head = Head(device)
 
     def forward(self, features):
         return self.head(self.sparse(features))
@@ -112,13 +113,15 @@ def table_plan(setup):
             return plans.column_wise(list(table.place), compute_kernel=table.kernel)
         return plans.table_wise(table.place, compute_kernel=table.kernel)
 
-    places, ranks = {table.name: placed(table) for table in setup.tables}, dist.get_world_size()
+    places = {table.name: placed(table) for table in setup.tables}
+    ranks = dist.get_world_size()
     device = torch.device(setup.device).type
     return plans.construct_module_sharding_plan(collection(setup), places, sharder(setup, False), ranks, ranks, device)
 
 
 def first_weights(setup, seed=0):
-    generator, kind = torch.Generator().manual_seed(seed), "embedding_bags" if setup.pooled else "embeddings"
+    generator = torch.Generator().manual_seed(seed)
+    kind = "embedding_bags" if setup.pooled else "embeddings"
     drawn = {table.name: torch.randn(table.rows, table.width, generator=generator) for table in setup.tables}
     tables = {f"sparse.{kind}.{name}.weight": table / 4 for name, table in drawn.items()}
     return tables | {"head.scale": torch.ones(())}

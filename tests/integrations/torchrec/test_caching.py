@@ -55,7 +55,8 @@ def results(model, setup, steps, run=train):
 
 
 def equals_uncached(setup, folder, run=train, stock_runs_it=True):
-    steps, plain = range(7), setup.each(kernel="fused")
+    steps = range(7)
+    plain = setup.each(kernel="fused")
     model = build(setup)
     with only_halfwide(*CACHE_OPS, "embedding_flush"):
         cached = results(model, setup, steps, run)

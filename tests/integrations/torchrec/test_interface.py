@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.integrations.hosts import FBGEMM, TORCHREC
+from halfwide.integrations.dependencies import FBGEMM, TORCHREC
 from tests.integrations.torchrec import models
 from tests.integrations.torchrec.models import CACHED, Setup, Table, batch, build, tables_of, train
-from tests.support.hosts import raises_changed
+from tests.support.dependencies import raises_changed
 from tests.support.manual import run_examples
 from tests.support.ranks import joined
 
@@ -192,7 +192,7 @@ def test_a_collection_that_reshards_under_another_name_is_an_error(monkeypatch):
 
     monkeypatch.delattr(sharded._Bags, "update_shards")
     with raises_changed(TORCHREC, "has no update_shards"):
-        sharded._minding_caches(sharded._Bags)
+        sharded._cache_aware(sharded._Bags)
 
 
 def test_a_copy_trains_apart_from_its_original():

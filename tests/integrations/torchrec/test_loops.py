@@ -122,7 +122,8 @@ def still_misses_a_moment(folder):
 def an_optimizer_without_counts_loads_ours(folder):
     from torchrec.optim import KeyedOptimizer
 
-    model, other = build(ADAM), build(ADAM).fused_optimizer
+    model = build(ADAM)
+    other = build(ADAM).fused_optimizer
     train(model, ADAM, [0])
     stock = KeyedOptimizer(other.params, {key: only_the_moments(state) for key, state in other.state.items()}, [])
     stock.load_state_dict(model.fused_optimizer.state_dict())

@@ -108,7 +108,8 @@ def takes_the_optimizer_applied_in_backward(folder):
     def run(ours):
         model = models.Model(models.collection(BY_ROW))
         _apply_optimizer_in_backward(torch.optim.Adagrad, model.sparse.parameters(), {"lr": 0.3, "eps": 0.1})
-        plan, sharder = ShardingPlan({"sparse": models.table_plan(BY_ROW)}), type(models.sharder(BY_ROW, ours))()
+        plan = ShardingPlan({"sparse": models.table_plan(BY_ROW)})
+        sharder = type(models.sharder(BY_ROW, ours))()
         model = DistributedModelParallel(model, plan=plan, sharders=[sharder])
         model.load_state_dict(models.first_weights(BY_ROW))
         return train(model, BY_ROW, STEPS), weights(model), moments(model)
@@ -192,7 +193,8 @@ def refuses_on_every_rank(folder):
 
 
 def evaluates(setup, folder):
-    ours, stock = build(setup).eval(), build(setup, False).eval()
+    ours = build(setup).eval()
+    stock = build(setup, False).eval()
     with torch.no_grad(), only_halfwide("embedding_forward"):
         output = ours(batch(setup, 0))
     assert_close(output, stock(batch(setup, 0)))

@@ -1,15 +1,30 @@
-"""TorchRec's fused optimizers, kept in step with the tables: their learning rate, and their count of steps."""
+"""TorchRec's fused optimizers, kept in step with the tables: their learning rate, and their count of steps.
+
+The bias correction of Adam and LAMB depends on that count, and TorchRec's optimizer state has no entry for it, so one
+is added. TorchRec's loader and torch's distributed one both refuse a checkpoint that lacks an entry, and neither has a
+hook. So both are wrapped, once there is such an entry, to let this one alone be absent.
+"""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.distributed._shard.metadata import ShardMetadata
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
+from torch.distributed._shard.sharded_tensor.metadata import ShardedTensorMetadata, TensorProperties
+from torch.distributed._shard.sharded_tensor.shard import Shard
 
-from halfwide.integrations.hosts import TORCHREC
-from halfwide.integrations.torchrec import step_counts
+from halfwide.integrations.dependencies import TORCH, TORCHREC
 from halfwide.integrations.torchrec.tables import SplitTables
+
+# The ends of keys in an optimizer's state.
+_STEP_COUNT = ".halfwide_steps"
+_SECOND_MOMENT = ".exp_avg_sq"
 
 
 class _Group(dict[str, Any]):
@@ -35,31 +50,29 @@ def _of_modules(sharded: Any) -> list[Any]:
     return [optimizer for _, optimizer in TORCHREC.read(sharded.fused_optimizer, "optimizers")]
 
 
-def _of_tables(sharded: Any) -> list[Any]:
-    """TorchRec also hangs an optimizer on each table's parameter."""
-    found = [each for parameter in sharded.parameters() for each in getattr(parameter, "_in_backward_optimizers", ())]
-    return [optimizer for optimizer in found if isinstance(getattr(optimizer, "_emb_module", None), SplitTables)]
-
-
-def _tables_of(optimizer: Any) -> Any:
-    return TORCHREC.read(optimizer, "_emb_module")
-
-
 def connect(sharded: Any) -> None:
-    for optimizer in _of_modules(sharded) + _of_tables(sharded):
+    """Have each optimizer hand on its learning rate, and give each table with a second moment a view of the count."""
+    # TorchRec also hangs an optimizer on each table's parameter.
+    hung = [each for parameter in sharded.parameters() for each in getattr(parameter, "_in_backward_optimizers", ())]
+    of_tables = [optimizer for optimizer in hung if isinstance(getattr(optimizer, "_emb_module", None), SplitTables)]
+    for optimizer in _of_modules(sharded) + of_tables:
         (stock_group,) = optimizer.param_groups
-        group = _Group(stock_group)
-        group.tables = _tables_of(optimizer)
-        optimizer.param_groups[0] = group
-        step_counts.add(optimizer, _tables_of(optimizer).iter)
+        group = optimizer.param_groups[0] = _Group(stock_group)
+        tables = group.tables = TORCHREC.read(optimizer, "_emb_module")
+        for state in optimizer.state.values():
+            for key in [key for key in state if key.endswith(_SECOND_MOMENT)]:
+                _wrap_loaders()
+                count = _like(state[key], tables.iter, TORCHREC.read(optimizer, "_pg"))
+                state[key.removesuffix(_SECOND_MOMENT) + _STEP_COUNT] = count
 
 
 @contextlib.contextmanager
 def resharding(sharded: Any, names: Sequence[str], env: Any) -> Iterator[None]:
     """The block builds the tables anew, and on other ranks. Each keeps its count of steps and its learning rate."""
+    # For each table: its steps, its learning rate and its number of moments. The ranks that hold it tell the others.
     facts = torch.zeros(len(names), 3, dtype=torch.float64, device=TORCHREC.read(sharded, "_device"))
     for optimizer in _of_modules(sharded):
-        tables = _tables_of(optimizer)
+        tables = TORCHREC.read(optimizer, "_emb_module")
         moments = len(tables.table_states()[0])
         own = [int(tables.iter), float(optimizer.param_groups[0]["lr"]), moments]
         facts[[names.index(name) for name in tables.table_names]] = facts.new_tensor(own)
@@ -73,6 +86,68 @@ def resharding(sharded: Any, names: Sequence[str], env: Any) -> Iterator[None]:
     yield
     connect(sharded)
     for optimizer in _of_modules(sharded):
-        tables = _tables_of(optimizer)
+        tables = TORCHREC.read(optimizer, "_emb_module")
         tables.set_optimizer_step(int(max(steps[name] for name in tables.table_names)))
         optimizer.param_groups[0]["lr"] = max(learning_rates[name] for name in tables.table_names)
+
+
+# The count of steps in checkpoints
+
+
+def _is_count(key: object) -> bool:
+    return isinstance(key, str) and key.endswith(_STEP_COUNT)
+
+
+def _like(moment: Any, count: Tensor, group: Any) -> Any:
+    """`count` as a ShardedTensor, if `moment` is one. Each rank has the whole of it, so that it fits any other plan."""
+    if not isinstance(moment, ShardedTensor):
+        return count
+    placement: Any = moment.local_shards()[0].metadata.placement
+    whole = ShardMetadata(shard_offsets=[0], shard_sizes=[1], placement=f"rank:{placement.rank()}/{count.device}")
+    metadata = ShardedTensorMetadata([whole], count.shape, TensorProperties(count.dtype))
+    return ShardedTensor._init_from_local_shards_and_global_metadata([Shard(count, whole)], metadata, group)
+
+
+def _warn_of_absence() -> None:
+    warnings.warn(
+        "the checkpoint has no count of steps, which Adam's and LAMB's bias correction needs: TorchRec's own sharders "
+        "don't save it. Call model.fused_optimizer.set_optimizer_step(steps) after loading.",
+        stacklevel=3,
+    )
+
+
+def _with_own_counts(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, Any]:
+    """One table's saved state, with a count only if the loading optimizer has one. An absent one keeps its value."""
+    counts = {key: value for key, value in own.items() if _is_count(key)}
+    if counts.keys() == set(filter(_is_count, saved)):
+        return saved
+    if counts:
+        _warn_of_absence()
+    return {key: value for key, value in saved.items() if not _is_count(key)} | counts
+
+
+@functools.cache
+def _wrap_loaders() -> None:
+    keyed = TORCHREC.find("optim.keyed", "KeyedOptimizer")
+    stock_load = keyed.load_state_dict
+    planner = "distributed.checkpoint.default_planner"
+    stock_plan = TORCH.find(planner, "create_default_local_load_plan")
+
+    @functools.wraps(stock_load)
+    def load_state_dict(self: Any, state_dict: Mapping[str, Any]) -> None:
+        saved = dict(state_dict["state"])
+        own = self.state
+        for name, parameter in self.params.items():
+            if name in saved and parameter in own:
+                saved[name] = _with_own_counts(saved[name], own[parameter])
+        stock_load(self, {**state_dict, "state": saved})
+
+    @functools.wraps(stock_plan)
+    def create_plan(state_dict: dict[str, Any], metadata: Any, *args: Any, **kwargs: Any) -> Any:
+        if absent := set(filter(_is_count, state_dict)) - metadata.state_dict_metadata.keys():
+            _warn_of_absence()
+            state_dict = {key: value for key, value in state_dict.items() if key not in absent}
+        return stock_plan(state_dict, metadata, *args, **kwargs)
+
+    keyed.load_state_dict = load_state_dict
+    TORCH.module(planner).create_default_local_load_plan = create_plan

@@ -2,13 +2,14 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import halfwide as hw
-from halfwide.integrations.hosts import TORCHREC
-from halfwide.integrations.torchrec import building, means, optimizers, plans, quantizing
-from halfwide.integrations.torchrec.tables import DenseTables, SplitTables
+from halfwide.integrations.dependencies import TORCHREC
+from halfwide.integrations.torchrec import building, optimizers
+from halfwide.integrations.torchrec.tables import DenseTables, SplitTables, guard_quantization
 
 _Bags = TORCHREC.find("distributed.embeddingbag", "ShardedEmbeddingBagCollection")
 _Sequences = TORCHREC.find("distributed.embedding", "ShardedEmbeddingCollection")
@@ -35,18 +36,21 @@ def _cached(sharded: Any) -> list[SplitTables]:
     return [tables for tables in tables_in(sharded) if isinstance(tables, SplitTables) and tables.cache_shape]
 
 
-def _minding_caches(stock: Any) -> Any:
-    """Not a mixin: Python lets an object take only a class whose first base has the layout of its own."""
+def _cache_aware(stock: Any) -> Any:
+    """A subclass of a sharded collection that keeps the tables' caches right through resets, saves and loads.
+
+    It is no mixin, because Python lets an object take only a class whose first base has the layout of its own.
+    """
     TORCHREC.read(stock, "reset_parameters")
 
-    class MindingCaches(stock):  # type: ignore[misc]
+    class CacheAware(stock):  # type: ignore[misc]
         def reset_parameters(self) -> None:
             super().reset_parameters()
             for tables in _cached(self):
                 tables.reset_cache_states()
 
         def _save_to_state_dict(self, *args: Any) -> None:
-            # A checkpoint may be read straight into the result. Asking for views has the clean lines reread.
+            # A checkpoint may be read straight into the result. Taking views makes the cache reread its clean lines.
             for tables in _cached(self):
                 tables.split_embedding_weights()
             super()._save_to_state_dict(*args)
@@ -60,7 +64,7 @@ def _minding_caches(stock: Any) -> Any:
         def update_shards(self, changed_sharding_params: building.Plan, env: Any, *args: Any, **kwargs: Any) -> None:
             """Resharding builds all the tables anew."""
             plan = {**TORCHREC.read(self, "module_sharding_plan"), **changed_sharding_params}
-            plans.check(plan, env)
+            building.check_plan(plan, env)
             with optimizers.resharding(self, sorted(plan), env), building.ours(plan):
                 super().update_shards(changed_sharding_params, env, *args, **kwargs)
                 tables_in(self)
@@ -70,40 +74,72 @@ def _minding_caches(stock: Any) -> Any:
     if stock is _Bags or hasattr(stock, "update_shards"):
         TORCHREC.check_takes(TORCHREC.read(stock, "update_shards"), "changed_sharding_params", "env")
     else:
-        del MindingCaches.update_shards
-    return MindingCaches
+        del CacheAware.update_shards
+    return CacheAware
 
 
-class ShardedEmbeddingBagCollection(_minding_caches(_Bags)):  # type: ignore[misc]
+def _columns_to_divide(sharded: Any, device: torch.device) -> Tensor:
+    """A mask of the output's columns that TorchRec may divide by their bags' lengths.
+
+    A table that is sharded by rows gives sums, so TorchRec takes its means afterwards, from the whole output. Left to
+    itself it would also divide the tables that are sharded in any other way, whatever their pooling.
+    """
+    configs = TORCHREC.read(sharded, "_embedding_bag_configs")
+    plan = sharded.module_sharding_plan
+    names_by_table = TORCHREC.find("modules.embedding_modules", "get_embedding_names_by_table")(configs)
+    summed = {
+        name
+        for config, names in zip(configs, names_by_table, strict=True)
+        if config.pooling.name == "MEAN" and plan[config.name].sharding_type in ("row_wise", "table_row_wise")
+        for name in names
+    }
+    outputs = zip(TORCHREC.read(sharded, "_embedding_names"), TORCHREC.read(sharded, "_embedding_dims"), strict=True)
+    return torch.tensor([name in summed for name, width in outputs for _ in range(width)], device=device)
+
+
+class ShardedEmbeddingBagCollection(_cache_aware(_Bags)):  # type: ignore[misc]
+    """What `EmbeddingBagCollectionSharder.shard` returns."""
+
     _columns_to_divide: Tensor | None = None
 
     def input_dist(self, ctx: Any, *args: Any, **kwargs: Any) -> Any:
         distributed = super().input_dist(ctx, *args, **kwargs)
         if (divisor := TORCHREC.read(ctx, "divisor")) is not None:
             if self._columns_to_divide is None:
-                self._columns_to_divide = means.columns_to_divide(self, divisor.device)
+                self._columns_to_divide = _columns_to_divide(self, divisor.device)
             ctx.divisor = divisor.where(self._columns_to_divide, 1)
         return distributed
 
 
-class ShardedEmbeddingCollection(_minding_caches(_Sequences)):  # type: ignore[misc]
-    pass
+class ShardedEmbeddingCollection(_cache_aware(_Sequences)):  # type: ignore[misc]
+    """What `EmbeddingCollectionSharder.shard` returns."""
 
 
-def adopt(sharded: Any, kind: type) -> Any:
+def adopt(sharded: nn.Module, kind: type[nn.Module]) -> nn.Module:
     """Give what TorchRec's sharder built our subclass, `kind`. Its constructor's arguments stay TorchRec's business."""
     if type(sharded) not in (_Bags, _Sequences):
         raise TORCHREC.changed(f"the sharder returns a {type(sharded).__name__}")
     if any(set(tables.locations) != {"device"} for tables in tables_in(sharded)):
-        quantizing.guard()
+        guard_quantization()
     if type(sharded) is _Bags:
-        means.measure_every_bag(sharded)
+        # TorchRec's divisor leaves out a feature that a table of sums shares. Have it hold the lengths of all features.
+        TORCHREC.read(sharded, "_pooling_type_to_rs_features").pop("SUM", None)
     optimizers.connect(sharded)
     sharded.__class__ = kind
     return sharded
 
 
 def embedding_modules(model: nn.Module) -> list[hw.nn.EmbeddingBags]:
-    """The modules that hold this rank's tables. `model.modules()` doesn't reach them."""
+    """Find the modules that hold this rank's tables, which `model.modules()` doesn't reach.
+
+    Args:
+        model: A `DistributedModelParallel`, or any module with sharded collections in it.
+
+    Returns:
+        The table-batched modules of each collection that one of halfwide's sharders built.
+
+    Raises:
+        HostChangedError: TorchRec no longer keeps them where it did.
+    """
     ours = ShardedEmbeddingBagCollection, ShardedEmbeddingCollection
     return [tables for module in model.modules() if isinstance(module, ours) for tables in tables_in(module)]
