@@ -228,7 +228,8 @@ def test_smollm2_generates():
     assert "Paris" in tokenizer.decode(result.sequences[0])
     assert len(calls) == len(result.logits)
 
-    states, weight = torch.cat(hidden), model.lm_head.weight.detach()
+    states = torch.cat(hidden)
+    weight = model.lm_head.weight.detach()
     exact = (states.double() @ weight.double().T).log_softmax(1)
     ours, narrow = (
         (logits.double().log_softmax(1) - exact).abs().max() for logits in (torch.cat(result.logits), states @ weight.T)

@@ -113,9 +113,24 @@ def test_a_head_inside_another_module():
 
 def test_a_model_that_was_pickled_with_the_wrapper_as_its_forward():
     model = small_model()
-    settings = fused_loss._Settings("lm_head", 5, False, True, True)
+    settings = fused_loss._Settings("lm_head", 5, False, True, True)  # by position, as a pickle holds them
     model.forward = functools.partial(fused_loss._fused_forward, model.forward, model, model, settings)
     assert_matches(pickle.loads(pickle.dumps(model)), widen_head(small_model()))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "transformers.head._wide_forward",
+        "transformers.loss._fused_forward",
+        "transformers.loss._Settings",
+        "trl._forward",
+        "trl._Settings",
+    ],
+)
+def test_the_names_in_stored_pickles_are_found(name):
+    module, _, member = name.rpartition(".")
+    assert callable(pickle.loads(f"chalfwide.integrations.{module}\n{member}\n.".encode()))
 
 
 def test_compiled_after_prepare():
@@ -241,7 +256,8 @@ def test_predictions_and_metrics_are_stock(kind, settings, tmp_path):
         logits = found.predictions[0] if isinstance(found.predictions, tuple) else found.predictions
         return {"mean": float(logits.mean())}
 
-    fused, stock = use_fused_loss(small_model(kind, **settings)), small_model(kind, **settings)
+    fused = use_fused_loss(small_model(kind, **settings))
+    stock = small_model(kind, **settings)
     ours, theirs = (trainer(model, tmp_path) for model in (fused, stock))
     torch.testing.assert_close(ours.predict(ROWS).predictions, theirs.predict(ROWS).predictions, rtol=0, atol=0)
     with hw.trace() as calls:

@@ -82,7 +82,8 @@ def test_the_arguments_of_the_loss(extra):
 
 
 def test_tuples_and_positional_labels():
-    model, inputs = use_fused_loss(small_model()), batch()
+    model = use_fused_loss(small_model())
+    inputs = batch()
     wanted = model(**inputs).loss
     loss, logits, *_ = model(**inputs, return_dict=False)
     assert (loss, logits) == (wanted, None)
@@ -99,7 +100,8 @@ def test_a_batch_with_nothing_to_learn_gives_zero():
 
 def test_no_logits_are_stored(monkeypatch):
     monkeypatch.setattr(blocking, "SCRATCH_BYTES", 2**21)
-    model, inputs = use_fused_loss(small_model(vocab_size=2**15)), batch(length=256)
+    model = use_fused_loss(small_model(vocab_size=2**15))
+    inputs = batch(length=256)
     with TorchCalls() as recorded:
         step(model, inputs)
     sizes = [result.numel() for _, _, result in recorded.calls if isinstance(result, torch.Tensor)]
@@ -107,7 +109,9 @@ def test_no_logits_are_stored(monkeypatch):
 
 
 def test_calls_without_labels_and_generation_are_unchanged():
-    fused, stock, tokens = use_fused_loss(small_model()), small_model(), batch()["input_ids"]
+    fused = use_fused_loss(small_model())
+    stock = small_model()
+    tokens = batch()["input_ids"]
     step(fused, batch())
     with hw.trace() as calls:
         assert torch.equal(fused(tokens).logits, stock(tokens).logits)
@@ -207,7 +211,8 @@ ADAPTERS = {
 @pytest.mark.parametrize("order", ["before", "after"])
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_peft(name, order):
-    config, model = ADAPTERS[name], small_model("phi")
+    config = ADAPTERS[name]
+    model = small_model("phi")
     fused = adapted(use_fused_loss(model), config) if order == "before" else use_fused_loss(adapted(model, config))
     assert_matches(fused, widen_head(adapted(small_model("phi"), config)))
 
@@ -298,7 +303,7 @@ def test_what_cannot_be_reproduced_is_refused(function, message):
     assert torch.equal(model(batch()["input_ids"]).logits, small_model()(batch()["input_ids"]).logits)
 
 
-def test_heads_that_do_more_than_a_product_are_refused():
+def test_heads_that_do_more_than_a_gemm_are_refused():
     model = use_fused_loss(small_model())
     doubling = model.lm_head.register_forward_hook(lambda module, args, output: output * 2)
     with doubling, pytest.raises(TypeError, match="a hook on its Linear"):

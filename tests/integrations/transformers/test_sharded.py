@@ -42,7 +42,8 @@ def whole(tensor):
 
 def assert_as_on_one_rank(model):
     """The model's logits and its head's gradients, against float64 from the hidden states that reach the head."""
-    head, seen = model.lm_head, []
+    head = model.lm_head
+    seen = []
     head.register_forward_pre_hook(lambda _, args: seen.append(args[0].detach()), prepend=True)
     with torch.no_grad():  # transformers then swaps the DTensors for their shards
         inferred = model(batch()["input_ids"]).logits
@@ -53,9 +54,9 @@ def assert_as_on_one_rank(model):
     wanted = F.linear(*exact)
     assert relative_error(inferred, wanted.detach()) < 1e-6
     assert relative_error(trained, F.linear(seen[1].double(), *exact[1:]).detach()) < 1e-6
-    slopes = torch.randn(wanted.shape)
-    head(operands[0]).backward(slopes)
-    wanted.backward(slopes.double())
+    grad_output = torch.randn(wanted.shape)
+    head(operands[0]).backward(grad_output)
+    wanted.backward(grad_output.double())
     for operand, reference in zip(operands, exact, strict=True):
         assert relative_error(whole(operand.grad), reference.grad) < GRADIENT_TOLERANCE
     check_fp32_head(model)

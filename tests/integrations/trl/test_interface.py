@@ -14,12 +14,12 @@ from accelerate.utils import extract_model_from_parallel
 from peft import LoraConfig, get_peft_model
 
 import halfwide as hw
-from halfwide.integrations.hosts import TRL
+from halfwide.integrations.dependencies import TRL
 from halfwide.integrations.transformers import check_fp32_head, use_fused_loss
 from halfwide.integrations.trl import restore_trl, scores, use_fp32_logprobs
 from tests.integrations.trl.trainers import add_reference_head, build
+from tests.support.dependencies import raises_changed
 from tests.support.fp32_head import VOCABULARY, assert_close_as_vectors, batch, gradients, small_model, widen_head
-from tests.support.hosts import raises_changed
 
 pytestmark = pytest.mark.trl
 
@@ -185,7 +185,8 @@ def test_a_colocated_vllm_is_asked_for_an_fp32_head(monkeypatch):
 def test_a_truncated_support_is_refused(trl, utils):
     if trl.__version__.startswith("1.16."):
         pytest.skip("TRL takes support_ids from 1.17 on")
-    model, tokens = small_model("phi"), torch.ones(1, 4, dtype=torch.long)
+    model = small_model("phi")
+    tokens = torch.ones(1, 4, dtype=torch.long)
     use_fp32_logprobs()
     utils.add_fused_lm_head(model)
     with pytest.raises(ValueError, match="takes no support_ids"):
@@ -208,15 +209,16 @@ def test_the_log_probs_of_further_ids(adapted, trl, utils, monkeypatch):
     ours, reference = models
     use_fp32_logprobs()
     utils.add_fused_lm_head(ours, temperature=0.7)
-    inputs, ids = batch(), torch.randint(-1, 12, (2, 9, 5))
+    inputs = batch()
+    ids = torch.randint(-1, 12, (2, 9, 5))
     got = ours(**inputs, score_ids=ids, fused_lm_head=True).score_log_probs
     logits = widen_head(reference)(inputs["input_ids"]).logits[:, :-1]
     wanted = (4 * (logits / 4).tanh() / 0.7).log_softmax(-1).gather(-1, ids[:, 1:].clamp(min=0))
     wanted = wanted * (ids[:, 1:] >= 0) * (inputs["labels"][:, 1:, None] != -100)
     torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-5)
-    slopes = torch.randn(wanted.shape)
-    got.backward(slopes)
-    wanted.backward(slopes)
+    grad_output = torch.randn(wanted.shape)
+    got.backward(grad_output)
+    wanted.backward(grad_output)
     assert_close_as_vectors(gradients(ours), gradients(reference), 2**-6)
 
 

@@ -70,7 +70,8 @@ def add_reference_head(model, temperature=1.0, outputs=(), cast_lm_head_to_fp32=
         if not fused_lm_head:
             return stock(*args, **kwargs)
         z, labels = stock(*args, **kwargs).logits[:, :-1] / temperature, labels[:, 1:]
-        logp, kept = z.log_softmax(-1), labels != -100
+        logp = z.log_softmax(-1)
+        kept = labels != -100
         fields = {
             "log_probs": logp.gather(-1, labels.clamp(min=0)[..., None])[..., 0],
             "entropy": -(logp.exp() * logp).sum(-1),
@@ -97,7 +98,8 @@ def train(trainer, samples=()):
 
     The trainer is given `samples` in place of its own, as one draw that falls otherwise would part two runs for good.
     """
-    model, drawn = trainer.model, []
+    model = trainer.model
+    drawn = []
     before = {name: p.detach().clone() for name, p in model.named_parameters() if p.requires_grad}
     stock = model.generate
 

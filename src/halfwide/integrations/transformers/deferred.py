@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.integrations.hosts import TRANSFORMERS
+from halfwide.integrations.dependencies import TRANSFORMERS
 from halfwide.integrations.transformers.layers import Head, Outputs, run_head
 
 
@@ -24,35 +24,40 @@ def unsupported(what: str) -> TypeError:
     )
 
 
-class Squash(NamedTuple):
-    """`y * times / over` of the head's product y, or with a cap, `cap * tanh(y * times / over)`."""
+class LogitTransform(NamedTuple):
+    """What is done to the result y of the head's GEMM: `y * multiplier / divisor`, and with a cap, `cap * tanh` of it.
 
-    times: float = 1.0
-    over: float = 1.0  # kept apart, so that dividing by a cap and multiplying by it again gives a scale of exactly 1
+    The two factors are kept apart, so that dividing by a cap and multiplying by it again gives a scale of exactly 1.
+    """
+
+    multiplier: float = 1.0
+    divisor: float = 1.0
     cap: float | None = None
 
     @staticmethod
-    def of(head: Head) -> "Squash":
+    def of(head: Head) -> "LogitTransform":
         """What an `LMHead` does itself."""
-        return Squash().then(getattr(head.base, "scale", 1.0), getattr(head.base, "softcap", None))
+        return LogitTransform().then(getattr(head.base, "scale", 1.0), getattr(head.base, "softcap", None))
 
-    def scaled(self, times: float, over: float = 1.0) -> "Squash":
+    def scaled(self, multiplier: float, divisor: float = 1.0) -> "LogitTransform":
         if self.cap is None:
-            return Squash(self.times * times, self.over * over)
-        return Squash(self.times, self.over, self.cap * times / over)
+            return LogitTransform(self.multiplier * multiplier, self.divisor * divisor)
+        return LogitTransform(self.multiplier, self.divisor, cap=self.cap * multiplier / divisor)
 
-    def tanh(self) -> "Squash":
+    def tanh(self) -> "LogitTransform":
         if self.cap is not None:
             raise unsupported("it caps them twice")
-        return Squash(self.times, self.over, 1.0)
+        return LogitTransform(self.multiplier, self.divisor, cap=1.0)
 
-    def then(self, scale: float, softcap: float | None) -> "Squash":
+    def then(self, scale: float, softcap: float | None) -> "LogitTransform":
+        """This transform, followed by a scale and a soft cap."""
         return self.scaled(scale) if softcap is None else self.scaled(scale, softcap).tanh().scaled(softcap)
 
     def keywords(self) -> dict[str, Any]:
+        """The same transform, as arguments of `hw.cross_entropy`."""
         if self.cap is None:
-            return {"scale": self.times / self.over}
-        return {"scale": self.times * self.cap / self.over, "softcap": abs(self.cap)}
+            return {"scale": self.multiplier / self.divisor}
+        return {"scale": self.multiplier * self.cap / self.divisor, "softcap": abs(self.cap)}
 
 
 def _constant(value: Any) -> float:
@@ -73,15 +78,18 @@ class DeferredLogits:
 
     dtype = torch.float32
 
-    def __init__(self, head: Head, hidden: Tensor, vocabulary: int, squash: Squash, options: dict[str, Any]) -> None:
-        self._head, self._hidden, self._vocabulary = head, hidden, vocabulary
-        self._squash, self._options = squash, options
+    def __init__(self, head: Head, hidden: Tensor, vocabulary: int, transform: LogitTransform, options: Any) -> None:
+        self._head = head
+        self._hidden = hidden
+        self._vocabulary = vocabulary
+        self._transform = transform
+        self._options = options  # further keywords of `hw.cross_entropy`
 
-    def _rows(self, hidden: Tensor, vocabulary: int) -> "DeferredLogits":
-        return DeferredLogits(self._head, hidden, vocabulary, self._squash, self._options)
+    def _reshaped(self, hidden: Tensor, vocabulary: int) -> "DeferredLogits":
+        return DeferredLogits(self._head, hidden, vocabulary, self._transform, self._options)
 
-    def _values(self, squash: Squash) -> "DeferredLogits":
-        return DeferredLogits(self._head, self._hidden, self._vocabulary, squash, self._options)
+    def _transformed(self, transform: LogitTransform) -> "DeferredLogits":
+        return DeferredLogits(self._head, self._hidden, self._vocabulary, transform, self._options)
 
     @property
     def device(self) -> torch.device:
@@ -101,21 +109,21 @@ class DeferredLogits:
     float = contiguous = to
 
     def __mul__(self, factor: Any) -> "DeferredLogits":
-        return self._values(self._squash.scaled(_constant(factor)))
+        return self._transformed(self._transform.scaled(_constant(factor)))
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: Any) -> "DeferredLogits":
-        return self._values(self._squash.scaled(1.0, _constant(divisor)))
+        return self._transformed(self._transform.scaled(1.0, _constant(divisor)))
 
     def tanh(self) -> "DeferredLogits":
-        return self._values(self._squash.tanh())
+        return self._transformed(self._transform.tanh())
 
     def reshape(self, *shape: Any) -> "DeferredLogits":
         *rows, columns = shape[0] if isinstance(shape[0], (tuple, list)) else shape
         if columns != self._vocabulary and (columns != -1 or math.prod(rows) != math.prod(self.shape[:-1])):
             raise unsupported(f"it reshapes logits of {self.shape} to {(*rows, columns)}")
-        return self._rows(self._hidden.reshape(*rows, self._hidden.shape[-1]), self._vocabulary)
+        return self._reshaped(self._hidden.reshape(*rows, self._hidden.shape[-1]), self._vocabulary)
 
     view = reshape
 
@@ -124,12 +132,12 @@ class DeferredLogits:
         if not all(part is Ellipsis or isinstance(part, (int, slice)) for part in parts):
             raise unsupported("it indexes them by something other than slices")
         if parts[-1] is Ellipsis or (len(parts) < self._hidden.ndim and not any(part is Ellipsis for part in parts)):
-            return self._rows(self._hidden[parts], self._vocabulary)
+            return self._reshaped(self._hidden[parts], self._vocabulary)
         columns = parts[-1]
         if not isinstance(columns, slice) or columns.start not in (None, 0) or columns.step not in (None, 1):
             raise unsupported(f"it takes the part {columns} of the vocabulary")
         # What is cut from the end of the vocabulary is padding.
-        return self._rows(self._hidden[(*parts[:-1], slice(None))], len(range(self._vocabulary)[columns]))
+        return self._reshaped(self._hidden[(*parts[:-1], slice(None))], len(range(self._vocabulary)[columns]))
 
     def _cross_entropy(
         self,
@@ -146,7 +154,7 @@ class DeferredLogits:
         if self._hidden.ndim != 2 or target.is_floating_point():
             raise unsupported(f"its cross-entropy takes logits of {self.shape} and targets of {target.dtype}")
         options = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
-        options.update({**self._options, **self._squash.keywords()})
+        options.update({**self._options, **self._transform.keywords()})
         if self._vocabulary != self._head.base.weight.shape[0]:
             options["vocab_size"] = self._vocabulary
 

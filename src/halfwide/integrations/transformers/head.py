@@ -1,6 +1,13 @@
-"""FP32 logits from a 16-bit transformers model."""
+"""FP32 logits from a 16-bit transformers model.
+
+A bare head becomes an `hw.nn.LMHead`. A head inside an adapter keeps its forward, in which each `F.linear` then gives
+FP32. The model's own forward is wrapped to check that nothing rounds the logits afterwards.
+
+Pickled models refer to `_wide_forward` and `_checked_forward` by name.
+"""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,15 +17,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import halfwide as hw
-from halfwide.gemm.dtensor import is_dtensor, linear_on_shards
-from halfwide.gemm.modules import KEEPS_FP32, Model, adopt, has_plain_weight
-from halfwide.integrations.transformers.fsdp import check_not_rounded
-from halfwide.integrations.transformers.host import forward_name, method_of
+from halfwide._compat import disable_dynamo
+from halfwide.adapters import HALF_TYPES, KEEPS_FP32, adopt, has_plain_weight, is_dtensor, linear_on_shards
+from halfwide.integrations.transformers.dependency import Model, forward_name, method_of
 from halfwide.integrations.transformers.wrapping import wrap_forward
-from halfwide.tiling.operands import HALF_TYPES
 
 _HEAD_NAME = "_halfwide_head_name"  # kept on the head's parent
-_PROMISES = ("precise", "batch_invariant")
+_PROMISES = ("precise", "batch_invariant")  # the flags of a layer that restrict which kernels may run
 
 
 class _WideLinear(TorchFunctionMode):
@@ -33,10 +38,10 @@ class _WideLinear(TorchFunctionMode):
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if weight.dtype in HALF_TYPES and (weight is self.base.weight or weight.shape[1] == self.base.in_features):
-            product = functools.partial(hw.linear, precise=self.base.precise, batch_invariant=self.base.batch_invariant)
+            linear = functools.partial(hw.linear, precise=self.base.precise, batch_invariant=self.base.batch_invariant)
             if is_dtensor(weight):
-                return linear_on_shards(product, input.to(weight.dtype), weight, bias)
-            return product(input.to(weight.dtype), weight, bias)
+                return linear_on_shards(linear, input.to(weight.dtype), weight, bias)
+            return linear(input.to(weight.dtype), weight, bias)
         if self.base.batch_invariant:
             raise hw.RouteError("an adapter on the head runs in the vendor's SGEMM, which can't keep batch_invariant")
         # What is left is an adapter's low-rank factor, which is small enough to widen.
@@ -52,7 +57,7 @@ def _wide_forward(forward: Callable[..., Tensor], base: Any, *args: Any, **kwarg
     return logits
 
 
-def narrow_forward(forward: Any) -> Any:
+def _narrow_forward(forward: Any) -> Any:
     """A layer's forward as it was before `use_fp32_head`."""
     return forward.args[0] if isinstance(forward, functools.partial) and forward.func is _wide_forward else forward
 
@@ -60,7 +65,7 @@ def narrow_forward(forward: Any) -> Any:
 def _widen(head: Any, base: torch.nn.Linear) -> None:
     """Under accelerate's hook this wraps the inner forward, which is the one that stays when the hook is removed."""
     name = forward_name(head)
-    forward = narrow_forward(getattr(head, name))
+    forward = _narrow_forward(getattr(head, name))
     wide = functools.partial(_wide_forward, forward, base)  # unlike a closure, it follows deepcopy and pickle
     vars(wide)["__wrapped__"] = forward
     vars(head).update({name: wide, KEEPS_FP32: True})
@@ -68,7 +73,7 @@ def _widen(head: Any, base: torch.nn.Linear) -> None:
 
 def has_own_forward(layer: torch.nn.Module) -> bool:
     """Whether this one layer was given another forward than its class's, as transformers' tensor parallelism does."""
-    forward = narrow_forward(layer.__dict__.get(forward_name(layer)))
+    forward = _narrow_forward(layer.__dict__.get(forward_name(layer)))
     return forward is not None and getattr(forward, "__func__", None) is not type(layer).forward
 
 
@@ -82,9 +87,8 @@ def unserved_weight(layer: torch.nn.Linear) -> str | None:
     plain = has_plain_weight(layer) or is_dtensor(weight)
     if plain and weight.dtype in (torch.float32, *HALF_TYPES):
         return None
-    return (
-        f"must be float16, bfloat16 or float32, got a {type(weight).__name__} of {weight.dtype}; leave it unquantised"
-    )
+    found = f"a {type(weight).__name__} of {weight.dtype}"
+    return f"must be float16, bfloat16 or float32, got {found}; leave it unquantised"
 
 
 def _base_layer(head: torch.nn.Module) -> torch.nn.Linear:
@@ -104,7 +108,8 @@ def promises_of(head: torch.nn.Module) -> set[str]:
 
 def _make_fp32(head: torch.nn.Module, promises: set[str]) -> None:
     """Promises live on the head's layers, where `convert` puts them too, and none is ever taken back."""
-    base, promises = _base_layer(head), promises | promises_of(head)
+    base = _base_layer(head)
+    promises = promises | promises_of(head)
     for layer in head.modules():
         if layer is base and type(layer) in (torch.nn.Linear, hw.nn.Linear):
             adopt(layer, hw.nn.LMHead)
@@ -135,10 +140,49 @@ def head_of(model: Any) -> torch.nn.Module:
 
 
 def places_of(head: torch.nn.Module, model: torch.nn.Module) -> list[tuple[torch.nn.Module, str]]:
+    """Each parent of the head, with the head's name there."""
     places = [(parent, name) for parent in model.modules() for name, child in parent.named_children() if child is head]
     if not places:
         raise ValueError(f"the head that {type(model).__name__}.get_output_embeddings returns is not part of the model")
     return places
+
+
+def _rounding_units() -> list[torch.nn.Module]:
+    """The FSDP2 units with a 16-bit `output_dtype`.
+
+    The cast is a hook of the unit, which may be a wrapper around the model, and runs after all of our code. So the
+    policy is read from torch's own list of units.
+    """
+    composable = sys.modules.get("torch.distributed._composable_state")
+    states = list(getattr(composable, "_module_state_mapping", {}).items())
+    policies = [(unit, getattr(state(), "_mp_policy", None)) for unit, state in states]
+    return [unit for unit, policy in policies if getattr(policy, "output_dtype", None) in HALF_TYPES]
+
+
+def _any_unit_rounds() -> bool:
+    return bool(_rounding_units())
+
+
+# This is `torch.compiler.assume_constant_result`, without importing the compiler.
+vars(_any_unit_rounds)["_dynamo_marked_constant"] = True
+
+
+@disable_dynamo
+def _refuse_around(model: Any) -> None:
+    head = model.get_output_embeddings()
+    inside = set(head.modules())
+    for unit in _rounding_units():
+        if unit in inside or any(module is head for module in unit.modules()):
+            raise TypeError(
+                f"FSDP2's output_dtype on {type(unit).__name__} would round the FP32 results of the head to 16 bits; "
+                "give the root and the head a MixedPrecisionPolicy with output_dtype=None"
+            )
+
+
+def check_not_rounded(model: Any) -> None:
+    """Raise if FSDP2 would round what the head computed. Compiled code pays nothing unless some unit rounds."""
+    if _any_unit_rounds():
+        _refuse_around(model)
 
 
 def _checked_forward(forward: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -158,6 +202,19 @@ def use_fp32_head(model: Model, *, precise: bool = False, batch_invariant: bool 
 
     It holds through resizing, copying, `device_map` hooks, PEFT adapters, FSDP2 and tensor parallelism. Call it again
     after loading a checkpoint.
+
+    Args:
+        model: A transformers model with a language-model head, or a PEFT model around one.
+        precise: Hold FP32 accuracy however wide the hidden states are.
+        batch_invariant: Give a row of logits the same bits in any batch. Like `precise`, once set it stays set.
+
+    Returns:
+        `model`, now an instance of a subclass with the same name.
+
+    Raises:
+        TypeError: It is no transformers model, or its head is quantised or holds no `torch.nn.Linear`.
+        ValueError: It has no language-model head.
+        HostChangedError: transformers or accelerate lacks something that this relies on.
     """
     head = head_of(model)
     places = places_of(head, model)
@@ -165,22 +222,28 @@ def use_fp32_head(model: Model, *, precise: bool = False, batch_invariant: bool 
     for parent, name in places:
         vars(parent)[_HEAD_NAME] = name
     # The model itself, inside any wrappers that pass attributes on to it.
-    wrap_forward(
-        next((m for m in model.modules() if hasattr(type(m), "get_output_embeddings")), model), _checked_forward
-    )
+    inner = next((module for module in model.modules() if hasattr(type(module), "get_output_embeddings")), model)
+    wrap_forward(inner, _checked_forward)
     return model
 
 
 def check_fp32_head(model: torch.nn.Module) -> None:
-    """Run one token through a causal language model, and raise unless its logits came out of an FP32 product."""
+    """Run one token through a causal language model, to check that its logits come out of a GEMM in FP32.
+
+    Args:
+        model: One that `use_fp32_head` was given.
+
+    Raises:
+        RuntimeError: The head did not run through halfwide, or the model rounds the logits afterwards.
+    """
     weight: Any = _base_layer(head_of(model)).weight
     rows = {len(weight), len(weight.to_local() if is_dtensor(weight) else weight)}  # gathered, or this rank's
     device = next((weight.device for weight in model.parameters() if not weight.is_meta), None)
     with torch.no_grad(), hw.trace() as calls:
         logits = model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=device)).logits
     # The dtype alone proves nothing: `generate` and accelerate cast rounded logits back to FP32.
-    products = [call.problem for call in calls if call.op == "mm"]
-    if not any(problem.n in rows and problem.out.dtype == torch.float32 for problem in products):
+    gemms = [call.problem for call in calls if call.op == "mm"]
+    if not any(problem.n in rows and problem.out.dtype == torch.float32 for problem in gemms):
         raise RuntimeError("the model's head did not run through halfwide; call use_fp32_head(model) after loading it")
     if logits.dtype != torch.float32:
         raise RuntimeError(f"the model rounds its logits to {logits.dtype} after the head")

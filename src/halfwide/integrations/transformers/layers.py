@@ -10,12 +10,9 @@ from torch import Tensor
 
 import halfwide as hw
 from halfwide._compat import disable_dynamo
-from halfwide.gemm.dtensor import is_dtensor
+from halfwide.adapters import HALF_TYPES, autocasting, is_dtensor
+from halfwide.integrations.transformers.dependency import check_adapter
 from halfwide.integrations.transformers.head import has_own_forward, unserved_weight
-from halfwide.integrations.transformers.hooks import call_with_hooks, has_hooks
-from halfwide.integrations.transformers.host import check_adapter
-from halfwide.tiling.autocast import autocasting
-from halfwide.tiling.operands import HALF_TYPES
 
 Outputs = tuple[Tensor | None, ...]
 
@@ -25,14 +22,14 @@ class Head(NamedTuple):
 
     base: Any  # the linear layer
     wrappers: tuple[Any, ...] = ()  # outermost first
-    lora: Any = None  # PEFT's layers, where they have something to add
-    tokens: Any = None
-    adapters: tuple[str, ...] = ()
+    lora: Any = None  # PEFT's LoRA layer, if it has something to add
+    tokens: Any = None  # PEFT's layer of trainable tokens, likewise
+    adapters: tuple[str, ...] = ()  # the names of the active, unmerged adapters in that layer
 
     def layers(self) -> list[Any]:
-        if self.lora is None:
-            return [*self.wrappers, self.base]
-        factors = [factor[name] for name in self.adapters for factor in (self.lora.lora_A, self.lora.lora_B)]
+        """Every module that the head's own forward would call."""
+        loras = () if self.lora is None else self.adapters
+        factors = [factor[name] for name in loras for factor in (self.lora.lora_A, self.lora.lora_B)]
         return [*self.wrappers, self.base, *factors]
 
 
@@ -50,6 +47,7 @@ def _is_linear(layer: Any) -> bool:
 
 
 def _unmerged(layer: Any, known: Any) -> tuple[str, ...]:
+    """The names of those of a PEFT layer's `known` adapters that its forward would add to the base layer."""
     if layer.disable_adapters and layer.merged:
         layer.unmerge()  # as its forward would
     if layer.disable_adapters or layer.merged:
@@ -117,7 +115,7 @@ def read_head(module: Any) -> Head:
 
 def _low_rank(head: Head, hidden: Tensor, bias: Tensor | None) -> tuple[hw.LoRA, Tensor | None]:
     """The active LoRAs as one, and the head's bias with theirs added."""
-    lora, first = head.lora, head.adapters[0]
+    lora = head.lora
     for name in head.adapters:
         if lora.lora_B[name].bias is not None:
             extra = lora.lora_B[name].bias.float() * lora.scaling[name]
@@ -126,9 +124,10 @@ def _low_rank(head: Head, hidden: Tensor, bias: Tensor | None) -> tuple[hw.LoRA,
         a = torch.cat([lora.lora_A[name].weight.float() for name in head.adapters])
         b = torch.cat([lora.lora_B[name].weight.float() * lora.scaling[name] for name in head.adapters], dim=1)
         return hw.LoRA(a, b), bias
-    dropout = lora.lora_dropout[first]
+    (name,) = head.adapters
+    dropout = lora.lora_dropout[name]
     dropped = dropout(hidden) if dropout.training and not isinstance(dropout, torch.nn.Identity) else None
-    return hw.LoRA(lora.lora_A[first].weight, lora.lora_B[first].weight, lora.scaling[first], dropped), bias
+    return hw.LoRA(lora.lora_A[name].weight, lora.lora_B[name].weight, lora.scaling[name], dropped), bias
 
 
 def low_rank_input(lora: hw.LoRA, hidden: Tensor) -> Tensor:
@@ -138,7 +137,7 @@ def low_rank_input(lora: hw.LoRA, hidden: Tensor) -> Tensor:
 
 
 def _compute(head: Head, function: Callable[..., Outputs], targets: Tensor | None, hidden: Tensor) -> Outputs:
-    weight, bias, lora = head.base.weight, head.base.bias, None
+    weight, bias = head.base.weight, head.base.bias
     if is_dtensor(weight):  # FSDP2 would have gathered it by now
         raise _refuse(_TENSOR_PARALLEL)
     if head.tokens is not None:
@@ -147,9 +146,30 @@ def _compute(head: Head, function: Callable[..., Outputs], targets: Tensor | Non
         raise _refuse("its weight is float32 and autocast is off; load the model in 16 bits, or use mixed precision")
     dtype = weight.dtype if weight.dtype in HALF_TYPES else torch.get_autocast_dtype(weight.device.type)
     hidden = hidden.to(weight.device, dtype)
-    if head.lora is not None:
-        lora, bias = _low_rank(head, hidden, bias)
+    lora, bias = (None, bias) if head.lora is None else _low_rank(head, hidden, bias)
     return function(hidden, weight, None if targets is None else targets.to(weight.device), bias, lora=lora)
+
+
+def _call_with_hooks(layer: Any, forward: Callable[..., Any], *args: Any) -> Any:
+    """What `layer(*args)` would return with `forward` as its own. A hook may replace the arguments or the result."""
+    kwargs: dict[str, Any] = {}
+    for key, hook in list(layer._forward_pre_hooks.items()):
+        if key in layer._forward_pre_hooks_with_kwargs:
+            args, kwargs = hook(layer, args, kwargs) or (args, kwargs)
+        elif (replaced := hook(layer, args)) is not None:
+            args = replaced if isinstance(replaced, tuple) else (replaced,)
+    if (accelerate_hook := layer.__dict__.get("_hf_hook")) is None:
+        result = forward(*args, **kwargs)
+    else:
+        args, kwargs = accelerate_hook.pre_forward(layer, *args, **kwargs)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not accelerate_hook.no_grad):
+            result = forward(*args, **kwargs)
+        result = accelerate_hook.post_forward(layer, result)
+    for key, hook in list(layer._forward_hooks.items()):
+        given = (args, kwargs) if key in layer._forward_hooks_with_kwargs else (args,)
+        if (replaced := hook(layer, *given, result)) is not None:
+            result = replaced
+    return result
 
 
 @disable_dynamo  # unlike torch.compiler.disable, it imports no compiler until it is called
@@ -163,7 +183,7 @@ def _inside(layer: Any, compute: Callable[[Tensor], Outputs], hidden: Tensor) ->
         computed.append(compute(hidden))
         return computed[0]
 
-    returned = call_with_hooks(layer, forward, hidden)
+    returned = _call_with_hooks(layer, forward, hidden)
     if not isinstance(returned, tuple) or list(map(id, returned)) != list(map(id, computed[0])):
         raise _refuse(f"a hook on its {type(layer).__name__} changes what it returns")
     return computed[0]
@@ -173,6 +193,6 @@ def run_head(head: Head, function: Callable[..., Outputs], hidden: Tensor, targe
     """Return `function(hidden, weight, targets, bias, lora=...)`, a tuple, as if the head had computed it."""
     compute: Callable[[Tensor], Outputs] = functools.partial(_compute, head, function, targets)
     for layer in reversed(head.layers()):
-        if has_hooks(layer):
+        if layer._forward_pre_hooks or layer._forward_hooks or "_hf_hook" in layer.__dict__:
             compute = functools.partial(_inside, layer, compute)
     return compute(hidden)

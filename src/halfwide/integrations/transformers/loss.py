@@ -1,4 +1,8 @@
-"""A causal language model's `labels=` loss, from FP32 logits that are never stored."""
+"""A causal language model's `labels=` loss, from FP32 logits that are never stored.
+
+During a call with labels, a stand-in takes the head's place and returns `DeferredLogits`, on which the model's own loss
+code runs. Pickled models refer to `_Settings` and `_fused_forward` by name.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -9,20 +13,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.gemm.modules import Model
+from halfwide.adapters import autocasting
 from halfwide.integrations.transformers import trainer
-from halfwide.integrations.transformers.deferred import DeferredLogits, Squash, unsupported
-from halfwide.integrations.transformers.fsdp import check_not_rounded
-from halfwide.integrations.transformers.head import head_of, is_fp32, places_of
-from halfwide.integrations.transformers.host import language_model
+from halfwide.integrations.transformers.deferred import DeferredLogits, LogitTransform, unsupported
+from halfwide.integrations.transformers.dependency import Model, language_model
+from halfwide.integrations.transformers.head import check_not_rounded, head_of, is_fp32, places_of
 from halfwide.integrations.transformers.layers import Head, Outputs, low_rank_input, read_head, run_head
 from halfwide.integrations.transformers.wrapping import make_wrappable, stand_in_for, standing_in, wrap_forward
-from halfwide.tiling.autocast import autocasting
 
 
 class _Fields(NamedTuple):
-    head_name: str
-    labels_position: int | None
+    head_name: str  # the attribute of the head's parent
+    labels_position: int | None  # among the forward's positional arguments
     batch_invariant: bool
     recompute: bool
     in_eval: bool
@@ -41,7 +43,7 @@ class _StandIn:
         self._module = module
         self._settings = settings
         self._called = False
-        self._superseded = False  # by that of a wrapped forward further in, which finishes the output too
+        self._superseded = False  # by the stand-in of a wrapped forward further in, which then finishes the output
 
     def _is_invariant(self, head: Head) -> bool:
         return self._settings.batch_invariant or getattr(head.base, "batch_invariant", False)
@@ -57,7 +59,7 @@ class _DeferringHead(_StandIn):
         self._called = True
         head = read_head(self._module)
         options = {"batch_invariant": self._is_invariant(head), "recompute": self._settings.recompute}
-        return DeferredLogits(head, hidden, head.base.weight.shape[0], Squash.of(head), options)
+        return DeferredLogits(head, hidden, head.base.weight.shape[0], LogitTransform.of(head), options)
 
 
 class _WideHead(_StandIn):
@@ -84,14 +86,13 @@ class _WideHead(_StandIn):
 
 
 def _without_logits(output: Any) -> Any:
-    if isinstance(output, tuple):
-        loss, kept = output[0], tuple([None if isinstance(item, DeferredLogits) else item for item in output])
-    else:
-        fields = {name: item for name, item in output.items() if not isinstance(item, DeferredLogits)}
-        loss, kept = fields.get("loss"), type(output)(**fields)
-    if not isinstance(loss, Tensor):
+    """A model's output, a tuple or a `ModelOutput`, with None in place of its deferred logits."""
+    is_tuple = isinstance(output, tuple)
+    if not isinstance(output[0] if is_tuple else output.get("loss"), Tensor):
         raise unsupported("it returns no loss for its labels")
-    return kept
+    if is_tuple:
+        return tuple([None if isinstance(item, DeferredLogits) else item for item in output])
+    return type(output)(**{name: item for name, item in output.items() if not isinstance(item, DeferredLogits)})
 
 
 def _fused_forward(
@@ -133,8 +134,20 @@ def use_fused_loss(
     Calls without labels are unchanged. A `Trainer` that computes its own loss gets FP32 logits, and one that collects
     predictions gets the model's own. Call it again after loading a checkpoint, or to change these settings.
 
-    batch_invariant, recompute: as in `cross_entropy`.
-    in_eval: whether to fuse in eval mode too. Turn it off where your own evaluation loop reads the logits.
+    Args:
+        model: A transformers causal language model, or a PEFT model around one.
+        batch_invariant: Give a token's loss the same bits in any batch. It covers the head, not the layers below it.
+        recompute: If False, keep 16-bit exponentials of shape [tokens, vocabulary] for backward, and save one GEMM.
+        in_eval: Whether to fuse in eval mode too. Turn it off where your own evaluation loop reads the logits.
+
+    Returns:
+        `model`, now an instance of a subclass with the same name.
+
+    Raises:
+        TypeError: It is no transformers model, its forward takes no labels, or its head is not served, as under DoRA,
+            quantisation or tensor parallelism.
+        ValueError: It has no language-model head.
+        HostChangedError: transformers, PEFT or accelerate lacks something that this relies on.
     """
     inner = language_model(model)  # PEFT's wrappers call its `forward` directly, so that is what has to change
     head = head_of(inner)

@@ -1,7 +1,7 @@
 """What a `Trainer` wants of the model that it is calling.
 
 The call itself does not tell. `Trainer` passes labels whether or not it will read the logits, and withholds them when
-it computes a loss of its own. So its methods are wrapped to note that, for their thread. They do nothing else anew.
+it computes a loss of its own. So its methods are wrapped to note that, for their thread. Nothing else changes.
 """
 
 import functools
@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from halfwide.integrations.hosts import TRANSFORMERS
+from halfwide.integrations.dependencies import TRANSFORMERS
 
 LOSS = "loss"
 PREDICTIONS = "predictions"
@@ -28,24 +28,19 @@ class _Step(threading.local):
 step = _Step()
 
 
-def _in_training(*args: Any, **kwargs: Any) -> str:
-    return step.wants or LOSS  # prediction_step calls compute_loss too
+def _noting(method: Callable[..., Any], evaluates: bool) -> Callable[..., Any]:
+    signature = inspect.signature(method)
 
-
-def _in_evaluation(signature: inspect.Signature, trainer: Any, /, *args: Any, **kwargs: Any) -> str:
-    loss_only = signature.bind(trainer, *args, **kwargs).arguments.get("prediction_loss_only")
-    if loss_only is None:
-        loss_only = trainer.args.prediction_loss_only
-    return LOSS if loss_only else PREDICTIONS
-
-
-def _noting(method: Callable[..., Any], wants: Callable[..., str]) -> Callable[..., Any]:
     @functools.wraps(method)
-    def noted(*args: Any, **kwargs: Any) -> Any:
+    def noted(trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         before = step.wants
+        loss_only = before != PREDICTIONS  # prediction_step calls compute_loss too
+        if evaluates:
+            asked = signature.bind(trainer, *args, **kwargs).arguments.get("prediction_loss_only")
+            loss_only = trainer.args.prediction_loss_only if asked is None else asked
         try:
-            step.wants = wants(*args, **kwargs)
-            return method(*args, **kwargs)
+            step.wants = LOSS if loss_only else PREDICTIONS
+            return method(trainer, *args, **kwargs)
         finally:
             step.wants = before
 
@@ -56,10 +51,8 @@ def _noting(method: Callable[..., Any], wants: Callable[..., str]) -> Callable[.
 def watch_trainers() -> None:
     """From now on, every `Trainer` sets `step.wants`."""
     trainer = TRANSFORMERS.find("trainer", "Trainer")
-    noted = {name: _noting(TRANSFORMERS.read(trainer, name), _in_training) for name in _TRAINING}
+    methods = {name: TRANSFORMERS.read(trainer, name) for name in (*_TRAINING, *_EVALUATING)}
     for name in _EVALUATING:
-        method = TRANSFORMERS.read(trainer, name)
-        TRANSFORMERS.check_takes(method, "prediction_loss_only")
-        noted[name] = _noting(method, functools.partial(_in_evaluation, inspect.signature(method)))
-    for name, method in noted.items():
-        setattr(trainer, name, method)
+        TRANSFORMERS.check_takes(methods[name], "prediction_loss_only")
+    for name, method in methods.items():
+        setattr(trainer, name, _noting(method, evaluates=name in _EVALUATING))

@@ -5,6 +5,7 @@ the module gets a subclass of the same name, as under FSDP2, which wraps the cla
 assigned later. The wrappers are data on the module, so they follow it through deepcopy and pickle.
 
 One call may pass several wrapped forwards, one inside the other. A wrapper must allow for that.
+Pickled models refer to `_Wrapper`, `_new` and `_run` by name.
 """
 
 import functools
@@ -50,7 +51,7 @@ class _Wrapped:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """pickle finds a class by its name, which leads to the stock one."""
-        state = super().__reduce_ex__(protocol)[2:]
+        _constructor, _arguments, *state = tuple(super().__reduce_ex__(protocol))
         return _new, (type(self)._halfwide_stock,), *state  # type: ignore[attr-defined]
 
 
@@ -76,7 +77,8 @@ def unwrapped(forward: Any) -> Any:
     if isinstance(forward, MethodType) and getattr(forward, "__code__", None) is _METHOD_CODE:
         return MethodType(forward.__wrapped__, forward.__self__)  # type: ignore[attr-defined]
     if isinstance(forward, functools.partial) and forward.func is _run:
-        return forward.args[1]
+        _module, assigned = forward.args
+        return assigned
     return forward
 
 

@@ -5,6 +5,6 @@ from halfwide.integrations.trl.patches import restore_trl, use_fp32_logprobs
 
 __all__ = ["restore_trl", "use_fp32_logprobs"]
 
-# A pickled model may refer to these by this module's name.
+# A model that was pickled when this package was one module refers to these two by its name.
 _forward = head._forward
 _Settings = head.Settings

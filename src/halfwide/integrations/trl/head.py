@@ -14,18 +14,11 @@ import torch
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.integrations.hosts import TRL
-from halfwide.integrations.transformers.deferred import Squash
-from halfwide.integrations.transformers.fsdp import check_not_rounded
-from halfwide.integrations.transformers.head import head_of, places_of, use_fp32_head
+from halfwide.integrations.dependencies import TRL
+from halfwide.integrations.transformers import wrapping
+from halfwide.integrations.transformers.deferred import LogitTransform
+from halfwide.integrations.transformers.head import check_not_rounded, head_of, places_of, use_fp32_head
 from halfwide.integrations.transformers.layers import Head, Outputs, read_head, run_head
-from halfwide.integrations.transformers.wrapping import (
-    make_wrappable,
-    stand_in_for,
-    standing_in,
-    unwrapped,
-    wrap_forward,
-)
 from halfwide.integrations.trl.scores import logits_at
 
 KERNEL = "_ChunkedLogProbFunction"
@@ -36,8 +29,8 @@ OUTPUTS = {"entropy": "entropy", "log_sum_sq_probs": "log_collision", "mean_logi
 class Settings(NamedTuple):
     batch_invariant: bool
     recompute: bool
-    parent: Any = None  # of one model's head
-    head_name: str = ""
+    parent: Any = None  # the module that holds the head, once these settings belong to one model
+    head_name: str = ""  # the head's attribute there
 
 
 class KernelCall(NamedTuple):
@@ -87,14 +80,14 @@ def _statistics(handle: _Handle, call: KernelCall) -> Outputs:
             "halfwide normalizes over the whole vocabulary, and takes no support_ids; sample without top_p, top_k and "
             "min_p, or call restore_trl() before building the trainer"
         )
-    squash = Squash.of(handle.head).then(call.logit_scale, call.final_logit_softcapping)
+    transform = LogitTransform.of(handle.head).then(call.logit_scale, call.final_logit_softcapping)
     options = {
         "outputs": tuple([ours for theirs, ours in OUTPUTS.items() if ours is not None and theirs in call.outputs]),
         "temperature": call.temperature,
         "vocab_size": call.vocab_size,
         "batch_invariant": handle.settings.batch_invariant or getattr(handle.head.base, "batch_invariant", False),
         "recompute": handle.settings.recompute,
-        **squash.keywords(),
+        **transform.keywords(),
     }
 
     def compute(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, lora: Any) -> Outputs:
@@ -105,7 +98,7 @@ def _statistics(handle: _Handle, call: KernelCall) -> Outputs:
         scores = None
         if call.score_ids is not None:
             ids = call.score_ids.to(weight.device)
-            logits = logits_at(hidden, weight, ids.clamp(min=0), bias, lora, squash) / call.temperature
+            logits = logits_at(hidden, weight, ids.clamp(min=0), bias, lora, transform) / call.temperature
             scores = (logits - found.logsumexp[:, None]).masked_fill(ids < 0, 0)
         is_top = found.is_top if "is_top1" in call.outputs else None
         return found.logprob, found.entropy, collision, mean_logit, is_top, scores
@@ -119,14 +112,14 @@ class Kernel:
     def __init__(self, stock: Any) -> None:
         self.stock = stock
         self.has_scores = "score_ids" in inspect.signature(stock.forward).parameters
-        self.refuses_stock = True
+        self.refuses_stock = True  # until `restore_trl`
 
     def apply(self, *arguments: Any) -> Any:
         call = KernelCall(*arguments)
         if isinstance(call.weight, _Handle):
             found = _statistics(call.weight, call)
             call.weight.used = True
-            return found if self.has_scores else found[:-1]
+            return found if self.has_scores else found[:-1]  # the scores come last
         if self.refuses_stock:
             raise RuntimeError(
                 "this model got TRL's own fused head, which rounds its logits: call use_fp32_logprobs() before "
@@ -137,19 +130,19 @@ class Kernel:
 
 def _forward(forward: Callable[..., Any], model: Any, settings: Settings, /, *args: Any, **kwargs: Any) -> Any:
     parent, name = settings.parent, settings.head_name
-    if not kwargs.get("fused_lm_head") or isinstance(stand_in_for(parent, name), _Handle):
+    if not kwargs.get("fused_lm_head") or isinstance(wrapping.stand_in_for(parent, name), _Handle):
         return forward(*args, **kwargs)
     check_not_rounded(model)
     # An offloaded weight is not where it will be used, so the hidden states move only once the head's hooks have run.
     labels = kwargs["labels" if kwargs.get("labels") is not None else "shift_labels"]
     handle = _Handle(read_head(parent._modules[name]), settings, labels.device)
-    output = standing_in(parent, name, handle, lambda: forward(*args, **kwargs))
+    output = wrapping.standing_in(parent, name, handle, lambda: forward(*args, **kwargs))
     if not handle.used:
         raise TRL.changed(f"the fused forward does not give get_output_embeddings().weight to {KERNEL}")
     return output
 
 
-def _lasting(fused: Any, plain: Any, model: Any) -> Any:
+def _copyable(fused: Any, plain: Any, model: Any) -> Any:
     """TRL's forward, such that unwrapping the model keeps it, and a deep copy does not run the original's weights."""
     if not isinstance(fused, MethodType) or not isinstance(plain, MethodType):
         return fused
@@ -184,10 +177,10 @@ def add_head(
     use_fp32_head(model, batch_invariant=settings.batch_invariant and head.lora is None)
     plain = model.forward
     stock(model, temperature=temperature, outputs=outputs)
-    fused = unwrapped(model.forward)
+    fused = wrapping.unwrapped(model.forward)
     if "fused_lm_head" not in inspect.signature(getattr(fused, "__func__", fused), follow_wrapped=False).parameters:
         raise TRL.changed("add_fused_lm_head gives the model no forward that takes fused_lm_head")
-    model.forward = _lasting(fused, plain, model)
+    model.forward = _copyable(fused, plain, model)
     parent, name = places_of(head_of(model), model)[0]
-    make_wrappable(parent)
-    wrap_forward(model, _forward, settings._replace(parent=parent, head_name=name))
+    wrapping.make_wrappable(parent)
+    wrapping.wrap_forward(model, _forward, settings._replace(parent=parent, head_name=name))

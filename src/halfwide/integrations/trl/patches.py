@@ -2,18 +2,19 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from halfwide.integrations.hosts import TRL
+from halfwide.integrations.dependencies import TRANSFORMERS, TRL
+from halfwide.integrations.transformers.head import is_fp32, promises_of, use_fp32_head
 from halfwide.integrations.trl.head import KERNEL, OUTPUTS, Kernel, KernelCall, Settings, add_head
-from halfwide.integrations.trl.teachers import matching_heads
 
 _ADD = "add_fused_lm_head"
 _ADD_TAKES = ("model", "temperature", "cast_lm_head_to_fp32", "outputs")
 _TRAINERS = ("sft", "dpo", "kto", "grpo", "rloo")
+_COMPARED = ("model", "teacher_model", "ref_model")  # the attributes in which a trainer keeps its models
 _LAST_OF_KERNEL = ("outputs", "score_ids", "vocab_size")  # its last argument in 1.16, from 1.17, and from 1.21
 
 _replaced: list[tuple[Any, str, Any]] = []  # owner, name, TRL's own value
@@ -32,11 +33,25 @@ def _fp32_engine(stock: Callable[..., Any], *args: Any, hf_overrides: Any = None
     return stock(*args, hf_overrides={"head_dtype": "float32", **(hf_overrides or {})}, **kwargs)
 
 
-def _hook(path: str, name: str) -> tuple[Any, Any]:
-    """A module of TRL's, and a global of it that is worth replacing because the module's own code still uses it."""
-    module, found = TRL.module(path), TRL.find(path, name)
-    TRL.check_uses(module, name)
-    return module, found
+def _match_heads(trainer: Any) -> None:
+    """Give all the models that a trainer compares an FP32 head, once one of them has it.
+
+    GKD and its like call the student and the teacher for their logits. Were only one head FP32, the other's rounding
+    would be a difference to learn.
+    """
+    stored = [value for name in _COMPARED if isinstance(value := vars(trainer).get(name), torch.nn.Module)]
+    if len(stored) < 2:
+        return
+    # The models themselves, inside any wrappers of PEFT's, DeepSpeed's or torch's.
+    kind = TRANSFORMERS.find("modeling_utils", "PreTrainedModel")
+    models: list[Any] = [next((m for m in value.modules() if isinstance(m, kind)), None) for value in stored]
+    heads = [None if model is None else model.get_output_embeddings() for model in models]
+    fp32_head = next((head for head in heads if head is not None and is_fp32(head)), None)
+    for model, head in zip(models, heads, strict=True):
+        if fp32_head is not None and head is not None and not is_fp32(head):
+            # An adapter's logits can't be batch-invariant, and only a bare head is sure to have none.
+            promises = promises_of(fp32_head) if isinstance(head, torch.nn.Linear) else set()
+            use_fp32_head(model, **dict.fromkeys(promises, True))
 
 
 def _bindings_of_add() -> list[tuple[Any, Any]]:
@@ -45,25 +60,32 @@ def _bindings_of_add() -> list[tuple[Any, Any]]:
     return [(module, vars(module)[_ADD]) for module in modules if _ADD in getattr(module, "__dict__", ())]
 
 
-def _replacements() -> list[tuple[Any, str, Any]]:
+def _replacements() -> Iterator[tuple[Any, str, Any]]:
+    """The owner, the name and the new value of all that is replaced, but for `add_fused_lm_head` and the kernel."""
     base = TRL.find("trainer.base_trainer", "_BaseTrainer")
-    found: list[tuple[Any, str, Any]] = [(base, "__setattr__", matching_heads(base.__setattr__))]
-    for trainer in _TRAINERS:
-        module, _ = _hook(f"trainer.{trainer}_trainer", _ADD)
-        if hasattr(module, "BaseTunerLayer"):  # only with PEFT installed
-            found.append((module, "BaseTunerLayer", _NoLayer))
-    for trainer in ("dpo", "kto"):
-        module, stock = _hook(f"trainer.{trainer}_trainer", "hash_module")
-        TRL.check_signature(stock, ("module",))
-        found.append((module, "hash_module", functools.partial(_hash_module, stock)))
-    if TRL.find("generation.vllm_generation", "is_vllm_available")():
-        module, engine = _hook("generation.vllm_generation", "LLM")
-        found.append((module, "LLM", functools.partial(_fp32_engine, engine)))
-    return found
+    stock_setattr = base.__setattr__
+
+    def __setattr__(trainer: Any, name: str, value: Any) -> None:
+        # No function of TRL's sees every teacher, and the student's head may change last: look after each assignment.
+        stock_setattr(trainer, name, value)
+        _match_heads(trainer)
+
+    yield base, "__setattr__", __setattr__
+    for path in (f"trainer.{trainer}_trainer" for trainer in _TRAINERS):
+        TRL.find(path, _ADD)
+        if hasattr(TRL.module(path), "BaseTunerLayer"):  # only with PEFT installed
+            yield TRL.module(path), "BaseTunerLayer", _NoLayer
+    for path in ("trainer.dpo_trainer", "trainer.kto_trainer"):
+        TRL.check_signature(stock := TRL.find(path, "hash_module"), ("module",))
+        yield TRL.module(path), "hash_module", functools.partial(_hash_module, stock)
+    path = "generation.vllm_generation"
+    if TRL.find(path, "is_vllm_available")():
+        yield TRL.module(path), "LLM", functools.partial(_fp32_engine, TRL.find(path, "LLM"))
 
 
 def _checked_kernel() -> Any:
-    _, kernel = _hook("trainer.utils", KERNEL)
+    """TRL's own kernel, which must have the arguments and the outputs that `Kernel` stands in for."""
+    kernel = TRL.find("trainer.utils", KERNEL)
     kernel = kernel.stock if isinstance(kernel, Kernel) else kernel
     takes = ("ctx", *KernelCall._fields)
     TRL.check_signature(TRL.read(kernel, "forward"), *(takes[: takes.index(last) + 1] for last in _LAST_OF_KERNEL))
@@ -79,16 +101,22 @@ def use_fp32_logprobs(*, batch_invariant: bool = False, recompute: bool = True) 
     That covers their subclasses, the policy, a reference model or a teacher, and generation inside the trainer. A
     later call replaces the settings for later trainers.
 
-    batch_invariant, recompute: as in `halfwide.logprobs`. batch_invariant covers the head, not the layers below it.
+    Args:
+        batch_invariant: Give a log-prob the same bits in any batch. It covers the head, not the layers below it.
+        recompute: If False, keep 16-bit exponentials of shape [tokens, vocabulary] for backward, and save one GEMM.
+
+    Raises:
+        ImportError: TRL can't be imported.
+        HostChangedError: Its fused head has other names, arguments or outputs. TRL is then left as it was.
     """
     restore_trl()
     kernel = _checked_kernel()
     stock_add = TRL.find("trainer.utils", _ADD)
     TRL.check_signature(stock_add, _ADD_TAKES)
-    for owner, name, value in _replacements():
+    for owner, name, value in list(_replacements()):  # every check comes before the first change
         _replaced.append((owner, name, getattr(owner, name)))
         setattr(owner, name, value)
-    add = functools.partial(add_head, stock_add, Settings(batch_invariant, recompute))
+    add = functools.partial(add_head, stock_add, Settings(batch_invariant=batch_invariant, recompute=recompute))
     for module, _ in _bindings_of_add():
         setattr(module, _ADD, add)
     setattr(TRL.module("trainer.utils"), KERNEL, Kernel(kernel))

@@ -2,12 +2,14 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
-from halfwide.integrations.hosts import ACCELERATE, PEFT, TRANSFORMERS
+from halfwide.integrations.dependencies import ACCELERATE, PEFT, TRANSFORMERS
+
+Model = TypeVar("Model", bound=torch.nn.Module)
 
 _SWITCHED = ("active_adapters", "disable_adapters")
 _MERGED = (*_SWITCHED, "base_layer", "merged", "unmerge")
@@ -20,6 +22,7 @@ _PEFT_LAYERS = {
 }
 
 _EXPERTS_TAKE = ("self", "hidden_states", "top_k_index", "top_k_weights")
+# The options of transformers' experts that halfwide knows.
 _EXPERT_OPTIONS = {
     *("experts_class", "experts_interface", "is_concatenated", "is_transposed"),
     *("has_bias", "has_gate", "has_post_expert_norm"),
@@ -41,6 +44,7 @@ def method_of(model: Any, name: str) -> Any:
 
 
 def check_adapter(layer: torch.nn.Module) -> None:
+    """Raise if one of PEFT's layers lacks a field that halfwide reads from it."""
     for (path, name), fields in _PEFT_LAYERS.items():
         if isinstance(layer, PEFT.find(path, name)):
             for field in fields:
@@ -56,21 +60,21 @@ def forward_name(layer: torch.nn.Module) -> str:
     return "_old_forward"
 
 
-def _unless_set(
-    defaults: Mapping[str, Any], forward: Callable[..., Any], experts: Any, *args: Any, **kwargs: Any
-) -> Any:
-    for name, default in defaults.items():
-        if (value := TRANSFORMERS.read(experts, name)) != default:
-            raise TRANSFORMERS.changed(f"{type(experts).__name__} has the new option {name}={value!r}")
-    return forward(experts, *args, **kwargs)
-
-
 def add_experts_implementation(name: str, forward: Callable[..., Any]) -> None:
-    """An option that is newer than halfwide would silently be ignored, so it stops the experts that use it."""
+    """Register `forward` with transformers.
+
+    An option that is newer than halfwide would silently be ignored, so it stops the experts that use it.
+    """
     find = functools.partial(TRANSFORMERS.find, "integrations.moe")
     TRANSFORMERS.check_signature(find("grouped_mm_experts_forward"), _EXPERTS_TAKE)
     TRANSFORMERS.check_takes(decorator := find("use_experts_implementation"), "is_transposed", "has_bias")
     options = inspect.signature(decorator).parameters.values()
-    if new := {option.name: option.default for option in options if option.name not in _EXPERT_OPTIONS}:
-        forward = functools.partial(_unless_set, new, forward)
-    TRANSFORMERS.read(find("ExpertsInterface"), "register")(name, forward)
+    new_defaults = {option.name: option.default for option in options if option.name not in _EXPERT_OPTIONS}
+
+    def checked_forward(experts: Any, *args: Any, **kwargs: Any) -> Any:
+        for option, default in new_defaults.items():
+            if (value := TRANSFORMERS.read(experts, option)) != default:
+                raise TRANSFORMERS.changed(f"{type(experts).__name__} has the new option {option}={value!r}")
+        return forward(experts, *args, **kwargs)
+
+    TRANSFORMERS.read(find("ExpertsInterface"), "register")(name, checked_forward if new_defaults else forward)
