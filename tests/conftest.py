@@ -7,6 +7,7 @@ import torch
 from torch.utils._device import _device_constructors
 
 import halfwide as hw
+from halfwide import _compat
 from halfwide.dispatch import plans, routes, tables, toolchain
 from tests.support.vendor import stand_in_vendor
 
@@ -43,7 +44,7 @@ def fresh_state(monkeypatch, tmp_path):
         fills = tensor.is_floating_point() and type(tensor) is torch.Tensor and tensor.numel() < 2**27
         return tensor.detach().fill_(torch.nan).requires_grad_(tensor.requires_grad) if fills else tensor
 
-    for owner, name in [(torch, "empty"), (torch._C._dynamo.guards, "_empty_strided_cuda")]:
+    for owner, name in [(torch, "empty"), (_compat, "empty_on_gpu")]:
         monkeypatch.setattr(owner, name, functools.partial(poisoned, getattr(owner, name)))
     return stock_empty
 
@@ -73,7 +74,7 @@ def _backends(*names):
 
 @contextlib.contextmanager
 def _forced(backend):
-    stand_in = stand_in_vendor() if backend[:2] == ("cpu", "blas") else contextlib.nullcontext()
+    stand_in = stand_in_vendor() if (backend.device, backend.route) == ("cpu", "blas") else contextlib.nullcontext()
     with stand_in, hw.options(route=backend.route, target=backend.target):
         yield backend
 

@@ -24,9 +24,13 @@ class Scale(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        (x,), weight, asked, dummy = ctx.saved_tensors, ctx.weight, backward.asked(ctx), None
+        (x,) = ctx.saved_tensors
+        weight = ctx.weight
+        asked = backward.asked(ctx)
         ctx.seen.append(asked)
-        if asked[3]:
+        *_, wants_weight = asked
+        dummy = None
+        if wants_weight:
             buffer = weight.main_grad
             with main_grad.adding_to([weight], True) as (dummy,), main_grad.writing([weight], [buffer]) as (overwrite,):
                 (buffer.copy_ if overwrite else buffer.add_)(grad * x)

@@ -11,8 +11,8 @@ pytest.importorskip("triton")
 from triton import knobs
 
 import halfwide as hw
-from halfwide import hardware
-from halfwide.dispatch import buffers, descriptors, plans
+from halfwide import _compat, hardware
+from halfwide.dispatch import buffers, descriptors, plans, toolchain
 from halfwide.dispatch.launcher import make_launcher
 from halfwide.gemm.kernels import portable, sm90
 from halfwide.kernels import probe
@@ -91,7 +91,7 @@ def test_a_launch_goes_to_its_tensors_device(monkeypatch):
         yield
         current.pop()
 
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: current[-1], raising=False)
+    monkeypatch.setattr(_compat, "current_gpu", lambda: current[-1])
     monkeypatch.setattr(torch.cuda, "device", switch)
     fixed = {"M": 2, "N": 2, "splits": 2, "out_row_stride": 2, "out_column_stride": 1, "bias_stride": 1}
     with stand_in_gpu("sm_80") as gpu:
@@ -155,7 +155,8 @@ def test_descriptors_are_encoded_once_for_each_address(monkeypatch):
             setattr(gpu.utils, name, lambda address, *layout: encoded.append(address) or "map")
         gpu.launcher_cls = lambda source, metadata: (list(source.signature.values()), metadata.tensordesc_meta)
         describers = [lambda tensor, descriptor=descriptor: descriptor for descriptor in arguments[:2]]
-        (types, layouts), encode = descriptors.pre_encoded(binary, describers)
+        types, layouts = _compat.direct_launch(binary, toolchain.triton_release(), encoded=True).run
+        encode = descriptors.make_encoder(binary, describers)
         for _ in range(2):
             assert encode((x, weight, None)) == ["map", 128, 64, 64, 1, "map", 32, 64, 64, 1, None]
     assert encoded == [x.data_ptr(), weight.data_ptr()]

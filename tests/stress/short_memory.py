@@ -7,6 +7,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from halfwide import _compat
 from halfwide.dispatch import library, toolchain
 
 
@@ -20,7 +21,10 @@ class ShortMemory(TorchDispatchMode):
 
     def __init__(self, count=None):
         super().__init__()
-        self.count, self.granted, self.held, self.peak = count, 0, {}, 0
+        self.count = count
+        self.granted = 0
+        self.held = {}  # bytes, by storage
+        self.peak = 0
         self.writes = set()  # for each write of torch's to older memory, how many allocations came before it
         self.refused = False
         self.needed_more = False  # the first refused allocation would have taken more memory than was held before
@@ -43,7 +47,8 @@ class ShortMemory(TorchDispatchMode):
             self.needed_more |= total > self.peak and not self.refused
             self.refused = True
             raise torch.OutOfMemoryError("no more memory is granted")
-        self.granted, self.peak = self.granted + 1, max(self.peak, total)
+        self.granted += 1
+        self.peak = max(self.peak, total)
 
 
 @contextlib.contextmanager
@@ -54,8 +59,8 @@ def visible_allocations():
         return torch.empty(shape, dtype=dtype, device="cuda")
 
     with contextlib.ExitStack() as patches:
-        patches.enter_context(mock.patch.object(library, "_dispatch_modes", int))
-        patches.enter_context(mock.patch.object(torch._C._dynamo.guards, "_empty_strided_cuda", allocate_on_gpu))
+        patches.enter_context(mock.patch.object(library, "count_dispatch_modes", int))
+        patches.enter_context(mock.patch.object(_compat, "empty_on_gpu", allocate_on_gpu))
         if toolchain.interpreting():  # a kernel allocates nothing, but its interpreter does
             from triton.runtime.interpreter import GridExecutor
 

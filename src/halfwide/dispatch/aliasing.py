@@ -1,15 +1,17 @@
-"""Refusing an output that shares memory with itself or with an input. Addresses change, so no plan can know."""
+"""Refusing an output that shares memory with itself or with an input. Addresses change, so each call checks."""
 
 import bisect
 import functools
 import operator
 from collections import deque
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
 Tensors = Tensor | Sequence[Tensor]
 Layout = tuple[tuple[int, ...], tuple[int, ...]]  # shape and strides
+Extents = tuple[list[int], list[int]]  # the starts and the ends of byte ranges
 
 
 def _overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
@@ -23,6 +25,7 @@ def _overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
 
 
 def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """The number of elements from the first to the last, gaps included."""
     return 0 if 0 in shape else sum(map(operator.mul, shape, strides)) - sum(strides) + 1
 
 
@@ -30,43 +33,51 @@ def _bytes(tensor: Tensor) -> int:
     return tensor.nbytes if tensor.is_contiguous() else _span(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
-def _interleave(layout: Layout, distance: int) -> bool:
-    """Whether two matrices that start `distance` elements apart have no element in common, as column slices do."""
-    (inner, length), (outer, _) = sorted(zip(layout[1], layout[0], strict=True))
-    run = (length - 1) * inner + 1
-    return outer > 0 and run <= distance % outer <= outer - run
+def _interleave(shape: tuple[int, ...], strides: tuple[int, ...], distance: int) -> bool:
+    """Whether two such matrices, `distance` elements apart, have no element in common, as column slices do."""
+    (inner, length), (outer, _) = sorted(zip(strides, shape, strict=True))
+    row_span = (length - 1) * inner + 1
+    return outer > 0 and row_span <= distance % outer <= outer - row_span
+
+
+class _Slice(NamedTuple):
+    column: int  # the offset of its first element within a row
+    position: int  # among the outputs
+    end: int  # the address after its last byte
 
 
 @functools.lru_cache(maxsize=1024)
-def _extents(name: str, starts: tuple[int, ...], layouts: tuple[Layout, ...], itemsize: int) -> tuple[list[int], ...]:
-    """The starts and ends of the byte ranges that outputs cover, merged and in order. Raises if two of them meet."""
+def _extents(name: str, starts: tuple[int, ...], layouts: tuple[Layout, ...], itemsize: int) -> Extents:
+    """The byte ranges that outputs cover, merged and in order. Raises if two outputs share an element."""
     firsts: list[int] = []
     ends: list[int] = []
-    # The outputs that reach past the current start, as (offset within a row, index). They all have one layout.
-    by_start: deque[tuple[int, int]] = deque()
-    by_offset: list[tuple[int, int]] = []
+    # The outputs that reach past the current start, in two orders. They must be column slices with one layout.
+    by_start: deque[_Slice] = deque()
+    by_column: list[_Slice] = []
     for index in sorted(range(len(starts)), key=starts.__getitem__):
-        start, layout = starts[index], layouts[index]
-        if _overlaps_itself(*layout):
-            raise ValueError(f"{name}'s rows overlap each other: it has shape {tuple(layout[0])}, strides {layout[1]}")
+        start = starts[index]
+        shape, strides = layouts[index]
+        if _overlaps_itself(shape, strides):
+            raise ValueError(f"{name}'s rows overlap each other: it has shape {tuple(shape)}, strides {strides}")
         if not ends or start >= ends[-1]:
             firsts.append(start)
             ends.append(start)
-        while by_start and starts[oldest := by_start[0][1]] + _span(*layouts[oldest]) * itemsize <= start:
-            del by_offset[bisect.bisect_left(by_offset, by_start.popleft())]
-        entry = start // itemsize % max([1, *layout[1]]), index
-        place = bisect.bisect_left(by_offset, entry)
+        while by_start and by_start[0].end <= start:
+            del by_column[bisect.bisect_left(by_column, by_start.popleft())]
+        new = _Slice(start // itemsize % max([1, *strides]), index, start + _span(shape, strides) * itemsize)
+        place = bisect.bisect_left(by_column, new)
         # Column slices can meet only if two that are next to each other within a row do.
-        for _, other in (by_offset[place - 1], by_offset[place % len(by_offset)]) if by_offset else ():
-            if not (layout == layouts[other] and _interleave(layout, (start - starts[other]) // itemsize)):
-                raise ValueError(f"{name}[{index}] shares memory with {name}[{other}]")
-        by_start.append(entry)
-        by_offset.insert(place, entry)
-        ends[-1] = max(ends[-1], start + _span(*layout) * itemsize)
+        for other in (by_column[place - 1], by_column[place % len(by_column)]) if by_column else ():
+            distance = (start - starts[other.position]) // itemsize
+            if not (layouts[index] == layouts[other.position] and _interleave(shape, strides, distance)):
+                raise ValueError(f"{name}[{index}] shares memory with {name}[{other.position}]")
+        by_start.append(new)
+        by_column.insert(place, new)
+        ends[-1] = max(ends[-1], new.end)
     return firsts, ends
 
 
-def _covered(name: str, out: Tensors, uniform: bool) -> tuple[list[int], ...]:
+def _covered(name: str, out: Tensors, uniform: bool) -> Extents:
     members = (out,) if isinstance(out, Tensor) else out
     first = members[0]
     if not (size := first.nbytes):
@@ -81,7 +92,11 @@ def _covered(name: str, out: Tensors, uniform: bool) -> tuple[list[int], ...]:
 
 
 def check_no_alias(name: str, out: Tensors, inputs: Mapping[str, Tensors | None], uniform: bool = False) -> None:
-    """`uniform` says that the members of `out` all have the same strides. Meta tensors have no addresses to give."""
+    """Raise ValueError if `out`, a tensor or a list of them, overlaps itself or any of `inputs`, which go by name.
+
+    `uniform` says that the members of `out` all have one shape and the same strides. Pass no meta tensors, which have
+    no addresses.
+    """
     firsts, ends = _covered(name, out, uniform)
     for other, tensors in inputs.items():
         for tensor in () if tensors is None else (tensors,) if isinstance(tensors, Tensor) else tensors:

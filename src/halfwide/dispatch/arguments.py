@@ -16,7 +16,7 @@ def as_float(name: str, value: float) -> float:
 
 
 def as_integer(name: str, value: Any, least: int = -(2**63)) -> int:
-    """Python's own, since Triton takes no other kind. A tensor is refused: reading it would wait for its GPU."""
+    """A Python int, since Triton takes no NumPy one. A tensor is refused: reading it would wait for its GPU."""
     is_plain = isinstance(value, int | torch.SymInt)
     if isinstance(value, bool | Tensor) or not (is_plain or hasattr(value, "__index__")):
         raise TypeError(f"{name} must be an integer, got {value!r}")
@@ -29,7 +29,7 @@ def as_integer(name: str, value: Any, least: int = -(2**63)) -> int:
 
 
 def as_device(device: Any) -> torch.device:
-    """None is torch's default."""
+    """None stands for torch's default device."""
     try:
         return torch.get_default_device() if device is None else torch.device(device)
     except RuntimeError as error:

@@ -13,16 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwide._compat import disable_dynamo
+from halfwide import _compat
 
-NO_PASS = -1
+NO_PASS = _compat.NO_PASS
+current_pass = _compat.current_pass  # the number of autograd's running graph task, or NO_PASS
+wants_everything = _compat.wants_everything  # false under `backward(inputs=...)` and `autograd.grad`
 
-current_pass = torch._C._current_graph_task_id  # the number of autograd's running graph task, or NO_PASS
-# False under `backward(inputs=...)` and `autograd.grad`.
-wants_everything: Callable[[], bool] = torch.autograd.Variable._execution_engine.is_checkpoint_valid
-_will_execute = torch._C._will_engine_execute_node
-
-# Each watched pass owns its callback, so a pass that fails drops out too.
+# By the pass's number. Autograd holds the only strong reference to each callback, so a pass that fails drops out too.
 _watched: weakref.WeakValueDictionary[int, Callable[[], None]] = weakref.WeakValueDictionary()
 
 
@@ -31,11 +28,11 @@ def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
     Dynamo finds it under compiled autograd, and when a compiled function calls `backward()`.
     """
-    disabled = disable_dynamo(function)  # which imports the compiler when it is first called
+    disabled = _compat.disable_dynamo(function)  # which imports the compiler when it is first called
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
-        return (disabled if "torch._dynamo" in sys.modules else function)(*args)
+        return (disabled if _compat.COMPILER_MODULE in sys.modules else function)(*args)
 
     return call
 
@@ -43,9 +40,12 @@ def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 def _reaches(node: Any) -> bool | None:
     """Whether this pass sends a gradient to `node`. None for a leaf whose gradient `autograd.grad` will return."""
     try:
-        return _will_execute(node)
+        reaches: bool = _compat.will_execute(node)
+    except NotImplementedError:  # this torch has no way to ask
+        raise
     except RuntimeError:  # torch refuses the question for exactly those leaves
         return None
+    return reaches
 
 
 def asked(ctx: Any) -> tuple[bool, ...]:
@@ -56,6 +56,14 @@ def asked(ctx: Any) -> tuple[bool, ...]:
         return needs
     nodes = (node for node, _ in ctx.next_functions if node is not None)  # one for each input that needs a gradient
     return tuple([need and _reaches(next(nodes)) is not False for need in needs])
+
+
+def _all_needed(ctx: Any) -> Any:
+    return ctx.needs_input_grad
+
+
+# `asked`, for a backward with no side effect. Where torch has no way to ask, that may as well make every gradient.
+worth_computing = asked if _compat.CAN_ASK_ENGINE else _all_needed
 
 
 def wants(tensor: Tensor) -> bool:
@@ -71,8 +79,8 @@ def may_be_returned(tensor: Tensor) -> bool:
 
 
 def in_function_forward() -> bool:
-    """In a Function's `forward`, such as a reentrant checkpoint. It turns off forward AD; `no_grad` doesn't."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    """In a Function's `forward`, such as a reentrant checkpoint. That turns off forward AD; `no_grad` doesn't."""
+    return not (torch.is_inference_mode_enabled() or _compat.is_forward_grad_enabled())
 
 
 def watch_pass() -> int:
@@ -83,8 +91,8 @@ def watch_pass() -> int:
         _watched.pop(number, None)
 
     if number not in _watched:
+        _compat.queue_callback(forget)
         _watched[number] = forget
-        torch.autograd.Variable._execution_engine.queue_callback(forget)
     return number
 
 

@@ -4,14 +4,13 @@ Triton encodes every descriptor again on each launch, which takes as long as the
 only on the address and on what the plan fixes, and both weights and the allocator's blocks keep their addresses.
 """
 
-import functools
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import torch
+
+from halfwide import _compat
 
 MAX_ENCODINGS = 16384  # about 600 bytes each
 
@@ -34,7 +33,8 @@ class Describer:
         from triton.experimental.gluon import language as gl
         from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-        shape, strides, block = self.shape, self.strides, list(self.block_shape)
+        shape, strides = self.shape, self.strides
+        block = list(self.block_shape)
         if not shape:
             shape = tensor.shape
             strides = tensor.stride(0) if len(tensor) > 1 else shape[1], 1  # a lone row's stride may be anything
@@ -54,37 +54,22 @@ def describe(describers: Sequence[Describer], arguments: Sequence[Any]) -> list[
     return [*described, *arguments[len(describers) :]]
 
 
-@functools.cache
-def _encoded_launcher(binary: Any) -> Any:
-    from triton.runtime import driver
-
-    ranks = [len(layout["block_size"]) for layout in binary.metadata.tensordesc_meta]
-    # At the machine's level a descriptor is its 128-byte map, its sizes and its strides.
-    types = [name for rank in ranks for name in ("nvTmaDesc", *["i32"] * rank, *["i64"] * rank)]
-    types += [*binary.src.signature.values()][len(ranks) :]
-    source = SimpleNamespace(signature=dict(enumerate(types)))
-    return driver.active.launcher_cls(source, binary.metadata._replace(tensordesc_meta=None))
-
-
-def pre_encoded(binary: Any, describers: Sequence[Describer]) -> tuple[Any, Callable[[Sequence[Any]], list[Any]]]:
-    """A launch function for `binary` that takes encoded descriptors, and the function that encodes its arguments."""
-    from triton.backends.nvidia.driver import make_tensordesc_arg
-
-    layouts = binary.metadata.tensordesc_meta
-    unused = [None] * (len(inspect.signature(make_tensordesc_arg).parameters) - 2)  # Triton 3.8 added a parameter
+def make_encoder(binary: Any, describers: Sequence[Describer]) -> Callable[[Sequence[Any]], list[Any]]:
+    """`describe` for a direct launch of `binary`, to which each descriptor is several encoded arguments."""
+    encoders = _compat.tma_encoders(binary)
 
     def encode(arguments: Sequence[Any]) -> list[Any]:
         encoded: list[Any] = []
-        for describer, layout, tensor in zip(describers, layouts, arguments, strict=False):
+        for describer, encoder, tensor in zip(describers, encoders, arguments, strict=False):
             key = describer, tensor.data_ptr(), not describer.shape and (tensor.shape, tensor.stride())
             fields = _encodings.get(key)
             if fields is None:
                 if len(_encodings) >= MAX_ENCODINGS:
                     _encodings.clear()
                 bind_context(tensor.device)
-                fields = _encodings[key] = make_tensordesc_arg(describer(tensor), layout, *unused)
+                fields = _encodings[key] = encoder(describer(tensor))
             encoded += fields
-        encoded += arguments[len(layouts) :]
+        encoded += arguments[len(encoders) :]
         return encoded
 
-    return _encoded_launcher(binary), encode
+    return encode

@@ -3,6 +3,9 @@
 `kernel[grid](...)` works out on every call which binary its arguments need. A launcher does so once. That holds
 only while all that Triton specialises on stays the same. Integers are fixed when a launcher is made, or are in
 the kernel's `do_not_specialize`; floats are never specialised; and `tensor_key` covers the rest.
+
+A direct launch rests on Triton's private names. Without one of them, or with a Triton newer than we know, every launch
+goes through `kernel[grid](...)`.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -11,11 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwide.dispatch import descriptors
+from halfwide import _compat
+from halfwide.dispatch import descriptors, toolchain
 from halfwide.dispatch.buffers import Part
-from halfwide.dispatch.toolchain import first_use, interpreting, triton_version
 
 _ROCM = torch.version.hip is not None
+
+_Direct = tuple[_compat.DirectLaunch, Callable[[Sequence[Any]], list[Any]] | None]  # with the encoder of descriptors
 
 
 def ceil_div(count: int, block: int) -> int:
@@ -33,19 +38,12 @@ def tensor_key(tensor: Tensor) -> tuple[Hashable, ...]:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % 16, large
 
 
-def _addresses(arguments: Sequence[Any]) -> list[Any]:
-    """Given a tensor, Triton asks the driver where the GPU sees it. Only host memory needs that."""
-    return [value.data_ptr() if type(value) is Tensor and value.is_cuda else value for value in arguments]
-
-
-def _entry_point(run: Any, binary: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """The function that launches a binary, and the arguments that it takes between the stream and the kernel's own."""
-    rest = binary.packed_metadata, None, None, None
-    # Triton's wrapper takes a fifth of a launch to find that there is no scratch. What it wraps changed in 3.7.
-    is_known = type(run).__name__ == "CudaLauncher" and (triton_version() or "").startswith("3.6.")
-    if is_known and not (run.global_scratch_size or run.profile_scratch_size):
-        return run.launch, (binary.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *rest)
-    return run, (binary.function, *rest)
+def _prepare_direct(binary: Any, describers: Sequence[descriptors.Describer]) -> _Direct | None:
+    release = toolchain.triton_release()
+    if release > toolchain.NEWEST_KNOWN_TRITON:
+        return None
+    launch = _compat.direct_launch(binary, release, encoded=bool(describers))
+    return launch and (launch, descriptors.make_encoder(binary, describers) if describers else None)
 
 
 def make_launcher(
@@ -56,50 +54,53 @@ def make_launcher(
     describers: Sequence[descriptors.Describer] = (),
     grid_rows: int = 1,
 ) -> Callable[..., None]:
-    """Bind a kernel's trailing arguments. The result takes a count of programs, and then the leading ones.
+    """Bind a kernel's trailing arguments, and return `launch(programs, *leading_arguments)`.
 
-    It launches on `device`, in that device's current stream, whichever device is current. The first arguments reach
-    the kernel as descriptors, one for each of `describers`. Leading integers must fit in 32 bits. `fixed` may hold
-    spare names.
+    The grid is (programs, grid_rows). Leading integers must fit in 32 bits.
+
+    Args:
+        kernel: a Triton or Gluon kernel.
+        device: where it runs, in that device's current stream, whichever device is current.
+        fixed: the trailing arguments by name. Names that the kernel lacks are ignored.
+        options: Triton's, such as `num_warps`.
+        describers: one for each of the first arguments, which reach the kernel as TMA descriptors.
+        grid_rows: the grid's second dimension.
     """
-    from triton import knobs
-    from triton.runtime import driver
-
     options = {"enable_fp_fusion": True, **options}  # Triton's own default changes in 3.10, and bits with it
     trailing = tuple(fixed[name] for name in kernel.arg_names if name in fixed)
     index = device.index if device.type == "cuda" else None
-    minds_sizes, hooks = _ROCM or index is None, knobs.runtime
-    direct: dict[Hashable, tuple[Any, ...]] = {}
+    may_be_amd = _ROCM or index is None
+    direct: dict[Hashable, _Direct | None] = {}  # by which tensors are large, since on AMD that picks the binary
 
-    def launch_through_triton(programs: int, leading: Sequence[Any], sizes: Hashable) -> None:
+    def launch_through_triton(programs: int, leading: Sequence[Any], large: Hashable) -> None:
         if describers:
             descriptors.bind_context(device)
         leading = [value.as_tensor() if isinstance(value, Part) else value for value in leading]
-        binary = kernel[programs, grid_rows](*descriptors.describe(describers, leading), *trailing, **options)
-        # The interpreter has no binary, and a stand-in driver encodes no descriptors.
-        if not (sizes in direct or interpreting() or (describers and index is None)):
-            run, encode = descriptors.pre_encoded(binary, describers) if describers else (binary.run, None)
-            stream_of, ordinal = driver.active.get_current_stream, driver.active.get_current_device()
-            direct[sizes] = *_entry_point(run, binary), encode, stream_of, ordinal
+        with toolchain.first_use:
+            binary = kernel[programs, grid_rows](*descriptors.describe(describers, leading), *trailing, **options)
+            # The interpreter has no binary, and a stand-in driver encodes no descriptors.
+            if not (large in direct or toolchain.interpreting() or (describers and index is None)):
+                direct[large] = _prepare_direct(binary, describers)
 
     def launch(programs: int, *leading: Any) -> None:
-        sizes = minds_sizes and tuple([_is_large(value) for value in leading if isinstance(value, Tensor)])
-        known, hook = direct.get(sizes), hooks.launch_enter_hook
         if not programs:
             return
-        if index is not None and torch._C._cuda_getDevice() != index:
+        if index is not None and _compat.current_gpu() != index:
             with torch.cuda.device(index):
-                launch(programs, *leading)
-        elif not known or getattr(hook, "calls", hook):
-            with first_use:  # or a profiler is listening
-                launch_through_triton(programs, leading, sizes)
+                return launch(programs, *leading)
+        large = may_be_amd and tuple([_is_large(value) for value in leading if isinstance(value, Tensor)])
+        if not (known := direct.get(large)):
+            return launch_through_triton(programs, leading, large)
+        (run, head, get_stream, triton_device, knobs), encode = known
+        hook = knobs.launch_enter_hook
+        if getattr(hook, "calls", hook):  # a profiler is listening
+            return launch_through_triton(programs, leading, large)
+        given = encode(leading) if encode else leading
+        # Given a tensor, Triton asks the driver where the GPU sees it. Only pinned host memory on AMD needs that.
+        if may_be_amd:
+            given = [value.data_ptr() if type(value) is Tensor and value.is_cuda else value for value in given]
         else:
-            run, head, encode, stream_of, ordinal = known
-            given = encode(leading) if encode else leading
-            if minds_sizes:
-                given = _addresses(given)
-            else:  # NVIDIA sees pinned memory at the host's own address
-                given = [value.data_ptr() if type(value) is Tensor else value for value in given]
-            run(programs, grid_rows, 1, stream_of(ordinal), *head, *given, *trailing)
+            given = [value.data_ptr() if type(value) is Tensor else value for value in given]
+        run(programs, grid_rows, 1, get_stream(triton_device), *head, *given, *trailing)
 
     return launch

@@ -1,15 +1,15 @@
 """halfwide's `torch.library` operators: defining one, skipping it in plain eager code, and explaining it."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-from halfwide._compat import tree_map_only
+from halfwide import _compat
+from halfwide._compat import count_dispatch_modes, dual_level, in_func_transform, in_jit_trace, is_zero_tensor
 from halfwide.dispatch import transforms
 from halfwide.dispatch.arguments import check_kind, check_no_gradient
 from halfwide.dispatch.trace import Call
@@ -20,9 +20,6 @@ _formulas: dict[str, Callable[..., Any]] = {}
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _compiling = torch.compiler.is_compiling
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_jit_tracing = torch._C._is_tracing
-_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
 
 
 def _tensors_in(args: Sequence[Any]) -> list[Tensor]:
@@ -30,33 +27,31 @@ def _tensors_in(args: Sequence[Any]) -> list[Tensor]:
     return [value for value in values if isinstance(value, Tensor)]
 
 
-@functools.cache
-def _only_device_is_left(key_bits: int) -> bool:
-    """Whether no subclass, mode or lazy view lies between autograd and the operator's body."""
-    keys = torch._C.DispatchKeySet.from_raw_repr(key_bits) & _BELOW_AUTOGRAD
-    return keys.highestPriorityTypeId() in (torch._C.DispatchKey.CUDA, torch._C.DispatchKey.CPU)
+def _written_arguments(schema: str) -> list[int]:
+    """The positions of the arguments that a schema marks as written to, as in `Tensor(a!) out`."""
+    arguments, _ = schema.split("->")
+    return [index for index, argument in enumerate(arguments.split(",")) if "!" in argument]
 
 
-def _autograd_kernel(operator: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+def _autograd_kernel(name: str, operator: Any, run: Callable[..., Any], has_results: bool) -> Callable[..., Any]:
     """What the dispatcher calls first. Without one, torch takes every derivative of the operator for zero."""
-    name = operator._opname
 
     def compute(keys: Any, args: Sequence[Any]) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator.redispatch(keys & _BELOW_AUTOGRAD, *args)
+        with _compat.autograd_off():
+            return operator.redispatch(_compat.keys_below_autograd(keys), *args)
 
     def kernel(keys: Any, *args: Any) -> Any:
-        if not torch.is_grad_enabled() and forward_ad._current_level < 0:
-            # As from a compiled graph, which is spared a second trip through the dispatcher.
-            return run(*args) if _only_device_is_left(keys.raw_repr()) else compute(keys, args)
+        if not torch.is_grad_enabled() and dual_level() < 0:
+            # A compiled graph calls this way, and is spared a second trip through the dispatcher.
+            return run(*args) if _compat.only_device_is_left(_compat.key_bits(keys)) else compute(keys, args)
         tensors = _tensors_in(args)
         records = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         if not (records or transforms.has_tangent(tensors)):
             return compute(keys, args)
-        if name in _formulas and not transforms.in_func_transform():
+        if name in _formulas and not in_func_transform():
             return _formulas[name](*args)
         transforms.check_no_tangent(name, tensors)
-        if not operator._schema.returns:
+        if not has_results:
             check_no_gradient(name, tensors)
         return transforms.without_backward(name, lambda: compute(keys, args), tensors)
 
@@ -66,16 +61,14 @@ def _autograd_kernel(operator: Any, run: Callable[..., Any]) -> Callable[..., An
 def _write_through_copies(operator: Any, args: Sequence[Any], negated: list[Tensor]) -> Any:
     """torch resolves a lazily negated argument that is written to only if the operator also returns it."""
     copies = {id(tensor): tensor.resolve_neg() for tensor in negated}
-    result = operator(*tree_map_only(Tensor, lambda tensor: copies.get(id(tensor), tensor), args))
+    result = operator(*_compat.tree_map_only(Tensor, lambda tensor: copies.get(id(tensor), tensor), args))
     for tensor in negated:
         tensor.copy_(copies[id(tensor)])
     return result
 
 
-def _for_any_tensor(operator: Any) -> Callable[..., Any]:
-    """The operator, with a way or an error of ours for the tensors that the dispatcher can't make plain."""
-    name = operator._opname
-    written = [index for index, argument in enumerate(operator._schema.arguments) if argument.is_write]
+def _for_any_tensor(name: str, operator: Any, written: list[int]) -> Callable[..., Any]:
+    """The operator, made to write to lazily negated views, and to name a tensor subclass that it can't take."""
 
     def call(*args: Any) -> Any:
         if _compiling():
@@ -105,7 +98,8 @@ def define(
 ) -> Callable[..., Any]:
     """Define an operator. `Library.define` costs a third of `custom_op` on each call.
 
-    Taking a derivative of the operator itself raises, unless `differentiate_with` gives it a formula.
+    `run` computes it, `fake` gives its results' shapes and types, and `explain` gives the record of a call without
+    making it. Taking a derivative of the operator itself raises, unless `differentiate_with` gives it a formula.
     """
 
     def body(*args: Any) -> Any:
@@ -117,16 +111,16 @@ def define(
 
     name = _library.define(schema, tags=tags)
     operator = getattr(torch.ops.halfwide, name).default
+    written = _written_arguments(schema)
+    has_results = not schema.endswith("-> ()")
     _library.impl(name, body, "CompositeExplicitAutograd")
-    _library.impl(name, _autograd_kernel(operator, run), "Autograd", with_keyset=True)
+    _library.impl(name, _autograd_kernel(name, operator, run, has_results), "Autograd", with_keyset=True)
     torch.library.register_fake(operator, fake, lib=_library)
-    if operator._schema.is_mutable:
-        torch.library.register_vmap(operator, functools.partial(transforms.refuse_vmap, name), lib=_library)
-    else:
-        torch.library.register_vmap(operator, functools.partial(transforms.map_in_turn, name, operator), lib=_library)
+    vmap_rule = transforms.refuse_vmap if written else transforms.map_in_turn
+    torch.library.register_vmap(operator, functools.partial(vmap_rule, name, operator), lib=_library)
     if explain:
         _explainers[operator] = explain
-    return _for_any_tensor(operator)
+    return _for_any_tensor(name, operator, written)
 
 
 def differentiate_with(name: str, formula: Callable[..., Any]) -> None:
@@ -140,19 +134,19 @@ def unobserved(*tensors: Tensor | None) -> bool:
     A kernel reads memory as it lies. A subclass, a lazily negated view and a lazy zero hold something else there, and
     only the dispatcher makes plain tensors of them. The first tensor alone says whether the call is on the meta device.
     """
-    if _compiling() or _dispatch_modes() or transforms.in_func_transform() or _jit_tracing():
+    if _compiling() or count_dispatch_modes() or in_jit_trace() or in_func_transform():
         return False
     for tensor in tensors:
-        if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_neg() or tensor._is_zerotensor()):
+        if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_neg() or is_zero_tensor(tensor)):
             return False
-    return forward_ad._current_level < 0 and (tensors[0] is None or not tensors[0].is_meta)
+    return dual_level() < 0 and (tensors[0] is None or not tensors[0].is_meta)
 
 
 def still_unobserved(gradient: Tensor) -> bool:
-    """`unobserved`, with fewer calls, for the eager backward of a forward pass that was."""
-    if type(gradient) is not Tensor or forward_ad._current_level >= 0:
+    """`unobserved`, with fewer calls, for the eager backward pass of a forward pass that was unobserved."""
+    if type(gradient) is not Tensor or dual_level() >= 0:
         return False
-    return not (gradient.is_neg() or gradient._is_zerotensor() or _dispatch_modes() or transforms.in_func_transform())
+    return not (gradient.is_neg() or is_zero_tensor(gradient) or count_dispatch_modes() or in_func_transform())
 
 
 def outside_graph(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -164,7 +158,7 @@ class _Explained(Exception):
     pass
 
 
-class _Explaining(TorchDispatchMode):
+class _Explaining(_compat.TorchDispatchMode):  # type: ignore[misc, name-defined]
     """Stops at the first halfwide operator. A mode is local to its thread, so other threads keep running."""
 
     call: Call | None = None
@@ -178,23 +172,32 @@ class _Explaining(TorchDispatchMode):
 
 def computes(first: torch.Tensor, second: torch.Tensor) -> bool:
     """False for meta and fake tensors, and within `explain`: there a call must change nothing."""
-    if type(first) not in _PLAIN or first.is_meta or isinstance(second, torch._subclasses.FakeTensor):
+    if type(first) not in _PLAIN or first.is_meta or isinstance(second, _compat.FakeTensor):
         return False
-    return not (_dispatch_modes() and any(isinstance(mode, _Explaining) for mode in _get_current_dispatch_mode_stack()))
+    return not (count_dispatch_modes() and any(isinstance(mode, _Explaining) for mode in _compat.dispatch_modes()))
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call:
     """Return the record that `trace` would give for `function(*args, **kwargs)`, without running the op.
 
     Meta tensors will do. Under `options(target=...)` the answer is that GPU's, wherever the tensors are.
+
+    Args:
+        function: an op, a module, or anything else that calls an op. It is stopped at the first one.
+        *args, **kwargs: its arguments.
+
+    Returns:
+        The route and config that the op would take, why, and why the other routes refused.
+
+    Raises:
+        TypeError: `function` is not callable.
+        ValueError: it calls no halfwide op.
+        RouteError: the call itself would raise this.
     """
     check_kind("function", function, Callable, "callable")
     mode = _Explaining()
-    try:
-        with mode:
-            function(*args, **kwargs)
-    except _Explained:
-        pass
+    with contextlib.suppress(_Explained), mode:
+        function(*args, **kwargs)
     if mode.call is None:
         raise ValueError(f"{getattr(function, '__name__', type(function).__name__)} calls no halfwide op")
     return mode.call

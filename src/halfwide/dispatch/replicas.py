@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
+from halfwide import _compat
+
 _wrappers: Any = WeakIdKeyDictionary()  # for each parameter, a weak reference to its DDP
 _known: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -23,8 +25,8 @@ def _note(parent: nn.Module, name: str, child: nn.Module | None) -> None:
 
 def ddp_of(parameter: Tensor | None) -> Any:
     """The DDP around the parameter's module, or None. It may have been told to ignore the parameter."""
-    running = DistributedDataParallel._active_ddp_module
-    if running is not None and running not in _known:  # a copy, or one that is older than the hook
+    running = _compat.running_ddp()
+    if running is not None and running not in _known:  # it was copied, or built before halfwide was imported
         _note(running, "module", running.module)
     wrapper = _wrappers.get(parameter) if _wrappers.data and parameter is not None else None
     return wrapper and wrapper()

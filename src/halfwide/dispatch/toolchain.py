@@ -3,16 +3,16 @@
 import functools
 import os
 import re
-import sys
 import threading
 
 import torch
 
-from halfwide import hardware
+from halfwide import _compat, hardware
 from halfwide.hardware import Hardware
 
 OLDEST_TRITON = (3, 6)
-NEWEST_GLUON = (3, 9)
+# Gluon and the launcher's calling convention change between releases. A newer Triton gets only its public API.
+NEWEST_KNOWN_TRITON = (3, 9)
 
 # Held to make a plan and to launch through Triton, which can hand one thread a kernel that another is still loading.
 first_use = threading.RLock()
@@ -31,27 +31,23 @@ def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
+def triton_release() -> tuple[int, ...]:
+    """The major and minor version, or () if there is no Triton."""
+    return tuple(int(part) for part in re.findall(r"\d+", triton_version() or "")[:2])
 
 
 def refuse_gluon() -> str | None:
-    """Gluon's names change between releases, so a newer Triton than we know gets the portable kernels."""
+    """Why the Gluon kernels can't run with this Triton, if there is a reason. The portable ones then do."""
     if interpreting():
         return "Gluon has no interpreter"
-    if _release(triton_version() or "") > NEWEST_GLUON:
+    if triton_release() > NEWEST_KNOWN_TRITON:
         return f"the Gluon of Triton {triton_version()} is newer than halfwide knows; upgrade halfwide"
+    if names := _compat.missing_for_gluon():
+        return f"Triton {triton_version()} lacks {', '.join(names)}; upgrade halfwide"
     return None
 
 
-def driver_arch() -> str | None:
-    """The architecture of the Triton driver in use, without starting one. Tests put a stand-in there."""
-    config = getattr(sys.modules.get("triton.runtime"), "driver", None)  # another thread may be importing it
-    driver = getattr(config, "_active", None)
-    if driver is None or driver is getattr(config, "_default", None):
-        return None
-    target = driver.get_current_target()
-    return f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch)
+driver_arch = _compat.stand_in_arch
 
 
 def emulation() -> tuple[bool, str | None]:
@@ -70,7 +66,7 @@ def refuse_triton(planned: Hardware, device: torch.device) -> str | None:
     version = triton_version()
     if version is None:
         return "Triton is not installed; install the one that matches your torch (triton-windows on Windows)"
-    release = _release(version)
+    release = triton_release()
     if release < OLDEST_TRITON:
         return f"Triton {version} is too old; install 3.6 or newer"
     if planned.vendor == "nvidia" and int(planned.arch.removeprefix("sm_")) < 80:
@@ -84,7 +80,7 @@ def refuse_triton(planned: Hardware, device: torch.device) -> str | None:
 
 @functools.cache
 def probe_triton(planned: Hardware, device_type: str) -> str | None:
-    """Whether this Triton can start its driver, which takes a C compiler, and compile for the GPU at all."""
+    """Why this Triton can't start its driver, which takes a C compiler, or compile for the GPU, if it can't."""
     if device_type == "meta" or interpreting():
         return None
     try:
@@ -93,7 +89,7 @@ def probe_triton(planned: Hardware, device_type: str) -> str | None:
         from halfwide.kernels.probe import compile_for
 
         driver.active.get_current_target()
-        compile_for(planned)
+        compile_for(planned if triton_release() <= NEWEST_KNOWN_TRITON else None)
     except Exception as error:  # Triton raises whatever its compilers and their subprocesses do
         cause = " ".join(str(error).split())[:160]
         remedy = "check that it matches your torch, and that a C compiler is installed"

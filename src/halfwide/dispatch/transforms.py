@@ -12,33 +12,21 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from halfwide._compat import tree_map
+from halfwide import _compat
+from halfwide._compat import dual_level
 
-in_func_transform = torch._C._are_functorch_transforms_active
-
-
-def in_forward_mode() -> bool:
-    """Within `forward_ad.dual_level`, which `torch.func.jvp` enters too."""
-    return forward_ad._current_level >= 0
-
-
-def in_functionalize() -> bool:
-    """Within `torch.func.functionalize`, which takes operators but no Function."""
-    stack = () if torch.compiler.is_compiling() else torch._C._functorch.get_interpreter_stack()
-    return any(layer.key() == torch._C._functorch.TransformType.Functionalize for layer in stack or ())
-
-
-def in_export() -> bool:
-    return torch.compiler._is_exporting_flag  # some versions of Dynamo always take `is_exporting()` for true
+in_export = _compat.in_export
+in_func_transform = _compat.in_func_transform
+in_functionalize = _compat.in_functionalize
 
 
 def in_strict_export() -> bool:
-    """There a Function becomes its `forward` under `no_grad`, so that the exported program drops its gradient."""
+    """Strict export turns a Function into its `forward` under `no_grad`, so the program drops its gradient."""
     return torch.compiler.is_dynamo_compiling() and in_export()
 
 
 def has_tangent(values: Iterable[object]) -> bool:
-    if not in_forward_mode():
+    if dual_level() < 0:  # outside `forward_ad.dual_level`, which `torch.func.jvp` enters too
         return False
     return any(isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None for value in values)
 
@@ -84,10 +72,10 @@ class ReverseOnly(torch.autograd.Function):
 
     @classmethod
     def apply(cls, *args: Any) -> Any:
-        if forward_ad._current_level >= 0 or in_func_transform():
+        if dual_level() >= 0 or in_func_transform():
             check_no_func_transform(cls.op)
             check_no_tangent(cls.op, args)
-        # `Function.apply` only serves torch.func and `setup_context`, at the cost of a kernel's launch.
+        # Skip `Function.apply`, which only serves torch.func and `setup_context`, and costs as much as a launch.
         return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
 
 
@@ -123,8 +111,8 @@ def map_in_turn(op: str, function: Callable[..., Any], info: Any, dims: Any, *ar
     if not info.batch_size:
         raise NotImplementedError(f"halfwide's {op} can't run under vmap over no samples; skip the call")
     results = [function(*_sample(args, dims, index)) for index in range(info.batch_size)]
-    with torch._C._DisableAutocast():  # its `stack` refuses the other 16-bit type
-        return tree_map(lambda *samples: torch.stack(samples), *results), 0
+    with _compat.autocast_off():  # autocast's `stack` refuses the other 16-bit type
+        return _compat.tree_map(lambda *samples: torch.stack(samples), *results), 0
 
 
 def refuse_vmap(op: str, *unused: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Ways around faults of Triton's compilers, for the kernels of every op. Importing this imports Triton."""
+"""Device functions that avoid bugs of Triton's AMD compiler. On NVIDIA each is the plain operation."""
 
 import triton
 import triton.language as tl
@@ -24,9 +24,10 @@ def widened(rows: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def exchange(words: tl.tensor, at: tl.tensor, values: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """An atomic exchange of 32-bit words.
+    """An atomic exchange of 32-bit words: stores `values` in `words[at]`, and returns what was there.
 
-    For AMD, Triton would make it a buffer atomic that LLVM doesn't have. Going through an integer hides the buffer.
+    For AMD, Triton would emit a buffer atomic that LLVM doesn't have. Computing the address as an integer hides the
+    base pointer, so that it emits a global atomic.
     """
     places = (words.to(tl.int64) + 4 * at.to(tl.int64)).to(words.dtype) if _compiles_for_amd() else words + at
     return tl.atomic_xchg(places, values, mask, "relaxed")
