@@ -35,7 +35,6 @@ def last_name(path):
 
 # What is lost with each name. Without any other, everything works.
 LOST = {
-    "DisableTorchFunctionSubclass": {"table_optimizer"},
     "TorchDispatchMode": {"explain"},
     "_current_graph_task_id": {"two_lookups", "table_optimizer", "main_grad"},
     "_get_current_dispatch_mode_stack": {"explain"},
@@ -481,7 +480,7 @@ def is_private(name):
 def private_members():
     """Of the objects that halfwide is handed, whose type the source does not show."""
     objects = torch.Tensor, torch.UntypedStorage, torch.nn.Module(), torch.nn.parallel.DistributedDataParallel
-    names = {name for owner in (*objects, torch.ops.aten.add.Tensor) for name in dir(owner)}
+    names = {name for owner in objects for name in dir(owner)} | {"_opname", "_schema"}
     names |= {name for text in STRINGS for name in text.split(".") if name.isidentifier()}
     return set(filter(is_private, names)) - ALLOWED
 

@@ -137,7 +137,7 @@ tree_leaves = _find("torch.utils._pytree.tree_leaves", _tree_leaves)
 
 
 def _has_no_memory(tensor: Tensor) -> bool:
-    """True of lazy zeros and of batched tensors, and of some others that callers may safely treat like them."""
+    """True of a lazy zero, and of wrappers that callers may safely treat like one."""
     try:
         return tensor.untyped_storage().nbytes() > 0 and not tensor.is_meta and tensor.data_ptr() == 0
     except RuntimeError:
@@ -170,10 +170,18 @@ assert_async = _find("torch._assert_async", _assert_now)
 foreach_zero = _find("torch._foreach_zero_", lambda tensors: [tensor.zero_() for tensor in tensors])
 foreach_supported_types: list[type] = _find("torch.utils._foreach_utils._foreach_supported_types", [])
 increment_versions = _find("torch._C._increment_version", torch.autograd.graph.increment_version)
-subclasses_off = _needed("torch._C.DisableTorchFunctionSubclass", "a cache, or a table gradient that waits for step()")
+subclasses_off = _find("torch._C.DisableTorchFunctionSubclass")
 version_of: Callable[[Tensor], int] = _needed("torch.Tensor._version.__get__", "noticing a write to a tensor")
 _storage_users = _find("torch._C._storage_Use_Count")
 _storage_address = _find("torch.UntypedStorage._cdata.__get__")
+
+
+def without_subclasses(function: Callable[..., Any], args: Any = (), kwargs: Any = None) -> Any:
+    """Call `function` with each tensor subclass's `__torch_function__` turned off."""
+    if subclasses_off is None:
+        return Tensor.__torch_function__(function, (), args, kwargs)
+    with subclasses_off():
+        return function(*args, **(kwargs or {}))
 
 
 def has_live_views(tensor: Tensor) -> bool:
@@ -276,15 +284,16 @@ def _probe_dual_level() -> int:
 
 
 @contextlib.contextmanager
-def _leave_inference_mode(enabled: bool) -> Iterator[None]:
+def _leave_inference_mode() -> Iterator[None]:
     """That turns on both modes of autograd, so reverse mode is put back."""
     records = torch.is_grad_enabled()
-    with torch.inference_mode(not enabled), torch.set_grad_enabled(records):
+    with torch.inference_mode(False), torch.set_grad_enabled(records):
         yield
 
 
 dual_level = _reader("torch.autograd.forward_ad._current_level", _probe_dual_level)  # negative outside forward mode
-set_forward_grad = _find("torch.autograd.forward_ad._set_fwd_grad_enabled", _leave_inference_mode)
+_set_forward_grad = _find("torch.autograd.forward_ad._set_fwd_grad_enabled")
+forward_grad_on = functools.partial(_set_forward_grad, True) if _set_forward_grad else _leave_inference_mode
 is_forward_grad_enabled = _needed("torch._C._is_fwd_grad_enabled", "a layer with main_grad under no_grad")
 in_func_transform: Callable[[], bool] = _find("torch._C._are_functorch_transforms_active", _probe_func_transform)
 _func_transforms = _find("torch._C._functorch.get_interpreter_stack", list)
@@ -382,6 +391,8 @@ def shard_whole(vector: Tensor, rank: int, group: Any) -> Any:
 
 # Triton
 
+_ENCODE_DESCRIPTOR = "triton.backends.nvidia.driver.make_tensordesc_arg"
+
 
 def stand_in_arch() -> str | None:
     """The architecture of a driver that was put in place of Triton's own, as tests do. It starts no driver."""
@@ -447,12 +458,13 @@ def direct_launch(binary: Any, release: tuple[int, ...], encoded: bool) -> Direc
 
 def tma_encoders(binary: Any) -> list[Callable[[Any], list[Any]]]:
     """For each of a kernel's TMA descriptors, the function that turns it into arguments of a direct launch."""
-    encode = _find("triton.backends.nvidia.driver.make_tensordesc_arg")
+    encode = _find(_ENCODE_DESCRIPTOR)
     unused = [None] * (len(inspect.signature(encode).parameters) - 2)  # Triton 3.8 added a parameter
-    return [
-        functools.partial(lambda layout, descriptor: encode(descriptor, layout, *unused), layout)
-        for layout in binary.metadata.tensordesc_meta
-    ]
+
+    def encoder_for(layout: Any) -> Callable[[Any], Any]:
+        return lambda descriptor: encode(descriptor, layout, *unused)
+
+    return list(map(encoder_for, binary.metadata.tensordesc_meta))
 
 
 @functools.cache
@@ -460,14 +472,10 @@ def missing_for_gluon() -> list[str]:
     """The names that the Gluon kernels need and the installed Triton lacks. This imports Gluon."""
     if not importlib.util.find_spec("triton"):
         return []
-    paths = [
-        "triton.backends.nvidia.driver.make_tensordesc_arg",
-        "triton.experimental.gluon.nvidia.hopper.TensorDescriptor",
-    ]
     tma = "triton.experimental.gluon.language.nvidia.hopper.tma"
+    paths = [tma, _ENCODE_DESCRIPTOR, "triton.experimental.gluon.nvidia.hopper.TensorDescriptor"]
     if not hasattr(_find(tma), "async_atomic_add"):
         paths += [
-            tma,
             "triton.experimental.gluon.language._core.builtin",
             "triton.experimental.gluon.language._semantic.GluonSemantic._convert_to_ir_values",
             "triton._C.libtriton.gluon_ir.GluonOpBuilder.create_async_tma_reduce",
