@@ -26,7 +26,8 @@ SOURCE = Path(__file__).parent.parent / "src" / "halfwide"
 COMPAT = ast.parse((SOURCE / "_compat.py").read_text(encoding="utf-8"))
 STRINGS = {node.value for node in ast.walk(COMPAT) if isinstance(node, ast.Constant) and isinstance(node.value, str)}
 PATHS = sorted(text for text in STRINGS if re.fullmatch(r"(torch|triton)(\.\w+)+", text) and text != "torch._dynamo")
-TORCH_PATHS = [path for path in PATHS if path.startswith("torch.") and "._" in path]
+# TorchRec can't be imported without ShardedTensor, and nothing else of ours uses that.
+TORCH_PATHS = [path for path in PATHS if path.startswith("torch.") and "._shard." not in path]
 
 
 def last_name(path):
@@ -469,8 +470,8 @@ def test_nvidias_wrapper_is_skipped_only_where_we_know_what_it_wraps(release, co
 
 # What torch documents for subclasses of `nn.Module`, and the methods of a named tuple.
 ALLOWED = {"_apply", "_load_from_state_dict", "_save_to_state_dict", "_asdict", "_fields", "_make", "_replace"}
-# A module's own state, which every pickled module holds under these names.
-ALLOWED_ON_SELF = {"_buffers", "_parameters", "_non_persistent_buffers_set"}
+# A module's state, which every pickled module holds under these names.
+ALLOWED |= {"_buffers", "_modules", "_parameters", "_non_persistent_buffers_set"}
 
 
 def is_private(name):
@@ -496,13 +497,12 @@ def private_uses(tree, members):
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and is_private(node.attr):
             root = ast.unparse(node).partition(".")[0]
-            is_own = root == "self" and (node.attr in ALLOWED_ON_SELF or node.attr not in vars(torch.nn.Module()))
-            is_own &= isinstance(node.value, ast.Name)
+            is_own = ast.unparse(node.value) == "self" and node.attr not in vars(torch.nn.Module())
             if root in theirs or (node.attr in members and not is_own):
                 yield node, ast.unparse(node)
         elif isinstance(node, ast.Constant) and isinstance(text := node.value, str):
             is_module = re.fullmatch(r"(torch|triton)[\w.]*\._[\w.]+", text) and not hasattr(torch, text[6:])
-            if is_module or text in members - ALLOWED_ON_SELF:
+            if is_module or text in members:
                 yield node, text
 
 

@@ -238,7 +238,7 @@ if dispatch_modes is list:  # then no one can see that `explain` is running
     TorchDispatchMode = _NoDispatchMode
 # To claim a mode is safe: every call then goes through its operator.
 count_dispatch_modes: Callable[[], int] = _find("torch._C._len_torch_dispatch_stack", lambda: 1)
-in_jit_trace: Callable[[], bool] = _find("torch._C._is_tracing", torch.jit.is_tracing)
+in_jit_trace: Callable[[], bool] = _find("torch._C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
 autograd_off = _find("torch._C._AutoDispatchBelowAutograd", contextlib.nullcontext)
 # These take the dispatch keys that an operator's autograd kernel is given.
 keys_below_autograd = _find(
@@ -251,7 +251,7 @@ _keys_from_bits = _find("torch._C.DispatchKeySet.from_raw_repr")
 @functools.cache
 def only_device_is_left(bits: int | None) -> bool:
     """Whether no subclass, mode or lazy view lies between autograd and an operator's body, going by `key_bits`."""
-    keys = bits and _keys_from_bits and keys_below_autograd(_keys_from_bits(bits))
+    keys: Any = bits and _keys_from_bits and keys_below_autograd(_keys_from_bits(bits))
     return bool(keys) and keys.highestPriorityTypeId().name in ("CUDA", "CPU")
 
 
@@ -379,11 +379,13 @@ def fsdp_policies() -> list[tuple[nn.Module, Any]]:
     return [(unit, _member(state, "_mp_policy", feature)) for unit, state in states if state is not None]
 
 
-def shard_whole(vector: Tensor, rank: int, group: Any) -> Any:
-    """A ShardedTensor of which `rank` holds the one shard. TorchRec, the only caller, is itself built on these."""
-    from torch.distributed._shard import sharded_tensor as sharded
-
-    whole = sharded.ShardMetadata([0], [len(vector)], f"rank:{rank}/{vector.device}")
+def sharded_like(other: Any, vector: Tensor, group: Any) -> Any:
+    """A `vector` of one element as a ShardedTensor, if `other` is one. Only for TorchRec, which is built on them."""
+    sharded = importlib.import_module("torch.distributed._shard.sharded_tensor")
+    if not isinstance(other, sharded.ShardedTensor):
+        return vector
+    rank = other.local_shards()[0].metadata.placement.rank()
+    whole = sharded.ShardMetadata([0], [1], f"rank:{rank}/{vector.device}")
     metadata = sharded.ShardedTensorMetadata([whole], vector.shape, sharded.TensorProperties(vector.dtype))
     shards = [sharded.Shard(vector, whole)]
     return sharded.ShardedTensor._init_from_local_shards_and_global_metadata(shards, metadata, group)

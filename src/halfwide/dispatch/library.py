@@ -158,7 +158,7 @@ class _Explained(Exception):
     pass
 
 
-class _Explaining(_compat.TorchDispatchMode):  # type: ignore[misc, name-defined]
+class _Explaining(_compat.TorchDispatchMode):  # type: ignore[misc]
     """Stops at the first halfwide operator. A mode is local to its thread, so other threads keep running."""
 
     call: Call | None = None
