@@ -27,7 +27,8 @@ COMPAT = ast.parse((SOURCE / "_compat.py").read_text(encoding="utf-8"))
 STRINGS = {node.value for node in ast.walk(COMPAT) if isinstance(node, ast.Constant) and isinstance(node.value, str)}
 PATHS = sorted(text for text in STRINGS if re.fullmatch(r"(torch|triton)(\.\w+)+", text) and text != "torch._dynamo")
 # TorchRec can't be imported without ShardedTensor, and nothing else of ours uses that.
-TORCH_PATHS = [path for path in PATHS if path.startswith("torch.") and "._shard." not in path]
+TORCH_PATHS = [path for path in PATHS if re.match(r"torch\b.*\._", path) and "._shard." not in path]
+ONLY_IN_GPU_BUILDS = "torch._C._cuda_getDevice"
 
 
 def last_name(path):
@@ -228,8 +229,8 @@ def remove(patch, path):
         patch.setattr(torch.autograd.Variable, "_execution_engine", Without(owner, name))
     elif isinstance(owner, type) and name not in vars(owner):
         patch.setattr(owner, name, Absent())
-    elif hasattr(owner, name):
-        patch.delattr(owner, name)
+    elif path != ONLY_IN_GPU_BUILDS or torch.backends.cuda.is_built():
+        patch.delattr(owner, name)  # which fails for a misspelt name, where the fallback would hide it
 
 
 def failures_without(path):
@@ -270,6 +271,7 @@ def serve(bytecode_folder):
         _, status = os.waitpid(child, 0)
         if status:
             print(json.dumps({"failures": {"import": "see stderr"}, "missing": []}), flush=True)
+    os._exit(0)  # torch's own exit takes seconds
 
 
 @pytest.fixture(scope="module")
@@ -292,15 +294,8 @@ def test_without_a_name_of_torch_each_feature_is_right_or_names_it(path, run_wit
     assert set(report.failures) == LOST.get(last_name(path), set()), "\n".join(report.failures.values())
     for message in report.failures.values():
         assert f"needs {path}, which torch" in message
-    is_unused = path == "torch._C._cuda_getDevice" and not torch.backends.cuda.is_built()
+    is_unused = path == ONLY_IN_GPU_BUILDS and not torch.backends.cuda.is_built()
     assert report.missing == ([] if is_unused or "._composable_state." in path else [path])
-
-
-def test_this_torch_lacks_no_name():
-    """A fallback would hide a misspelt name, and be slower."""
-    for path in TORCH_PATHS:
-        if path != "torch._C._cuda_getDevice" or torch.backends.cuda.is_built():
-            pkgutil.resolve_name(path)
 
 
 def test_importing_halfwide_loads_no_compiler_and_no_triton():
@@ -478,6 +473,7 @@ def is_private(name):
     return name.startswith("_") and not name.startswith("__")
 
 
+@functools.cache
 def private_members():
     """Of the objects that halfwide is handed, whose type the source does not show."""
     objects = torch.Tensor, torch.UntypedStorage, torch.nn.Module(), torch.nn.parallel.DistributedDataParallel
