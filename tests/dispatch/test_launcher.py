@@ -154,7 +154,7 @@ def test_descriptors_are_encoded_once_for_each_address(monkeypatch):
         for name in ("fill_tma_descriptor", "fill_tma_descriptor_tiled"):
             setattr(gpu.utils, name, lambda address, *layout: encoded.append(address) or "map")
         gpu.launcher_cls = lambda source, metadata: (list(source.signature.values()), metadata.tensordesc_meta)
-        describers = [lambda tensor, descriptor=descriptor: descriptor for descriptor in arguments[:2]]
+        describers = [descriptors.Describer(descriptor.block_shape) for descriptor in arguments[:2]]
         types, layouts = _compat.direct_launch(binary, toolchain.triton_release(), encoded=True).run
         encode = descriptors.make_encoder(binary, describers)
         for _ in range(2):
