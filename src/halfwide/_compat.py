@@ -260,8 +260,8 @@ def only_device_is_left(bits: int | None) -> bool:
 
 class _Untransformable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return tensor
+    def forward(ctx: Any) -> None:
+        pass
 
 
 _PROBE = torch.empty(0, device="cpu")
@@ -271,7 +271,7 @@ _PROBE = torch.empty(0, device="cpu")
 def _probe_func_transform() -> bool:
     """Every transform refuses a Function that has no `setup_context`."""
     try:
-        _Untransformable.apply(_PROBE)
+        _Untransformable.apply()
     except RuntimeError:
         return True
     return False
