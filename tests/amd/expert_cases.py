@@ -1,4 +1,4 @@
-"""The grouped products that are simulated on each target.
+"""The grouped GEMMs that are simulated on each target.
 
 Every target runs each of its tiles, and the binaries for large storages. The targets share out the cases of
 `halfwide check`, which have each feature at two pairs of widths.
@@ -12,7 +12,7 @@ import torch
 from triton.runtime import driver
 
 from halfwide import hardware
-from halfwide.grouped.configs import InPieces
+from halfwide.grouped.configs import SplitKConfig
 from halfwide.testing.grouped import cases
 from halfwide.testing.grouped.cases import add_wgrad, dgrad, forward, wgrad
 from halfwide.testing.grouped.operands import ExpertCase, Operands, make
@@ -41,7 +41,7 @@ def tile_cases(target: str) -> Iterator[tuple[ExpertCase, Config]]:
         # The tile goes by the average, so rows past the last group choose it at less cost than a group's would.
         sizes, tokens = (tile.block_m + 3, 5), 2 * max(2 * fewer, 16)
         yield forward(sizes, tile.block_n + 8, deep, tokens, bias=torch.bfloat16), tile
-        yield dgrad(sizes, 24, deep, tokens, torch.float16, True, storage="reversed"), tile
+        yield dgrad(sizes, 24, deep, tokens, torch.float16, fp32=True, storage="reversed"), tile
         if most >= 64:  # a gradient's tile goes by its narrower side, and is never the smallest
             side = fewer + 8
             yield add_wgrad((0, deep), side, side, deep + 3, storage="reversed"), tile
@@ -56,8 +56,8 @@ def shared_cases(target: str) -> list[ExpertCase]:
     owners: dict[ExpertCase, str] = {}
 
     def owner(case: ExpertCase) -> str:
-        form = replace(case, sizes=(0,) * len(case.sizes), tokens=None, infected=())
-        return owners.setdefault(form, TARGETS[len(owners) % len(TARGETS)])
+        variant = replace(case, sizes=(0,) * len(case.sizes), tokens=None, infected=())
+        return owners.setdefault(variant, TARGETS[len(owners) % len(TARGETS)])
 
     return [case for case in cases.CASES if case.rows * case.n * case.k <= LONG and owner(case) == target]
 
@@ -74,8 +74,8 @@ def simulated(case: ExpertCase, operands: Operands, target: str) -> tuple[Config
 def _check(case: ExpertCase, target: str, tile: Config | None = None) -> None:
     config, launches = simulated(case, make(case, "cpu"), target)
     assert tile in (None, config)
-    assert isinstance(config, InPieces) == (case in cases.IN_PIECES)
-    assert len(launches) <= (3 if case in cases.IN_PIECES else 1)
+    assert isinstance(config, SplitKConfig) == (case in cases.SPLIT_K)
+    assert len(launches) <= (3 if case in cases.SPLIT_K else 1)
     assert not tile or ".vgpr_spill_count: 0\n" in launches[0].assembly
 
 
@@ -99,5 +99,5 @@ def checks_for(target: str) -> dict[str, Callable[[], None]]:
     tiles = {f"experts {case}": functools.partial(_check, case, target, tile) for case, tile in tile_cases(target)}
     large = {f"experts over 2 GiB {case}": functools.partial(_check_large, case, target) for case in LARGE}
     large |= {f"experts far apart {case}": functools.partial(_check_far_apart, case, target) for case in FAR_APART}
-    others = cases.IN_PIECES[0], *shared_cases(target)
+    others = cases.SPLIT_K[0], *shared_cases(target)
     return large | tiles | {f"experts {case}": functools.partial(_check, case, target) for case in others}

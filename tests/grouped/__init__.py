@@ -1,1 +1,1 @@
-"""Grouped products: the two ops, and the module that is built on them."""
+"""Grouped GEMMs: the two ops, and the module that is built on them."""

@@ -20,7 +20,7 @@ BACKENDS = [
 def expert_backend(request):
     """Each route, forced, on each device that can run it."""
     backend = request.param
-    vendor = stand_in_vendor() if backend[:2] == ("cpu", "blas") else contextlib.nullcontext()
+    vendor = stand_in_vendor() if (backend.device, backend.route) == ("cpu", "blas") else contextlib.nullcontext()
     with vendor, hw.options(route=backend.route, target=backend.target):
         yield backend
 

@@ -73,7 +73,7 @@ def test_experts_that_share_a_weight_add_their_gradients(expert_device):
 
 
 @pytest.mark.parametrize(("trained", "op"), [(0, "grouped_mm"), (1, "grouped_wgrad"), (2, "grouped_wgrad")])
-def test_a_frozen_part_costs_no_product(trained, op):
+def test_a_frozen_part_costs_no_gemm(trained, op):
     inputs = [leaf.requires_grad_(place == trained) for place, leaf in enumerate(leaves(torch.bfloat16, "cpu"))]
     exact = doubled(inputs)
     loss = hw.grouped_mm(*inputs[:2], SIZES, inputs[2]).sum()
@@ -132,9 +132,9 @@ def test_an_empty_batch_gives_zero_gradients(dtype, out_dtype, expert_device):
 @pytest.mark.parametrize("out_dtype", [None, torch.float32], ids=str)
 @pytest.mark.parametrize("dtype", HALF, ids=str)
 def test_second_derivatives(dtype, out_dtype, listed):
-    def penalty_gradients(product, inputs):
+    def penalty_gradients(matmul, inputs):
         x, weight, bias = inputs
-        result = product(x, weight.unbind() if listed else weight, SIZES, bias.unbind() if listed else bias)
+        result = matmul(x, weight.unbind() if listed else weight, SIZES, bias.unbind() if listed else bias)
         slopes = torch.autograd.grad((result / 16).square().sum(), inputs, create_graph=True)
         return torch.autograd.grad(sum(slope.double().square().sum() for slope in slopes), inputs)
 

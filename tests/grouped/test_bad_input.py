@@ -9,7 +9,7 @@ from tests.support.checks import rand
 SIZES = [3, 0, 5]
 
 
-def product_arguments(device):
+def mm_arguments(device):
     x, weight, bias, out = (rand(*shape, device=device) for shape in ((10, 16), (3, 8, 16), (3, 8), (10, 8)))
     return {"x": x, "weight": weight, "sizes": SIZES, "bias": bias, "out": out}
 
@@ -49,7 +49,7 @@ EITHER = {
     "out that needs a gradient": ("out", lambda out: out.detach().requires_grad_(), ValueError, "grad"),
     "x that needs a gradient": ("x", lambda x: x.detach().requires_grad_(), ValueError, "grad"),
 }
-PRODUCT = {
+MM = {
     "no experts": ("weight", lambda w: [], ValueError, "expert"),
     "a weight of two dimensions": ("weight", lambda w: w[0], ValueError, "weight"),
     "a member of another shape": ("weight", lambda w: with_last(w, lambda m: m[:7]), ValueError, "weight"),
@@ -87,10 +87,10 @@ def assert_refused(function, arguments, bad, error, pattern):
     assert torch.equal(arguments["out"], before)
 
 
-@pytest.mark.parametrize("name", EITHER | PRODUCT)
+@pytest.mark.parametrize("name", EITHER | MM)
 def test_grouped_mm(name, device):
-    argument, change, *wanted = (EITHER | PRODUCT)[name]
-    arguments = product_arguments(device)
+    argument, change, *wanted = (EITHER | MM)[name]
+    arguments = mm_arguments(device)
     assert_refused(hw.grouped_mm, arguments, {argument: change(arguments.get(argument))}, *wanted)
 
 
@@ -140,5 +140,5 @@ def test_the_number_of_experts_is_bounded(experts):
 @pytest.mark.parametrize("sizes", [[3, -1, 5], [3, 3, 5]], ids=str)
 def test_a_host_tensor_of_sizes_is_checked_beside_gpu_data(sizes):
     bad = {"sizes": torch.tensor(sizes)}
-    assert_refused(hw.grouped_mm, product_arguments("cuda"), bad, ValueError, "sizes")
+    assert_refused(hw.grouped_mm, mm_arguments("cuda"), bad, ValueError, "sizes")
     assert_refused(hw.grouped_wgrad, wgrad_arguments("cuda"), bad, ValueError, "sizes")

@@ -33,8 +33,8 @@ def test_large_case(case, route):
 @pytest.mark.gpu
 @pytest.mark.parametrize("storage", ["stacked", "reversed"])
 @pytest.mark.parametrize("op", [forward, dgrad, wgrad, add_wgrad], ids=["forward", "dgrad", "wgrad", "add_wgrad"])
-def test_aligned_cases_reach_hoppers_kernels_and_odd_ones_do_not(op, storage):
-    if hardware.from_device(torch.device("cuda", 0)).family != "hopper":
+def test_aligned_cases_reach_the_sm90_kernels_and_odd_ones_do_not(op, storage):
+    if not hardware.from_device(torch.device("cuda", 0)).has_wgmma:
         pytest.skip("needs a Hopper GPU")
     calls = [check_expert_case(op(UNEVEN, *widths, storage=storage), "cuda", "triton") for widths in (ALIGNED, ODD)]
-    assert [call.config.backend for call in calls] == ["sm90", "portable"]
+    assert [call.backend for call in calls] == ["sm90", "portable"]

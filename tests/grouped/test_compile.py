@@ -33,7 +33,7 @@ def operands(device, dtype=torch.bfloat16):
     ],
     ids=str,
 )
-def test_a_product_matches_eager_both_ways(listed, dtype, out_dtype, backend, device):
+def test_grouped_mm_matches_eager_both_ways(listed, dtype, out_dtype, backend, device):
     x, weight, bias, upstream = operands(device, dtype)
     sizes = SIZES if listed else torch.tensor(SIZES, device=device)
     if listed:
@@ -73,7 +73,7 @@ def test_accumulating_survives_compilation(form, device):
     assert (buffer[0] == 1).all()
 
 
-def test_a_product_into_out_survives_compilation(device):
+def test_grouped_mm_into_out_survives_compilation(device):
     x, weight, bias, out = operands(device)
 
     @torch.compile(fullgraph=True, backend="aot_eager")

@@ -108,7 +108,7 @@ def test_a_graph_keeps_its_listed_sizes_and_addresses_whatever_runs_in_between(s
     with hw.options(route=route), runs_on(route):
         replay = capture(lambda: step(list(UNEVEN)))
         wanted = step.from_ones(lambda: step(list(UNEVEN)))
-        # Enough new sizes and orders of members to turn over a cache of tables, or a ring of staging buffers.
+        # Enough new sizes and orders of members to turn over a cache of addresses, or a pool of staging buffers.
         for turn in range(1200 if route == "triton" else 3):
             order = torch.randperm(len(UNEVEN)).tolist()
             other.weight, other.main_grad = ([both[e] for e in order] for both in (other.weight, other.main_grad))
@@ -162,7 +162,7 @@ def test_a_side_stream_keeps_its_order(storage, route):
     assert_same(got, wanted)
 
 
-def test_a_table_that_a_busy_stream_has_yet_to_upload_is_not_read_from_another():
+def test_addresses_that_a_busy_stream_has_yet_to_upload_are_not_read_from_another():
     warm, step, sizes = Step(ALIGNED, "reversed"), Step(ALIGNED, "reversed"), [9, 80, 0, 33, 101]
     warm(list(UNEVEN))
     torch.cuda.synchronize()

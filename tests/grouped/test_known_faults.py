@@ -1,4 +1,4 @@
-"""Faults that users met in other libraries' grouped products, each with its right value."""
+"""Faults that users met in other libraries' grouped GEMMs, each with its right value."""
 
 import pytest
 import torch

@@ -202,8 +202,8 @@ def test_no_temporary_is_as_large_as_the_gradient(stacked):
     ("buffer", "error", "message"),
     [
         (None, RuntimeError, "weight2 has none"),
-        (torch.zeros(IN, OUT), ValueError, "main_grad of a GroupedLinear"),
-        (torch.zeros(OUT, IN).half(), TypeError, "main_grad of a GroupedLinear"),
+        (torch.zeros(IN, OUT), ValueError, "main_grad of the experts' weights"),
+        (torch.zeros(OUT, IN).half(), TypeError, "main_grad of the experts' weights"),
     ],
 )
 def test_a_bad_main_grad_is_refused_before_any_is_written(buffer, error, message):

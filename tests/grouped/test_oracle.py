@@ -9,7 +9,7 @@ from halfwide.testing.grouped import cases, oracle
 from halfwide.testing.grouped.cases import add_wgrad, forward, wgrad
 from halfwide.testing.grouped.operands import make, run
 
-PRODUCT = forward((5, 0, 8), 24, 40, 20, fp32=True, bias=torch.float32, infected=(1,))
+FORWARD = forward((5, 0, 8), 24, 40, 20, fp32=True, bias=torch.float32, infected=(1,))
 GRADIENT = add_wgrad((5, 0, 3000), 24, 40, 3010, storage="reversed")
 
 
@@ -22,14 +22,14 @@ def lose_a_token(o):
 
 
 FAULTS = {
-    "rounded to 16 bits": (PRODUCT, lambda o: o.y.copy_(o.y.half()), "where float64 gives"),
-    "another expert's bias": (PRODUCT, lambda o: o.y[5].add_(o.bias[0] - o.bias[2]), "expert 2 [0, "),
-    "a leaked NaN": (PRODUCT, lambda o: o.y[4, 3:4].add_(0 * o.bias[1, 0]), "expert 0 [4, 3] is nan"),
-    "a swallowed NaN": (replace(PRODUCT, infected=(0,)), lambda o: o.y.nan_to_num_(), "is finite where"),
-    "an unwritten tail": (PRODUCT, lambda o: o.y[-1].fill_(torch.nan), "past the last group"),
-    "a write past the end": (PRODUCT, lambda o: after_the_end(o.y).zero_(), "other than its output"),
-    "a write to an input": (PRODUCT, lambda o: o.x[-1].zero_(), "other than its output"),
-    "a write to the sizes": (PRODUCT, lambda o: o.sizes.cumsum_(0), "other than its output"),
+    "rounded to 16 bits": (FORWARD, lambda o: o.y.copy_(o.y.half()), "where float64 gives"),
+    "another expert's bias": (FORWARD, lambda o: o.y[5].add_(o.bias[0] - o.bias[2]), "expert 2 [0, "),
+    "a leaked NaN": (FORWARD, lambda o: o.y[4, 3:4].add_(0 * o.bias[1, 0]), "expert 0 [4, 3] is nan"),
+    "a swallowed NaN": (replace(FORWARD, infected=(0,)), lambda o: o.y.nan_to_num_(), "is finite where"),
+    "an unwritten tail": (FORWARD, lambda o: o.y[-1].fill_(torch.nan), "past the last group"),
+    "a write past the end": (FORWARD, lambda o: after_the_end(o.y).zero_(), "other than its output"),
+    "a write to an input": (FORWARD, lambda o: o.x[-1].zero_(), "other than its output"),
+    "a write to the sizes": (FORWARD, lambda o: o.sizes.cumsum_(0), "other than its output"),
     "zero added past the end": (GRADIENT, lambda o: after_the_end(o.matrices[1]).add_(0.0), "other than its output"),
     "zero added to an idle expert": (GRADIENT, lambda o: o.matrices[1].add_(0.0), "idle expert 1 changed"),
     "a stale idle expert": (wgrad((5, 0), 8, 8), lambda o: o.matrices[1].fill_(7), "idle expert 1 is not zero"),

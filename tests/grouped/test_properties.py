@@ -1,4 +1,4 @@
-"""Random grouped products against float64. The examples are the same on every run."""
+"""Random grouped GEMMs against float64. The examples are the same on every run."""
 
 from dataclasses import replace
 

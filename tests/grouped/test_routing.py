@@ -45,7 +45,7 @@ def test_every_gpu_plans_the_kernels_for_every_kind_of_call(target, dtype):
                         hw.explain(hw.grouped_wgrad, grad, x, sizes, out=out, accumulate=a) for a in (True, False)
                     ]
     assert {(call.op, call.route) for call in calls} == {(op, "triton") for op in OPS}
-    assert target == "sm_90" or {call.config.backend for call in calls} == {"portable"}
+    assert target == "sm_90" or {call.backend for call in calls} == {"portable"}
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -59,7 +59,7 @@ def test_an_unforced_weight_gradient_runs_on_the_kernels(accumulate, dtype, kern
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("op", [forward, dgrad], ids=["forward", "dgrad"])
-def test_an_unforced_product_runs_on_the_kernels(op, dtype, kernel_backend):
+def test_an_unforced_grouped_mm_runs_on_the_kernels(op, dtype, kernel_backend):
     case = op(FEW, *ALIGNED, dtype=dtype, y=None)
     with hw.options(strict=True):
         check_operands(case, make(case, kernel_backend.device), "triton")
@@ -97,13 +97,31 @@ def test_meta_tensors_give_a_shape():
     assert (result.shape, result.dtype, result.is_meta) == ((7, 24), torch.float32, True)
 
 
-def test_hoppers_kernels_are_planned_for_aligned_operands_only():
+def test_the_sm90_kernels_are_planned_for_aligned_operands_only():
     pytest.importorskip("triton")
     with hw.options(target="sm_90"):
         for op in (forward, add_wgrad):
             cases = op((300, 300), *ALIGNED), op((300, 300), *ODD), op((300, 300), *ALIGNED, x="shifted")
-            kernels = [hw.explain(run, case, make(case, "cpu")).config.backend for case in cases]
+            kernels = [hw.explain(run, case, make(case, "cpu")).backend for case in cases]
             assert kernels == ["sm90", "portable", "portable"]
+
+
+@pytest.mark.parametrize(
+    ("case", "target", "reason"),
+    [
+        (forward(FEW, *ODD), "sm_90", "16-byte boundaries"),
+        (add_wgrad(FEW, *ALIGNED, x="shifted"), "sm_90", "16-byte boundaries"),
+        (forward(FEW, *ALIGNED, storage="separate", layouts=("rows", "padded")), "sm_90", "same strides"),
+        (add_wgrad(FEW, *ALIGNED), "gfx942", "WGMMA"),
+    ],
+    ids=str,
+)
+def test_the_record_says_why_the_sm90_backend_does_not_run(case, target, reason):
+    pytest.importorskip("triton")
+    with hw.options(target=target):
+        call = hw.explain(run, case, make(case, "cpu"))
+    assert call.backend == "portable"
+    assert reason in call.other_backends["sm90"]
 
 
 def test_backward_follows_the_options_of_its_forward(kernel_backend):

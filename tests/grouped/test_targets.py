@@ -8,14 +8,15 @@ import torch
 
 pytest.importorskip("triton")
 
+import halfwide as hw
 from halfwide import hardware
 from halfwide.dispatch.toolchain import refuse_triton
-from halfwide.testing.grouped.cases import ALIGNED, ODD, OPS, UNEVEN, add_wgrad, dgrad, forward, wgrad
+from halfwide.testing.grouped.cases import ALIGNED, ODD, OPS, SPLIT_K, UNEVEN, add_wgrad, dgrad, forward, wgrad
 from halfwide.testing.grouped.operands import make, run
 from halfwide.tiling.configs import tiles_for
 from tests.amd.targets import TARGETS
 from tests.gemm.test_targets import INSTRUCTIONS
-from tests.support.checks import runs_on
+from tests.support.checks import rand, runs_on
 from tests.support.stand_in import stand_in_gpu
 
 pytestmark = pytest.mark.compiler
@@ -73,3 +74,34 @@ def test_other_tokens_and_sizes_compile_nothing_but_another_tile(target, op):
     with runs_on("triton") as calls:
         binaries = {launch.binary for launch in launches(target, *cases)}
     assert len(binaries) == len({call.config for call in calls}) <= len(tiles_for(hardware.from_target(target))) + 1
+
+
+def backends_of(launches):
+    return [launch.kernel.__module__.rpartition(".")[2] for launch in launches]
+
+
+@pytest.mark.parametrize(("forced", "backend"), [((), "sm90"), ("sm90", "sm90"), ("portable", "portable")], ids=str)
+def test_a_forced_backend_runs_forward_and_backward(forced, backend):
+    x, weight, bias = (rand(*shape).requires_grad_() for shape in ((8, 16), (2, 8, 16), (2, 8)))
+    with stand_in_gpu("sm_90") as gpu, hw.trace() as calls:
+        with hw.options(backend=forced):
+            result = hw.grouped_mm(x, weight, [3, 5], bias)
+        result.sum().backward()
+    assert [(call.op, call.backend) for call in calls] == [(op, backend) for op in OPS for _ in range(2)]
+    assert backends_of(gpu.launches) == [backend] * 4
+
+
+@pytest.mark.parametrize("backend", ["sm90", "portable"])
+def test_split_k_runs_around_either_backend(backend):
+    with stand_in_gpu("sm_90") as gpu, hw.options(backend=backend):
+        run(SPLIT_K[0], make(SPLIT_K[0], "cpu"))
+    assert backends_of(gpu.launches) == ["split_k", backend, "split_k"]
+
+
+@pytest.mark.parametrize("op", [forward, add_wgrad], ids=OPS)
+def test_the_forced_sm90_backend_refuses_operands_that_tma_cannot_take(op):
+    case = op(UNEVEN, *ODD)
+    refusal = f"{case.op_name} is forced to the sm90 backend, which refuses .*: TMA needs .* 16-byte boundaries"
+    with stand_in_gpu("sm_90") as gpu, hw.options(backend="sm90"), pytest.raises(hw.RouteError, match=refusal):
+        run(case, make(case, "cpu"))
+    assert not gpu.launches

@@ -55,15 +55,15 @@ def with_jvp(function, value):
 @pytest.mark.parametrize("trained", [False, True])
 @pytest.mark.parametrize("name", ["x", "weight", "bias"])
 @pytest.mark.parametrize("listed", [False, True])
-def test_a_product_refuses_forward_mode(transform, trained, name, listed):
+def test_grouped_mm_refuses_forward_mode(transform, trained, name, listed):
     given = {key: value.requires_grad_(trained) for key, value in operands().items()}
 
-    def product(value):
+    def matmul(value):
         x, weight, bias, _ = (given | {name: value}).values()
         return hw.grouped_mm(x, list(weight) if listed else weight, SIZES, bias)
 
     with pytest.raises(NotImplementedError, match=OURS):
-        transform(product, given[name])
+        transform(matmul, given[name])
 
 
 @pytest.mark.parametrize("transform", [with_dual, with_jvp])
@@ -127,9 +127,9 @@ TYPES = torch.float16, torch.bfloat16, torch.float32
 @pytest.mark.parametrize("cast", TYPES[:2], ids=str)
 @pytest.mark.parametrize("weights", [(dtype,) * EXPERTS for dtype in TYPES] + [(*TYPES, torch.float16)], ids=str)
 def test_lists_of_any_types_under_autocast_to_the_second_derivative(device, cast, weights):
-    def derivatives(product, x, members, biases):
+    def derivatives(matmul, x, members, biases):
         leaves = [leaf.detach().requires_grad_() for leaf in (x, *members, *biases)]
-        out = product(leaves[0], leaves[1 : EXPERTS + 1], SIZES, leaves[EXPERTS + 1 :])
+        out = matmul(leaves[0], leaves[1 : EXPERTS + 1], SIZES, leaves[EXPERTS + 1 :])
         first = torch.autograd.grad(out, leaves, given["grad"].to(out.dtype), create_graph=True)
         second = torch.autograd.grad(sum(grad.float().sum() for grad in first[1 : EXPERTS + 1]), leaves[0])
         return out, *first, *second

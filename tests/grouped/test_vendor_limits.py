@@ -38,7 +38,7 @@ def padded(matrix):
 def test_experts_of_one_row_in_any_layout(expert_device, sizes, out_dtype):
     tokens, shape = sum(sizes), (len(sizes), 16, 24)
     x, grad, weight = (integers(*own, device=expert_device) for own in ((tokens, 24), (tokens, 16), shape))
-    product = plain_grouped_mm(x.double(), weight.double(), sizes)
+    exact = plain_grouped_mm(x.double(), weight.double(), sizes)
     pairs = zip(grad.double().split(sizes), x.double().split(sizes), strict=True)
     wgrad = torch.stack([own.T @ rows for own, rows in pairs])
     for rows, matrices in itertools.product((by_columns, padded), repeat=2):
@@ -46,7 +46,7 @@ def test_experts_of_one_row_in_any_layout(expert_device, sizes, out_dtype):
             rows(torch.ones_like(grad, dtype=out_dtype)),
             matrices(torch.ones_like(weight, dtype=out_dtype)),
         )
-        assert_exact(hw.grouped_mm(rows(x), matrices(weight), sizes, out=out), product)
+        assert_exact(hw.grouped_mm(rows(x), matrices(weight), sizes, out=out), exact)
         assert_exact(hw.grouped_wgrad(rows(grad), rows(x), sizes, out=main_grad), wgrad + 1)
 
 

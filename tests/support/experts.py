@@ -1,4 +1,4 @@
-"""What the tests of grouped products share."""
+"""What the tests of grouped GEMMs share."""
 
 import torch
 
@@ -27,7 +27,8 @@ def check_expert_case(case, device, route, seed=0):
 
 def sizes_for(backend, sizes):
     """A tensor on the device, but for the vendor's calls on a GPU, which need a list."""
-    return list(sizes) if backend[:2] == ("cuda", "blas") else torch.tensor(sizes, device=backend.device)
+    needs_list = backend.device == "cuda" and backend.route == "blas"
+    return list(sizes) if needs_list else torch.tensor(sizes, device=backend.device)
 
 
 def plain_grouped_mm(x, weight, sizes, bias=None, transposed=False):

@@ -58,7 +58,8 @@ class Answers(NamedTuple):
 class Batch:
     def __init__(self, layer, sizes=SIZES, tokens=TOKENS, dtype=None):
         first = next(layer.parameters())
-        self.layer, self.sizes, like = layer, sizes, {"dtype": dtype or first.dtype, "device": first.device}
+        self.layer, self.sizes = layer, sizes
+        like = {"dtype": dtype or first.dtype, "device": first.device}
         self.x = integers(tokens, layer.in_features, **like).requires_grad_()
         self.upstream = integers(tokens, layer.out_features, **like)
 
@@ -95,7 +96,7 @@ def assert_step(batch, out):
 
 
 def check_step(layer, route, sizes=None):
-    """One step is right, and is one call on `route` for each product. A fused one adds into FP32."""
+    """One step is right, and is one call on `route` for each GEMM. A fused one adds into FP32."""
     batch = Batch(layer)
     with hw.trace() as calls:
         out = batch.run(sizes)

@@ -1,1 +1,1 @@
-"""Products with a weight for each group of rows: the experts of a mixture."""
+"""Grouped GEMMs, which have a weight for each group of rows: the experts of a mixture."""

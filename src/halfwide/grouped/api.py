@@ -1,6 +1,6 @@
 """`grouped_mm` and `grouped_wgrad`."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
@@ -9,11 +9,11 @@ from torch import Tensor
 from halfwide.dispatch.arguments import check_no_gradient, check_tensor
 from halfwide.dispatch.options import active
 from halfwide.grouped import ops
-from halfwide.grouped.autocast import autocast, is_mixed, stack
-from halfwide.grouped.autograd import product
+from halfwide.grouped.autograd import matmul
+from halfwide.grouped.main_grad import note_unrecorded, record
 from halfwide.grouped.problem import Matrices, Operands, Request, stacked_shape
 from halfwide.grouped.sizes import Sizes, as_sizes
-from halfwide.tiling.autocast import autocasting
+from halfwide.tiling.autocast import autocast, autocasting, is_mixed, stack
 
 Out = TypeVar("Out", bound=Matrices)
 
@@ -26,7 +26,7 @@ def _check_rows(name: str, rows: Tensor) -> None:
         raise ValueError(f"{name} must have 2 dimensions, [tokens, features], got shape {tuple(rows.shape)}")
 
 
-def _members(name: str, tensors: Matrices) -> Iterable[Tensor]:
+def _members(name: str, tensors: Matrices) -> Sequence[Tensor]:
     """Check that there is a tensor for all experts, or a list with one for each, and return them."""
     if isinstance(tensors, Tensor):
         check_tensor(name, tensors)
@@ -51,19 +51,35 @@ def grouped_mm(
     out_dtype: torch.dtype | None = None,
     transposed: bool = False,
     out: Tensor | None = None,
+    main_grad: Tensor | bool | None = None,
 ) -> Tensor:
     """Return `x[rows] @ weight[e].T + bias[e]` for the rows of each expert e, accumulated in FP32 and rounded once.
 
-    x: [tokens, in], float16 or bfloat16, sorted by expert. Rows past the last group give zeros.
-    weight: [experts, out, in] with any strides, or a list of [out, in]. With `transposed` each is [in, out].
-    sizes: each expert's count of rows. A list is checked. A tensor on x's device is never read by the host: there a
-        negative count is 0, and the groups end at the last row.
-    bias: [experts, out] or a list of [out], in FP32 or a 16-bit type.
-    out_dtype: float32, or that of x, which is the default.
-    out: [tokens, out], written in place; its dtype is the result's. It takes no gradient.
+    Args:
+        x: [tokens, in], float16 or bfloat16, sorted by expert.
+        weight: [experts, out, in] with any strides, or a list of [out, in], of the type of `x`.
+        sizes: Each expert's count of rows. A list is checked. A tensor on the device of `x` is never read by the host:
+            there a negative count is 0, and the groups end at the last row.
+        bias: [experts, out] or a list of [out], in FP32 or a 16-bit type.
+        out_dtype: float32, or that of `x`, which is the default.
+        transposed: Each expert's weight is given as [in, out].
+        out: [tokens, out], written in place; its dtype is the result's. It takes no gradient.
+        main_grad: An FP32 tensor, shaped as the stacked weight, that the weight's gradient is added to in place of
+            `weight.grad`. True means each weight's `.main_grad`, by Megatron's protocol.
+
+    Returns:
+        [tokens, out]: `out`, or a new tensor. Rows past the last group are zeros.
+
+    Raises:
+        TypeError: An argument is of the wrong kind or dtype.
+        ValueError: Shapes or devices disagree, or listed sizes are negative or exceed the rows of `x`. `out` shares
+            memory with an input, or is given where a gradient is wanted. `main_grad` comes with `out` or `out_dtype`,
+            or with a weight that needs no gradient.
+        RouteError: A forced route or backend refuses the call, or `strict` forbids a fallback.
     """
     _check_rows("x", x)
-    members, sizes = _members("weight", weight), as_sizes(sizes)
+    members = _members("weight", weight)
+    sizes = as_sizes(sizes)
     if bias is not None:
         _members("bias", bias)
         if not isinstance(bias, Tensor):
@@ -73,26 +89,46 @@ def grouped_mm(
             bias = stack(bias)
     if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
         raise TypeError(f"out_dtype must be a torch.dtype or None, got {out_dtype!r}")
+    if main_grad is not None and main_grad is not False:
+        if out is not None or out_dtype is not None:
+            raise ValueError("main_grad takes neither out nor out_dtype; the result is new, and of the type of x")
+        if torch.is_grad_enabled():
+            result: Tensor = record(x, weight, sizes, bias, main_grad, bool(transposed))
+            return result
+        if not torch.compiler.is_compiling():
+            note_unrecorded(members, fused=True)
     x, weight = autocast(x, weight)
     if out is None:
-        return product(x, weight, sizes, bias, Request(active.key, out_dtype, bool(transposed)))
+        return matmul(x, weight, sizes, bias, Request(active.key, out_dtype, transposed=bool(transposed)))
 
     _check_rows("out", out)
     if out_dtype not in (None, out.dtype):
         raise TypeError(f"out_dtype is {out_dtype}, but out is {out.dtype}")
     check_no_gradient("out=", (x, bias, out, *members))
-    return ops.multiply(Operands(x, out, weight, sizes, bias), Request(active.key, None, bool(transposed)))
+    return ops.multiply(Operands(x, out, weight, sizes, bias), Request(active.key, transposed=bool(transposed)))
 
 
 def grouped_wgrad(
     grad_output: Tensor, x: Tensor, sizes: Sizes, *, out: Out, accumulate: bool = True, precise: bool = False
 ) -> Out:
-    """Add `grad_output[rows].T @ x[rows]` to `out[e]` for the rows of each expert e, and return `out`.
+    """Add `grad_output[rows].T @ x[rows]` to `out[e]` for the rows of each expert e. It records no gradient.
 
-    grad_output, x: [tokens, out] and [tokens, in], both float16 or both bfloat16. `sizes` is as for `grouped_mm`.
-    out: [experts, out, in] or a list of [out, in], in FP32 or the type of x.
-    accumulate: when False, `out` is overwritten and never read, and an expert with no rows gets zeros.
-    precise: hold FP32 accuracy however many rows an expert has.
+    Args:
+        grad_output: [tokens, out], float16 or bfloat16, sorted by expert.
+        x: [tokens, in], of the same type.
+        sizes: Each expert's count of rows, as for `grouped_mm`.
+        out: [experts, out, in] or a list of [out, in], in FP32 or the type of `x`.
+        accumulate: When False, `out` is overwritten and never read, and an expert with no rows gets zeros.
+        precise: Hold FP32 accuracy however many rows an expert has.
+
+    Returns:
+        `out`.
+
+    Raises:
+        TypeError: An argument is of the wrong kind or dtype.
+        ValueError: Shapes or devices disagree, listed sizes are negative or exceed the rows of `x`, an argument
+            requires a gradient, or `out` shares memory with an input or with itself.
+        RouteError: A forced route or backend refuses the call, or `strict` forbids a fallback.
     """
     _check_rows("grad_output", grad_output)
     _check_rows("x", x)

@@ -1,4 +1,4 @@
-"""Gradients of a grouped product. As for `mm`, an FP32 gradient is narrowed, so backward runs on tensor cores."""
+"""Gradients of a grouped GEMM. As for `mm`, an FP32 gradient is narrowed, so backward runs on tensor cores."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,74 +9,75 @@ from torch import Tensor
 from halfwide.dispatch import backward
 from halfwide.dispatch.transforms import ReverseOnly
 from halfwide.grouped import ops
-from halfwide.grouped.autocast import stack
 from halfwide.grouped.problem import Matrices, Operands, Request
 from halfwide.grouped.sizes import Sizes, tensor_of
+from halfwide.tiling.autocast import stack
 from halfwide.tiling.gradients import fp16_grad_scale
-from halfwide.tiling.main_grad import gradient_dtype
+from halfwide.tiling.main_grad import grad_dtype_of
 
-_ONES = 16  # the fewest columns that a matrix instruction takes
+_MIN_COLUMNS = 16  # that a matrix instruction takes
 
 
-def product(x: Tensor, weight: Matrices, sizes: Sizes, bias: Tensor | None, request: Request) -> Tensor:
-    """The product, recorded for autograd only where a gradient is wanted."""
+def matmul(x: Tensor, weight: Matrices, sizes: Sizes, bias: Tensor | None, request: Request) -> Tensor:
+    """The grouped GEMM, recorded for autograd only where a gradient is wanted."""
     members = [weight] if isinstance(weight, Tensor) else weight
     for tensor in (x, bias, *members) if torch.is_grad_enabled() else ():
         if tensor is not None and tensor.requires_grad:
-            result: Tensor = _Product.apply(x, sizes, bias, request, isinstance(weight, Tensor), *members)
+            result: Tensor = _Matmul.apply(x, sizes, bias, request, isinstance(weight, Tensor), *members)
             return result
     return ops.multiply(Operands(x, None, weight, sizes, bias), request)
 
 
-def _save(ctx: Any, sizes: Sizes, *tensors: Tensor | None) -> None:
-    ctx.counts = None if isinstance(sizes, Tensor) else sizes
+def save(ctx: Any, sizes: Sizes, *tensors: Tensor | None) -> None:
+    """`ctx.save_for_backward`, where the sizes may be a list. `saved` gives back all that this was given."""
+    ctx.listed_sizes = None if isinstance(sizes, Tensor) else sizes
     ctx.save_for_backward(tensor_of(sizes), *tensors)
 
 
-def _saved(ctx: Any) -> tuple[Any, ...]:
+def saved(ctx: Any) -> tuple[Any, ...]:
     sizes, *tensors = ctx.saved_tensors
-    return ctx.counts if sizes is None else sizes, *tensors
+    return ctx.listed_sizes if sizes is None else sizes, *tensors
 
 
-def _column_lift(grad: Tensor, sizes: Sizes) -> Tensor:
+def _column_grad_scale(grad: Tensor, sizes: Sizes) -> Tensor:
     """Neither an expert's NaN nor the rows past the last group may set the scale of the others."""
     used = sizes.clamp(0, len(grad)).sum() if isinstance(sizes, Tensor) else sum(sizes)
     unused = torch.arange(len(grad), device=grad.device)[:, None] >= used
     return fp16_grad_scale(grad.detach().nan_to_num(0, 0, 0).masked_fill_(unused, 0), 0)
 
 
-def _input_gradient(grad: Tensor, weight: Matrices, sizes: Sizes, dtype: torch.dtype, asked: Request) -> Tensor:
-    request = Request(asked.options, transposed=not asked.transposed)
+def _input_gradient(grad: Tensor, weight: Matrices, sizes: Sizes, dtype: torch.dtype, forward: Request) -> Tensor:
+    request = Request(forward.options_key, transposed=not forward.transposed)
     if grad.dtype == dtype:
-        return product(grad, weight, sizes, None, request)
-    lift = fp16_grad_scale(grad, 1)
-    wide = product((grad * lift).to(dtype), weight, sizes, None, request._replace(out_dtype=torch.float32))
-    return (wide / lift).to(dtype)
+        return matmul(grad, weight, sizes, None, request)
+    grad_scale = fp16_grad_scale(grad, 1)
+    wide = matmul((grad * grad_scale).to(dtype), weight, sizes, None, request._replace(out_dtype=torch.float32))
+    return (wide / grad_scale).to(dtype)
 
 
-def _weight_gradient(grad: Tensor, x: Tensor, sizes: Sizes, dtype: torch.dtype, asked: Request) -> Tensor:
+def _weight_gradient(grad: Tensor, x: Tensor, sizes: Sizes, dtype: torch.dtype, forward: Request) -> Tensor:
     """Stacked, and laid out as the weight was given."""
-    lift = None if grad.dtype == x.dtype else _column_lift(grad, sizes)
-    if lift is not None:
-        grad = (grad * lift).to(x.dtype)
-    left, right = (x, grad) if asked.transposed else (grad, x)
-    result: Tensor = _Wgrad.apply(left, right, sizes, dtype if lift is None else torch.float32, asked.options)
-    return result if lift is None else (result / (lift if asked.transposed else lift.t())).to(dtype)
+    grad_scale = None if grad.dtype == x.dtype else _column_grad_scale(grad, sizes)
+    if grad_scale is not None:
+        grad = (grad * grad_scale).to(x.dtype)
+    left, right = (x, grad) if forward.transposed else (grad, x)
+    out: Tensor = _Wgrad.apply(left, right, sizes, dtype if grad_scale is None else torch.float32, forward.options_key)
+    return out if grad_scale is None else (out / (grad_scale if forward.transposed else grad_scale.t())).to(dtype)
 
 
-def bias_gradient(grad: Tensor, sizes: Sizes, dtype: torch.dtype, options: str) -> Tensor:
+def bias_gradient(grad: Tensor, sizes: Sizes, dtype: torch.dtype, options_key: str) -> Tensor:
     """Each expert's sum of rows, in FP32: the gradient of a weight whose input is all ones, which are of `dtype`."""
-    ones = grad.new_ones(len(grad), _ONES, dtype=dtype)
-    return _weight_gradient(grad, ones, sizes, torch.float32, Request(options))[..., 0]
+    ones = grad.new_ones(len(grad), _MIN_COLUMNS, dtype=dtype)
+    return _weight_gradient(grad, ones, sizes, torch.float32, Request(options_key))[..., 0]
 
 
 def _gradient_dtype(tensor: Tensor) -> torch.dtype:
     """FP32 where `grad_dtype` is wider than a 16-bit tensor, so that its gradient is not rounded on the way."""
-    is_wider = not torch.compiler.is_compiling() and gradient_dtype(tensor).itemsize > 2
+    is_wider = not torch.compiler.is_compiling() and grad_dtype_of(tensor).itemsize > 2
     return torch.float32 if is_wider else tensor.dtype
 
 
-class _Product(ReverseOnly):
+class _Matmul(ReverseOnly):
     op = "grouped_mm"
 
     @staticmethod
@@ -84,16 +85,18 @@ class _Product(ReverseOnly):
         ctx: Any, x: Tensor, sizes: Sizes, bias: Tensor | None, request: Request, stacked: bool, *members: Tensor
     ) -> Tensor:
         out = ops.multiply(Operands(x, None, members[0] if stacked else members, sizes, bias), request)
-        needs_x, needs_weight = ctx.needs_input_grad[0], any(ctx.needs_input_grad[5:])
-        _save(ctx, sizes, x if needs_weight else None, *(members if needs_x else ()))
-        ctx.request, ctx.stacked, ctx.dtype = request, stacked, x.dtype
+        needs_x, _, _, _, _, *needs_members = ctx.needs_input_grad
+        save(ctx, sizes, x if any(needs_members) else None, *(members if needs_x else ()))
+        ctx.request = request
+        ctx.stacked = stacked
+        ctx.dtype = x.dtype
         ctx.weight_dtype = _gradient_dtype(members[0])
         ctx.bias_dtype = None if bias is None else _gradient_dtype(bias)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        sizes, x, *members = _saved(ctx)
+        sizes, x, *members = saved(ctx)
         if ctx.dtype == torch.bfloat16 or grad.numel() == 0:  # BF16 has FP32's range, so rounding is enough
             grad = grad.to(ctx.dtype)
         grad = grad.contiguous()  # that of `sum()` has strides of zero, which no fast kernel takes
@@ -103,16 +106,11 @@ class _Product(ReverseOnly):
         if wants_x:
             grad_x = _input_gradient(grad, members[0] if ctx.stacked else members, sizes, ctx.dtype, ctx.request)
         if any(wants_members):
-            stacked = _weight_gradient(grad, x, sizes, ctx.weight_dtype, ctx.request)
-            grad_members = [stacked] if ctx.stacked else _unbind(stacked)
+            whole = _weight_gradient(grad, x, sizes, ctx.weight_dtype, ctx.request)
+            grad_members = [whole] if ctx.stacked else _Unbind.apply(whole) if whole.requires_grad else whole.unbind()
         if wants_bias:
-            grad_bias = bias_gradient(grad, sizes, ctx.dtype, ctx.request.options).to(ctx.bias_dtype)
+            grad_bias = bias_gradient(grad, sizes, ctx.dtype, ctx.request.options_key).to(ctx.bias_dtype)
         return grad_x, None, grad_bias, None, None, *grad_members
-
-
-def _unbind(stacked: Tensor) -> Sequence[Tensor]:
-    members: Sequence[Tensor] = _Unbind.apply(stacked) if stacked.requires_grad else stacked.unbind()
-    return members
 
 
 class _Unbind(torch.autograd.Function):
@@ -133,18 +131,18 @@ class _Wgrad(ReverseOnly):
     op = "grouped_wgrad"
 
     @staticmethod
-    def forward(ctx: Any, y: Tensor, x: Tensor, sizes: Sizes, dtype: torch.dtype, options: str) -> Tensor:
+    def forward(ctx: Any, y: Tensor, x: Tensor, sizes: Sizes, dtype: torch.dtype, options_key: str) -> Tensor:
         out = torch.empty(len(sizes), y.shape[1], x.shape[1], dtype=dtype, device=x.device)
-        ops.write_wgrad(Operands(x, y, out, sizes), Request(options))
-        _save(ctx, sizes, y, x)
-        ctx.options = options
+        ops.write_wgrad(Operands(x, y, out, sizes), Request(options_key))
+        save(ctx, sizes, y, x)
+        ctx.options_key = options_key
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        sizes, y, x = _saved(ctx)
+        sizes, y, x = saved(ctx)
+        needs_y, needs_x, *_ = ctx.needs_input_grad
         grad = grad.to(x.dtype)
-        grad_y = product(x, grad, sizes, None, Request(ctx.options)) if ctx.needs_input_grad[0] else None
-        request = Request(ctx.options, transposed=True)
-        grad_x = product(y, grad, sizes, None, request) if ctx.needs_input_grad[1] else None
+        grad_y = matmul(x, grad, sizes, None, Request(ctx.options_key)) if needs_y else None
+        grad_x = matmul(y, grad, sizes, None, Request(ctx.options_key, transposed=True)) if needs_x else None
         return grad_y, grad_x, None, None, None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from halfwide.dispatch.buffers import upload
@@ -17,6 +18,7 @@ from halfwide.tiling.vendor import with_valid_pitch, without_gaps
 
 STREAMS = 4  # one expert's last wave of tiles overlaps the next one's first
 _MAX_GROUPS = 1023  # the vendor's kernel is prepared by one block, with a thread for each
+_ONE_KERNEL_TARGETS = {"sm_90", "sm_100"}  # elsewhere torch's grouped call reads the sizes on the host, and loops
 
 
 @dataclass(frozen=True)
@@ -28,18 +30,18 @@ class Config:
 
 
 def configure(problem: Problem) -> Config:
-    """On other GPUs and dtypes, torch's grouped call reads the sizes on the host and loops."""
+    """The grouped call is one kernel only for BF16, with no bias, and for stacked weights that TMA can read."""
     x, y, experts = problem.x, problem.y, problem.experts
-    one_kernel = problem.hardware.arch in ("sm_90", "sm_100") and problem.device.type != "cpu"
+    one_kernel = problem.hardware.arch in _ONE_KERNEL_TARGETS and problem.device.type != "cpu"
     plain = not problem.wgrad and problem.bias is None and x.dtype == y.dtype == torch.bfloat16
     dense = x.column_stride == 1 and x.span and y.span and x.columns % 8 == y.columns % 8 == 0
     aligned = x.vectorized and experts.matrix.vectorized and not (x.far_apart or experts.matrix.far_apart)
     stacked = experts.stride is not None and experts.count <= _MAX_GROUPS
-    return Config(bool(one_kernel and plain and dense and aligned and stacked))
+    return Config(grouped=bool(one_kernel and plain and dense and aligned and stacked))
 
 
-def _one_product(problem: Problem, matrix: Matrix) -> gemm.Problem:
-    """An expert's product, as `mm` would see it. Its count of rows is left open: the vendor's launch never asks."""
+def _one_gemm(problem: Problem, matrix: Matrix) -> gemm.Problem:
+    """An expert's GEMM, as `mm` would see it. Its count of rows is left open: the vendor's launch never asks."""
     x, y = (replace(rows, rows=max(rows.rows, 1)) for rows in (problem.x, problem.y))
     a, b, out = (y.transposed, x, matrix) if problem.wgrad else (x, matrix.transposed, y)
     return gemm.Problem(
@@ -66,14 +68,12 @@ def _is_staged(problem: Problem) -> bool:
         return not problem.wgrad and problem.y.column_stride != 1
     # The vendor may round twice unless all is aligned. An expert's share of a bias, or of a column, starts anywhere.
     starts_anywhere = problem.bias is not None or problem.x.column_stride != 1 or problem.y.column_stride != 1
-    return starts_anywhere or not all(blas.stays_narrow(_one_product(problem, one)) for one in problem.experts.layouts)
+    return starts_anywhere or not all(blas.stays_narrow(_one_gemm(problem, one)) for one in problem.experts.layouts)
 
 
 def _as_launched(problem: Problem) -> gemm.Problem:
-    product = _one_product(problem, problem.experts.matrix)
-    if not _is_staged(problem):
-        return product
-    return replace(product, out=Matrix(product.m, product.n, product.n, 1, torch.float32, True))
+    one = _one_gemm(problem, problem.experts.matrix)
+    return replace(one, out=Matrix(one.m, one.n, one.n, 1, torch.float32, aligned=True)) if _is_staged(problem) else one
 
 
 def refuse(problem: Problem) -> str | None:
@@ -81,7 +81,7 @@ def refuse(problem: Problem) -> str | None:
         return None
     if problem.sizes_on_device and problem.hardware.is_gpu and problem.device.type != "cpu":
         return "the vendor has no grouped kernel for this, and a call for each expert needs the sizes as a list"
-    return next(filter(None, (blas.refuse(_one_product(problem, one)) for one in problem.experts.layouts)), None)
+    return next(filter(None, (blas.refuse(_one_gemm(problem, one)) for one in problem.experts.layouts)), None)
 
 
 def probe(problem: Problem) -> str | None:
@@ -99,7 +99,8 @@ def _side_by_side(calls: Sequence[Callable[[], object]], device: torch.device) -
         for call in calls:
             call()
         return
-    main, streams = torch.cuda.current_stream(device), _side_streams(device)[: len(calls)]
+    main = torch.cuda.current_stream(device)
+    streams = _side_streams(device)[: len(calls)]
     for stream in streams:
         stream.wait_stream(main)
     try:
@@ -113,27 +114,29 @@ def _side_by_side(calls: Sequence[Callable[[], object]], device: torch.device) -
 
 
 def _each_expert(problem: Problem) -> Launch:
-    product, staged = _as_launched(problem), _is_staged(problem)
-    multiply = blas.build(product, None)
-    request = gemm.Request(product.out.dtype, False, False, False, "", beta=float(problem.accumulate))
+    each = _as_launched(problem)
+    staged = _is_staged(problem)
+    multiply = blas.build(each, None)
+    flags = {"transpose_b": False, "precise": False, "batch_invariant": False}  # the plan has fixed these already
+    request = gemm.Request(each.out.dtype, options="", beta=float(problem.accumulate), **flags)
 
     def dense(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-        a, b = without_gaps(a, b.t() if product.transpose_b else b)
-        return a, b.t() if product.transpose_b else b
+        a, b = without_gaps(a, b.t() if each.transpose_b else b)
+        return a, b.t() if each.transpose_b else b
 
-    def one(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, stage: Tensor | None) -> None:
+    def one(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, staging: Tensor | None) -> None:
         # The plan could not know which experts have a lone row.
         a, b = with_valid_pitch(a), with_valid_pitch(b)
-        if stage is None:
+        if staging is None:
             multiply(a, b, bias, out, request)
         else:
-            wide = stage[: out.numel()].view(out.shape)
+            wide = staging[: out.numel()].view(out.shape)
             out.copy_(multiply(a, b, bias, wide.copy_(out) if problem.accumulate else wide, request))
 
     def launch(x: Tensor, y: Tensor, matrices: Matrices, sizes: Sizes, bias: Tensor | None) -> None:
         ranges = row_ranges(sizes, len(x))
         busy = [(expert, rows) for expert, rows in enumerate(ranges) if rows.start < rows.stop]
-        products = [
+        gemms = [
             (y[rows].t(), x[rows], None, matrices[expert])
             if problem.wgrad
             else (x[rows], matrices[expert], None if bias is None else bias[expert], y[rows])
@@ -141,19 +144,16 @@ def _each_expert(problem: Problem) -> Launch:
         ]
         # All memory is taken before the first write, so that running out of it leaves the output whole.
         if x.is_cpu:
-            products = [(*dense(a, b), own_bias, out) for a, b, own_bias, out in products]
-        stages = [
-            x.new_empty(max(out.numel() for *_, out in products[turn::STREAMS]), dtype=torch.float32)
-            if staged
-            else None
-            for turn in range(min(STREAMS, len(products)))
-        ]
+            gemms = [(*dense(a, b), expert_bias, out) for a, b, expert_bias, out in gemms]
+        stagings: list[Tensor | None] = [None] * STREAMS
+        for turn in range(min(STREAMS, len(gemms)) if staged else 0):
+            stagings[turn] = x.new_empty(max(out.numel() for *_, out in gemms[turn::STREAMS]), dtype=torch.float32)
         if not problem.wgrad and ranges[-1].stop < len(y):
             y[ranges[-1].stop :].zero_()
         for expert, rows in enumerate(ranges) if problem.wgrad and not problem.accumulate else ():
             if rows.start == rows.stop:
                 matrices[expert].zero_()
-        calls = [functools.partial(one, *own, stages[turn % STREAMS]) for turn, own in enumerate(products)]
+        calls = [functools.partial(one, *own, stagings[turn % STREAMS]) for turn, own in enumerate(gemms)]
         _side_by_side(calls, problem.device)
 
     return launch
@@ -166,7 +166,7 @@ def _grouped(problem: Problem) -> Launch:
         counts = sizes.clamp(0, len(x)) if isinstance(sizes, Tensor) else upload(sizes, x.device)
         ends = counts.cumsum(0).clamp_(max=len(x)).int()
         factor = matrices if problem.transposed else matrices.transpose(1, 2)
-        result = torch._grouped_mm(with_valid_pitch(x), factor, ends)
+        result = F.grouped_mm(with_valid_pitch(x), factor, offs=ends)
         torch.where(torch.arange(len(x), device=x.device)[:, None] < ends[-1], result, result.new_zeros(()), out=y)
 
     return launch

@@ -1,4 +1,4 @@
-"""Which kernel and tile the `triton` route uses for a grouped problem."""
+"""Which tile each backend of the grouped GEMMs uses for a problem, and when a weight gradient takes split-K."""
 
 from dataclasses import dataclass, replace
 
@@ -6,80 +6,94 @@ import torch
 
 from halfwide.dispatch.launcher import ceil_div
 from halfwide.grouped.problem import Problem
-from halfwide.tiling.configs import PRECISE_CHUNK, Config, has_registers, portable, tiles_for
-from halfwide.tiling.sm90 import refuse_sm90
+from halfwide.tiling.configs import PRECISE_CHUNK, Config, portable, tile_for_rows
+from halfwide.tiling.sm90 import refuse_sm90, sm90
 
-LONG_EXPERT = 8192  # rows, from which a weight gradient's second and third launch may pay
-_SHORTEST_PIECE = 2048
+LONG_EXPERT = 8192  # rows, from which split-K's two extra launches may pay
+_SHORTEST_SPLIT = 2048  # rows
+
+# By family, where one was measured. Two such programs fit on a multiprocessor, and hide each other's stores.
+_PORTABLE_WGRAD_TILES = {"hopper": portable(128, 128, 32, 4, 4)}
 
 
 @dataclass(frozen=True, kw_only=True)
-class InPieces(Config):
-    """See `kernels.pieces`."""
+class SplitKConfig(Config):
+    """For a weight gradient by `kernels.split_k`. `splits` counts those of all experts together."""
 
-    pieces: int
+    splits: int
 
     def __str__(self) -> str:
-        return f"{super().__str__()}, in {self.pieces} pieces"
+        return f"{super().__str__()}, split-K into {self.splits}"
 
 
-def tokens_per_expert(problem: Problem) -> int:
+def _tokens_per_expert(problem: Problem) -> int:
     """On average, and up to twice too many: the plan knows neither the sizes nor the exact count of tokens."""
     return problem.x.rows // problem.experts.count
 
 
-def _portable(problem: Problem) -> Config:
-    """The tiles of `mm`. A weight gradient's rows are features, so its tile goes by the weight's shape."""
-    if problem.wgrad and problem.hardware.family == "hopper" and not problem.precise:
-        return portable(128, 128, 32, 4, 4)  # two programs fit on a multiprocessor, and hide each other's stores
-    chunk = PRECISE_CHUNK if problem.precise else 0
-    ladder = [(most, tile) for most, tile in tiles_for(problem.hardware) if has_registers(tile, chunk)]
-    rows = max(min(problem.x.columns, problem.y.columns), 64) if problem.wgrad else tokens_per_expert(problem)
-    tile = next((tile for most, tile in ladder if rows <= most), ladder[-1][1])
-    return replace(tile, k_chunk=chunk)
+def most_tiles(problem: Problem, config: Config, tokens: int) -> int:
+    """Whatever the sizes are. In `grouped_mm` each expert may end in a part-empty tile, but no tile is empty."""
+    experts = problem.experts.count
+    if problem.wgrad:
+        return experts * ceil_div(problem.y.columns, config.block_m) * ceil_div(problem.x.columns, config.block_n)
+    return min(ceil_div(tokens, config.block_m) + experts, tokens) * ceil_div(problem.y.columns, config.block_n)
 
 
 def oriented(problem: Problem) -> Problem:
-    """The gradient of a transposed matrix is `x.T @ y`. With the roles swapped, its rows are dense for the stores."""
+    """The problem as the kernels get it. A gradient whose columns are dense is made as its transpose, `x.T @ y`."""
     if not problem.wgrad or problem.experts.matrix.column_stride == 1:
         return problem
     experts = replace(problem.experts, layouts=tuple(layout.transposed for layout in problem.experts.layouts))
     return replace(problem, x=problem.y, y=problem.x, experts=experts, transposed=True)
 
 
-def _suits_hopper(problem: Problem) -> bool:
+def _split_k(problem: Problem, tile: Config) -> SplitKConfig | None:
+    """If whole experts would fill at most half of a wave. One wave of splits is best, unless they are too coarse."""
+    experts = problem.experts.count
+    tiles = most_tiles(problem, tile, problem.x.rows) // experts  # of one expert
+    wave = problem.hardware.compute_units
+    if not (problem.wgrad and 0 < 2 * tiles * experts <= wave and _tokens_per_expert(problem) >= LONG_EXPERT):
+        return None
+    splits = wave // tiles if wave // tiles >= 4 * experts else 2 * wave // tiles
+    return SplitKConfig(**vars(tile), splits=min(splits, experts + problem.x.rows // _SHORTEST_SPLIT))
+
+
+def configure_portable(problem: Problem) -> Config:
+    """The tiles of `mm`. A weight gradient's rows are features, so its tile goes by the weight's shape."""
+    problem = oriented(problem)
+    rows = max(min(problem.x.columns, problem.y.columns), 64) if problem.wgrad else _tokens_per_expert(problem)
+    tile = tile_for_rows(problem.hardware, rows, PRECISE_CHUNK if problem.precise else 0)
+    if problem.wgrad and not problem.precise:
+        tile = _PORTABLE_WGRAD_TILES.get(problem.hardware.family, tile)
+    return _split_k(problem, tile) or tile
+
+
+def refuse_sm90_kernels(problem: Problem) -> str | None:
+    if reason := refuse_sm90(problem.hardware):
+        return reason
+    if problem.experts.mixed:
+        return "one TMA descriptor serves all experts, so their matrices must have the same strides"
     matrix = problem.experts.matrix
-    if refuse_sm90(problem.hardware) or problem.experts.mixed:
-        return False
-    dense = matrix if matrix.column_stride == 1 else matrix.transposed
-    return all(operand.suits_tma for operand in (problem.x, problem.y, dense))
+    if not (problem.x.suits_tma and problem.y.suits_tma and (matrix.suits_tma or matrix.transposed.suits_tma)):
+        return "TMA needs operands that are not empty, and whose rows are dense and start and end on 16-byte boundaries"
+    return None
 
 
-def _hopper(problem: Problem) -> Config:
+def configure_sm90(problem: Problem) -> Config:
+    problem = oriented(problem)
+    has_few_rows = _tokens_per_expert(problem) <= 128
+    wide = sm90(128, 256, 64, 8, 4)
+    narrow = sm90(128, 128, 64, 8, 5)
     if not problem.wgrad:
         # With few rows the time is that of reading the weights, and runs of 256 bytes stream best.
-        few_rows = tokens_per_expert(problem) <= 128
-        return Config("sm90", 64, 128, 128, 4, 4) if few_rows else Config("sm90", 128, 256, 64, 8, 4)
-    wide_tiles = problem.experts.count * ceil_div(problem.y.columns, 128) * ceil_div(problem.x.columns, 256)
+        return sm90(64, 128, 128, 4, 4) if has_few_rows else wide
+    if problem.precise:
+        promoted = replace(narrow, k_chunk=PRECISE_CHUNK)
+        return _split_k(problem, promoted) or promoted
+    if split := _split_k(problem, wide):
+        return split
     adds_in_l2 = problem.accumulate and problem.written.dtype == torch.float32
-    waits_for_memory = adds_in_l2 and tokens_per_expert(problem) <= 128  # small tiles spread their stores more evenly
-    if problem.precise or waits_for_memory or wide_tiles < problem.hardware.compute_units:
-        return Config("sm90", 128, 128, 64, 8, 5, k_chunk=PRECISE_CHUNK if problem.precise else 0)
-    return Config("sm90", 128, 256, 32, 8, 6 if adds_in_l2 else 8)  # six stages leave room to stage half a tile
-
-
-def _in_pieces(problem: Problem, config: Config) -> InPieces | None:
-    """If whole experts would fill less than half of a wave. One wave of pieces is best, unless they are too coarse."""
-    tile = Config("sm90", 128, 256, 64, 8, 4) if config.backend == "sm90" and not problem.precise else config
-    tiles = ceil_div(problem.y.columns, tile.block_m) * ceil_div(problem.x.columns, tile.block_n)
-    experts, units = problem.experts.count, problem.hardware.compute_units
-    if not 0 < 2 * tiles * experts <= units or tokens_per_expert(problem) < LONG_EXPERT:
-        return None
-    room = units // tiles if units // tiles >= 4 * experts else 2 * units // tiles
-    return InPieces(**vars(tile), pieces=min(room, experts + problem.x.rows // _SHORTEST_PIECE))
-
-
-def configure(problem: Problem) -> Config:
-    problem = oriented(problem)
-    config = _hopper(problem) if _suits_hopper(problem) else _portable(problem)
-    return (problem.wgrad and _in_pieces(problem, config)) or config
+    waits_for_memory = adds_in_l2 and has_few_rows  # small tiles spread their stores more evenly
+    if waits_for_memory or most_tiles(problem, wide, problem.x.rows) < problem.hardware.compute_units:
+        return narrow
+    return sm90(128, 256, 32, 8, 6 if adds_in_l2 else 8)  # six stages leave the epilogue room for half a tile

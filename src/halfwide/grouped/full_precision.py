@@ -1,4 +1,4 @@
-"""The products of a `GroupedLinear` that stays in FP32 or FP64. It has nothing to widen, and is left to torch."""
+"""The GEMMs of a `GroupedLinear` that stays in FP32 or FP64. It has nothing to widen, and is left to torch."""
 
 import torch
 import torch.nn.functional as F
@@ -32,18 +32,14 @@ def multiply(operands: Operands, request: Request) -> Tensor:
 def write_wgrad(operands: Operands, request: Request) -> None:
     x, y, matrices, sizes, _ = operands
     assert y is not None
-    product = x.new_empty(y.shape[1], x.shape[1])  # before the first write
+    gradient = x.new_empty(y.shape[1], x.shape[1])  # one expert's, allocated before the first write
     for out in matrices:
         if not out.is_floating_point():
             raise TypeError(f"each expert's out must be of a floating-point type, got {out.dtype}")
-        if (out.shape, out.device) != (product.shape, x.device):
-            wanted, got = (f"shape {tuple(tensor.shape)} on {tensor.device}" for tensor in (product, out))
+        if (out.shape, out.device) != (gradient.shape, x.device):
+            wanted, got = (f"shape {tuple(tensor.shape)} on {tensor.device}" for tensor in (gradient, out))
             raise ValueError(f"each expert's out must have {wanted}, got {got}")
     if unobserved(x, y):
         check_no_alias("out", matrices, {"x": x, "grad_output": y})
     for out, rows in zip(matrices, _ranges(sizes, x, len(matrices)), strict=True):
-        (out.add_ if request.accumulate else out.copy_)(torch.mm(y[rows].t(), x[rows], out=product))
-
-
-def bias_gradient(grad: Tensor, sizes: Sizes) -> Tensor:
-    return torch.stack([grad[rows].sum(0) for rows in row_ranges(sizes, len(grad))])
+        (out.add_ if request.accumulate else out.copy_)(torch.mm(y[rows].t(), x[rows], out=gradient))

@@ -14,11 +14,9 @@ from halfwide.dispatch.arguments import as_device, as_integer, check_group, chec
 from halfwide.dispatch.options import active
 from halfwide.grouped import checkpoint, full_precision, main_grad
 from halfwide.grouped.api import grouped_mm
-from halfwide.grouped.autocast import stack
 from halfwide.grouped.problem import MAX_EXPERTS, Operands, Request
 from halfwide.grouped.sizes import Sizes, as_sizes
-from halfwide.tiling.autocast import autocast_dtype
-from halfwide.tiling.main_grad import begin_use, check_outside_ddp
+from halfwide.tiling.autocast import autocast_dtype, stack
 from halfwide.tiling.operands import HALF_TYPES, check_parameter_dtype
 
 _INIT_STD = 0.023
@@ -40,7 +38,8 @@ def _check_buffer(name: str, buffer: Tensor | None, x: Tensor, columns: int, dty
     if buffer is None:
         return
     check_tensor(name, buffer)
-    given, wanted = (tuple(buffer.shape), buffer.dtype, buffer.device), ((x.shape[0], columns), dtype, x.device)
+    given = tuple(buffer.shape), buffer.dtype, buffer.device
+    wanted = (x.shape[0], columns), dtype, x.device
     if given != wanted:
         raise ValueError("{} must be {} of {} on {}, got {} of {} on {}; it goes by inp".format(name, *wanted, *given))
     if buffer.requires_grad:
@@ -56,13 +55,26 @@ def _check_still_whole(used: Tensor, parameter: Tensor | None) -> None:
 class GroupedLinear(torch.nn.Module):
     """`num_gemms` linear layers, each applied to its own run of rows. The arguments are TransformerEngine's.
 
-    fuse_wgrad_accumulation: add each weight's gradient straight to its `main_grad`, and not to `.grad`.
-    delay_wgrad_compute: leave the weights' gradients for `backward_dw`.
-    return_bias: return `(output, biases)`, with the biases not added.
-    parallel_mode: "column" divides `out_features` among the `tp_size` ranks, and "row" `in_features`. The layer never
-        communicates.
-    single_grouped_weight, single_grouped_bias: one stacked parameter, `weight` or `bias`, in place of `weight0`...
-    ub_name, save_original_input, use_grouped_tensor: kept as attributes, and change nothing.
+    Args:
+        num_gemms: The count of experts, 1 to 4096. Each has a `weight{e}` [out, in] and a `bias{e}` [out].
+        in_features, out_features: One expert's sizes, before `parallel_mode` divides them.
+        sequence_parallel: Marks a row-parallel layer's biases for Megatron.
+        fuse_wgrad_accumulation: Add each weight's gradient straight to its `main_grad`, and not to `.grad`.
+        tp_group, tp_size: The tensor-parallel ranks, or just their count. The layer never communicates.
+        get_rng_state_tracker, rng_tracker_name: Each weight is initialised inside this tracker's `fork`.
+        init_method: Initialises one expert's weight in place. The default is normal(0, 0.023).
+        bias: Whether there are biases, which start at zero. It must be False with several ranks.
+        return_bias: Return `(output, biases)`, with the biases not added.
+        params_dtype, device: Of the parameters. The default device is the GPU, where there is one.
+        parallel_mode: "column" divides `out_features` among the ranks, and "row" `in_features`.
+        ub_overlap_rs, ub_overlap_ag: Must be False.
+        delay_wgrad_compute: Leave the weights' gradients for `backward_dw`.
+        single_grouped_weight, single_grouped_bias: One stacked parameter, `weight` or `bias`, for all experts.
+        ub_name, save_original_input, name, use_grouped_tensor: Kept as attributes, and change nothing.
+
+    Raises:
+        TypeError: An argument is of the wrong kind.
+        ValueError: An argument is out of range, or the ranks don't divide the features.
     """
 
     _version = checkpoint.VERSION
@@ -113,17 +125,22 @@ class GroupedLinear(torch.nn.Module):
         if bias and tp_size > 1:
             raise ValueError(f"bias must be False with tp_size={tp_size}: summing the ranks would add it once for each")
 
-        self.num_gemms, self.params_dtype, self.name = num_gemms, params_dtype or torch.get_default_dtype(), name
+        self.num_gemms = num_gemms
+        self.params_dtype = params_dtype or torch.get_default_dtype()
         self.in_features = _share("in_features", in_features, tp_size if parallel_mode == "row" else 1)
         self.out_features = _share("out_features", out_features, tp_size if parallel_mode == "column" else 1)
         self.tp_group, self.tp_size, self.parallel_mode = tp_group, tp_size, parallel_mode
         self.sequence_parallel = sequence_parallel and tp_size > 1
-        self.use_bias, self.return_bias, self.apply_bias = bias, return_bias, bias and not return_bias
-        self.fuse_wgrad_accumulation, self.delay_wgrad_compute = fuse_wgrad_accumulation, delay_wgrad_compute
-        self.single_grouped_weight, self.single_grouped_bias = single_grouped_weight, single_grouped_bias and bias
+        self.use_bias, self.return_bias = bias, return_bias
+        self.apply_bias = bias and not return_bias
+        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
+        self.delay_wgrad_compute = delay_wgrad_compute
+        self.single_grouped_weight = single_grouped_weight
+        self.single_grouped_bias = single_grouped_bias and bias
         self.init_method = init_method
         self.get_rng_state_tracker, self.rng_tracker_name = get_rng_state_tracker, rng_tracker_name
-        self.ub_name, self.save_original_input = ub_name, save_original_input
+        self.name, self.ub_name = name, ub_name
+        self.save_original_input = save_original_input
         self.use_grouped_tensor = use_grouped_tensor
         self.wgrad_accumulation_and_reduce_hooks: list[Callable[[], object]] = []
         self._delayed: deque[main_grad.Delayed] = deque()
@@ -132,11 +149,10 @@ class GroupedLinear(torch.nn.Module):
         self._make_parameters(device)
         self.reset_parameters(defer_init=device.type == "meta")
 
-    def _layouts(self) -> Iterator[tuple[str, tuple[int, ...], bool]]:
-        """Each kind of parameter, with one expert's shape and whether the experts are stacked."""
-        yield "weight", (self.out_features, self.in_features), self.single_grouped_weight
+    def _layouts(self) -> Iterator[checkpoint.Layout]:
+        yield checkpoint.Layout("weight", (self.out_features, self.in_features), self.single_grouped_weight)
         if self.use_bias:
-            yield "bias", (self.out_features,), self.single_grouped_bias
+            yield checkpoint.Layout("bias", (self.out_features,), self.single_grouped_bias)
 
     def _make_parameters(self, device: torch.device) -> None:
         def empty(*shape: int) -> Tensor:
@@ -159,7 +175,7 @@ class GroupedLinear(torch.nn.Module):
         return [own[name] if name in own else getattr(self, name) for name in self._names[kind]]
 
     def parameter_attributes(self, kind: str) -> dict[str, object]:
-        """What Megatron reads from each "weight" or "bias"."""
+        """The attributes that Megatron reads from each parameter of a `kind`, "weight" or "bias", by name."""
         if kind not in ("weight", "bias"):
             raise ValueError(f'kind must be "weight" or "bias", got {kind!r}')
         attributes: dict[str, object] = {"skip_backward_post_hook": True} if self.delay_wgrad_compute else {}
@@ -200,7 +216,7 @@ class GroupedLinear(torch.nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self, defer_init: bool = False) -> None:
-        """Initialise the parameters, first giving memory to any that are on the meta device."""
+        """Initialise the parameters, first giving memory to any on the meta device. `defer_init` leaves them be."""
         if not defer_init:
             for name, old in list(self.named_parameters(recurse=False)):
                 if old.is_meta:
@@ -216,15 +232,9 @@ class GroupedLinear(torch.nn.Module):
         self._mark_parameters()
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        """Keep this process group, or None, as `tp_group`. The parameters keep their shapes."""
         check_group("tp_group", tp_group)
         self.tp_group = tp_group
-
-    def _activation_dtype(self, inp: Tensor, weight: Tensor) -> torch.dtype:
-        if dtype := autocast_dtype(inp, weight):
-            return dtype
-        if inp.dtype != weight.dtype:
-            raise TypeError(f"inp is {inp.dtype}, but the weights are {weight.dtype}; cast it, or use torch.autocast")
-        return inp.dtype
 
     def forward(
         self,
@@ -233,20 +243,36 @@ class GroupedLinear(torch.nn.Module):
         is_first_microbatch: bool | None = None,
         out: Tensor | None = None,
         dgrad_out: Tensor | None = None,
-    ) -> Any:
-        """Apply expert e to the next `m_splits[e]` rows of `inp`, of shape [..., in]. Rows left over give zeros.
+    ) -> Tensor | tuple[Tensor, Tensor | Sequence[Tensor]]:
+        """Apply expert e to the next `m_splits[e]` rows of `inp`. Rows left over give zeros.
 
-        is_first_microbatch: when True, what `main_grad` holds now is dropped by the next fused backward pass.
-        out, dgrad_out: [rows, out] and [rows, in], to hold the output and the input's gradient.
+        Args:
+            inp: [..., in], sorted by expert.
+            m_splits: Each expert's count of rows, as a list or a tensor. The host never reads one that is on the GPU.
+            is_first_microbatch: When True, what `main_grad` holds now is dropped by the next fused backward pass.
+            out: [rows, out], to hold the output.
+            dgrad_out: [rows, in], to hold the input's gradient.
+
+        Returns:
+            [..., out]. With `return_bias`, that and the biases: a list, or with `single_grouped_bias` one tensor.
+
+        Raises:
+            TypeError: Outside autocast, `inp` is not of the weights' type.
+            ValueError: A shape, a device, or the count or sum of `m_splits` does not fit.
+            RuntimeError: A fused or delayed gradient would be lost, as under torch's DDP.
         """
         check_tensor("inp", inp)
         if inp.shape[-1:] != (self.in_features,):
             raise ValueError(f"inp must have shape [..., {self.in_features}], got {tuple(inp.shape)}")
-        batch, sizes, weights = inp.shape[:-1], as_sizes(m_splits), self._tensors("weight")
+        sizes = as_sizes(m_splits)
         if len(sizes) != self.num_gemms:
             raise ValueError(f"m_splits has {len(sizes)} counts, but the layer has {self.num_gemms} experts")
-        x = inp if inp.dim() == 2 else inp.reshape(math.prod(batch), self.in_features)
-        dtype = self._activation_dtype(x, weights[0])
+        x = inp if inp.dim() == 2 else inp.reshape(math.prod(inp.shape[:-1]), self.in_features)
+        weights = self._tensors("weight")
+        cast_dtype = autocast_dtype(x, weights[0])
+        dtype = cast_dtype or weights[0].dtype
+        if cast_dtype is None and x.dtype != dtype:
+            raise TypeError(f"inp is {x.dtype}, but the weights are {dtype}; cast it, or use torch.autocast")
         _check_buffer("out", out, x, self.out_features, dtype)
         _check_buffer("dgrad_out", dgrad_out, x, self.in_features, dtype)
         bias = None
@@ -254,69 +280,45 @@ class GroupedLinear(torch.nn.Module):
             biases = self._tensors("bias")
             bias = biases[0] if self.single_grouped_bias else stack(biases)
 
-        fused, first = self.fuse_wgrad_accumulation, bool(is_first_microbatch)
-        if torch.is_grad_enabled() and (fused or self.delay_wgrad_compute or out is not None or dgrad_out is not None):
-            result = self._record(x, weights, sizes, bias, first, out, dgrad_out)
+        fused, delayed = self.fuse_wgrad_accumulation, self.delay_wgrad_compute
+        if torch.is_grad_enabled() and (fused or delayed or out is not None or dgrad_out is not None):
+            result: Tensor = self._record(x, weights, sizes, bias, bool(is_first_microbatch), out, dgrad_out)
         else:
             weight = weights[0] if self.single_grouped_weight else weights
             if dtype in HALF_TYPES:
                 result = grouped_mm(x, weight, sizes, bias, out=out)
             else:
                 result = full_precision.multiply(Operands(x, out, weight, sizes, bias), Request(active.key))
-            if fused or self.delay_wgrad_compute:
-                self._note_unrecorded(weights, first)
+            if (fused or delayed) and not torch.compiler.is_compiling():
+                main_grad.note_unrecorded(weights, fused, delayed, bool(is_first_microbatch))
+            elif (fused or delayed) and is_first_microbatch:
+                # A graph can't tell whether it runs in a reentrant checkpoint, so it leaves word for the repeated call.
+                self._compiled_first_microbatch = True
         if inp.dim() != 2:
-            result = result.view(*batch, self.out_features)
-        return (result, self._returned_bias(dtype)) if self.return_bias else result
+            result = result.view(*inp.shape[:-1], self.out_features)
+        if not self.return_bias:
+            return result
+        biases = [bias if bias.dtype == dtype else bias.to(dtype) for bias in self._tensors("bias")]
+        return result, biases[0] if self.single_grouped_bias else biases
 
-    def _check_gradients_arrive(self, weights: Sequence[Tensor]) -> None:
-        if self.fuse_wgrad_accumulation:
-            check_outside_ddp("fuse_wgrad_accumulation", weights)
-        elif self.delay_wgrad_compute:
-            check_outside_ddp("delay_wgrad_compute", weights)
-            if not all(weight.is_leaf for weight in weights):
-                raise RuntimeError(
-                    "delay_wgrad_compute writes each weight's .grad, and these weights are computed from other "
-                    "tensors, which would get no gradient; turn it off, or remove the parametrization or wrapper"
-                )
-
-    # A compiled graph can't fetch `main_grad` during its backward pass, set flags or queue work.
     @backward.never_compiled
     def _record(
-        self,
-        x: Tensor,
-        weights: Sequence[Tensor],
-        sizes: Sizes,
-        bias: Tensor | None,
-        first: bool,
-        out: Tensor | None,
-        dgrad_out: Tensor | None,
+        self, x: Tensor, weights: list[Any], sizes: Sizes, bias: Tensor | None, starts_step: bool, *outs: Tensor | None
     ) -> Any:
-        self._check_gradients_arrive(weights)
+        """A call whose weight gradients go around autograd, or that has `outs`, which are `out` and `dgrad_out`."""
+        main_grad.check_gradients_arrive(weights, self.fuse_wgrad_accumulation, self.delay_wgrad_compute)
         if backward.current_pass() != backward.NO_PASS:  # a checkpoint repeats a call that has started its step
-            first = self._compiled_first_microbatch
+            starts_step = self._compiled_first_microbatch
         if self._compiled_first_microbatch:
             self._compiled_first_microbatch = False
-        stacked, fused = self.single_grouped_weight, self.fuse_wgrad_accumulation
         queue = self._delayed if self.delay_wgrad_compute else None
-        job = main_grad.Job(weights, stacked, fused, first, active.key, queue, out, dgrad_out)
-        return main_grad.Product.apply(x, bias, sizes, job, *weights)
-
-    def _note_unrecorded(self, weights: Sequence[Tensor], first: bool) -> None:
-        """A call without gradients may be that of a reentrant checkpoint, which records it only during backward."""
-        if torch.compiler.is_compiling():  # a graph can't tell, so it leaves word for the call that may repeat it
-            if first:
-                self._compiled_first_microbatch = True
-        elif backward.in_function_forward():
-            self._check_gradients_arrive(weights)
-            if self.fuse_wgrad_accumulation:
-                begin_use(weights, first and backward.current_pass() == backward.NO_PASS)
-
-    def _returned_bias(self, dtype: torch.dtype) -> Tensor | Sequence[Tensor]:
-        biases: list[Tensor] = [bias if bias.dtype == dtype else bias.to(dtype) for bias in self._tensors("bias")]
-        return biases[0] if self.single_grouped_bias else biases
+        stacked, fused = self.single_grouped_weight, self.fuse_wgrad_accumulation
+        out, dgrad_out = outs
+        job = main_grad.Job(weights, stacked, active.key, fused, starts_step, queue, out, dgrad_out)
+        return main_grad.GroupedGemm.apply(x, bias, sizes, job, *weights)
 
     def need_backward_dw(self) -> bool:
+        """Whether backward leaves the weights' gradients for `backward_dw`."""
         return self.delay_wgrad_compute
 
     def register_wgrad_accumulation_and_reduce_hooks(self, hook: Callable[[], object]) -> None:
@@ -326,18 +328,23 @@ class GroupedLinear(torch.nn.Module):
 
     @backward.never_compiled
     def backward_dw(self) -> None:
-        """Compute the oldest delayed weight gradient, then call the hooks. With none waiting, do nothing."""
+        """Compute the oldest delayed weight gradient, then call the hooks. With none waiting, do nothing.
+
+        Raises:
+            RuntimeError: That pass's input or gradient has been changed in place, or FSDP2 has resharded the weights.
+        """
         if not self._delayed:
             return
-        oldest = self._delayed.popleft()
-        if oldest.work is not None and not oldest.work.job.fused:
-            _check_still_whole(oldest.work.job.weights[0], self._parameters.get(self._names["weight"][0]))
-        try:
-            with torch.no_grad():
-                main_grad.finish(oldest)
-        except torch.OutOfMemoryError:  # nothing was written, so the next call can do it
-            self._delayed.appendleft(oldest)
-            raise
+        wgrad, versions = oldest = self._delayed.popleft()
+        if wgrad is not None:
+            if not wgrad.job.fused:
+                _check_still_whole(wgrad.job.weights[0], self._parameters.get(self._names["weight"][0]))
+            try:
+                with torch.no_grad():
+                    main_grad.finish(wgrad, versions)
+            except torch.OutOfMemoryError:  # nothing was written, so the next call can do it
+                self._delayed.appendleft(oldest)
+                raise
         for hook in self.wgrad_accumulation_and_reduce_hooks:
             hook()
 
@@ -348,37 +355,15 @@ class GroupedLinear(torch.nn.Module):
     def set_extra_state(self, state: object) -> None:
         """FP8 scales are a pickle, and are of no use here, so they are never opened."""
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
+        *_, error_messages = rest
         saved = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
         try:
-            if (version := local_metadata.get("version") or 1) > checkpoint.VERSION:
-                raise ValueError(f"it has format version {version}, and this halfwide reads {checkpoint.VERSION}")
-            for kind, shape, stacked in self._layouts():
-                saved = checkpoint.relaid(saved, kind, shape, self.num_gemms, stacked)
+            saved = checkpoint.converted(saved, metadata.get("version") or 1, self._layouts(), self.num_gemms)
         except ValueError as error:
-            error_msgs.append(f"nothing was loaded into {prefix[:-1] or type(self).__name__}: {error}")
+            error_messages.append(f"nothing was loaded into {prefix[:-1] or type(self).__name__}: {error}")
             return
-        saved.setdefault("_extra_state", None)
-        for expert in range(1, self.num_gemms):  # a sharded checkpoint has one for each
-            saved.pop(f"_extra_state{expert}", None)
-        super()._load_from_state_dict(
-            {prefix + name: value for name, value in saved.items()},
-            prefix,
-            local_metadata,
-            strict,
-            missing_keys,
-            unexpected_keys,
-            error_msgs,
-        )
+        super()._load_from_state_dict({prefix + name: value for name, value in saved.items()}, prefix, metadata, *rest)
         self._mark_parameters()
 
     def extra_repr(self) -> str:

@@ -1,4 +1,4 @@
-"""The description of one grouped product, and the checks that its arguments must pass.
+"""The description of one grouped GEMM, and the checks that its arguments must pass.
 
 Both ops relate three things: x [tokens, in], y [tokens, out] and a matrix [out, in] for each expert. `grouped_mm`
 writes y, and `grouped_wgrad` writes the matrices.
@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from halfwide.dispatch.arguments import check_tensor
+from halfwide.dispatch.plans import planned_hardware
 from halfwide.grouped.sizes import Sizes, check_device
 from halfwide.hardware import Hardware
+from halfwide.tiling.configs import Config
 from halfwide.tiling.operands import OUTPUT_TYPES, Matrix, check_half, matrix_of, rounded_rows
 
 MAX_EXPERTS = 4096  # a kernel holds all the sizes in registers at once
@@ -24,7 +26,7 @@ Matrices = Tensor | Sequence[Tensor]  # stacked, or one tensor for each expert
 class Request(NamedTuple):
     """A call's arguments besides its tensors and sizes."""
 
-    options: str
+    options_key: str
     out_dtype: torch.dtype | None = None  # of a y that is to be allocated; None is that of x
     transposed: bool = False  # the matrices are given as [in, out]; a view of each would cost a microsecond
     accumulate: bool = False
@@ -41,8 +43,10 @@ class Operands(NamedTuple):
 
 # What a route builds: (x, y, matrices, sizes, bias). It writes y or the matrices.
 Launch = Callable[[Tensor, Tensor, Matrices, Sizes, Tensor | None], None]
-# A bound Triton kernel: (x, y, the lowest of the matrices, their table or None, sizes, a bias or a ticket counter).
-Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor, Tensor | None], None]
+# A backend's kernel, bound to a problem: (x, y, base, addresses, sizes, bias, tile_counter). `base` is the lowest of
+# the matrices, and `addresses` lists them all on the device, or is None if they are stacked.
+Kernel = Callable[..., None]
+Bind = Callable[["Problem", Config], Kernel]
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,8 @@ class Problem:
     x: Matrix  # its rows are rounded up to a power of two, so that a few plans serve every batch
     y: Matrix
     experts: Experts
-    wgrad: bool
+    wgrad: bool  # the op is `grouped_wgrad`
+    allocates_y: bool
     transposed: bool
     sizes_on_device: bool
     sizes_stride: int
@@ -115,15 +120,16 @@ def stacked_shape(name: str, matrices: Matrices, dimensions: int = 2) -> tuple[i
     return (len(matrices), *first.shape)
 
 
-def any_member(matrices: Matrices) -> Tensor:
-    return matrices if isinstance(matrices, Tensor) else matrices[0]
+def validate(operands: Operands, request: Request, wgrad: bool) -> int:
+    """Raise on arguments that no route could take, and return the width of y. Sizes may be symbolic."""
+    x, y, matrices, sizes, bias = operands
+    y_name, matrices_name = ("grad_output", "out") if wgrad else ("out", "weight")
+    shape = stacked_shape(matrices_name, matrices)
+    member = matrices if isinstance(matrices, Tensor) else matrices[0]
 
-
-def _validate_types(operands: Operands, request: Request, wgrad: bool) -> None:
-    x, y, matrices, _, bias = operands
     check_half("x", x)
-    y_dtype, matrix_dtype = (request.out_dtype or x.dtype) if y is None else y.dtype, any_member(matrices).dtype
-    name, read, written = ("grad_output", y_dtype, matrix_dtype) if wgrad else ("weight", matrix_dtype, y_dtype)
+    y_dtype = (request.out_dtype or x.dtype) if y is None else y.dtype
+    name, read, written = ("grad_output", y_dtype, member.dtype) if wgrad else ("weight", member.dtype, y_dtype)
     if read != x.dtype:
         raise TypeError(f"x and {name} must have the same dtype, got {x.dtype} and {read}")
     if written not in (torch.float32, x.dtype):
@@ -131,60 +137,56 @@ def _validate_types(operands: Operands, request: Request, wgrad: bool) -> None:
     if bias is not None and bias.dtype not in OUTPUT_TYPES:
         raise TypeError(f"bias must be float32, float16 or bfloat16, got {bias.dtype}")
 
-
-def validate(operands: Operands, request: Request, wgrad: bool) -> tuple[int, int]:
-    """Raise on arguments that no route could take. Return the experts and the width of y. Sizes may be symbolic."""
-    x, y, matrices, sizes, bias = operands
-    y_name, matrices_name = ("grad_output", "out") if wgrad else ("out", "weight")
-    shape = stacked_shape(matrices_name, matrices)
-    _validate_types(operands, request, wgrad)
-    for name, tensor in ((y_name, y), (matrices_name, any_member(matrices)), ("bias", bias)):
+    for name, tensor in ((y_name, y), (matrices_name, member), ("bias", bias)):
         if tensor is not None and tensor.device != x.device:
             raise ValueError(f"{name} is on {tensor.device}, but x is on {x.device}")
     check_device(sizes, x)
 
-    experts, width, depth = (shape[0], shape[2], shape[1]) if request.transposed else shape
+    experts, rows, columns = shape
+    n, k = (columns, rows) if request.transposed else (rows, columns)
     if not 0 < experts <= MAX_EXPERTS:
         raise ValueError(f"{matrices_name} must hold 1 to {MAX_EXPERTS} experts, got {experts}")
     if (counts := sizes.shape[0] if isinstance(sizes, Tensor) else len(sizes)) != experts:
         raise ValueError(f"sizes has {counts} counts, but {matrices_name} has {experts} experts")
-    if x.shape[1] != depth:
-        raise ValueError(f"x has {x.shape[1]} features, but {matrices_name} of shape {shape} takes {depth}")
-    if y is not None and y.shape != (x.shape[0], width):
+    if x.shape[1] != k:
+        raise ValueError(f"x has {x.shape[1]} features, but {matrices_name} of shape {shape} takes {k}")
+    if y is not None and y.shape != (x.shape[0], n):
         given = f"x of shape {tuple(x.shape)} and {matrices_name} of shape {shape}"
-        raise ValueError(f"{y_name} must have shape {(x.shape[0], width)} for {given}, got {tuple(y.shape)}")
-    if bias is not None and bias.shape != (experts, width):
-        raise ValueError(f"bias must have shape {(experts, width)}, got {tuple(bias.shape)}")
-    return experts, width
+        raise ValueError(f"{y_name} must have shape {(x.shape[0], n)} for {given}, got {tuple(y.shape)}")
+    if bias is not None and bias.shape != (experts, n):
+        raise ValueError(f"bias must have shape {(experts, n)}, got {tuple(bias.shape)}")
+    return n
 
 
 def _experts(matrices: Matrices, transposed: bool) -> Experts:
     if isinstance(matrices, Tensor):
-        first, stride = matrix_of(matrices[0], transposed), matrices.stride(0) if len(matrices) > 1 else 0
-        layouts, aligned = [first], first.aligned and stride * matrices.itemsize % 16 == 0
+        layouts = [matrix_of(matrices[0], transposed)]
+        stride = matrices.stride(0) if len(matrices) > 1 else 0
     else:
-        layouts, stride = [matrix_of(member, transposed) for member in matrices], None
-        aligned = all(layout.aligned for layout in layouts)
+        layouts = [matrix_of(member, transposed) for member in matrices]
+        stride = None
+    aligned = all(layout.aligned for layout in layouts) and (stride or 0) * layouts[0].dtype.itemsize % 16 == 0
     return Experts(len(matrices), tuple(dict.fromkeys(replace(one, aligned=aligned) for one in layouts)), stride)
 
 
-def describe(operands: Operands, request: Request, wgrad: bool, hardware: Hardware) -> Problem:
+def describe(operands: Operands, request: Request, wgrad: bool) -> Problem:
     x, y, matrices, sizes, bias = operands
-    _, width = validate(operands, request, wgrad)
+    n = validate(operands, request, wgrad)
     rows = rounded_rows(len(x))
-    y_matrix = Matrix(rows, width, width, 1, request.out_dtype or x.dtype, True) if y is None else matrix_of(y)
+    y_matrix = Matrix(rows, n, n, 1, request.out_dtype or x.dtype, aligned=True) if y is None else matrix_of(y)
     on_device = sizes if isinstance(sizes, Tensor) and sizes.device == x.device else None
     return Problem(
         x=replace(matrix_of(x), rows=rows),
         y=replace(y_matrix, rows=rows),
         experts=_experts(matrices, request.transposed),
         wgrad=wgrad,
+        allocates_y=y is None,
         transposed=request.transposed,
         sizes_on_device=on_device is not None,
         sizes_stride=1 if on_device is None else on_device.stride(0),
         bias=None if bias is None else matrix_of(bias),
         accumulate=request.accumulate,
         precise=request.precise,
-        hardware=hardware,
+        hardware=planned_hardware(x.device, request.options_key),
         device=x.device,
     )

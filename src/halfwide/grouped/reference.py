@@ -1,7 +1,7 @@
-"""The `torch` route: one FP32 product for each expert, on any device. It reads the sizes on the host.
+"""The `torch` route: one FP32 GEMM for each expert, on any device. It reads the sizes on the host.
 
 Its buffers come before the first write, so running out of memory leaves the output whole. Neither autocast nor
-torch's matmul precision reaches its products.
+torch's matmul precision reaches its GEMMs.
 """
 
 from typing import NamedTuple
@@ -12,23 +12,17 @@ from torch import Tensor
 from halfwide.gemm.widen import add_product
 from halfwide.grouped.problem import Launch, Matrices, Problem
 from halfwide.grouped.sizes import Sizes, row_ranges
+from halfwide.tiling.configs import PRECISE_CHUNK
 
 _PANEL_ELEMENTS = 2**22  # of an expert's matrix, widened at a time
-_PRECISE_ROWS = 256
 
 
 class _Buffers(NamedTuple):
-    """Flat and in FP32, each for the largest piece that it will hold."""
+    """Flat and in FP32, each for the largest part that it will hold."""
 
     x: Tensor
     y: Tensor
     matrix: Tensor
-
-
-def _ranges(sizes: Sizes, tokens: int) -> list[slice]:
-    if isinstance(sizes, Tensor) and sizes.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise ValueError("the torch route reads sizes on the host, which a CUDA graph can't capture; pass a list")
-    return row_ranges(sizes, tokens)
 
 
 def _panel_width(problem: Problem) -> int:
@@ -40,32 +34,34 @@ def _panels(problem: Problem) -> list[slice]:
     return [slice(first, first + step) for first in range(0, problem.y.columns, step)]
 
 
-def _buffers(problem: Problem, ranges: list[slice], x: Tensor) -> _Buffers:
-    height, depth, width = max(rows.stop - rows.start for rows in ranges), problem.x.columns, _panel_width(problem)
-    return _Buffers(
-        *(x.new_empty(size, dtype=torch.float32) for size in (height * depth, height * width, width * depth))
-    )
+def _prepare(problem: Problem, sizes: Sizes, x: Tensor) -> tuple[list[slice], _Buffers]:
+    """Each expert's rows, and buffers for the most."""
+    if isinstance(sizes, Tensor) and sizes.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise ValueError("the torch route reads sizes on the host, which a CUDA graph can't capture; pass a list")
+    ranges = row_ranges(sizes, len(x))
+    m = max(rows.stop - rows.start for rows in ranges)
+    n, k = _panel_width(problem), problem.x.columns
+    return ranges, _Buffers(*(x.new_empty(size, dtype=torch.float32) for size in (m * k, m * n, n * k)))
 
 
-def _like(buffer: Tensor, piece: Tensor) -> Tensor:
-    """Laid out as the piece is, so that widening is a straight copy."""
-    part = buffer[: piece.numel()]
-    return part.view(piece.shape[::-1]).t() if piece.stride(0) < piece.stride(1) else part.view(piece.shape)
+def _like(buffer: Tensor, part: Tensor) -> Tensor:
+    """Laid out as the part is, so that widening is a straight copy."""
+    flat = buffer[: part.numel()]
+    return flat.view(part.shape[::-1]).t() if part.stride(0) < part.stride(1) else flat.view(part.shape)
 
 
-def _widened(buffer: Tensor, piece: Tensor) -> Tensor:
-    return _like(buffer, piece).copy_(piece)
+def _widened(buffer: Tensor, part: Tensor) -> Tensor:
+    return _like(buffer, part).copy_(part)
 
 
-def _product(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
+def _matmul(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
     add_product(out, a, b, 1.0, 0.0)
     return out
 
 
 def build_mm(problem: Problem, config: None) -> Launch:
     def launch(x: Tensor, y: Tensor, matrices: Matrices, sizes: Sizes, bias: Tensor | None) -> None:
-        ranges = _ranges(sizes, len(x))
-        buffers = _buffers(problem, ranges, x)
+        ranges, buffers = _prepare(problem, sizes, x)
         y[ranges[-1].stop :].zero_()
         for expert, rows in enumerate(ranges):
             if rows.start == rows.stop:
@@ -74,7 +70,7 @@ def build_mm(problem: Problem, config: None) -> Launch:
             weight = matrices[expert] if problem.transposed else matrices[expert].t()
             for panel in _panels(problem):
                 out = y[rows, panel]
-                result = _product(wide, _widened(buffers.matrix, weight[:, panel]), _like(buffers.y, out))
+                result = _matmul(wide, _widened(buffers.matrix, weight[:, panel]), _like(buffers.y, out))
                 out.copy_(result if bias is None else result.add_(bias[expert, panel]))
 
     return launch
@@ -82,22 +78,22 @@ def build_mm(problem: Problem, config: None) -> Launch:
 
 def build_wgrad(problem: Problem, config: None) -> Launch:
     def launch(x: Tensor, y: Tensor, matrices: Matrices, sizes: Sizes, bias: Tensor | None) -> None:
-        ranges = _ranges(sizes, len(x))
-        buffers = _buffers(problem, ranges, x)
-        spare = torch.empty_like(buffers.matrix) if problem.precise else None
+        ranges, buffers = _prepare(problem, sizes, x)
+        chunk_buffer = torch.empty_like(buffers.matrix) if problem.precise else None
         for expert, rows in enumerate(ranges):
             if rows.start == rows.stop and problem.accumulate:
                 continue
             right = _widened(buffers.x, x[rows])
             for panel in _panels(problem):
-                left, out = _widened(buffers.y, y[rows, panel]), matrices[expert][panel]
+                left = _widened(buffers.y, y[rows, panel])
+                out = matrices[expert][panel]
                 total = _like(buffers.matrix, out)
-                if spare is None:
-                    _product(left.t(), right, total)
+                if chunk_buffer is None:
+                    _matmul(left.t(), right, total)
                 else:  # short sums, so that the error does not grow with an expert's rows
                     total.zero_()
-                    for own, other in zip(left.split(_PRECISE_ROWS), right.split(_PRECISE_ROWS), strict=True):
-                        total += _product(own.t(), other, _like(spare, out))
+                    for a, b in zip(left.split(PRECISE_CHUNK), right.split(PRECISE_CHUNK), strict=True):
+                        total += _matmul(a.t(), b, _like(chunk_buffer, out))
                 out.copy_(total.add_(out) if problem.accumulate else total)
 
     return launch

@@ -1,10 +1,16 @@
 """The routes of `grouped_mm` and `grouped_wgrad`. Our kernels are the fastest wherever they can run."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
+from torch import Tensor
+
+from halfwide.dispatch.buffers import make_allocator
 from halfwide.dispatch.routes import Op, Preference, Route
-from halfwide.grouped import blas, configs, reference
-from halfwide.grouped.launch import route
+from halfwide.grouped import blas, reference
+from halfwide.grouped.launch.route import TRITON
 from halfwide.grouped.problem import Launch, Problem
 
 
@@ -14,13 +20,25 @@ def _prefer(problem: Problem) -> Preference:
     return Preference(("torch", "blas", "triton"), f"torch is the route for the {problem.hardware.name}")
 
 
-def _op(name: str, plain: Callable[[Problem, None], Launch]) -> Op[Problem]:
-    routes: dict[str, Route[Problem]] = {
-        "triton": Route("triton", route.refuse, configs.configure, route.build, route.probe),
-        "blas": Route("blas", blas.refuse, blas.configure, blas.build, blas.probe),
-        "torch": Route("torch", lambda problem: None, lambda problem: None, plain),
-    }
-    return Op(name, routes, _prefer, str, keeps_route=lambda problem: True)
+def _build_allocating(route: Route[Problem], problem: Problem, config: Any) -> Callable[..., Any]:
+    """A route only writes to y. Where the call has none, this launcher also allocates it, and returns it."""
+    launch = route.build(problem, config)
+    new = make_allocator(problem.device)
+    n, dtype = problem.y.columns, problem.y.dtype
+
+    def into_new(x: Tensor, _: None, matrices: Any, sizes: Any, bias: Tensor | None) -> Tensor:
+        y = new((x.shape[0], n), (n or 1, 1), dtype)
+        launch(x, y, matrices, sizes, bias)
+        return y
+
+    return into_new if problem.allocates_y else launch
+
+
+def _op(name: str, build_reference: Callable[[Problem, None], Launch]) -> Op[Problem]:
+    vendor = Route("blas", blas.refuse, blas.configure, blas.build, blas.probe)
+    plain = Route("torch", refuse=lambda problem: None, configure=lambda problem: None, build=build_reference)
+    routes = {route.name: replace(route, build=partial(_build_allocating, route)) for route in (TRITON, vendor, plain)}
+    return Op(name, routes, _prefer, tuning_key=str, keeps_route=lambda problem: True)
 
 
 GROUPED_MM = _op("grouped_mm", reference.build_mm)

@@ -29,13 +29,32 @@ def autocast_dtype(x: Tensor, weight: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(x.device.type)
 
 
+def is_mixed(members: Sequence[Tensor]) -> bool:
+    """Whether they are of several types, all of which autocast casts."""
+    dtypes = [member.dtype for member in members]
+    return any(dtype != dtypes[0] for dtype in dtypes) and all(dtype in OUTPUT_TYPES for dtype in dtypes)
+
+
 def autocast(x: Tensor, weight: Weight) -> tuple[Tensor, Weight]:
-    """Both in their `autocast_dtype`. The weight may be a list, with one for each expert."""
-    first = weight if isinstance(weight, Tensor) else weight[0]
-    dtype = autocast_dtype(x, first)
-    if dtype is None:
+    """Both in their `autocast_dtype`. The weight may be a list, with one for each expert.
+
+    In a list of several types no weight can set the type, so all take that of autocast.
+    """
+    if not any_autocast():
         return x, weight
-    if dtype == first.dtype:
-        return x.to(dtype), weight
-    cast: Any = weight.to(dtype) if isinstance(weight, Tensor) else [member.to(dtype) for member in weight]
-    return x.to(dtype), cast
+    cast: Any = weight
+    if not isinstance(weight, Tensor) and autocasting(x) and is_mixed(weight):
+        cast = [member.to(torch.get_autocast_dtype(x.device.type)) for member in weight]
+    first = cast if isinstance(cast, Tensor) else cast[0]
+    dtype = autocast_dtype(x, first)
+    if dtype is not None and dtype != first.dtype:
+        cast = cast.to(dtype) if isinstance(cast, Tensor) else [member.to(dtype) for member in cast]
+    return x if dtype is None else x.to(dtype), cast
+
+
+def stack(tensors: Sequence[Tensor]) -> Tensor:
+    """`torch.stack`, which under autocast would refuse the other 16-bit type."""
+    if not autocasting(tensors[0]):
+        return torch.stack(list(tensors))
+    with torch.autocast(tensors[0].device.type, enabled=False):  # Dynamo can't trace `_compat.autocast_off`
+        return torch.stack(list(tensors))

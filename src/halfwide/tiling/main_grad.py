@@ -105,7 +105,9 @@ def writing(weights: Sequence[Any], buffers: Sequence[Tensor], origin: Origin | 
     """
     if origin is None:
         origin = Origin(0, outermost_pass(weights[0]) if weights else backward.NO_PASS)
-    overwrite, started, stamped = [], [], []
+    overwrite = []
+    started = []  # the weights whose step this write starts
+    stamped = []  # those under `overwrite_main_grad`, each with its buffer's address
     for weight, buffer in zip(weights, buffers, strict=True):
         start = getattr(weight, _STEP_START, None)
         stale = start is not None and start <= origin.use
@@ -122,7 +124,7 @@ def writing(weights: Sequence[Any], buffers: Sequence[Tensor], origin: Origin | 
         setattr(weight, _LAST_WRITE, (origin.outermost_pass, backward.current_pass(), address))
 
 
-def gradient_dtype(weight: Tensor) -> torch.dtype:
+def grad_dtype_of(weight: Tensor) -> torch.dtype:
     """The type in which autograd keeps this tensor's gradient."""
     return (weight.is_leaf and weight.grad_dtype) or weight.dtype
 
@@ -137,7 +139,7 @@ def _dummy(weight: Any, large: bool) -> Tensor | None:
     returned = backward.may_be_returned(weight)
     if not (returned or hasattr(weight, "grad_added_to_main_grad")):
         return None
-    shape, dtype, device = weight.shape, gradient_dtype(weight), weight.device
+    shape, dtype, device = weight.shape, grad_dtype_of(weight), weight.device
     used_elsewhere = getattr(weight, "zero_out_wgrad", False)  # that use's gradient is added to this one
     if not weight.is_leaf or (used_elsewhere and not returned):  # few backward formulas take a sparse tensor
         return torch.zeros((), dtype=dtype, device=device).expand(shape)
@@ -153,7 +155,7 @@ def adding_to(weights: Sequence[Any], large: bool) -> Iterator[list[Tensor | Non
     """Gives what backward returns for each weight. Megatron's DDP wants a gradient, and a flag not to add it.
 
     These dummy gradients are allocated first, and the flags are set only if the block succeeds. A weight may be None.
-    `large` is for a head, or all experts together.
+    `large` is for a head, or all experts together, whose dummy is an empty sparse tensor.
     """
     dummies = [None if weight is None else _dummy(weight, large) for weight in weights]
     yield dummies

@@ -1,4 +1,8 @@
-"""Finding an expert's rows and its matrix. Every program does so for itself, which saves a launch."""
+"""Device code that finds an expert's rows in `sizes`, and its matrix in memory.
+
+Every program does so for itself, which saves a launch. It holds all the sizes in one vector, with a lane for each
+expert and at least one to spare. `FLAGS` is a `launch.portable.Flags`.
+"""
 
 import triton
 import triton.language as tl
@@ -7,15 +11,13 @@ from halfwide.kernels.common import assume_multiple
 
 
 @triton.jit
-def row_bounds(
-    sizes: tl.tensor, lanes: tl.tensor, tokens: tl.tensor, EXPERTS: tl.constexpr, STRIDE: tl.constexpr
-) -> tl.tuple:
+def row_bounds(sizes: tl.tensor, lanes: tl.tensor, tokens: tl.tensor, FLAGS: tl.constexpr) -> tl.tuple:
     """Each lane's first row and count of rows. Whatever `sizes` holds, all of them lie within `tokens`.
 
-    Lane EXPERTS gets the rows past the last group, and later lanes get none.
+    The lane after the last expert's gets the rows past the last group, and later lanes get none.
     """
-    counts = tl.load(sizes + lanes.to(tl.int64) * STRIDE, lanes < EXPERTS, other=0).to(tl.int64)
-    counts = tl.where(lanes < EXPERTS, tl.minimum(tl.maximum(counts, 0), tokens), tokens)
+    counts = tl.load(sizes + lanes.to(tl.int64) * FLAGS.sizes_stride, lanes < FLAGS.experts, other=0).to(tl.int64)
+    counts = tl.where(lanes < FLAGS.experts, tl.minimum(tl.maximum(counts, 0), tokens), tokens)
     ends = tl.cumsum(counts, 0)
     starts = tl.minimum(ends - counts, tokens).to(tl.int32)
     return starts, tl.minimum(ends, tokens).to(tl.int32) - starts
@@ -23,27 +25,32 @@ def row_bounds(
 
 @triton.jit
 def pick(values: tl.tensor, lanes: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    """`values[lane]`, or 0 if there is no such lane."""
     return tl.sum(tl.where(lanes == lane, values, 0), 0)
 
 
 @triton.jit
 def find_matrix(
-    first: tl.tensor,
-    table: tl.tensor,
+    base: tl.tensor,
+    addresses: tl.tensor,
     expert: tl.tensor,
-    stride: tl.tensor,
+    expert_stride: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
-    FORM: tl.constexpr,
+    FLAGS: tl.constexpr,
 ) -> tl.tuple:
-    """An expert's matrix and its strides. `table` holds each one's address, then its strides if they differ."""
-    if table is None:
-        start = first + expert.to(tl.int64) * assume_multiple(stride, FORM.stride)
+    """A pointer to an expert's matrix, and the matrix's row and column strides.
+
+    Stacked matrices lie `expert_stride` apart from `base` on, and have no `addresses`. For separate ones, `addresses`
+    holds each one's address, and after those each one's two strides if they differ.
+    """
+    if addresses is None:
+        start = base + expert.to(tl.int64) * assume_multiple(expert_stride, FLAGS.expert_divisor)
     else:
-        start = tl.load(table + expert).to(first.dtype)
-        if FORM.aligned:
+        start = tl.load(addresses + expert).to(base.dtype)
+        if FLAGS.aligned:
             start = tl.multiple_of(start, 16)
-    if FORM.mixed:
-        row_stride = tl.load(table + FORM.experts + 2 * expert)
-        column_stride = tl.load(table + FORM.experts + 2 * expert + 1)
-    return start, assume_multiple(row_stride, FORM.row), assume_multiple(column_stride, FORM.column)
+    if FLAGS.mixed:
+        row_stride = tl.load(addresses + FLAGS.experts + 2 * expert)
+        column_stride = tl.load(addresses + FLAGS.experts + 2 * expert + 1)
+    return start, assume_multiple(row_stride, FLAGS.row_divisor), assume_multiple(column_stride, FLAGS.column_divisor)

@@ -3,64 +3,54 @@
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
-from halfwide.dispatch.launcher import ceil_div, make_launcher
+from halfwide.dispatch.launcher import make_launcher
+from halfwide.grouped.configs import most_tiles
 from halfwide.grouped.problem import Kernel, Problem
 from halfwide.tiling.configs import Config
 from halfwide.tiling.launch import index_type, launch_options
 
 
 @dataclass(frozen=True)
-class Form:
-    """What the portable kernels know at compile time of how their operands lie."""
+class Flags:
+    """What the Triton kernels know at compile time of how their operands lie."""
 
     experts: int
-    lanes: int
+    lanes: int  # the length of the vector that holds the sizes: a power of two above `experts`
     sizes_stride: int
-    aligned: bool
-    mixed: bool
-    # A divisor, 8 or 1, of each size and stride.
-    n: int
-    k: int
-    x_row: int
-    x_column: int
-    y_row: int
-    stride: int
-    row: int
-    column: int
+    aligned: bool  # every matrix starts on a 16-byte boundary
+    mixed: bool  # the matrices differ in their strides
+    # What may be assumed to divide N, K and each stride: 8 or 1. Triton itself notices only multiples of 16.
+    n_divisor: int
+    k_divisor: int
+    x_row_divisor: int
+    x_column_divisor: int
+    y_row_divisor: int
+    expert_divisor: int
+    row_divisor: int
+    column_divisor: int
 
 
 def layout_arguments(problem: Problem) -> dict[str, Any]:
-    """A kernel gets those of them that it names."""
-    x, y, experts, matrix, bias = problem.x, problem.y, problem.experts, problem.experts.matrix, problem.bias
-    strides = (1, 1) if experts.mixed else (matrix.row_stride, matrix.column_stride)
-    values = (y.columns, x.columns, x.row_stride, x.column_stride, y.row_stride, experts.stride or 0, *strides)
-    divisors = [8 if value % 8 == 0 else 1 for value in values]
-    lanes = 1 << experts.count.bit_length()
-    return {
-        "N": y.columns,
-        "K": x.columns,
-        "x_row_stride": x.row_stride,
-        "x_column_stride": x.column_stride,
-        "y_row_stride": y.row_stride,
-        "y_column_stride": y.column_stride,
-        "stride": experts.stride or 0,
-        "row_stride": strides[0],
-        "column_stride": strides[1],
-        "bias_row_stride": bias.row_stride if bias else 0,
-        "bias_column_stride": bias.column_stride if bias else 0,
-        "ACCUMULATE": int(problem.accumulate),
-        "FORM": Form(experts.count, lanes, problem.sizes_stride, matrix.aligned, experts.mixed, *divisors),
+    """The sizes and strides that a plan fixes. Each kernel, of either backend, gets those of them that it names."""
+    experts = problem.experts
+    values = {
+        "N": problem.y.columns,
+        "K": problem.x.columns,
+        "x_row_stride": problem.x.row_stride,
+        "x_column_stride": problem.x.column_stride,
+        "y_row_stride": problem.y.row_stride,
+        "y_column_stride": problem.y.column_stride,
+        "expert_stride": experts.stride or 0,
+        "row_stride": 1 if experts.mixed else experts.matrix.row_stride,
+        "column_stride": 1 if experts.mixed else experts.matrix.column_stride,
+        "bias_row_stride": problem.bias.row_stride if problem.bias else 0,
+        "bias_column_stride": problem.bias.column_stride if problem.bias else 0,
     }
-
-
-def programs(problem: Problem, config: Config, tokens: int) -> int:
-    experts = problem.experts.count
-    if problem.wgrad:
-        return experts * ceil_div(problem.y.columns, config.block_m) * ceil_div(problem.x.columns, config.block_n)
-    # Each expert may end in a part-empty tile, but no tile is empty.
-    return min(ceil_div(tokens, config.block_m) + experts, tokens) * ceil_div(problem.y.columns, config.block_n)
+    hinted = "N", "K", "x_row_stride", "x_column_stride", "y_row_stride", "expert_stride", "row_stride", "column_stride"
+    divisors = {f"{name.lower().removesuffix('_stride')}_divisor": 1 if values[name] % 8 else 8 for name in hinted}
+    lanes = 1 << experts.count.bit_length()
+    flags = Flags(experts.count, lanes, problem.sizes_stride, experts.matrix.aligned, experts.mixed, **divisors)
+    return values | {"ACCUMULATE": int(problem.accumulate), "FLAGS": flags}
 
 
 def bind(problem: Problem, config: Config) -> Kernel:
@@ -68,25 +58,22 @@ def bind(problem: Problem, config: Config) -> Kernel:
 
     from halfwide.grouped.kernels import portable
 
-    x, y, experts, matrix, bias = problem.x, problem.y, problem.experts, problem.experts.matrix, problem.bias
+    matrices = problem.x, problem.y, problem.experts.matrix, problem.bias or problem.x
     fixed = layout_arguments(problem) | {
         "BLOCK_M": config.block_m,
         "BLOCK_N": config.block_n,
         "BLOCK_K": config.block_k,
-        "CHUNK": config.k_chunk,
-        "SWAP": config.swap_ab,
-        "EVEN_K": x.columns % config.block_k == 0,
-        "INDEX": tl.int64 if experts.mixed else index_type((x, y, matrix, bias or x), config),
+        "K_CHUNK": config.k_chunk,
+        "SWAP_AB": config.swap_ab,
+        "EVEN_K": problem.x.columns % config.block_k == 0,
+        "INDEX": tl.int64 if problem.experts.mixed else index_type(matrices, config),
         "NUM_XCDS": problem.hardware.xcds,
     }
     kernel = portable.grouped_wgrad if problem.wgrad else portable.grouped_matmul
     launch = make_launcher(kernel, problem.device, fixed, launch_options(problem.hardware, config))
     if problem.wgrad:
-        count = programs(problem, config, 0)
-        return lambda x, y, first, table, sizes, bias: launch(count, x, y, first, table, sizes, x.shape[0])
-
-    def multiply(x: Tensor, *rest: Any) -> None:
-        tokens = x.shape[0]
-        launch(programs(problem, config, tokens), x, *rest, tokens)
-
-    return multiply
+        tiles = most_tiles(problem, config, problem.x.rows)
+        return lambda x, y, base, addresses, sizes, bias, _: launch(tiles, x, y, base, addresses, sizes, x.shape[0])
+    return lambda x, y, base, addresses, sizes, bias, _: launch(
+        most_tiles(problem, config, tokens := x.shape[0]), x, y, base, addresses, sizes, bias, tokens
+    )

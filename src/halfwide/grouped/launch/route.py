@@ -1,66 +1,78 @@
-"""What the route refuses, and a plan's launcher."""
+"""The `triton` route of the grouped GEMMs: its table of backends, and a plan's launcher."""
+
+import functools
 
 from torch import Tensor
 
+from halfwide.dispatch.backends import triton_route
 from halfwide.dispatch.buffers import upload
-from halfwide.dispatch.toolchain import probe_triton, refuse_triton
+from halfwide.dispatch.routes import Backend
 from halfwide.grouped import configs
-from halfwide.grouped.launch import pieces, portable, sm90
-from halfwide.grouped.problem import Launch, Matrices, Problem
+from halfwide.grouped.configs import SplitKConfig
+from halfwide.grouped.launch import portable, sm90, split_k
+from halfwide.grouped.problem import Bind, Launch, Matrices, Problem
 from halfwide.grouped.sizes import Sizes
 from halfwide.tiling.configs import Config
-from halfwide.tiling.launch import MAX_AMD_THREADS
+from halfwide.tiling.launch import refuse_grid
 
 MAX_DIMENSION = 2**30  # sizes and loop counters are 32-bit, with room to round up to a tile
 
 
-def _fits_grid(problem: Problem) -> bool:
-    config = configs.configure(problem)
-    programs = portable.programs(configs.oriented(problem), config, problem.x.rows)
-    if problem.hardware.vendor == "amd":
-        return programs * config.num_warps * problem.hardware.wave_size <= MAX_AMD_THREADS
-    return programs < 2**31
-
-
-def refuse(problem: Problem) -> str | None:
+def _refuse_size(problem: Problem) -> str | None:
     if max(problem.x.rows, problem.x.columns, problem.y.columns) > MAX_DIMENSION:
         return f"a dimension is over {MAX_DIMENSION}; split the call"
-    reason = refuse_triton(problem.hardware, problem.device)
-    if reason is None and not _fits_grid(problem):
-        return "the result has more tiles than one grid can hold; split the call"
-    return reason
+    return None
 
 
-def probe(problem: Problem) -> str | None:
-    return probe_triton(problem.hardware, problem.device.type)
+def _refuse_tiles(problem: Problem, config: Config) -> str | None:
+    """A persistent kernel has a small grid, but counts its tiles in 32 bits too."""
+    return refuse_grid(problem.hardware, configs.most_tiles(configs.oriented(problem), config, problem.x.rows), config)
 
 
-def build(problem: Problem, config: Config) -> Launch:
-    experts, device, oriented = problem.experts, problem.device, configs.oriented(problem)
-    bind = sm90.bind if config.backend == "sm90" else portable.bind
-    kernel = pieces.bind(oriented, config, bind) if isinstance(config, configs.InPieces) else bind(oriented, config)
-    swapped, draws_tickets = oriented is not problem, problem.wgrad and config.backend == "sm90"
-    order = -1 if oriented.transposed else 1
+def _build(bind: Bind, problem: Problem, config: Config, dynamic_wgrad: bool = False) -> Launch:
+    """`dynamic_wgrad` says that the backend's weight gradient draws its tiles from a counter."""
+    oriented = configs.oriented(problem)
+    needs_counter = dynamic_wgrad and problem.wgrad
+    is_mixed = problem.experts.mixed
+    stride_order = -1 if oriented.transposed else 1
+    kernel = split_k.bind(oriented, config, bind) if isinstance(config, SplitKConfig) else bind(oriented, config)
 
     def launch(x: Tensor, y: Tensor, matrices: Matrices, sizes: Sizes, bias: Tensor | None) -> None:
-        # What the host knows goes over in one copy: the table, then the sizes, then the first ticket.
+        # What the host knows goes over in one copy: the matrices' addresses, the sizes, and the tile counter's zero.
         values: list[int] = []
         if isinstance(matrices, Tensor):
-            lowest = matrices
+            base = matrices
         else:
             values += map(Tensor.data_ptr, matrices)
-            lowest = matrices[values.index(min(values))]
-            if experts.mixed:
-                values += [stride for member in matrices for stride in member.stride()[::order]]
-        table_length = len(values)
+            base = matrices[values.index(min(values))]
+            if is_mixed:
+                values += [stride for member in matrices for stride in member.stride()[::stride_order]]
+        sizes_start = len(values)
         values += () if isinstance(sizes, Tensor) else sizes
-        values += [0] * draws_tickets
-        table = tickets = None
+        values += [0] * needs_counter
+        addresses = tile_counter = None
         if values:
-            uploaded = upload(values, device)
-            table, tickets = uploaded if table_length else None, uploaded[-1:] if draws_tickets else None
-            sizes = sizes if isinstance(sizes, Tensor) else uploaded[table_length:]
-        assert isinstance(sizes, Tensor)
-        kernel(*((y, x) if swapped else (x, y)), lowest, table, sizes, tickets if problem.wgrad else bias)
+            uploaded = upload(values, problem.device)
+            addresses = uploaded if sizes_start else None
+            sizes = sizes if isinstance(sizes, Tensor) else uploaded[sizes_start:]
+            tile_counter = uploaded[-1:] if needs_counter else None
+        kernel(*((x, y) if oriented is problem else (y, x)), base, addresses, sizes, bias, tile_counter)
 
     return launch
+
+
+TRITON = triton_route(
+    Backend(
+        name="sm90",
+        refuse=lambda p: configs.refuse_sm90_kernels(p) or _refuse_tiles(p, configs.configure_sm90(p)),
+        configure=configs.configure_sm90,
+        build=functools.partial(_build, sm90.bind, dynamic_wgrad=True),
+    ),
+    Backend(
+        name="portable",
+        refuse=lambda p: _refuse_tiles(p, configs.configure_portable(p)),
+        configure=configs.configure_portable,
+        build=functools.partial(_build, portable.bind),
+    ),
+    refuse=_refuse_size,
+)

@@ -1,18 +1,16 @@
-"""`experts_implementation="halfwide"`: a mixture of experts as two grouped products."""
+"""`experts_implementation="halfwide"`: a mixture of experts as two grouped GEMMs."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import halfwide as hw
-from halfwide._compat import disable_dynamo
 from halfwide.gemm.modules import Model
 from halfwide.integrations.hosts import TRANSFORMERS
 from halfwide.integrations.transformers.host import add_experts_implementation, method_of
 from halfwide.tiling.autocast import autocasting
-from halfwide.tiling.into_main_grad import IntoMainGrad, ReverseOnly, note_use
+from halfwide.tiling.gather import gather_rows
 from halfwide.tiling.operands import HALF_TYPES
 
 NAME = "halfwide"
@@ -20,65 +18,15 @@ NAME = "halfwide"
 _FUSED = "_halfwide_fuse_wgrad_accumulation"  # set on each layer of experts
 
 
-class _Gather(ReverseOnly):
-    """Rows of `source`, each taken `copies` times. `places` lists where they went, row after row.
-
-    Knowing that, backward is a gather too. Autograd's own would add with atomics, in a different order each run.
-    """
-
-    op = "experts"
-
-    @staticmethod
-    def forward(ctx: Any, source: Tensor, index: Tensor, places: Tensor, copies: int) -> Tensor:
-        ctx.save_for_backward(places)
-        ctx.copies = copies
-        return source.index_select(0, index)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        grad = grad.index_select(0, ctx.saved_tensors[0])
-        if ctx.copies > 1:
-            grad = grad.unflatten(0, (-1, ctx.copies)).sum(1)
-        return grad, None, None, None
-
-
-def _gather(source: Tensor, index: Tensor, places: Tensor, copies: int) -> Tensor:
-    if not (torch.is_grad_enabled() and source.requires_grad):
-        return source.index_select(0, index)
-    rows: Tensor = _Gather.apply(source, index, places, copies)
-    return rows
-
-
-def _write_wgrad(transposed: bool, grad: Tensor, out: Tensor, accumulate: bool, rows: Tensor, sizes: Tensor) -> None:
-    grad, rows = grad.contiguous(), rows.to(grad.dtype)  # as autocast did
-    left, right = (rows, grad) if transposed else (grad, rows)
-    try:
-        hw.grouped_wgrad(left, right, sizes, out=out, accumulate=accumulate)
-    except (TypeError, ValueError) as error:
-        error.add_note("`out` here is the main_grad of the experts' weight")
-        raise
-
-
-@disable_dynamo  # a compiled graph can't fetch a buffer during its backward pass
-def _project_into_main_grad(rows: Tensor, weight: Tensor, sizes: Tensor, bias: Tensor | None, transposed: bool) -> Any:
-    note_use(weight)
-    product = hw.grouped_mm(rows, weight.detach(), sizes, bias, transposed=transposed)
-    return IntoMainGrad.apply(product, weight, functools.partial(_write_wgrad, transposed), rows.detach(), sizes)
-
-
 def _first_projection(experts: Any) -> str:
     return "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj"
 
 
 def _project(experts: Any, name: str, rows: Tensor, sizes: Tensor) -> Tensor:
-    weight, bias = getattr(experts, name), getattr(experts, f"{name}_bias") if experts.has_bias else None
-    if getattr(experts, _FUSED, False) and weight.requires_grad:
-        if torch.is_grad_enabled():
-            product: Tensor = _project_into_main_grad(rows, weight, sizes, bias, experts.is_transposed)
-            return product
-        if not torch.compiler.is_compiling():
-            note_use(weight)
-    return hw.grouped_mm(rows, weight, sizes, bias, transposed=experts.is_transposed)
+    weight = getattr(experts, name)
+    bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
+    fused = bool(getattr(experts, _FUSED, False) and weight.requires_grad)
+    return hw.grouped_mm(rows, weight, sizes, bias, transposed=experts.is_transposed, main_grad=fused)
 
 
 def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -90,21 +38,23 @@ def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, to
             f"halfwide's experts need float16 or bfloat16 weights, or autocast, and these are {weight.dtype}; "
             'load the model with dtype=torch.bfloat16, or call set_experts_implementation("eager")'
         )
-    count, (tokens, top_k), device = weight.shape[0], top_k_index.shape, hidden_states.device
+    count = weight.shape[0]
+    tokens, top_k = top_k_index.shape
+    device = hidden_states.device
 
-    # Another rank's experts sort last, past the last group, where a grouped product is zero in both directions.
+    # Another rank's experts sort last, past the last group, where a grouped GEMM is zero in both directions.
     elsewhere = top_k_index.clamp(0, count - 1) != top_k_index
     ids, order = top_k_index.masked_fill(elsewhere, count).flatten().int().sort(stable=True)
     sizes = torch.searchsorted(ids, torch.arange(count + 1, dtype=ids.dtype, device=device)).diff()
     places = order.scatter(0, order, torch.arange(tokens * top_k, device=device))  # a checkpoint may keep `order`
 
-    rows = _project(experts, first, _gather(hidden_states, order // top_k, places, top_k), sizes)
+    rows = _project(experts, first, gather_rows(hidden_states, order // top_k, places, top_k), sizes)
     rows = experts._apply_gate(rows) if first == "gate_up_proj" else experts.act_fn(rows)
     rows = _project(experts, "down_proj", rows, sizes)
     if getattr(experts, "has_post_expert_norm", False):
         rows = experts._apply_post_expert_norm(rows, ids.clamp(max=count - 1).long())
 
-    by_token: Tensor = _gather(rows, places, order, 1).unflatten(0, (tokens, top_k))
+    by_token: Tensor = gather_rows(rows, places, order, 1).unflatten(0, (tokens, top_k))
     return (by_token * top_k_weights.masked_fill(elsewhere, 0).unsqueeze(-1)).sum(1).to(hidden_states.dtype)
 
 
@@ -136,7 +86,18 @@ def _check_still_fused(experts: Any, args: Any) -> None:
 def use_experts(model: Model, *, fuse_wgrad_accumulation: bool = False) -> Model:
     """Run a model's experts through halfwide, in place. The choice is not saved: call it again after loading.
 
-    fuse_wgrad_accumulation: add each weight's gradient straight to its `main_grad`, and not to `.grad`.
+    Args:
+        model: A transformers or PEFT model whose experts take an `experts_implementation`.
+        fuse_wgrad_accumulation: Add each weight's gradient straight to its `main_grad`, and not to `.grad`.
+
+    Returns:
+        The same model.
+
+    Raises:
+        TypeError: `model` is of another kind, or its experts' weights are not float16, bfloat16 or float32.
+        ValueError: The model has no such experts.
+        RuntimeError: The model can't change all its experts once it is built.
+        HostChangedError: This release of transformers refuses a registered implementation.
     """
     choose = method_of(model, "set_experts_implementation")
     registered = _Registered()

@@ -1,6 +1,6 @@
-"""Grouped products to run. The tests and `check` share them, and `oracle` judges each.
+"""Grouped GEMMs to run. The tests and `check` share them, and `oracle` judges each.
 
-Hopper's own kernels take only operands that are aligned to 16 bytes, so every feature comes both at widths that are
+The sm90 kernels take only operands that are aligned to 16 bytes, so every feature comes both at widths that are
 multiples of 8, though not of a tile, and at odd ones. Cases differ in sizes sooner than in types and layouts, which
 would cost a compilation each.
 """
@@ -30,8 +30,8 @@ UNEVEN = 70, 0, 1, 133, 64  # an idle expert, one token, more than a tile, and e
 FEW = 3, 0, 17, 1
 AROUND_A_STEP = 63, 64, 65, 127, 128, 129
 MANY = tuple(expert * 7 % 5 if expert % 12 == 11 or expert > 293 else 0 for expert in range(300))
-# So few tiles for so many rows that the experts are cut into pieces.
-IN_PIECES = (
+# So few tiles for so many rows that the gradient takes split-K.
+SPLIT_K = (
     add_wgrad((2100, 0), 24, 40, 8200, storage="reversed"),
     wgrad((0, 1026), 19, 23, 8200, _FP16, storage="separate", layouts=("columns", "shifted"), given="list"),
 )
@@ -67,7 +67,7 @@ def _features(n: int, k: int) -> list[ExpertCase]:
         forward(UNEVEN, n, k, y=None, given="int32"),
         forward(UNEVEN, n, k, 290, _FP16, bias=_FP16, y=None, given="host"),
         forward(UNEVEN, n, k, 290, fp32=True, bias=_FP32, storage="reversed", infected=(2, 4)),
-        forward(FEW, n, k, 24, _FP16, True, bias=_FP16, storage="separate", given="list"),
+        forward(FEW, n, k, 24, _FP16, fp32=True, bias=_FP16, storage="separate", given="list"),
         forward(UNEVEN, n, k, layouts=("columns",), bias=_BF16),
         dgrad(UNEVEN, n, k, 290, y=None, infected=(1, 2)),
         dgrad(UNEVEN, n, k, dtype=_FP16, fp32=True, storage="separate", bias=_FP32, infected=(3,)),
@@ -117,7 +117,7 @@ CASES = (
     forward(FEW, 24, 2104, fp32=True),
     add_wgrad((2104, 0, 1024, 3), 24, 40, 3140, precise=True, infected=(2,)),
     wgrad((1025, 2047), 19, 23, dtype=_FP16, fp32=True, precise=True, storage="separate"),
-    *IN_PIECES,
+    *SPLIT_K,
     add_wgrad((8200, 2**31 - 1), 24, 40, 16000, given="strided", layouts=("columns",), infected=(1,), precise=True),
     # Empty sizes.
     *(op((0, 0), *ALIGNED, given=given) for op in (forward, wgrad, add_wgrad) for given in ("list", "int64")),
@@ -148,7 +148,7 @@ GPU_CASES = (
         )
     ),
     *(op(_SKEWED, 1024, 2048, given="list") for op in (forward, dgrad, add_wgrad, wgrad)),
-    forward(_SKEWED, 1416, 72, 11000, _FP16, True, bias=_FP32, storage="reversed", given="list"),
+    forward(_SKEWED, 1416, 72, 11000, _FP16, fp32=True, bias=_FP32, storage="reversed", given="list"),
     forward(_SKEWED, 1416, 520, 11000, _FP16, bias=_FP16, infected=(4,)),
     forward(_SKEWED, 1001, 515, 11000),
     wgrad(_SKEWED, 776, 1032, dtype=_FP16, fp32=True, storage="reversed", given="list"),

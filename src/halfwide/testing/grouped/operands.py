@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -23,7 +23,7 @@ Experts = Tensor | list[Tensor]
 
 @dataclass(frozen=True)
 class ExpertCase:
-    """`x` is [tokens, k] and `y` is [tokens, n]. Products write `y`, and "wgrad" reads it as the output's gradient.
+    """`x` is [tokens, k] and `y` is [tokens, n]. "wgrad" reads `y` as the output's gradient, and the others write it.
 
     Each expert has a matrix: its weight, which "dgrad" holds as [k, n], or for "wgrad" its gradient.
     """
@@ -37,7 +37,7 @@ class ExpertCase:
     fp32: bool = False  # the result's type
     given: Literal["list", "host", "int32", "int64", "strided"] = "int64"  # the sizes; the last three on the device
     x: Layout = "rows"
-    y: Layout | None = "rows"  # None lets a product allocate its result
+    y: Layout | None = "rows"  # None lets `grouped_mm` allocate its result
     storage: Storage = "stacked"
     layouts: tuple[Layout, ...] = ("rows",)  # of the matrices; a list's members take them in turn
     bias: torch.dtype | None = None
@@ -46,7 +46,7 @@ class ExpertCase:
     infected: tuple[int, ...] = ()  # experts whose every input is NaN or infinite
 
     def __str__(self) -> str:
-        changed = [field.name for field in fields(self)[4:] if getattr(self, field.name) != field.default]
+        changed = [field.name for field in fields(self) if field.default not in (MISSING, getattr(self, field.name))]
         sizes = list(self.sizes) if len(self.sizes) <= 6 else f"{sum(self.sizes)}/{len(self.sizes)}"
         words = [self.op, sizes, f"{self.n}x{self.k}", *(f"{name}={getattr(self, name)}" for name in changed)]
         return " ".join(str(word).replace(" ", "").replace("'", "") for word in words).replace("torch.", "")
@@ -103,14 +103,14 @@ class Allocator:
         return self._buffer(offset + span, dtype).as_strided((rows, columns), strides, GUARD + offset)
 
     def experts(self, case: ExpertCase, rows: int, columns: int, dtype: torch.dtype) -> Experts:
-        count, first = len(case.sizes), case.layouts[0]
+        count = len(case.sizes)
         layouts = list(itertools.islice(itertools.cycle(case.layouts), count))
         if case.storage == "separate":
             return [self.matrix(rows, columns, layout, dtype) for layout in layouts]
         if case.storage == "interleaved":
-            return self.matrix(rows * count, columns, first, dtype).view(rows, count, columns).transpose(0, 1)
+            return self.matrix(rows * count, columns, layouts[0], dtype).view(rows, count, columns).transpose(0, 1)
         if case.storage == "stacked":
-            strides, offset, span = _pattern(rows, columns, first)
+            strides, offset, span = _pattern(rows, columns, layouts[0])
             buffer = self._buffer(offset + count * span, dtype)
             return buffer.as_strided((count, rows, columns), (span, *strides), GUARD + offset)
         patterns = [_pattern(rows, columns, layout) for layout in layouts]
@@ -124,7 +124,8 @@ class Allocator:
     def sizes(self, case: ExpertCase) -> Tensor | list[int]:
         if case.given == "list":
             return list(case.sizes)
-        step, dtype = 3 if case.given == "strided" else 1, torch.int32 if case.given == "int32" else torch.int64
+        step = 3 if case.given == "strided" else 1
+        dtype = torch.int32 if case.given == "int32" else torch.int64
         device = "cpu" if case.given == "host" else self.device
         self.buffers.append(torch.full((step * len(case.sizes) + 2 * GUARD,), 5, dtype=dtype, device=device))
         return self.buffers[-1][GUARD:-GUARD:step].copy_(torch.tensor(case.sizes))
@@ -136,7 +137,8 @@ def _infect(tensor: Tensor) -> None:
 
 def make(case: ExpertCase, device: torch.device | str, seed: int = 0) -> Operands:
     """Random operands. Rows past the last group stay NaN, and so does an output that is to be overwritten."""
-    new, is_wgrad = Allocator(device), case.op == "wgrad"
+    new = Allocator(device)
+    is_wgrad = case.op == "wgrad"
     generator = None if device == "meta" else torch.Generator(device).manual_seed(seed)
     x = new.matrix(case.rows, case.k, case.x, case.dtype)
     y = new.matrix(case.rows, case.n, case.y, case.dtype if is_wgrad else case.out_dtype) if case.y else None

@@ -1,4 +1,4 @@
-"""Running a grouped product, and judging each expert's result against float64."""
+"""Running a grouped GEMM, and judging each expert's result against float64."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -18,11 +18,11 @@ class _Finding(NamedTuple):
     fault: str | None
 
 
-def _compared(name: str, result: Tensor, a: Tensor, b: Tensor, addend: Tensor | None, precise: bool) -> _Finding:
+def _compare(name: str, result: Tensor, a: Tensor, b: Tensor, addend: Tensor | None, precise: bool) -> _Finding:
     """Judge `result` as `a @ b + addend`, by two bounds.
 
     Each element has one that no right result can pass: an addition loses at most one place of the terms' total size,
-    even on matrix cores, which truncate. That grows too lax for long sums, so the whole also has a dense product's.
+    even on matrix cores, which truncate. That grows too lax for long sums, so the whole also has a dense GEMM's.
     """
     a, b = a.double(), b.double()
     offset = a.new_zeros(()) if addend is None else addend.double()
@@ -49,12 +49,14 @@ def _compared(name: str, result: Tensor, a: Tensor, b: Tensor, addend: Tensor | 
     return _Finding(max(worst, share), None if share <= 1 else f"{name} has {share:.3g} times the L2 error allowed")
 
 
-def _judge_product(case: ExpertCase, operands: Operands, result: Tensor) -> Iterator[_Finding]:
+def _judge_matmul(case: ExpertCase, operands: Operands, result: Tensor) -> Iterator[_Finding]:
     for expert, rows in enumerate(case.groups):
         if rows.start < rows.stop:
             weight = operands.matrices[expert] if case.op == "dgrad" else operands.matrices[expert].t()
             bias = None if operands.bias is None else operands.bias[expert]
-            yield _compared(f"the output of expert {expert}", result[rows], operands.x[rows], weight, bias, False)
+            yield _compare(
+                f"the output of expert {expert}", result[rows], operands.x[rows], weight, bias, precise=False
+            )
     if (result[case.groups[-1].stop :] != 0).any():
         yield _Finding(torch.inf, "rows past the last group are not zero")
 
@@ -64,7 +66,7 @@ def _judge_wgrad(case: ExpertCase, operands: Operands, old: list[Tensor]) -> Ite
     for expert, (rows, result, was) in enumerate(zip(case.groups, operands.matrices, old, strict=True)):
         if rows.start < rows.stop:
             terms = operands.y[rows].t(), operands.x[rows], was if case.accumulate else None
-            yield _compared(f"the gradient of expert {expert}", result, *terms, case.precise)
+            yield _compare(f"the gradient of expert {expert}", result, *terms, case.precise)
         elif case.accumulate and not torch.equal(bits(result), bits(was)):
             yield _Finding(torch.inf, f"the gradient of idle expert {expert} changed")
         elif not case.accumulate and (result != 0).any():
@@ -83,7 +85,8 @@ def judge(case: ExpertCase, operands: Operands) -> Verdict:
     """Run a case on whichever route the options give, and say what is wrong with the result, if anything."""
     out = operands.matrices if case.op == "wgrad" else operands.y
     written = list(operands.matrices) if case.op == "wgrad" else [] if operands.y is None else [operands.y]
-    old, before = [tensor.clone() for tensor in written], [bits(buffer).clone() for buffer in operands.buffers]
+    old = [tensor.clone() for tensor in written]
+    before = [bits(buffer).clone() for buffer in operands.buffers]
     with hw.trace() as calls:
         result = run(case, operands)
 
@@ -96,6 +99,6 @@ def judge(case: ExpertCase, operands: Operands) -> Verdict:
     _swap(written, new)
     if not intact:
         return Verdict(calls, torch.nan, "it wrote somewhere other than its output")
-    findings = list(_judge_wgrad(case, operands, old) if case.op == "wgrad" else _judge_product(case, operands, result))
+    findings = list(_judge_wgrad(case, operands, old) if case.op == "wgrad" else _judge_matmul(case, operands, result))
     fault = next((finding.fault for finding in findings if finding.fault), None)
     return Verdict(calls, max((finding.error for finding in findings), default=0.0), fault)

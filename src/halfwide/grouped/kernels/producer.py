@@ -1,0 +1,198 @@
+"""The producer warp of the two kernels in `sm90`, which is their tile scheduler too.
+
+It walks `sizes` to find its program's next work tile, pushes that on the work-tile queue, and fills a stage of the
+pipeline for each `block_k` steps of its sum. It runs ahead of the consumers, so they never wait for the search.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from halfwide.grouped.kernels.common import pick
+from halfwide.grouped.kernels.ragged_tma import matrix_at, rows_at
+from halfwide.grouped.kernels.work_queue import ONE_WARP, Queue, WorkTile, close, push
+from halfwide.kernels.common import tile_position
+from halfwide.kernels.sm90.pipeline import Operands, Pipeline, advance, producer_start, tma_load
+
+
+class Matrices(NamedTuple):
+    base: gl.tensor  # the lowest one
+    addresses: gl.tensor  # of each one, or None if they are stacked
+    expert_stride: gl.tensor
+
+
+class Problem(NamedTuple):
+    sizes: gl.tensor
+    tile_counter: gl.tensor  # None for `grouped_matmul`
+    tokens: gl.tensor
+    n: gl.tensor
+    k: gl.tensor
+
+
+class Cursor(NamedTuple):
+    """A place in a walk over the experts, which stops only at those of one kind: heavy or light."""
+
+    expert: gl.tensor
+    start: gl.tensor  # the expert's first row
+    size: gl.tensor
+    rank: gl.tensor  # how many experts of its kind come before it
+
+
+@gluon.jit
+def _load_stage(
+    operands: Operands, starts: gl.tuple, pipeline: Pipeline, stage: gl.tensor, phase: gl.tensor, TILE: gl.constexpr
+) -> gl.tuple:
+    """Fill a stage with the blocks of A and of B whose coordinates are `starts`. Returns the next stage and phase."""
+    a_at, b_at = starts
+    mbarrier.wait(pipeline.empty.index(stage), phase)
+    full = pipeline.full.index(stage)
+    mbarrier.expect(full, (TILE.block_m + TILE.block_n) * TILE.block_k * 2)
+    tma_load(operands.a, a_at, full, pipeline.a.index(stage).reshape(operands.a.block_type.shape))
+    tma_load(operands.b, b_at, full, pipeline.b.index(stage).reshape(operands.b.block_type.shape))
+    return advance(stage, phase, TILE.num_stages)
+
+
+@gluon.jit
+def _load_sizes(problem: Problem, expert: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
+    """As the caller gave them. The group after the last expert's asks for all rows that are left."""
+    return gl.load(problem.sizes + expert.to(gl.int64) * TILE.sizes_stride, expert < TILE.experts, other=2**31 - 1)
+
+
+@gluon.jit
+def _add(first: gl.tensor, second: gl.tensor) -> gl.tensor:
+    return first + second
+
+
+@gluon.jit
+def _row_bounds(sizes: gl.tensor, rows_before: gl.tensor, tokens: gl.tensor) -> gl.tuple:
+    """The first rows and the counts of consecutive groups. Whatever `sizes` holds, all of them lie within `tokens`."""
+    sizes = gl.minimum(gl.maximum(sizes, 0), tokens).to(gl.int64)
+    ends = rows_before + gl.associative_scan(sizes, 0, _add)
+    starts = gl.minimum(ends - sizes, tokens).to(gl.int32)
+    return starts, gl.minimum(ends, tokens).to(gl.int32) - starts
+
+
+@gluon.jit
+def _offset(matrices: Matrices, expert: gl.tensor) -> gl.tensor:
+    """Bytes from the lowest matrix to an expert's."""
+    if matrices.addresses is None:
+        address = (matrices.base + expert.to(gl.int64) * matrices.expert_stride).to(gl.int64)
+    else:
+        address = gl.load(matrices.addresses + expert)
+    return address - matrices.base.to(gl.int64)
+
+
+@gluon.jit
+def matmul_producer(
+    operands: Operands, pipeline: Pipeline, queue: Queue, matrices: Matrices, problem: Problem, TILE: gl.constexpr
+) -> None:
+    """All tiles cost the same, so the schedule is static: a program takes every `num_programs`-th.
+
+    The warp holds 32 groups at a time, one in each lane. `tile` counts from the first tile of those.
+    """
+    stage, phase = producer_start()
+    pushed = gl.to_tensor(0)
+    tile = gl.program_id(0)
+    rows_before = gl.to_tensor(0)
+    tiles_n = gl.cdiv(problem.n, TILE.block_n)
+    lanes = gl.arange(0, 32, ONE_WARP)
+    sizes = _load_sizes(problem, lanes, TILE)
+    for first_group in range(0, TILE.experts + 1, 32):
+        starts, counts = _row_bounds(sizes, rows_before, problem.tokens)
+        sizes = _load_sizes(problem, first_group + 32 + lanes, TILE)  # a round early, to hide the load
+        tile_ends = gl.associative_scan(gl.cdiv(counts, TILE.block_m) * tiles_n, 0, _add)
+        tiles = gl.max(tile_ends, 0)
+        while tile < tiles:
+            lane = gl.sum((tile_ends <= tile).to(gl.int32), 0)
+            group = first_group + lane
+            start, count = pick(starts, lanes, lane), pick(counts, lanes, lane)
+            tile_in_group = tile - pick(tile_ends, lanes, lane - 1)
+            tile_m, tile_n = tile_position(tile_in_group, gl.cdiv(count, TILE.block_m), tiles_n, TILE.group_m)
+            row, column = tile_m * TILE.block_m, tile_n * TILE.block_n
+            # The rows past the last group take one step of K, in which both loads are out of bounds and give zeros.
+            is_expert = group < TILE.experts
+            offset = gl.where(is_expert, _offset(matrices, gl.minimum(group, TILE.experts - 1)), -1)
+            k_length = gl.where(is_expert, problem.k, 1)
+            rows_to_read = gl.where(is_expert, count, 0)
+            work = WorkTile(k_length, rows_at(start, count, row, column), gl.where(is_expert, group, -1))
+            pushed = push(queue, pushed, work, TILE)
+            for k in range(0, k_length, TILE.block_k):
+                weight_at = matrix_at(offset, column, k) if TILE.b_k_major else matrix_at(offset, k, column)
+                x_at = rows_at(start, rows_to_read, row, k)
+                stage, phase = _load_stage(operands, (x_at, weight_at), pipeline, stage, phase, TILE)
+            tile += gl.num_programs(0)
+        tile -= tiles
+        rows_before += gl.sum(counts, 0)
+    close(queue, pushed, TILE)
+
+
+@gluon.jit
+def _count_experts(problem: Problem, mean_rows: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
+    """How many experts are busy, which is to have work, and how many are heavy, with more than `mean_rows` rows."""
+    busy, heavy = gl.to_tensor(0), gl.to_tensor(0)
+    rows_before = gl.to_tensor(0)
+    for first in range(0, TILE.experts, 128):
+        experts = first + gl.arange(0, 128, gl.BlockedLayout([4], [32], [1], [0]))
+        _, counts = _row_bounds(_load_sizes(problem, experts, TILE), rows_before, problem.tokens)
+        busy += gl.sum(((counts >= TILE.min_rows) & (experts < TILE.experts)).to(gl.int32), 0)
+        heavy += gl.sum(((counts > mean_rows) & (experts < TILE.experts)).to(gl.int32), 0)
+        rows_before += gl.sum(counts, 0)
+    return busy, heavy
+
+
+@gluon.jit
+def _seek(
+    cursor: Cursor, rank: gl.tensor, min_rows: gl.tensor, max_rows: gl.tensor, problem: Problem, TILE: gl.constexpr
+) -> Cursor:
+    """Move on to the expert that has `rank` among those of `min_rows` to `max_rows` rows."""
+    while (cursor.rank < rank) & (cursor.expert < TILE.experts - 1):
+        expert = cursor.expert + 1
+        start = cursor.start + cursor.size
+        size = gl.minimum(gl.maximum(_load_sizes(problem, expert, TILE), 0), problem.tokens - start).to(gl.int32)
+        cursor = Cursor(expert, start, size, cursor.rank + ((min_rows <= size) & (size <= max_rows)).to(gl.int32))
+    return cursor
+
+
+@gluon.jit
+def wgrad_producer(
+    operands: Operands, pipeline: Pipeline, queue: Queue, matrices: Matrices, problem: Problem, TILE: gl.constexpr
+) -> None:
+    """Tiles cost as unevenly as the sizes are, so the schedule is dynamic: programs draw from an atomic tile counter.
+
+    A light expert's tile waits for memory, and a heavy one's for the tensor cores. The counter's order interleaves the
+    two kinds, so that both units are at work at once. A program's indices only grow, so its cursors only go forward.
+    """
+    stage, phase = producer_start()
+    pushed = gl.to_tensor(0)
+    tiles_m, tiles_n = gl.cdiv(problem.n, TILE.block_m), gl.cdiv(problem.k, TILE.block_n)
+    tiles = tiles_m * tiles_n  # of one expert
+    mean_rows = problem.tokens // TILE.experts
+    busy, heavy = _count_experts(problem, mean_rows, TILE)
+    heavy_cursor = Cursor(expert=gl.to_tensor(-1), start=gl.to_tensor(0), size=gl.to_tensor(0), rank=gl.to_tensor(-1))
+    light_cursor = heavy_cursor
+    index = gl.program_id(0)
+    while index < busy * tiles:
+        # Of every `busy` indices, `heavy` go to heavy experts, evenly spread.
+        turn = index % busy
+        heavy_index = index // busy * heavy + turn * heavy // busy
+        if (turn + 1) * heavy // busy > turn * heavy // busy:
+            heavy_cursor = _seek(heavy_cursor, heavy_index // tiles, mean_rows + 1, problem.tokens, problem, TILE)
+            expert, start, count = heavy_cursor.expert, heavy_cursor.start, heavy_cursor.size
+            tile = heavy_index % tiles
+        else:
+            light_index = index - heavy_index
+            light_cursor = _seek(light_cursor, light_index // tiles, TILE.min_rows, mean_rows, problem, TILE)
+            expert, start, count = light_cursor.expert, light_cursor.start, light_cursor.size
+            tile = light_index % tiles
+        tile_m, tile_n = tile_position(tile, tiles_m, tiles_n, TILE.group_m)
+        row, column = tile_m * TILE.block_m, tile_n * TILE.block_n
+        k_length = gl.maximum(count, 1)  # an idle expert that is overwritten takes one step, which reads zeros
+        work = WorkTile(k_length, matrix_at(_offset(matrices, expert), row, column), expert)
+        pushed = push(queue, pushed, work, TILE)
+        for token in range(0, k_length, TILE.block_k):
+            y_at, x_at = rows_at(start, count, token, row), rows_at(start, count, token, column)
+            stage, phase = _load_stage(operands, (y_at, x_at), pipeline, stage, phase, TILE)
+        index = gl.num_programs(0) + gl.atomic_add(problem.tile_counter, 1, sem="relaxed").to(gl.int32)
+    close(queue, pushed, TILE)
