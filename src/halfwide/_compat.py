@@ -221,6 +221,9 @@ empty_on_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] 
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
 )
 gpu_runtime_library: Callable[[], Any] = _find("torch.cuda._utils._get_gpu_runtime_library", _open_gpu_runtime)
+grouped_mm: Callable[[Tensor, Tensor, Tensor], Tensor] = _find(
+    "torch._grouped_mm", lambda a, b, ends: nn.functional.grouped_mm(a, b, offs=ends)
+)
 spin_gpu: Callable[[int], None] = _needed("torch.cuda._sleep", "timing queued calls")  # for so many cycles
 
 
@@ -380,7 +383,10 @@ def fsdp_policies() -> list[tuple[nn.Module, Any]]:
 
 
 def sharded_like(other: Any, vector: Tensor, group: Any) -> Any:
-    """A `vector` of one element as a ShardedTensor, if `other` is one. Only for TorchRec, which is built on them."""
+    """A `vector` of one element as a ShardedTensor, if `other` is one. Only for TorchRec, which is built on them.
+
+    Each rank has the whole of it, so that it fits any other sharding plan.
+    """
     sharded = importlib.import_module("torch.distributed._shard.sharded_tensor")
     if not isinstance(other, sharded.ShardedTensor):
         return vector

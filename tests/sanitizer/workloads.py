@@ -37,7 +37,7 @@ WORKLOADS = {
         experts,
         experts.forward((70, 0, 1, 133, 64) * 8, 1032, 72, 2200, storage="reversed", bias=FP16),
         experts.add_wgrad((70, 0, 1, 133, 64) * 8, 264, 264),
-        experts.IN_PIECES[0],
+        experts.SPLIT_K[0],
     ),
     "experts, portable": (
         experts,

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.grouped.configs import LONG_EXPERT, InPieces
+from halfwide.grouped.configs import LONG_EXPERT, SplitKConfig
 from halfwide.testing.head.operands import scratch_limit
 from halfwide.testing.judging import bits
 from tests.embedding.conftest import TORCH, TRITON
@@ -109,14 +109,14 @@ def test_grouped_wgrad(accumulate, dtype, expert_backend):
 
 
 @pytest.mark.parametrize("expert_backend", TRITON, indirect=True)
-def test_grouped_wgrad_in_pieces(expert_device):
+def test_grouped_wgrad_with_split_k(expert_device):
     def prepare():
         x, out = rand(LONG_EXPERT, 64, device=expert_device), rand(1, 64, 64, device=expert_device).float()
         return Attempt(lambda: hw.grouped_wgrad(x, x, [LONG_EXPERT], out=out), lambda: {"out": out})
 
     with hw.trace() as calls:
         assert check_every_allocation(prepare)
-    assert isinstance(calls[0].config, InPieces)
+    assert isinstance(calls[0].config, SplitKConfig)
 
 
 def test_grouped_mm_into_out(expert_device):

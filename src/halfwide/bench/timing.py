@@ -9,6 +9,8 @@ from typing import TypeVar
 
 import torch
 
+from halfwide import _compat
+
 Name = TypeVar("Name")
 Run = Callable[[], object]
 Variants = Mapping[Name, Run]
@@ -93,7 +95,7 @@ def _queued(call: Run, device: torch.device, repeats: int) -> float:
     """Hold the device until the host has queued every call, however slow the host is."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     for doublings in range(5):  # a call that waits for the device can never be queued ahead
-        torch.cuda._sleep(_HELD_CYCLES << doublings)
+        _compat.spin_gpu(_HELD_CYCLES << doublings)
         start.record()
         for _ in range(repeats):
             call()

@@ -2,11 +2,11 @@
 
 import torch
 
-from halfwide import hardware
+from halfwide import _compat, hardware
 from halfwide.bench.reports import Report, Row, describe_environment, environment
 from halfwide.cli import output
 from halfwide.dispatch import tables
-from halfwide.integrations.hosts import HOSTS
+from halfwide.integrations.dependencies import DEPENDENCIES
 from halfwide.testing import survey
 
 
@@ -15,6 +15,11 @@ def _version_advice(dependencies: list[Row]) -> list[str]:
     untried = [library for library in installed if library["installed"].partition("+")[0] not in library["tried"]]
     names = ", ".join(f"{library['name']} {library['installed']}" for library in untried)
     return [f"halfwide has not been tried with {names}."] if untried else []
+
+
+def _compat_advice() -> list[str]:
+    names = ", ".join(sorted(_compat.missing))
+    return [f"torch or Triton lacks {names}, so some calls are slower or refused: upgrade halfwide."] if names else []
 
 
 def _gpu_advice() -> list[str]:
@@ -49,13 +54,13 @@ def _print(report: Report) -> None:
 def doctor(as_json: output.AsJson = False) -> None:
     """Show the hardware, the versions, which routes work here, and what would mend the others."""
     device = hardware.default_device()
-    dependencies = [{"name": each.name, "installed": each.installed(), "tried": each.tried} for each in HOSTS]
+    dependencies = [{"name": each.name, "installed": each.installed(), "tried": each.tried} for each in DEPENDENCIES]
     report = environment() | {
         "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
         "tuning_tables": [source for source, _ in tables.loaded(hardware.from_device(device))],
         "routes": list(survey.route_states(device)),
         "typical_calls": list(survey.typical_calls(device)),
         "hosts": dependencies,
-        "advice": _gpu_advice() + _version_advice(dependencies),
+        "advice": _gpu_advice() + _version_advice(dependencies) + _compat_advice(),
     }
     output.show(report, as_json, _print)

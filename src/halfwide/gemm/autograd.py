@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from halfwide import _compat
 from halfwide.dispatch import library, transforms
 from halfwide.dispatch.derivatives import gradient_dtype
 from halfwide.gemm import ops
@@ -32,7 +33,7 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None, request: Request) -> Tenso
 
 def _is_transformed() -> bool:
     """In forward mode, or within `torch.func`."""
-    return forward_ad._current_level >= 0 or transforms.in_func_transform()
+    return _compat.dual_level() >= 0 or transforms.in_func_transform()
 
 
 def _recorded(a: Tensor, b: Tensor, bias: Tensor | None, request: Request) -> Tensor:
@@ -192,7 +193,7 @@ class _TransformedMatmul(torch.autograd.Function):
         forward: Request = ctx.request
         linear = forward._replace(out_dtype=torch.float32, softcap=None)
         # torch turns forward mode off here, which would make an outer `jvp` of this one zero.
-        with forward_ad._set_fwd_grad_enabled(True):
+        with _compat.forward_grad_on():
             a, b, out = (forward_ad.unpack_dual(tensor).primal for tensor in (a, b, out))
             tangent = torch.zeros_like(out, dtype=torch.float32)
             if a_dot is not None:

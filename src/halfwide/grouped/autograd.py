@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from halfwide.dispatch import backward
+from halfwide.dispatch.derivatives import gradient_dtype
 from halfwide.dispatch.transforms import ReverseOnly
 from halfwide.grouped import ops
 from halfwide.grouped.problem import Matrices, Operands, Request
 from halfwide.grouped.sizes import Sizes, tensor_of
 from halfwide.tiling.autocast import stack
 from halfwide.tiling.gradients import fp16_grad_scale
-from halfwide.tiling.main_grad import grad_dtype_of
 
 _MIN_COLUMNS = 16  # that a matrix instruction takes
 
@@ -71,12 +71,6 @@ def bias_gradient(grad: Tensor, sizes: Sizes, dtype: torch.dtype, options_key: s
     return _weight_gradient(grad, ones, sizes, torch.float32, Request(options_key))[..., 0]
 
 
-def _gradient_dtype(tensor: Tensor) -> torch.dtype:
-    """FP32 where `grad_dtype` is wider than a 16-bit tensor, so that its gradient is not rounded on the way."""
-    is_wider = not torch.compiler.is_compiling() and grad_dtype_of(tensor).itemsize > 2
-    return torch.float32 if is_wider else tensor.dtype
-
-
 class _Matmul(ReverseOnly):
     op = "grouped_mm"
 
@@ -90,8 +84,8 @@ class _Matmul(ReverseOnly):
         ctx.request = request
         ctx.stacked = stacked
         ctx.dtype = x.dtype
-        ctx.weight_dtype = _gradient_dtype(members[0])
-        ctx.bias_dtype = None if bias is None else _gradient_dtype(bias)
+        ctx.weight_dtype = gradient_dtype(members[0])
+        ctx.bias_dtype = None if bias is None else gradient_dtype(bias)
         return out
 
     @staticmethod
@@ -101,7 +95,7 @@ class _Matmul(ReverseOnly):
             grad = grad.to(ctx.dtype)
         grad = grad.contiguous()  # that of `sum()` has strides of zero, which no fast kernel takes
         grad_x = grad_bias = None
-        wants_x, _, wants_bias, _, _, *wants_members = backward.asked(ctx)
+        wants_x, _, wants_bias, _, _, *wants_members = backward.worth_computing(ctx)
         grad_members: Sequence[Tensor | None] = [None] * len(wants_members)
         if wants_x:
             grad_x = _input_gradient(grad, members[0] if ctx.stacked else members, sizes, ctx.dtype, ctx.request)

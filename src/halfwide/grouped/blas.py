@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from halfwide import _compat
 from halfwide.dispatch.buffers import upload
 from halfwide.gemm import blas
 from halfwide.gemm import problem as gemm
@@ -117,8 +117,7 @@ def _each_expert(problem: Problem) -> Launch:
     each = _as_launched(problem)
     staged = _is_staged(problem)
     multiply = blas.build(each, None)
-    flags = {"transpose_b": False, "precise": False, "batch_invariant": False}  # the plan has fixed these already
-    request = gemm.Request(each.out.dtype, options="", beta=float(problem.accumulate), **flags)
+    request = gemm.Request(each.out.dtype, beta=float(problem.accumulate))
 
     def dense(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         a, b = without_gaps(a, b.t() if each.transpose_b else b)
@@ -166,7 +165,7 @@ def _grouped(problem: Problem) -> Launch:
         counts = sizes.clamp(0, len(x)) if isinstance(sizes, Tensor) else upload(sizes, x.device)
         ends = counts.cumsum(0).clamp_(max=len(x)).int()
         factor = matrices if problem.transposed else matrices.transpose(1, 2)
-        result = F.grouped_mm(with_valid_pitch(x), factor, offs=ends)
+        result = _compat.grouped_mm(with_valid_pitch(x), factor, ends)
         torch.where(torch.arange(len(x), device=x.device)[:, None] < ends[-1], result, result.new_zeros(()), out=y)
 
     return launch

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from halfwide import _compat
 from halfwide._compat import autocast_off
 from halfwide.dispatch import backward
 from halfwide.dispatch.aliasing import check_no_alias
@@ -146,7 +147,7 @@ def _weight_gradients(wgrad: Wgrad) -> Sequence[Tensor | None]:
             _add_to_main_grad(wgrad)
             return dummies
         sizes = sizes.clone() if isinstance(sizes, Tensor) else sizes
-        job.queue.append(Delayed(wgrad._replace(sizes=sizes), (x._version, grad._version)))
+        job.queue.append(Delayed(wgrad._replace(sizes=sizes), (_compat.version_of(x), _compat.version_of(grad))))
     # An earlier microbatch's dummy may still be waiting for its hook, and autograd would add this one to it.
     return [dummy if returned or w.grad is None else None for w, dummy in zip(job.weights, dummies, strict=True)]
 
@@ -154,7 +155,7 @@ def _weight_gradients(wgrad: Wgrad) -> Sequence[Tensor | None]:
 def finish(wgrad: Wgrad, versions: tuple[int, ...]) -> None:
     """Compute a weight gradient that a backward pass queued."""
     job = wgrad.job
-    if (wgrad.x._version, wgrad.grad._version) != versions:
+    if (_compat.version_of(wgrad.x), _compat.version_of(wgrad.grad)) != versions:
         raise RuntimeError("a GroupedLinear's input or its output's gradient was changed in place before backward_dw")
     if job.fused:
         # An earlier microbatch's hook may have taken the flag and the dummy, so both are given again.

@@ -65,6 +65,8 @@ def route_states(device: torch.device) -> Iterator[dict[str, Any]]:
                     hw.explain(call)
             except hw.RouteError as error:
                 refusal = error.reason
+            except NotImplementedError as error:  # torch lacks a name that `explain` needs
+                refusal = str(error)
             yield {"op": op, "route": route, "dtype": str(dtype).removeprefix("torch."), "refusal": refusal}
 
 
@@ -73,7 +75,7 @@ def typical_calls(device: torch.device) -> Iterator[dict[str, Any]]:
     for name, case in _TYPICAL.items():
         try:
             call = hw.explain(_call_of(case, device))
-        except hw.RouteError as error:
+        except (hw.RouteError, NotImplementedError) as error:
             yield {"call": name, "route": None, "why": str(error)}
         else:
             yield {"call": name, "route": call.route, "why": call.why}

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from halfwide import _compat
 from halfwide.dispatch import backward
 from halfwide.dispatch.replicas import ddp_of
 
@@ -58,7 +59,7 @@ def check_outside_ddp(setting: str, weights: Sequence[Any]) -> None:
     if ddp is None or not ddp.require_backward_grad_sync or ddp.process_group.size() == 1:
         return
     trained = {id(weight) for weight in weights if weight.requires_grad}
-    if not trained.isdisjoint(map(id, ddp._module_parameters)):
+    if not trained.isdisjoint(map(id, _compat.ddp_parameters(ddp))):
         raise RuntimeError(
             f"torch's DistributedDataParallel never sees the gradients of {setting}, and would not average them; "
             "turn it off, or average them yourself and name the weights in model._ddp_params_and_buffers_to_ignore"

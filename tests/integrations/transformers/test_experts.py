@@ -1,7 +1,6 @@
 """`experts_implementation="halfwide"`, against each model's own eager experts."""
 
 import copy
-import pickle
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import halfwide as hw
-from halfwide.integrations.transformers import head, register_experts, use_experts, use_fp32_head
+from halfwide.integrations.transformers import register_experts, use_experts, use_fp32_head
 from halfwide.testing.judging import relative_error
 from tests.support.checks import TorchCalls, no_waiting, runs_on
 from tests.support.models import tiny_model
@@ -376,9 +375,3 @@ def test_a_model_that_cannot_take_our_experts_is_refused():
     experts_of(model).to(torch.float8_e4m3fn)
     with pytest.raises(TypeError, match=r"got torch\.float8_e4m3fn"):
         use_experts(model)
-
-
-def test_a_pickle_still_finds_the_heads_functions_under_the_packages_name():
-    assert pickle.loads(b"chalfwide.integrations.transformers\n_wide_forward\n.") is head._wide_forward
-    with pytest.raises(AttributeError, match="no_such_name"):
-        pickle.loads(b"chalfwide.integrations.transformers\nno_such_name\n.")

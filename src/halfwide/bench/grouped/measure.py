@@ -3,6 +3,7 @@
 import torch
 
 import halfwide as hw
+from halfwide import _compat
 from halfwide.bench import meters, timing
 from halfwide.bench.grouped import trials, workloads
 from halfwide.bench.grouped.trials import GROUPED, SEPARATE
@@ -39,7 +40,7 @@ def _host_times(device: torch.device) -> dict[str, float]:
         "grouped_wgrad, stacked": lambda: hw.grouped_wgrad(grad, x, sizes, out=out),
         "grouped_wgrad, lists": lambda: hw.grouped_wgrad(grad, x, counts, out=views),
     }
-    peers = trials.working({GROUPED: lambda: lambda: torch._grouped_mm(x, factor, ends)}, device)
+    peers = trials.working({GROUPED: lambda: lambda: _compat.grouped_mm(x, factor, ends)}, device)
     return timing.host_microseconds(runs | peers, device)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import halfwide as hw
+from halfwide import _compat
 from halfwide.bench.grouped import workloads
 from halfwide.bench.grouped.workloads import Workload
 from halfwide.bench.meters import Trial
@@ -128,7 +129,7 @@ def _accumulate(layer: Layer) -> Trial:
         errors.append(_wgrad_error(layer, run(), additions=2))
     makers: dict[str, Callable[[], Run]] = {
         GRAPHED: lambda: _graphed_streams(layer, out),
-        f"{GROUPED} + add_": lambda: lambda: out.add_(torch._grouped_mm(grad.t(), x, ends)),
+        f"{GROUPED} + add_": lambda: lambda: out.add_(_compat.grouped_mm(grad.t(), x, ends)),
     }
     moved = 2 * out.nbytes * _busy_share(layer)
     return _trial(ours | working(makers, x.device), layer, out, judging.worst(errors), moved)
@@ -140,7 +141,7 @@ def _wgrad(layer: Layer) -> Trial:
     ours = functools.partial(hw.grouped_wgrad, grad, x, sizes, out=out, accumulate=False)
     ours()
     error = _wgrad_error(layer, out)
-    peers = working({GROUPED: lambda: lambda: torch._grouped_mm(grad.t(), x, ends)}, x.device)
+    peers = working({GROUPED: lambda: lambda: _compat.grouped_mm(grad.t(), x, ends)}, x.device)
     return _trial({OURS: ours, **peers}, layer, out, error, out.nbytes)
 
 
@@ -151,7 +152,7 @@ def _forward_or_dgrad(layer: Layer, backward: bool = False) -> Trial:
     ours = functools.partial(hw.grouped_mm, source, weight, layer.sizes, transposed=backward)
     result = ours()
     error = _error(layer, lambda expert, rows: (result[rows], source[rows], factor[expert]))
-    peers = working({GROUPED: lambda: lambda: torch._grouped_mm(source, factor, layer.ends)}, source.device)
+    peers = working({GROUPED: lambda: lambda: _compat.grouped_mm(source, factor, layer.ends)}, source.device)
     return _trial({OURS: ours, **peers}, layer, result, error, weight.nbytes * _busy_share(layer))
 
 

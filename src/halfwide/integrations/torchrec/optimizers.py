@@ -13,12 +13,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.distributed._shard.metadata import ShardMetadata
-from torch.distributed._shard.sharded_tensor.api import ShardedTensor
-from torch.distributed._shard.sharded_tensor.metadata import ShardedTensorMetadata, TensorProperties
-from torch.distributed._shard.sharded_tensor.shard import Shard
 
+from halfwide import _compat
 from halfwide.integrations.dependencies import TORCH, TORCHREC
 from halfwide.integrations.torchrec.tables import SplitTables
 
@@ -62,7 +58,7 @@ def connect(sharded: Any) -> None:
         for state in optimizer.state.values():
             for key in [key for key in state if key.endswith(_SECOND_MOMENT)]:
                 _wrap_loaders()
-                count = _like(state[key], tables.iter, TORCHREC.read(optimizer, "_pg"))
+                count = _compat.sharded_like(state[key], tables.iter, TORCHREC.read(optimizer, "_pg"))
                 state[key.removesuffix(_SECOND_MOMENT) + _STEP_COUNT] = count
 
 
@@ -96,16 +92,6 @@ def resharding(sharded: Any, names: Sequence[str], env: Any) -> Iterator[None]:
 
 def _is_count(key: object) -> bool:
     return isinstance(key, str) and key.endswith(_STEP_COUNT)
-
-
-def _like(moment: Any, count: Tensor, group: Any) -> Any:
-    """`count` as a ShardedTensor, if `moment` is one. Each rank has the whole of it, so that it fits any other plan."""
-    if not isinstance(moment, ShardedTensor):
-        return count
-    placement: Any = moment.local_shards()[0].metadata.placement
-    whole = ShardMetadata(shard_offsets=[0], shard_sizes=[1], placement=f"rank:{placement.rank()}/{count.device}")
-    metadata = ShardedTensorMetadata([whole], count.shape, TensorProperties(count.dtype))
-    return ShardedTensor._init_from_local_shards_and_global_metadata([Shard(count, whole)], metadata, group)
 
 
 def _warn_of_absence() -> None:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from halfwide import _compat
 from halfwide.integrations import fbgemm
 from halfwide.integrations.dependencies import TORCHREC
 
@@ -70,12 +71,12 @@ class SplitTables(fbgemm.SplitTableBatchedEmbeddingBagsCodegen, _hollow(SPLIT)):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _note_writes(self) -> None:
-        self._writes_seen = [view._version for view in self._lent]
+        self._writes_seen = [_compat.version_of(view) for view in self._lent]
 
     def flush_for_load(self) -> None:
         """Write the cache back, except over a table into which a checkpoint has just been read in place."""
         lent = zip(self._lent, self._writes_seen, self.locations, strict=False)
-        written = [view for view, seen, location in lent if location == "cached" and view._version != seen]
+        written = [view for view, seen, location in lent if location == "cached" and _compat.version_of(view) != seen]
         if len(written) < self.locations.count("cached"):
             copies = [view.to("cpu", copy=True) for view in written]
             self.flush()

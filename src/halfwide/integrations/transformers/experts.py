@@ -6,12 +6,10 @@ import torch
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.gemm.modules import Model
-from halfwide.integrations.hosts import TRANSFORMERS
-from halfwide.integrations.transformers.host import add_experts_implementation, method_of
-from halfwide.tiling.autocast import autocasting
-from halfwide.tiling.gather import gather_rows
-from halfwide.tiling.operands import HALF_TYPES
+from halfwide import _compat
+from halfwide.adapters import HALF_TYPES, autocasting, gather_rows
+from halfwide.integrations.dependencies import TRANSFORMERS
+from halfwide.integrations.transformers.dependency import Model, add_experts_implementation, method_of
 
 NAME = "halfwide"
 
@@ -120,6 +118,6 @@ def use_experts(model: Model, *, fuse_wgrad_accumulation: bool = False) -> Model
     for layer in layers:
         setattr(layer, _FUSED, fuse_wgrad_accumulation)
         layer._halfwide_registered = registered
-        if fuse_wgrad_accumulation and _check_still_fused not in layer._forward_pre_hooks.values():
+        if fuse_wgrad_accumulation and (_check_still_fused, False) not in _compat.forward_hooks(layer, before=True):
             layer.register_forward_pre_hook(_check_still_fused)
     return model

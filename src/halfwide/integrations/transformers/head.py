@@ -7,7 +7,6 @@ Pickled models refer to `_wide_forward` and `_checked_forward` by name.
 """
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import halfwide as hw
+from halfwide import _compat
 from halfwide._compat import disable_dynamo
 from halfwide.adapters import HALF_TYPES, KEEPS_FP32, adopt, has_plain_weight, is_dtensor, linear_on_shards
 from halfwide.integrations.transformers.dependency import Model, forward_name, method_of
@@ -153,18 +153,12 @@ def _rounding_units() -> list[torch.nn.Module]:
     The cast is a hook of the unit, which may be a wrapper around the model, and runs after all of our code. So the
     policy is read from torch's own list of units.
     """
-    composable = sys.modules.get("torch.distributed._composable_state")
-    states = list(getattr(composable, "_module_state_mapping", {}).items())
-    policies = [(unit, getattr(state(), "_mp_policy", None)) for unit, state in states]
-    return [unit for unit, policy in policies if getattr(policy, "output_dtype", None) in HALF_TYPES]
+    return [unit for unit, policy in _compat.fsdp_policies() if policy.output_dtype in HALF_TYPES]
 
 
+@_compat.constant_in_graphs
 def _any_unit_rounds() -> bool:
     return bool(_rounding_units())
-
-
-# This is `torch.compiler.assume_constant_result`, without importing the compiler.
-vars(_any_unit_rounds)["_dynamo_marked_constant"] = True
 
 
 @disable_dynamo

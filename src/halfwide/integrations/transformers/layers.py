@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import halfwide as hw
+from halfwide import _compat
 from halfwide._compat import disable_dynamo
 from halfwide.adapters import HALF_TYPES, autocasting, is_dtensor
 from halfwide.integrations.transformers.dependency import check_adapter
@@ -153,8 +154,8 @@ def _compute(head: Head, function: Callable[..., Outputs], targets: Tensor | Non
 def _call_with_hooks(layer: Any, forward: Callable[..., Any], *args: Any) -> Any:
     """What `layer(*args)` would return with `forward` as its own. A hook may replace the arguments or the result."""
     kwargs: dict[str, Any] = {}
-    for key, hook in list(layer._forward_pre_hooks.items()):
-        if key in layer._forward_pre_hooks_with_kwargs:
+    for hook, takes_kwargs in _compat.forward_hooks(layer, before=True):
+        if takes_kwargs:
             args, kwargs = hook(layer, args, kwargs) or (args, kwargs)
         elif (replaced := hook(layer, args)) is not None:
             args = replaced if isinstance(replaced, tuple) else (replaced,)
@@ -165,8 +166,8 @@ def _call_with_hooks(layer: Any, forward: Callable[..., Any], *args: Any) -> Any
         with torch.set_grad_enabled(torch.is_grad_enabled() and not accelerate_hook.no_grad):
             result = forward(*args, **kwargs)
         result = accelerate_hook.post_forward(layer, result)
-    for key, hook in list(layer._forward_hooks.items()):
-        given = (args, kwargs) if key in layer._forward_hooks_with_kwargs else (args,)
+    for hook, takes_kwargs in _compat.forward_hooks(layer, before=False):
+        given = (args, kwargs) if takes_kwargs else (args,)
         if (replaced := hook(layer, *given, result)) is not None:
             result = replaced
     return result
@@ -193,6 +194,7 @@ def run_head(head: Head, function: Callable[..., Outputs], hidden: Tensor, targe
     """Return `function(hidden, weight, targets, bias, lora=...)`, a tuple, as if the head had computed it."""
     compute: Callable[[Tensor], Outputs] = functools.partial(_compute, head, function, targets)
     for layer in reversed(head.layers()):
-        if layer._forward_pre_hooks or layer._forward_hooks or "_hf_hook" in layer.__dict__:
+        hooks = _compat.forward_hooks(layer, before=True) + _compat.forward_hooks(layer, before=False)
+        if hooks or "_hf_hook" in layer.__dict__:
             compute = functools.partial(_inside, layer, compute)
     return compute(hidden)

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import halfwide as hw
+from halfwide import _compat
 from halfwide.adapters import autocasting
 from halfwide.integrations.transformers import trainer
 from halfwide.integrations.transformers.deferred import DeferredLogits, LogitTransform, unsupported
@@ -98,7 +99,7 @@ def _without_logits(output: Any) -> Any:
 def _fused_forward(
     forward: Callable[..., Any], model: Any, parent: Any, settings: _Settings, /, *args: Any, **kwargs: Any
 ) -> Any:
-    if getattr(model, "_is_replica", False):
+    if getattr(model, _compat.REPLICA_MARK, False):
         raise TypeError(
             "the fused loss does not run under nn.DataParallel, which Trainer uses when one process sees several GPUs; "
             "launch with torchrun or accelerate, or make one GPU visible"
