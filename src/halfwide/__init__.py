@@ -11,9 +11,8 @@ from halfwide.embedding.bounds import BoundsWarning
 from halfwide.embedding.host.settings import Cache, CacheStatistics
 from halfwide.gemm.api import linear, mm
 from halfwide.grouped.api import grouped_mm, grouped_wgrad
-from halfwide.head.api import logits
+from halfwide.head.api import cross_entropy, logits, logprobs, token_statistics
 from halfwide.head.lora import LoRA
-from halfwide.head.losses import cross_entropy, logprobs, token_statistics
 from halfwide.head.statistics import TokenStatistics
 from halfwide.saved_trace import save_trace
 

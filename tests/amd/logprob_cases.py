@@ -19,7 +19,7 @@ from tests.amd.targets import TARGETS, tensor_accesses
 from tests.support.checks import moved
 from tests.support.logprobs import check_invariance, check_logprob_case, check_operands, fused_on
 
-# Logits have a tile for few tokens and one for many. The tile of each gradient's product goes by its rows.
+# Logits have a tile for few tokens and one for many. The tile of each gradient GEMM goes by its rows.
 TILES = (
     statistics(9, 40, 200, torch.float16, ENTROPY, softcap=16.0, bias=torch.float16, recompute=False),
     logprobs(DECODE_ROWS + 3, 515, ALIGNED, outputs=ENTROPY),
@@ -35,8 +35,8 @@ def _block_rows(launch) -> int:
 def _check_tiles(target: str) -> None:
     few, many = (check_logprob_case(case, "cpu", "triton")[0].config for case in TILES)
     assert few != many
-    products = {_block_rows(launch) for launch in driver.active.launches if launch.name == "gradient_product"}
-    assert products == {tile.block_m for _, tile in tiles_for(hardware.from_target(target))}
+    heights = {_block_rows(launch) for launch in driver.active.launches if launch.name == "gradient_gemm"}
+    assert heights == {tile.block_m for _, tile in tiles_for(hardware.from_target(target))}
 
 
 def _check_invariance() -> None:

@@ -16,9 +16,9 @@ from tests.support.logprobs import check_logprob_case
 def check(case, device, route):
     calls = check_logprob_case(case, device, route)
     if (device, route) == ("cuda", "triton") and case.tokens > 128:
-        on_hopper = hardware.from_device(torch.device("cuda", 0)).family == "hopper"
+        has_wgmma = hardware.from_device(torch.device("cuda", 0)).has_wgmma
         aligned = case.features % 8 == 0 and case.weight == "rows"
-        assert {call.config.backend for call in calls} == {"sm90" if on_hopper and aligned else "portable"}
+        assert {call.backend for call in calls} == {"sm90" if has_wgmma and aligned else "portable"}
 
 
 @pytest.mark.parametrize("case", cases.CASES, ids=str)
@@ -34,10 +34,17 @@ def test_large_case(case, route):
         check(case, "cuda", route)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", cases.features(150, 601, ALIGNED), ids=str)
+def test_case_on_the_forced_portable_backend(case):
+    with hw.options(backend="portable"):
+        assert {call.backend for call in check_logprob_case(case, "cuda", "triton")} == {"portable"}
+
+
 def test_gradients_are_rounded_once_however_many_blocks_there_are(head_device):
     """A second rounding is within the oracle's bounds, but changes about a third of the elements."""
     case = cross_entropy(301, 601, ALIGNED, reduction="none", batch_invariant=True)
     operands = make(case, head_device)
-    whole, pieces = run(case, operands), run(replace(case, scratch=LITTLE), operands)
+    whole, in_blocks = run(case, operands), run(replace(case, scratch=LITTLE), operands)
     for name in ("grad_hidden", "grad_weight"):
-        assert (whole[name] != pieces[name]).float().mean() < 0.02
+        assert (whole[name] != in_blocks[name]).float().mean() < 0.02

@@ -84,7 +84,7 @@ def test_fp16_tokens_of_every_size_in_several_blocks(head_backend):
 
 
 @pytest.mark.parametrize(("softcap", "temperature"), [(1e-3, 1.0), (30.0, 1e4), (30.0, "0-d")])
-def test_a_cap_that_kept_exponentials_could_not_resolve_recomputes(softcap, temperature, head_device):
+def test_a_cap_that_saved_exponentials_could_not_resolve_recomputes(softcap, temperature, head_device):
     case = logprobs(9, 130, ALIGNED, scale=softcap, softcap=softcap, temperature=temperature)
     operands = make(case, head_device)
     assert_same_bits(run(replace(case, recompute=False), operands), run(case, operands))
@@ -96,7 +96,7 @@ def test_an_ignore_index_past_32_bits_ignores_no_int32_target(head_device):
     assert loss == hw.cross_entropy(hidden, weight, targets)
 
 
-def test_a_usual_cap_still_keeps_its_exponentials():
+def test_a_usual_cap_still_saves_its_exponentials():
     with hw.trace() as calls:
         hw.logprobs(*head_operands("cpu"), softcap=30.0, recompute=False)
-    assert own(calls)[0].problem.keeps
+    assert own(calls)[0].problem.flags.saves_exp

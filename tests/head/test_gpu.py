@@ -44,9 +44,9 @@ def test_nothing_waits_and_a_graph_is_replayed_with_other_targets(case):
         replay = capture(lambda: run(case, operands))
         with no_waiting():
             run(case, operands)
-        kept = (given != IGNORE).nonzero()[:, 0]
-        for count in (len(kept), 1, 0, len(kept) // 2):
-            operands.targets.fill_(IGNORE)[kept[:count]] = given[kept.flip(0)[:count]]
+        live = (given != IGNORE).nonzero()[:, 0]
+        for count in (len(live), 1, 0, len(live) // 2):
+            operands.targets.fill_(IGNORE)[live[:count]] = given[live.flip(0)[:count]]
             assert_same_bits(from_zero(replay, operands), from_zero(lambda: run(case, operands), operands))
 
 
@@ -90,7 +90,7 @@ def test_a_step_takes_its_gradients_and_512_mib(case):
         assert extra_memory(case) <= exponentials + 512 * MIB
 
 
-def test_more_than_2_to_the_31_kept_exponentials():
+def test_more_than_2_to_the_31_saved_exponentials():
     """Only the first and last tokens have a gradient, so that float64 can judge all of the weight's."""
     case = logprobs(33000, 66000, 64, recompute=False)
     operands = make(case, "cuda")

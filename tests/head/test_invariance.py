@@ -29,15 +29,16 @@ def test_whatever_else_is_asked_for(head_device):
     operands = make(case, head_device)
     with torch.no_grad():
         wanted = forward(case, operands)["logprob"]
-    kept, every = replace(case, recompute=False), replace(case, function="token_statistics", outputs=EVERY)
-    for other in (case, kept, replace(case, outputs=ENTROPY), every):
+    saving = replace(case, recompute=False)
+    every = replace(case, function="token_statistics", outputs=EVERY)
+    for other in (case, saving, replace(case, outputs=ENTROPY), every):
         assert torch.equal(forward(other, operands)["logprob"], wanted), other
     assert torch.equal(forward(replace(case, function="cross_entropy", reduction="none"), operands)["loss"], -wanted)
     with scratch_limit(LITTLE // 4):
         assert torch.equal(forward(case, operands)["logprob"], wanted)
 
 
-def test_kept_exponentials_change_no_output_even_without_the_promise(head_device):
+def test_saved_exponentials_change_no_output_even_without_the_promise(head_device):
     case = logprobs(140, 389, ALIGNED, outputs=ENTROPY)
     operands = make(case, head_device)
     assert_same_bits(forward(replace(case, recompute=False), operands), forward(case, operands))

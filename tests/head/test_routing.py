@@ -42,16 +42,16 @@ def test_every_gpu_plans_the_kernels_for_every_kind_of_call(target, dtype):
             for keywords in ({}, {"batch_invariant": True, "softcap": 30.0}, {"recompute": False})
         ]
     assert {(call.op, call.route) for call in calls} == {("logprobs", "triton")}
-    assert target == "sm_90" or {call.config.backend for call in calls} == {"portable"}
+    assert target == "sm_90" or {call.backend for call in calls} == {"portable"}
 
 
-def test_hoppers_kernels_are_planned_for_an_aligned_weight_only():
+def test_the_sm90_kernels_are_planned_for_an_aligned_weight_only():
     pytest.importorskip("triton")
     cases = SMALL, logprobs(9, 257, ALIGNED, hidden="strided"), logprobs(9, 257, 35)
     cases += tuple(logprobs(9, 257, ALIGNED, weight=layout) for layout in ("shifted", "columns"))
     with hw.options(target="sm_90"):
-        kernels = [hw.explain(forward, case, make(case, "cpu")).config.backend for case in cases]
-    assert kernels == ["sm90"] * 2 + ["portable"] * 3
+        backends = [hw.explain(forward, case, make(case, "cpu")).backend for case in cases]
+    assert backends == ["sm90"] * 2 + ["portable"] * 3
 
 
 def test_an_unforced_call_runs_on_the_kernels(kernel_backend):
@@ -113,7 +113,7 @@ def test_backward_follows_the_options_of_its_forward(option, kernel_backend):
     assert [call.problem.backward for call in calls] == [True]
 
 
-def test_a_loras_first_factor_is_traced_as_a_product():
+def test_a_loras_first_factor_is_traced_as_a_gemm():
     case = logprobs(9, 257, ALIGNED, rank=4)
     with hw.trace() as calls:
         forward(case, make(case, "cpu"))

@@ -152,5 +152,5 @@ def largest_scratch(case):
 
 @pytest.mark.parametrize("case", [logprobs(6000, 2000, 16), logprobs(16, 100000, 64, outputs=("entropy",))], ids=str)
 def test_the_torch_route_holds_neither_the_logits_nor_an_fp32_weight(case):
-    """Either would take over 22 MiB, the logits even in 16 bits. A panel of logits has 16."""
+    """Either would take over 22 MiB, the logits even in 16 bits. A tile of logits has 16."""
     assert largest_scratch(case) <= 2**24

@@ -11,8 +11,8 @@ pytest.importorskip("triton")
 import halfwide as hw
 from halfwide import hardware
 from halfwide.dispatch.toolchain import refuse_triton
-from halfwide.testing.head.cases import ENTROPY, EVERY, ODD, logprobs, statistics
-from halfwide.testing.head.operands import make, run
+from halfwide.testing.head.cases import ALIGNED, ENTROPY, EVERY, ODD, logprobs, statistics
+from halfwide.testing.head.operands import forward, make, run
 from tests.amd.targets import TARGETS
 from tests.gemm.test_targets import INSTRUCTIONS
 from tests.grouped.test_targets import NVIDIA, WIDE_LOAD
@@ -22,7 +22,7 @@ from tests.support.stand_in import stand_in_gpu
 pytestmark = pytest.mark.compiler
 
 PLAIN = logprobs(600, 1030, 512, outputs=ENTROPY)
-PRODUCTS = "logit_tiles", "gradient_product"
+GEMMS = "logit_tiles", "gradient_gemm"
 LOADED = statistics(600, 1030, 512, torch.float16, EVERY, scale=2.0, softcap=5.0, bias=torch.float32, rank=8)
 
 
@@ -41,11 +41,11 @@ def spilling(found):
 
 
 @pytest.mark.parametrize("target", [*TARGETS, *NVIDIA])
-def test_products_use_matrix_instructions_and_wide_loads_and_nothing_spills(target):
+def test_gemms_use_matrix_instructions_and_wide_loads_and_nothing_spills(target):
     found = launches(target, PLAIN)
-    products = [launch for launch in found if launch.name in PRODUCTS]
-    assert len(products) == 4  # the logits twice, and two gradients
-    for launch in products:
+    gemms = [launch for launch in found if launch.name in GEMMS]
+    assert len(gemms) == 4  # the logits twice, and two gradients
+    for launch in gemms:
         assert re.search(INSTRUCTIONS[target], launch.assembly), launch.name
         assert re.search(WIDE_LOAD, launch.assembly), launch.name
     assert not spilling(found)
@@ -57,10 +57,52 @@ def test_every_feature_at_once_fits_and_spills_nothing(target):
 
 
 @pytest.mark.parametrize("target", NVIDIA)
-def test_few_tokens_an_odd_width_and_kept_exponentials(target):
+def test_few_tokens_an_odd_width_and_saved_exponentials(target):
     """The simulator's tests do this for AMD."""
     found = launches(target, logprobs(3, 130, ODD, recompute=False, frozen=("hidden",), main_grad=True))
-    assert re.search(INSTRUCTIONS[target], next(launch for launch in found if launch.name in PRODUCTS).assembly)
+    assert re.search(INSTRUCTIONS[target], next(launch for launch in found if launch.name in GEMMS).assembly)
+
+
+def backends_of_gemms(case):
+    """On an H100, in the order of their launches: the logits twice, dgrad and wgrad."""
+    return [launch.kernel.__module__.rpartition(".")[-1] for launch in launches("sm_90", case) if launch.name in GEMMS]
+
+
+@pytest.mark.parametrize("forced", [(), "sm90"])
+def test_an_aligned_weight_takes_the_sm90_kernels(forced):
+    with hw.options(backend=forced):
+        assert backends_of_gemms(PLAIN) == ["sm90"] * 4
+
+
+def test_a_gradient_gemm_takes_its_backend_from_its_own_operands():
+    """wgrad never reads the weight."""
+    assert backends_of_gemms(replace(PLAIN, weight="shifted")) == ["portable"] * 3 + ["sm90"]
+
+
+def test_the_forced_portable_backend_runs_every_kernel_of_both_passes():
+    case = replace(PLAIN, bias=torch.float32, rank=8)
+    with stand_in_gpu("sm_90") as gpu, fused_on("triton") as calls:
+        with hw.options(backend="portable"):
+            logprob = forward(case, make(case, "cpu"))["logprob"]
+        logprob.sum().backward()
+    assert {call.backend for call in calls} == {"portable"}
+    assert [launch.name for launch in gpu.launches].count("gradient_gemm") == 5  # hidden, weight, bias and two factors
+    assert {launch.kernel.__module__.rpartition(".")[-1] for launch in gpu.launches} == {"portable", "per_token"}
+
+
+@pytest.mark.parametrize(
+    ("target", "case", "reason"),
+    [
+        ("sm_90", logprobs(9, 130, ODD), "TMA needs a weight"),
+        ("sm_90", logprobs(9, 130, ALIGNED, weight="columns"), "TMA needs a weight"),
+        ("gfx942", logprobs(9, 130, ALIGNED), "WGMMA, which gfx942 lacks"),
+    ],
+    ids=str,
+)
+def test_the_forced_sm90_backend_says_why_it_refuses(target, case, reason):
+    with stand_in_gpu(target) as gpu, hw.options(backend="sm90"), pytest.raises(hw.RouteError, match=reason):
+        run(case, make(case, "cpu"))
+    assert not gpu.launches
 
 
 @pytest.mark.parametrize("target", ["gfx942", "sm_90"])

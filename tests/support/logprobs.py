@@ -12,7 +12,7 @@ from halfwide.testing.judging import bits, relative_error
 
 
 def own(calls):
-    """Without the products of a LoRA's first factor."""
+    """Without the GEMMs of a LoRA's first factor."""
     return [call for call in calls if call.op == cases.OP]
 
 

@@ -1,30 +1,42 @@
-"""The checks on what `token_statistics` is given. Sizes may be symbolic."""
+"""The checks on what the head's functions are given. Sizes may be symbolic."""
 
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from halfwide.dispatch.arguments import as_float, as_integer, check_kind, check_tensor
-from halfwide.head.api import as_positive
+from halfwide import _compat
+from halfwide.dispatch.aliasing import check_no_alias
+from halfwide.dispatch.arguments import as_float, check_kind, check_tensor
+from halfwide.dispatch.library import computes
 from halfwide.head.lora import LoRA
-from halfwide.head.statistics import OPTIONAL
+from halfwide.head.problem import MAX_SIZE, Operands, Request
+from halfwide.head.statistics import OPTIONAL, TokenStatistics
 from halfwide.tiling.operands import HALF_TYPES, OUTPUT_TYPES, check_half
 
-MAX_SIZE = 2**30  # of tokens and of classes: kernels count both in 32 bits
+
+def _as_positive(name: str, value: float, otherwise: str = "") -> float:
+    value = as_float(name, value)
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} must be positive and finite{otherwise}, got {value}")
+    return value
 
 
-def check_local(name: str, tensor: Tensor) -> None:
+def as_softcap(softcap: float | None) -> float | None:
+    return None if softcap is None else _as_positive("softcap", softcap, ", or None")
+
+
+def _check_local(name: str, tensor: Tensor) -> None:
     if type(tensor).__name__ == "DTensor":
         remedy = "call this inside the forward of its FSDP unit, or pass the local rows with group="
         raise TypeError(f"{name} is a DTensor, which is not gathered here; {remedy}")
 
 
-def check_like(
-    name: str, tensor: Tensor, shape: tuple[int, ...], dtypes: Collection[torch.dtype], hidden: Tensor
-) -> None:
+def _check_like(name: str, tensor: Tensor, shape: Sequence[int], dtypes: Sequence[torch.dtype], hidden: Tensor) -> None:
     check_tensor(name, tensor)
-    check_local(name, tensor)
+    _check_local(name, tensor)
     if tensor.dtype not in dtypes:
         names = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
         raise TypeError(f"{name} must be {names}, got {tensor.dtype}")
@@ -45,11 +57,11 @@ def check_head(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | N
     if hidden.shape[-1] != weight.shape[1]:
         takes = f"weight of shape {tuple(weight.shape)} takes {weight.shape[1]}"
         raise ValueError(f"hidden has {hidden.shape[-1]} features, but {takes}")
-    check_local("hidden", hidden)
-    check_like("weight", weight, weight.shape, HALF_TYPES, hidden)
-    check_like("targets", targets, hidden.shape[:-1], (torch.int64, torch.int32), hidden)
+    _check_local("hidden", hidden)
+    _check_like("weight", weight, weight.shape, HALF_TYPES, hidden)
+    _check_like("targets", targets, hidden.shape[:-1], (torch.int64, torch.int32), hidden)
     if bias is not None:
-        check_like("bias", bias, weight.shape[:1], OUTPUT_TYPES, hidden)
+        _check_like("bias", bias, weight.shape[:1], OUTPUT_TYPES, hidden)
     if targets.numel() > MAX_SIZE:
         raise ValueError(f"a call takes at most {MAX_SIZE} tokens, got {targets.numel()}")
 
@@ -61,10 +73,10 @@ def as_comparable(targets: Tensor, ignore_index: int) -> Tensor:
 
 def as_temperatures(temperature: float | Tensor, targets: Tensor) -> Tensor:
     if not isinstance(temperature, Tensor):
-        value = as_positive("temperature", temperature)
+        value = _as_positive("temperature", temperature)
         return torch.full((targets.numel(),), value, dtype=torch.float32, device=targets.device)
     shape = targets.shape if temperature.dim() else ()
-    check_like("temperature", temperature, shape, (*OUTPUT_TYPES, torch.float64), targets)
+    _check_like("temperature", temperature, shape, (*OUTPUT_TYPES, torch.float64), targets)
     if temperature.requires_grad and torch.is_grad_enabled():
         raise ValueError("temperature gets no gradient, but it requires one; detach it")
     return temperature.float().expand(targets.shape).reshape(-1)
@@ -77,29 +89,61 @@ def as_lora(lora: LoRA, hidden: Tensor, weight: Tensor) -> LoRA:
     check_tensor("lora.a", a)
     if a.dim() != 2 or not a.shape[0]:
         raise ValueError(f"lora.a must have shape [rank, features] with a rank of 1 or more, got {tuple(a.shape)}")
-    check_like("lora.a", a, (a.shape[0], weight.shape[1]), OUTPUT_TYPES, hidden)
-    check_like("lora.b", b, (weight.shape[0], a.shape[0]), OUTPUT_TYPES, hidden)
+    _check_like("lora.a", a, (a.shape[0], weight.shape[1]), OUTPUT_TYPES, hidden)
+    _check_like("lora.b", b, (weight.shape[0], a.shape[0]), OUTPUT_TYPES, hidden)
     if own_input is not None:
-        check_like("lora.input", own_input, hidden.shape, OUTPUT_TYPES, hidden)
+        _check_like("lora.input", own_input, hidden.shape, OUTPUT_TYPES, hidden)
     return LoRA(a, b, as_float("lora.scaling", scaling), own_input)
 
 
-def as_outputs(outputs: Collection[str]) -> tuple[str, ...]:
+def as_outputs(outputs: Collection[str]) -> list[str]:
     check_kind("outputs", outputs, Collection, "a list of names")
-    always = ("logprob", "logsumexp", "is_top")
-    if isinstance(outputs, str) or any(name not in (*always, *OPTIONAL) for name in outputs):
+    if isinstance(outputs, str) or any(name not in TokenStatistics._fields for name in outputs):
         raise ValueError(f"outputs must list some of {', '.join(OPTIONAL)}, got {outputs!r}")
-    return tuple([name for name in OPTIONAL if name in outputs])
+    return [name for name in OPTIONAL if name in outputs]
 
 
-def real_rows(sizes: tuple[int, ...], vocab_size: int | None) -> tuple[int, ...]:
-    """How many of each rank's rows lie within the vocabulary."""
-    rows = sizes[0] if len(sizes) == 1 else sum(sizes)
-    if not 0 < rows <= MAX_SIZE:
-        raise ValueError(f"the vocabulary must have 1 to {MAX_SIZE} rows of weight, got {rows}")
-    if vocab_size is None:
-        return sizes
-    vocab_size = as_integer("vocab_size", vocab_size)
-    if not 0 < vocab_size <= rows:
-        raise ValueError(f"vocab_size must be between 1 and the {rows} rows of weight, got {vocab_size}")
-    return tuple([max(0, min(size, vocab_size - sum(sizes[:rank]))) for rank, size in enumerate(sizes)])
+def as_buffer(main_grad: Any, weight: Tensor) -> Tensor | None:
+    """The tensor that `main_grad` is, or None if it is True."""
+    if main_grad is not True:
+        check_tensor("main_grad", main_grad)
+        check_main_grad(main_grad, weight)
+    if torch.is_grad_enabled() and not weight.requires_grad:
+        raise ValueError("main_grad is given, but weight does not require a gradient")
+    return None if main_grad is True else main_grad
+
+
+def check_main_grad(buffer: Tensor, weight: Tensor) -> None:
+    if buffer.dtype != torch.float32:
+        raise TypeError(f"main_grad must be float32, got {buffer.dtype}")
+    if (buffer.shape, buffer.device) != (weight.shape, weight.device):
+        wanted, got = (f"shape {tuple(tensor.shape)} on {tensor.device}" for tensor in (weight, buffer))
+        raise ValueError(f"main_grad must have the weight's {wanted}, got {got}")
+
+
+def check_writable(buffer: Tensor, weight: Tensor, operands: Operands, temperatures: Tensor) -> None:
+    """`weight` is the parameter, which under autocast is not the operand."""
+    if buffer.is_neg():
+        raise ValueError("main_grad is a lazily negated view, which can't be added to; use main_grad.resolve_neg()")
+    if computes(buffer, operands.hidden):
+        inputs = {"hidden": operands.hidden, "weight": weight, "bias": operands.bias, "lora.b": operands.lora_b}
+        check_no_alias("main_grad", buffer, inputs | {"targets": operands.targets, "temperature": temperatures})
+
+
+def value_rules(request: Request) -> tuple[str, str]:
+    """What a live token's target and its temperature must be."""
+    target_rule = f"targets must be in [0, {request.vocab_size}) or be ignore_index={request.ignore_index}"
+    return target_rule, "temperature must be positive and finite"
+
+
+def check_values(targets: Tensor, temperatures: Tensor, request: Request) -> None:
+    """Reading a GPU's answer would wait for it. There a breach is a device-side assertion, as in torch's own loss."""
+    ignored = targets == request.ignore_index
+    in_range = targets.clamp(0, request.vocab_size - 1) == targets
+    valid = ignored | in_range, ignored | (temperatures.log().abs() < math.inf)
+    for is_valid, values, rule in zip(valid, (targets, temperatures), value_rules(request), strict=True):
+        if not is_valid.is_cpu:
+            _compat.assert_async(is_valid.all(), rule)
+        elif not is_valid.all():
+            token = int(is_valid.int().argmin())
+            raise ValueError(f"{rule}, got {values[token].item()} for token {token}")

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
 import torch
 import torch.nn.functional as F
@@ -12,14 +12,24 @@ from torch import Tensor
 from halfwide.dispatch.arguments import as_float
 from halfwide.gemm.dtensor import is_dtensor, linear_on_shards
 from halfwide.gemm.modules import RoutedLinear
-from halfwide.head import losses, sharding
-from halfwide.head.api import as_softcap, logits
+from halfwide.head import api, arguments, sharding
+from halfwide.head.api import Keywords, LossKeywords, logits
 
 
 class LMHead(RoutedLinear):
-    """A head with a 16-bit weight and FP32 logits; see `halfwide.logits`. With a `group`, out_features is this rank's.
+    """A head with a 16-bit weight and FP32 logits.
 
-    It is a `torch.nn.Linear`, because tying, resizing and LoRA all look for one.
+    It is a `torch.nn.Linear`, because tying, resizing and LoRA all look for one. With an FP32 or FP64 weight and no
+    autocast, torch computes the logits.
+
+    Args:
+        in_features: The width of the hidden states.
+        out_features: The size of the vocabulary, or with a `group` this rank's number of rows.
+        bias, device, dtype: As for `torch.nn.Linear`, but that there is no bias by default.
+        scale, softcap, group, precise, batch_invariant, shard_sizes, reduce_hidden_grad: As for `halfwide.logits`.
+
+    Raises:
+        TypeError, ValueError: A setting is one that `halfwide.logits` would refuse.
     """
 
     scale: float = 1.0
@@ -44,7 +54,7 @@ class LMHead(RoutedLinear):
         shard_sizes: Sequence[int] | None = None,
         reduce_hidden_grad: bool | None = None,
     ) -> None:
-        scale, softcap = as_float("scale", scale), as_softcap(softcap)
+        scale, softcap = as_float("scale", scale), arguments.as_softcap(softcap)
         shard_sizes = sharding.as_shard_sizes(shard_sizes, group)
         sharding.check_reduce_hidden_grad(reduce_hidden_grad)
         super().__init__(in_features, out_features, bias, device, dtype)
@@ -53,12 +63,13 @@ class LMHead(RoutedLinear):
         self.reduce_hidden_grad = reduce_hidden_grad
 
     def forward(self, input: Tensor) -> Tensor:
+        """The logits of `input`, from [..., in_features] to [..., vocabulary]. See `halfwide.logits`."""
         weight = self.weight
         if self._is_full_precision(input, weight):
             return self._full_precision_logits(input, weight)
         if is_dtensor(weight) and (self.scale, self.softcap, self.group) == (1, None, None):  # tensor parallelism
-            product = functools.partial(logits, precise=self.precise, batch_invariant=self.batch_invariant)
-            return linear_on_shards(product, input, weight, self.bias)
+            local_logits = functools.partial(logits, precise=self.precise, batch_invariant=self.batch_invariant)
+            return linear_on_shards(local_logits, input, weight, self.bias)
         return logits(
             input,
             weight,
@@ -76,16 +87,56 @@ class LMHead(RoutedLinear):
         names = "scale", "softcap", "group", "shard_sizes", "reduce_hidden_grad", "batch_invariant"
         return {name: getattr(self, name) for name in names}
 
+    # fmt: off
+    @overload
+    def logprobs(self, hidden: Tensor, targets: Tensor, *,
+                 return_entropy: Literal[False] = False, **keywords: Unpack[Keywords]) -> Tensor: ...
+    @overload
+    def logprobs(self, hidden: Tensor, targets: Tensor, *,
+                 return_entropy: Literal[True], **keywords: Unpack[Keywords]) -> tuple[Tensor, Tensor]: ...
+    @overload
+    def logprobs(self, hidden: Tensor, targets: Tensor, *,
+                 return_entropy: bool, **keywords: Unpack[Keywords]) -> Tensor | tuple[Tensor, Tensor]: ...
+    # fmt: on
     def logprobs(self, hidden: Tensor, targets: Tensor, **keywords: Any) -> Any:
-        """`halfwide.logprobs` with this head. Under FSDP2, a head that is its own unit must register the method."""
-        return losses.logprobs(hidden, self.weight, targets, self.bias, **self._settings() | keywords)
+        """`halfwide.logprobs` with this head. Under FSDP2, a head that is its own unit must register the method.
 
+        Args:
+            hidden: [..., in_features].
+            targets: [...].
+            **keywords: Those of `halfwide.logprobs`. They override the head's own settings.
+
+        Returns:
+            The log-probs, [...] in FP32. With `return_entropy`, a pair of them and the entropies.
+        """
+        return api.logprobs(hidden, self.weight, targets, self.bias, **self._settings() | keywords)
+
+    # fmt: off
+    @overload
+    def cross_entropy(self, hidden: Tensor, targets: Tensor, *,
+                      return_entropy: Literal[False] = False, **keywords: Unpack[LossKeywords]) -> Tensor: ...
+    @overload
+    def cross_entropy(self, hidden: Tensor, targets: Tensor, *,
+                      return_entropy: Literal[True], **keywords: Unpack[LossKeywords]) -> tuple[Tensor, Tensor]: ...
+    @overload
+    def cross_entropy(self, hidden: Tensor, targets: Tensor, *,
+                      return_entropy: bool, **keywords: Unpack[LossKeywords]) -> Tensor | tuple[Tensor, Tensor]: ...
+    # fmt: on
     def cross_entropy(self, hidden: Tensor, targets: Tensor, **keywords: Any) -> Any:
-        """`halfwide.cross_entropy` with this head."""
-        return losses.cross_entropy(hidden, self.weight, targets, self.bias, **self._settings() | keywords)
+        """`halfwide.cross_entropy` with this head.
+
+        Args:
+            hidden: [..., in_features].
+            targets: [...].
+            **keywords: Those of `halfwide.cross_entropy`. They override the head's own settings.
+
+        Returns:
+            The FP32 loss. With `return_entropy`, a pair of it and each token's entropy.
+        """
+        return api.cross_entropy(hidden, self.weight, targets, self.bias, **self._settings() | keywords)
 
     def _full_precision_logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        hidden = hidden if self.group is None else sharding.share(hidden, self.group, self.reduce_hidden_grad)
+        hidden = hidden if self.group is None else sharding.replicate(hidden, self.group, self.reduce_hidden_grad)
         bias: Tensor | None = self.bias
         masked = None
         if bias is not None and (self.softcap is not None or self.scale <= 0):  # either would unmask a class
@@ -98,7 +149,7 @@ class LMHead(RoutedLinear):
             result = self.softcap * torch.tanh(result / self.softcap)
         if masked is not None:
             result = result.masked_fill(masked, -math.inf)
-        return result if self.group is None else sharding.gather(result, self.group, self.shard_sizes)
+        return result if self.group is None else sharding.gather_logits(result, self.group, self.shard_sizes)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, scale={self.scale}, softcap={self.softcap}"

@@ -1,162 +1,129 @@
 """Running a pass over a head's logits through its cached plan, directly or as a `torch.library` operator."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from halfwide import _compat, hardware
-from halfwide.dispatch import library, plans, toolchain
+from halfwide import _compat
+from halfwide.dispatch import library, plans
 from halfwide.dispatch.launcher import tensor_key
-from halfwide.dispatch.options import decode
 from halfwide.dispatch.trace import Call, open_traces, record
-from halfwide.head import statistics, sweeps
-from halfwide.head.problem import LOW_CAP, MainGrad, Operands, Problem, Request, Saved, Wanted, describe
+from halfwide.head import schedule, sharding, statistics
+from halfwide.head.problem import FAST_TANH_MAX_CAP, Operands, Request, describe
 from halfwide.head.routes import LOGPROBS
+from halfwide.head.schedule import Wanted
+from halfwide.head.steps import Saved
 from halfwide.tiling.operands import rounded_rows
 
+Shards = tuple[Any, tuple[int, ...]] | None  # a process group, and each rank's count of classes
+
+# An operator's arguments are the fields of Operands, then its own, and then the fields of Request. Exported programs
+# store the names in these schemas, so they stay even where the records call a field otherwise.
 _OPERANDS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor? low, Tensor? up, Tensor targets"
-_BACKWARD = f"{_OPERANDS}, Tensor[] saved, Tensor[] upstream, bool[] wanted"
+_BACKWARD = "Tensor[] saved, Tensor[] upstream, bool[] wanted"
+_MAIN_GRAD = "Tensor(a!) main_grad, bool overwritten"
 _REQUEST = (
     "str options, float scale, float? softcap, int ignore_index, SymInt first, SymInt columns, SymInt vocabulary, "
     "bool entropy, bool mean_logprob, bool log_collision, bool batch_invariant, bool keeps"
 )
-_COUNT = len(Operands._fields)
-
-
-def _problem(operands: Operands, request: Request, backward: bool) -> Problem:
-    planned = hardware.to_plan_for(operands.hidden.device, decode(request.options).target)
-    return describe(operands, request, backward, planned)
 
 
 @functools.lru_cache(maxsize=256)
 def _request_key(request: Request) -> Request:
     """Of the scale and the cap, only their kind decides a plan."""
-    return request._replace(scale=request.scale == 1, softcap=request.softcap and 1 + (request.softcap <= LOW_CAP))
+    cap_kind = request.softcap and 1 + (request.softcap <= FAST_TANH_MAX_CAP)
+    return request._replace(scale=request.scale == 1, softcap=cap_kind)
 
 
-def _run(operands: Operands, request: Request, backward: bool, *arguments: Any) -> Any:
-    hidden, weight, bias, _, up, _ = operands
-    key = (
-        "logprobs",
-        backward,
-        rounded_rows(hidden.shape[0]),
-        tensor_key(weight),
-        bias is None,
-        None if up is None else (up.shape[1], up.dtype),
-        _request_key(request),
-        hidden.is_cpu and (toolchain.interpreting(), toolchain.driver_arch()),
-    )
-    call, launch = plans.cache.get(key) or plans.remember(
-        key, plans.make(LOGPROBS, _problem(operands, request, backward), request.options)
-    )
+def _run(backward: bool, operands: Operands, request: Request, *arguments: Any) -> list[Tensor]:
+    """`schedule.forward` or `schedule.backward`, on the steps of the planned route."""
+    hidden, weight, bias, _, lora_b, _ = operands
+    lora_key = None if lora_b is None else (lora_b.shape[1], lora_b.dtype)
+    key = backward, rounded_rows(hidden.shape[0]), tensor_key(weight), bias is None, lora_key, _request_key(request)
+    call, launch = plans.lookup(LOGPROBS, key, request.options_key, hidden, describe, operands, request, backward)
     with _compat.autocast_off():  # autocast's `cat` and `index_copy` refuse the other 16-bit type
-        result = launch(operands, *arguments, request)
+        results: list[Tensor] = launch(operands, request, *arguments)
     if open_traces:
         record(call)
-    return result
+    return results
 
 
-def _forward(*arguments: Any) -> list[Tensor]:
-    found: list[Tensor] = _run(
-        Operands(*arguments[:_COUNT]), Request(*arguments[_COUNT + 1 :]), False, arguments[_COUNT]
+def _define(name: str, own_arguments: str, *functions: Callable[..., Any]) -> Callable[..., list[Tensor]]:
+    """`library.define`, for functions of Operands, a Request, and then the operator's own arguments."""
+    start, end = len(Operands._fields), -len(Request._fields)
+
+    def with_records(function: Callable[..., Any]) -> Any:
+        return lambda *flat: function(Operands(*flat[:start]), Request(*flat[end:]), *flat[start:end])
+
+    return library.define(
+        f"{name}({_OPERANDS}, {own_arguments}, {_REQUEST}) -> Tensor[]", *map(with_records, functions)
     )
-    return found
 
 
-def _fake_forward(*arguments: Any) -> list[Tensor]:
-    (hidden, *_, targets), request = arguments[:_COUNT], Request(*arguments[_COUNT + 1 :])
-    dtypes = torch.float32, torch.float32, torch.bool, *[torch.float32] * len(request.asked)
-    outputs = [targets.new_empty(targets.shape, dtype=dtype) for dtype in dtypes]
-    return [statistics.new_sums(hidden), *sweeps.new_kept(hidden, request), *outputs]
+def _fake_forward(operands: Operands, request: Request, temperatures: Tensor) -> list[Tensor]:
+    saved = schedule.new_saved(operands.hidden, temperatures, request)
+    dtypes = torch.float32, torch.float32, torch.bool, *[torch.float32] * len(request.optional_outputs)
+    outputs = [operands.targets.new_empty(operands.targets.shape, dtype=dtype) for dtype in dtypes]
+    return [saved.sums, saved.exp, saved.max, *outputs]
 
 
-def _explain(*arguments: Any) -> Call:
-    request = Request(*arguments[_COUNT + 1 :])
-    return plans.explain(LOGPROBS, _problem(Operands(*arguments[:_COUNT]), request, False), request.options)
+def _explain(operands: Operands, request: Request, temperatures: Tensor) -> Call:
+    return plans.explain(LOGPROBS, describe(operands, request, backward=False), request.options_key)
 
 
-def _backward(*arguments: Any) -> list[Tensor]:
-    operands, (saved, upstream, wanted, *fields) = Operands(*arguments[:_COUNT]), arguments[_COUNT:]
-    found: list[Tensor] = _run(operands, Request(*fields), True, Saved(*saved), upstream, False, None, Wanted(*wanted))
-    return found
+def _backward(operands: Operands, request: Request, saved: Any, upstream: Any, wanted: Any, *main_grad: Any) -> Any:
+    return _run(True, operands, request, Saved(*saved), upstream, Wanted(*wanted), *main_grad)
 
 
-def _backward_into(*arguments: Any) -> list[Tensor]:
-    operands, (saved, upstream, wanted, buffer, overwritten, *fields) = (
-        Operands(*arguments[:_COUNT]),
-        arguments[_COUNT:],
-    )
-    given = Saved(*saved), upstream, False, MainGrad(buffer, overwritten), Wanted(*wanted)
-    found: list[Tensor] = _run(operands, Request(*fields), True, *given)
-    return found
+def _fake_backward(operands: Operands, request: Request, saved: Any, upstream: Any, wanted: Any, *_: Any) -> Any:
+    return schedule.new_gradients(operands, Wanted(*wanted))
 
 
-def _fake_backward(*arguments: Any) -> list[Tensor]:
-    return sweeps.new_gradients(Operands(*arguments[:_COUNT]), Wanted(*arguments[_COUNT + 2]))
+_forward = functools.partial(_run, False)
+_logprobs = _define("logprobs", "Tensor temperatures", _forward, _fake_forward, _explain)
+_logprobs_backward = _define("logprobs_backward", _BACKWARD, _backward, _fake_backward)
+_logprobs_backward_into = _define("logprobs_backward_into", f"{_BACKWARD}, {_MAIN_GRAD}", _backward, _fake_backward)
 
 
-_logprobs = library.define(
-    f"logprobs({_OPERANDS}, Tensor temperatures, {_REQUEST}) -> Tensor[]",
-    _forward,
-    _fake_forward,
-    _explain,
-)
-_logprobs_backward = library.define(
-    f"logprobs_backward({_BACKWARD}, {_REQUEST}) -> Tensor[]", _backward, _fake_backward
-)
-_logprobs_backward_into = library.define(
-    f"logprobs_backward_into({_BACKWARD}, Tensor(a!) main_grad, bool overwritten, {_REQUEST}) -> Tensor[]",
-    _backward_into,
-    _fake_backward,
-)
-
-
-def _outputs(parts: Tensor, counts: list[int], temperatures: Tensor, counted: Tensor, asked: str) -> list[Tensor]:
-    sums = parts[0].clone() if len(counts) == 1 else statistics.merged(parts, counts, statistics.rates_of(temperatures))
-    return [sums, *statistics.outputs(sums, temperatures, counted, sum(counts), tuple(asked.split()))]
+def _merge_ranks(parts: Tensor, counts: list[int], temperatures: Tensor, live: Tensor, names: str) -> list[Tensor]:
+    """From each rank's sums over its `counts` classes, [ranks, tokens, Sums]: the merged sums, and then the outputs."""
+    exp2_scales = statistics.exp2_scales(temperatures)
+    sums = statistics.merge(parts, counts, exp2_scales) if len(counts) > 1 else parts[0].clone()
+    return [sums, *statistics.outputs(sums, temperatures, live, sum(counts), names.split())]
 
 
 # An operator of its own: a compiler would round this arithmetic differently, and a trainer would lose a sampler's bits.
 _logprob_outputs = library.define(
     "logprob_outputs(Tensor parts, SymInt[] counts, Tensor temperatures, Tensor counted, str asked) -> Tensor[]",
-    _outputs,
-    lambda parts, counts, *rest: _outputs(parts, [1], *rest),
+    _merge_ranks,
+    lambda parts, counts, *rest: _merge_ranks(parts, [1], *rest),
 )
 
 
-def outputs_of(
-    parts: Tensor, counts: Sequence[int], temperatures: Tensor, counted: Tensor, asked: tuple[str, ...]
-) -> list[Tensor]:
-    """The sums of all ranks' `parts`, and then `statistics.outputs`."""
-    run = _outputs if library.unobserved(parts, temperatures, counted) else _logprob_outputs
-    found: list[Tensor] = run(parts, list(counts), temperatures, counted, " ".join(asked))
-    return found
-
-
-def forward_of(operands: Operands, temperatures: Tensor, request: Request) -> tuple[list[Tensor], Saved]:
-    """The outputs and the sums are over this rank's rows."""
-    run = _forward if library.unobserved(*operands, temperatures) else _logprobs
-    found = run(*operands, temperatures, *request)
-    return found[3:], Saved(temperatures, *found[:3])
-
-
-def gradients_of(
-    operands: Operands,
-    saved: Saved,
-    upstream: list[Tensor],
-    main_grad: MainGrad | None,
-    wanted: Wanted,
-    request: Request,
-) -> list[Tensor]:
-    """No operator spends what was kept: only plain eager code does."""
-    if library.unobserved(*operands, *saved, *upstream, main_grad and main_grad.buffer):
-        is_last = not _compat.keeps_graph()
-        found: list[Tensor] = _run(operands, request, True, saved, upstream, is_last, main_grad, wanted)
-    elif main_grad is None:
-        found = _logprobs_backward(*operands, list(saved), upstream, list(wanted), *request)
+def forward(operands: Operands, request: Request, temperatures: Tensor, shards: Shards) -> tuple[list[Tensor], Saved]:
+    """The outputs, and what backward needs. Both are over all ranks' classes."""
+    if library.unobserved(*operands, temperatures):
+        sums, saved_exp, saved_max, *outputs = _forward(operands, request, temperatures)
     else:
-        found = _logprobs_backward_into(*operands, list(saved), upstream, list(wanted), *main_grad, *request)
-    return found
+        sums, saved_exp, saved_max, *outputs = _logprobs(*operands, temperatures, *request)
+    if shards is not None:
+        group, counts = shards
+        parts = sharding.all_gather(sums, group)
+        live = operands.targets != request.ignore_index
+        merge = _merge_ranks if library.unobserved(parts, temperatures, live) else _logprob_outputs
+        sums, *outputs = merge(parts, list(counts), temperatures, live, " ".join(request.optional_outputs))
+    return outputs, Saved(temperatures, sums, saved_exp, saved_max)
+
+
+def backward(
+    operands: Operands, request: Request, saved: Saved, upstream: list[Tensor], wanted: Wanted, *main_grad: Any
+) -> list[Tensor]:
+    """As `schedule.backward`. Only plain eager code writes over the saved exponentials: no operator declares that."""
+    buffer, overwrite = main_grad or (None, False)
+    if library.unobserved(*operands, *saved, *upstream, buffer):
+        return _run(True, operands, request, saved, upstream, wanted, buffer, overwrite, not _compat.keeps_graph())
+    operator = _logprobs_backward_into if main_grad else _logprobs_backward
+    return operator(*operands, list(saved), upstream, list(wanted), *main_grad, *request)

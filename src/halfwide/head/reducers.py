@@ -1,4 +1,4 @@
-"""Finding out whether the host already sums the gradient of the hidden states over a vocabulary's group.
+"""Finding out whether the caller already sums the gradient of the hidden states over a vocabulary's group.
 
 Megatron's sequence-parallel gather reduce-scatters that gradient. A second sum would multiply it by the group's size.
 """
@@ -30,7 +30,7 @@ _MOST_NODES = 32  # a norm in plain torch has about ten
 def _undecided(cause: str) -> ValueError:
     return ValueError(
         f"group= must know who sums the gradient of hidden over the group, but {cause}; pass reduce_hidden_grad=False "
-        "if the host does, as Megatron's sequence-parallel gather does by default, and reduce_hidden_grad=True if not"
+        "if the caller does, as Megatron's sequence-parallel gather does by default, and reduce_hidden_grad=True if not"
     )
 
 
@@ -47,7 +47,7 @@ def _common_ranks(node: Any, group: Any) -> int:
     return len(set(theirs) & set(ours))
 
 
-def host_reduces(hidden: Tensor, group: Any) -> bool:
+def caller_reduces(hidden: Tensor, group: Any) -> bool:
     """Whether all of the gradient of `hidden` goes on to a node that sums it over `group`. Raises if in doubt."""
     ranks = dist.get_world_size(group)
     if ranks == 1 or not (hidden.requires_grad and torch.is_grad_enabled()):

@@ -1,4 +1,4 @@
-"""The `torch` route: plain PyTorch on panels of FP32 logits, each made by the fastest `mm` that the device has."""
+"""The `torch` route: `steps.Steps` in plain PyTorch, on tiles of FP32 logits from the device's fastest `mm`."""
 
 import math
 
@@ -7,21 +7,27 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfwide.dispatch.options import Options, encode
-from halfwide.gemm import ops
-from halfwide.gemm import problem as gemm
-from halfwide.head import statistics, tokens
-from halfwide.head.blocking import pieces, whole_lines
-from halfwide.head.problem import KEPT_LIFT, LINE, Block, Chunk, Kept, Problem, Request, Steps
-from halfwide.head.statistics import LEAST_EXPONENT, NO_TOP, Slopes, Sums
+from halfwide.gemm import ops as gemm
+from halfwide.gemm.problem import Request as GemmRequest
+from halfwide.head import statistics
+from halfwide.head.arguments import check_values
+from halfwide.head.blocking import slices
+from halfwide.head.problem import ALIGN, SAVED_EXP_SCALE, Request
+from halfwide.head.statistics import MIN_EXPONENT, MIN_ROW_MAX, Coefficients, Sums
+from halfwide.head.steps import Panel, Saved, Tokens
 
-_PANEL_ROWS, _PANEL_COLUMNS = 512, 8192  # 16 MiB of logits, of which a step holds a handful
-_WITHOUT_KERNELS = encode(Options(avoid=(("mm", "triton"),)))
+_TILE_ROWS, _TILE_COLUMNS = 512, 8192  # 16 MiB of logits, of which a step holds a handful
+_NO_KERNELS = encode(Options(avoid=(("mm", "triton"),)))
+_PLAIN_MM = GemmRequest(torch.float32, transpose_b=False, precise=False, batch_invariant=False, options=_NO_KERNELS)
+
+works_in_place = False
+workspace_size = 0
 
 
-def _multiply(a: Tensor, b: Tensor, out: Tensor | None = None, accumulate: bool = False, alone: bool = False) -> Tensor:
-    dtype = torch.float32 if out is None else out.dtype
-    request = gemm.Request(dtype, False, False, alone, _WITHOUT_KERNELS, beta=float(accumulate))
-    return ops.run(a, b, None, out, request, traced=False)
+def _mm(a: Tensor, b: Tensor, out: Tensor | None = None, invariant: bool = False) -> Tensor:
+    """a @ b in FP32, added to `out` if there is one."""
+    request = _PLAIN_MM._replace(batch_invariant=invariant, beta=float(out is not None))
+    return gemm.run(a, b, None, out, request, traced=False)
 
 
 def _live_rows(live: Tensor, rows: int) -> int:
@@ -29,131 +35,148 @@ def _live_rows(live: Tensor, rows: int) -> int:
     return int(live) if live.is_cpu else rows
 
 
-def _logits(block: Block, rows: slice, chunk: Chunk, columns: slice, request: Request) -> Tensor:
-    logits = _multiply(block.hidden[rows], chunk.weight[columns].t(), alone=request.batch_invariant)
-    if block.low is not None and chunk.up is not None:
-        logits += _multiply(block.low[rows], chunk.up[columns].t(), alone=request.batch_invariant)
-    if chunk.bias is not None:
-        logits += chunk.bias[columns]
-    return logits
+def pack(targets: Tensor, temperatures: Tensor, request: Request, check: bool) -> Tokens:
+    if check:
+        check_values(targets, temperatures, request)
+    ignored, order = (targets == request.ignore_index).to(torch.uint8).sort(stable=True)
+    live = (ignored == 0).sum(0, keepdim=True, dtype=torch.int32)
+    return Tokens(order, targets[order].int(), statistics.exp2_scales(temperatures)[order], live)
 
 
-def _capped(logits: Tensor, chunk: Chunk, columns: slice, request: Request) -> Tensor:
-    """In place. A class that the bias masks stays masked."""
+def gather(source: Tensor, tokens: Tokens, scales: Tensor | None, out: Tensor) -> None:
+    ignored = torch.arange(len(out), device=out.device) >= tokens.live
+    torch.index_select(source, 0, tokens.order, out=out).masked_fill_(ignored[:, None], 0)
+    if scales is not None:
+        out.mul_(scales[:, None])
+
+
+def scatter(source: Tensor, order: Tensor, scales: Tensor | None, out: Tensor, staging: Tensor) -> None:
+    source = source if scales is None else source.mul_(scales[:, None])
+    out.index_copy_(0, order, source if out.dtype == source.dtype else staging.copy_(source))
+
+
+def _tile(panel: Panel, rows: slice, columns: slice) -> Panel:
+    lora_xa = None if panel.lora_xa is None else panel.lora_xa[rows]
+    return panel.with_rows(rows, panel.hidden[rows], lora_xa).cut(columns)
+
+
+def _raw_logits(tile: Panel, request: Request) -> Tensor:
+    logits = _mm(tile.hidden, tile.weight.t(), invariant=request.batch_invariant)
+    if tile.lora_xa is not None and tile.lora_b is not None:
+        logits += _mm(tile.lora_xa, tile.lora_b.t(), invariant=request.batch_invariant)
+    return logits if tile.bias is None else logits.add_(tile.bias)
+
+
+def _transform(logits: Tensor, tile: Panel, request: Request) -> Tensor:
+    """The scale and the soft cap, in place. A class that the bias masks stays masked."""
     if request.softcap is not None:
         logits.mul_(request.scale / request.softcap).tanh_().mul_(request.softcap)
     elif request.scale != 1:
         logits.mul_(request.scale)
-    if chunk.bias is not None and (request.softcap is not None or request.scale <= 0):
-        logits.masked_fill_(chunk.bias[columns].isneginf(), -math.inf)
+    if tile.bias is not None and (request.softcap is not None or request.scale <= 0):
+        logits.masked_fill_(tile.bias.isneginf(), -math.inf)
     return logits
 
 
-def _is_target(targets: Tensor, first: int, width: int) -> Tensor:
-    return targets[:, None] == torch.arange(first, first + width, device=targets.device)
-
-
-def _panel_sums(logits: Tensor, rates: Tensor, targets: Tensor, first: int, request: Request) -> Tensor:
-    top = logits.amax(1).clamp_(min=NO_TOP)
-    exponents = (logits - top[:, None]).mul_(rates[:, None])
-    powers, nothing, column = exponents.exp2(), torch.zeros_like(top), (targets - first).long()
-    here = (column >= 0) & (column < logits.shape[1])
+def _row_sums(logits: Tensor, exp2_scale: Tensor, target: Tensor, request: Request) -> Tensor:
+    """[rows, Sums]. `target` counts from the first column of `logits`."""
+    row_max = logits.amax(1).clamp_(min=MIN_ROW_MAX)
+    t = (logits - row_max[:, None]).mul_(exp2_scale[:, None])
+    exp = t.exp2()
+    unused = torch.zeros_like(row_max)
+    is_here = (target >= 0) & (target < logits.shape[1])
     sums = Sums(
-        top=top,
-        total=powers.sum(1),
-        weighted=exponents.clamp(min=LEAST_EXPONENT).mul_(powers).sum(1) if request.entropy else nothing,
-        exponents=exponents.sum(1) if request.mean_logprob else nothing,
-        squares=powers.square().sum(1) if request.log_collision else nothing,
-        chosen=torch.where(here, logits.gather(1, (column * here)[:, None])[:, 0], -math.inf),
+        row_max=row_max,
+        sum_exp=exp.sum(1),
+        sum_t_exp=t.clamp(min=MIN_EXPONENT).mul_(exp).sum(1) if request.entropy else unused,
+        sum_t=t.sum(1) if request.mean_logprob else unused,
+        sum_exp_squared=exp.square().sum(1) if request.log_collision else unused,
+        target_logit=torch.where(is_here, logits.gather(1, (target * is_here)[:, None])[:, 0], -math.inf),
     )
     return torch.stack(sums, 1)
 
 
-def _keep(logits: Tensor, rates: Tensor, kept: Kept, rows: slice, columns: slice) -> None:
-    width = whole_lines(logits.shape[1])
-    runs = F.pad(logits, (0, width - logits.shape[1]), value=-math.inf).unflatten(1, (-1, LINE))
-    tops = runs.amax(2).clamp_(min=NO_TOP)
-    powers = (runs - tops[:, :, None]).mul_(rates[:, None, None]).exp2_().mul_(KEPT_LIFT[kept.exponentials.dtype])
-    kept.exponentials[rows, columns.start : columns.start + width] = powers.flatten(1)
-    kept.tops[rows, columns.start // LINE : (columns.start + width) // LINE] = tops
+def _tile_sums(tile: Panel, exp2_scale: Tensor, targets: Tensor, request: Request) -> Tensor:
+    logits = _raw_logits(tile, request)
+    target = (targets - tile.vocab_start).long()
+    # How torch splits a sum or a vector's tail follows the shape. A row on its own always has the same shape.
+    groups = slices(len(logits), 1 if request.batch_invariant else _TILE_ROWS)
+    sums = [_row_sums(_transform(logits[own], tile, request), exp2_scale[own], target[own], request) for own in groups]
+    if tile.saved_exp is not None and tile.saved_max is not None:
+        padded = F.pad(logits, (0, -logits.shape[1] % ALIGN), value=-math.inf).unflatten(1, (-1, ALIGN))
+        tile.saved_max.copy_(padded.amax(2).clamp_(min=MIN_ROW_MAX))
+        exp = (padded - tile.saved_max[:, :, None]).mul_(exp2_scale[:, None, None]).exp2_()
+        tile.saved_exp.copy_(exp.mul_(SAVED_EXP_SCALE[tile.saved_exp.dtype]).flatten(1))
+    return torch.cat(sums)
 
 
-def _row_groups(count: int, request: Request) -> list[slice]:
-    """How torch splits a sum or a vector's tail follows the shape. A row on its own is always the same shape."""
-    return pieces(count, 1 if request.batch_invariant else _PANEL_ROWS)
+def logit_sums(tokens: Tokens, panel: Panel, request: Request, out: Tensor) -> None:
+    sums = statistics.sums_of_nothing(len(panel.hidden), out.device)
+    chunks = slices(len(panel.weight), _TILE_COLUMNS)
+    for rows in slices(_live_rows(tokens.live, len(sums)), _TILE_ROWS):
+        exp2_scale = tokens.row_params[rows]
+        parts = [_tile_sums(_tile(panel, rows, chunk), exp2_scale, tokens.targets[rows], request) for chunk in chunks]
+        sums[rows] = statistics.merge(torch.stack(parts), [chunk.stop - chunk.start for chunk in chunks], exp2_scale)
+    out.index_copy_(0, tokens.order, sums)
 
 
-def _sums(block: Block, chunk: Chunk, request: Request, kept: Kept | None, out: Tensor) -> None:
-    sums, panels = (
-        statistics.of_nothing(len(block.hidden), block.live.device),
-        pieces(len(chunk.weight), _PANEL_COLUMNS),
-    )
-    for rows in pieces(_live_rows(block.live, len(sums)), _PANEL_ROWS):
-        rates, targets, parts = block.table[rows], block.targets[rows], []
-        for columns in panels:
-            logits, first = _logits(block, rows, chunk, columns, request), chunk.first + columns.start
-            found = [
-                _panel_sums(_capped(logits[own], chunk, columns, request), rates[own], targets[own], first, request)
-                for own in _row_groups(len(logits), request)
-            ]
-            parts.append(torch.cat(found))
-            if kept is not None:
-                _keep(logits, rates, kept, rows, columns)
-        sums[rows] = statistics.merged(torch.stack(parts), [panel.stop - panel.start for panel in panels], rates)
-    out.index_copy_(0, block.order, sums)
+def outputs(sums: Tensor, targets: Tensor, temperatures: Tensor, request: Request) -> list[Tensor]:
+    live = targets != request.ignore_index
+    return statistics.outputs(sums, temperatures, live, request.vocab_size, request.optional_outputs)
 
 
-def _recalled(kept: Kept, rows: slice, columns: slice, slopes: Slopes, is_target: Tensor) -> tuple[Tensor, Tensor]:
-    """The logits, as well as the soft cap's slope needs them, and their exponents."""
-    own = (kept.exponentials[rows, columns].float() / KEPT_LIFT[kept.exponentials.dtype]).log2_()
-    tops = kept.tops[rows, columns.start // LINE : whole_lines(columns.stop) // LINE]
-    tops = tops.repeat_interleave(LINE, 1)[:, : own.shape[1]]
-    logits = torch.where(is_target, slopes.chosen, tops + own.clamp(min=LEAST_EXPONENT) / slopes.rate)
-    return logits, own.add_((tops - slopes.top) * slopes.rate)
+def coefficients(saved: Saved, grads: dict[str, Tensor], tokens: Tokens, request: Request) -> Tensor:
+    table = statistics.coefficients(saved.sums, saved.temperatures, request.vocab_size, request.scale, grads)
+    gather(table, tokens, None, packed := torch.empty_like(table))
+    return packed
 
 
-def _gradient(block: Block, chunk: Chunk, request: Request, kept: Kept | None, out: Tensor) -> None:
-    count = _live_rows(block.live, len(out))
-    out[:, len(chunk.weight) :].zero_()
-    for rows in pieces(count, _PANEL_ROWS):
-        slopes = Slopes(*block.table[rows, :, None].unbind(1))
-        dead = torch.arange(rows.start, rows.stop, device=out.device)[:, None] >= block.live
-        for columns in pieces(len(chunk.weight), _PANEL_COLUMNS):
-            is_target = _is_target(block.targets[rows], chunk.first + columns.start, columns.stop - columns.start)
-            if kept is None:
-                logits = _capped(_logits(block, rows, chunk, columns, request), chunk, columns, request)
-                exponents = (logits - slopes.top).mul_(slopes.rate)
-            else:
-                logits, exponents = _recalled(kept, rows, columns, slopes, is_target)
-            p, factor = exponents.sub_(slopes.log2_total).exp2(), slopes.per_p
+def _logits_and_t(tile: Panel, coeffs: Coefficients, is_target: Tensor, request: Request) -> tuple[Tensor, Tensor]:
+    """From saved exponentials the logits are rough, but good enough for the soft cap's derivative."""
+    if tile.saved_exp is None or tile.saved_max is None:
+        logits = _transform(_raw_logits(tile, request), tile, request)
+        return logits, (logits - coeffs.row_max).mul_(coeffs.exp2_scale)
+    t = (tile.saved_exp[:, : len(tile.weight)].float() / SAVED_EXP_SCALE[tile.saved_exp.dtype]).log2_()
+    saved_max = tile.saved_max.repeat_interleave(ALIGN, 1)[:, : len(tile.weight)]
+    logits = torch.where(is_target, coeffs.target_logit, saved_max + t.clamp(min=MIN_EXPONENT) / coeffs.exp2_scale)
+    return logits, t.add_((saved_max - coeffs.row_max) * coeffs.exp2_scale)
+
+
+def logit_gradient(tokens: Tokens, panel: Panel, request: Request, out: Tensor) -> None:
+    out[:, len(panel.weight) :].zero_()
+    for rows in slices(_live_rows(tokens.live, len(out)), _TILE_ROWS):
+        coeffs = Coefficients(*tokens.row_params[rows, :, None].unbind(1))
+        ignored = torch.arange(rows.start, rows.stop, device=out.device)[:, None] >= tokens.live
+        for columns in slices(len(panel.weight), _TILE_COLUMNS):
+            tile = _tile(panel, rows, columns)
+            ids = torch.arange(tile.vocab_start, tile.vocab_start + len(tile.weight), device=out.device)
+            is_target = tokens.targets[rows, None] == ids
+            logits, t = _logits_and_t(tile, coeffs, is_target, request)
+            log2_p = t.sub_(coeffs.log2_sum_exp)
+            p = log2_p.exp2()
+            factor = coeffs.per_p
             if request.entropy:
-                factor = factor + slopes.per_p_log_p * exponents.clamp_(min=LEAST_EXPONENT)
+                factor = factor + coeffs.per_p_log_p * log2_p.clamp_(min=MIN_EXPONENT)
             if request.log_collision:
-                factor = factor + slopes.per_p_squared * p
-            gradient = p.mul_(factor).add_(torch.where(is_target, slopes.at_target, 0)).add_(slopes.constant)
+                factor = factor + coeffs.per_p_squared * p
+            dlogits = p.mul_(factor).add_(torch.where(is_target, coeffs.at_target, 0)).add_(coeffs.constant)
             if request.softcap is not None:
-                gradient *= (1 - (logits / request.softcap).square_()).clamp_(min=0)
-            out[rows, columns] = gradient.masked_fill_(dead, 0)
+                dlogits *= (1 - (logits / request.softcap).square_()).clamp_(min=0)
+            out[rows, columns] = dlogits.masked_fill_(ignored, 0)
 
 
-def _add_to_tokens(gradient: Tensor, b: Tensor, out: Tensor, live: Tensor, spare: Tensor) -> None:
+def dgrad(dlogits: Tensor, b: Tensor, out: Tensor, live: Tensor, workspace: Tensor) -> None:
     count = _live_rows(live, len(out))
-    _multiply(gradient[:count, : len(b)], b, out[:count], accumulate=True)
+    _mm(dlogits[:count, : len(b)], b, out[:count])
 
 
-def _add_to_classes(
-    gradient: Tensor, b: Tensor, out: Tensor, live: Tensor, gain: Tensor | None, accumulate: bool
-) -> None:
+def wgrad(dlogits: Tensor, b: Tensor, out: Tensor, live: Tensor, inv_scale: Tensor | None) -> None:
     count = _live_rows(live, len(b))
-    a, b = gradient[:count, : len(out)].t(), b[:count]
-    if gain is None and out.dtype == torch.float32:  # the vendor may sum a 16-bit result in 16 bits
-        _multiply(a, b, out, accumulate)
+    a, b = dlogits[:count, : len(out)].t(), b[:count]
+    if inv_scale is None and out.dtype == torch.float32:  # the vendor may sum a 16-bit result in 16 bits
+        _mm(a, b, out)
         return
-    for classes in pieces(len(out), _PANEL_ROWS * _PANEL_COLUMNS // max(b.shape[1], 1) or 1):
-        product = _multiply(a[classes], b).mul_(1.0 if gain is None else gain)
-        out[classes] = product.add_(out[classes]) if accumulate else product
-        del product  # or the second piece would need more memory than the first, which is already written
-
-
-def build(problem: Problem, config: None) -> Steps:
-    return Steps(tokens.STEPS, _sums, _gradient, _add_to_tokens, _add_to_classes)
+    for classes in slices(len(out), _TILE_ROWS * _TILE_COLUMNS // max(b.shape[1], 1) or 1):
+        result = _mm(a[classes], b).mul_(1.0 if inv_scale is None else inv_scale)
+        out[classes] = result.add_(out[classes]) if out.dtype == torch.float32 else result
+        del result  # or the second slice would need more memory than the first, which is already written

@@ -10,41 +10,34 @@ from torch import Tensor
 
 from halfwide.dispatch.arguments import as_integer, check_group, check_kind
 from halfwide.dispatch.transforms import ReverseOnly
-from halfwide.head.reducers import host_reduces
+from halfwide.head.problem import MAX_SIZE
+from halfwide.head.reducers import caller_reduces
 
 
-class _Share(ReverseOnly):
+class _Replicate(ReverseOnly):
+    """The identity, whose gradient is summed over the group: Megatron's copy to the tensor-parallel region.
+
+    With `transposed` it is the sum, whose gradient is the identity. A second derivative needs that.
+    """
+
     op = "sharded head"
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, group: Any) -> Tensor:
-        ctx.group = group
-        return hidden.view_as(hidden)
+    def forward(ctx: Any, tensor: Tensor, group: Any, transposed: bool) -> Tensor:
+        ctx.group, ctx.transposed = group, transposed
+        return _all_reduce(tensor, group) if transposed else tensor.view_as(tensor)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return (_Sum.apply(grad, ctx.group) if torch.is_grad_enabled() else _summed(grad, ctx.group)), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        if ctx.transposed or torch.is_grad_enabled():
+            return _Replicate.apply(grad, ctx.group, not ctx.transposed), None, None
+        return _all_reduce(grad, ctx.group), None, None
 
 
-def _summed(part: Tensor, group: Any) -> Tensor:
+def _all_reduce(part: Tensor, group: Any) -> Tensor:
     total = part.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     dist.all_reduce(total, group=group)
     return total.to(part.dtype)
-
-
-class _Sum(ReverseOnly):
-    """The backward pass of `_Share`, for a second derivative."""
-
-    op = "sharded head"
-
-    @staticmethod
-    def forward(ctx: Any, part: Tensor, group: Any) -> Tensor:
-        ctx.group = group
-        return _summed(part, group)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _Share.apply(grad, ctx.group), None
 
 
 class _Gather(ReverseOnly):
@@ -64,7 +57,7 @@ class _Gather(ReverseOnly):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         if torch.is_grad_enabled():  # a second derivative needs every rank's columns
-            grad = _Share.apply(grad, ctx.group)
+            grad = _Replicate.apply(grad, ctx.group, False)
         return grad.narrow(-1, ctx.start, ctx.size), None, None
 
 
@@ -78,43 +71,58 @@ def as_shard_sizes(sizes: Sequence[int] | None, group: Any) -> tuple[int, ...] |
     return tuple([as_integer("each of shard_sizes", size, 0) for size in sizes])
 
 
-def check_reduce_hidden_grad(choice: bool | None) -> None:
-    if choice is not None:
-        check_kind("reduce_hidden_grad", choice, bool, "True, False or None")
+def check_reduce_hidden_grad(reduce: bool | None) -> None:
+    if reduce is not None:
+        check_kind("reduce_hidden_grad", reduce, bool, "True, False or None")
 
 
-def reduces(hidden: Tensor, group: Any, choice: bool | None) -> bool:
-    """Whether the sum of the gradient of `hidden` over the group is left to us. `choice` is `reduce_hidden_grad`."""
-    check_reduce_hidden_grad(choice)
-    return not host_reduces(hidden, group) if choice is None else choice
+def reduces(hidden: Tensor, group: Any, reduce: bool | None) -> bool:
+    """Whether the sum of the gradient of `hidden` over the group is left to us. `reduce` is `reduce_hidden_grad`."""
+    check_reduce_hidden_grad(reduce)
+    return not caller_reduces(hidden, group) if reduce is None else reduce
 
 
-def share(tensor: Tensor, group: Any, choice: bool | None) -> Tensor:
+def replicate(tensor: Tensor, group: Any, reduce: bool | None) -> Tensor:
     """Mark a tensor that every rank holds a copy of: its gradient is summed over the group, if `reduces` says so."""
-    shared: Tensor = _Share.apply(tensor, group) if reduces(tensor, group, choice) else tensor
+    shared: Tensor = _Replicate.apply(tensor, group, False) if reduces(tensor, group, reduce) else tensor
     return shared
 
 
-def from_all(local: Tensor, group: Any) -> Tensor:
+def all_gather(local: Tensor, group: Any) -> Tensor:
     """Each rank's tensor, stacked in rank order."""
     shards = [torch.empty_like(local) for _ in range(dist.get_world_size(group))]
     dist.all_gather(shards, local, group=group)
     return torch.stack(shards)
 
 
-def sizes_of(mine: int, device: torch.device, group: Any, sizes: Sequence[int] | None) -> tuple[int, ...]:
+def _sizes_of(rows: int, device: torch.device, group: Any, sizes: Sequence[int] | None) -> tuple[int, ...]:
     """Each rank's count of rows. Without `sizes`, ask the ranks, which waits for the device."""
-    if group is None:
-        return (mine,)
     ranks = dist.get_world_size(group)
     if sizes is None:
-        return tuple(from_all(torch.full((1,), mine, dtype=torch.int64, device=device), group)[:, 0].tolist())
-    if len(sizes) != ranks or sizes[dist.get_rank(group)] != mine:
-        raise ValueError(f"shard_sizes must list {ranks} ranks' sizes, with {mine} for this one, got {list(sizes)}")
+        return tuple(all_gather(torch.full((1,), rows, dtype=torch.int64, device=device), group)[:, 0].tolist())
+    if len(sizes) != ranks or sizes[dist.get_rank(group)] != rows:
+        raise ValueError(f"shard_sizes must list {ranks} ranks' sizes, with {rows} for this one, got {list(sizes)}")
     return tuple(sizes)
 
 
-def gather(local: Tensor, group: Any, sizes: Sequence[int] | None) -> Tensor:
+def place(weight: Tensor, group: Any, sizes: Any, vocab_size: int | None) -> tuple[int, int, tuple[int, ...]]:
+    """The id of this rank's first row, its count of rows that are no padding, and that count for each rank."""
+    sizes = as_shard_sizes(sizes, group)
+    sizes = (weight.shape[0],) if group is None else _sizes_of(weight.shape[0], weight.device, group, sizes)
+    rows = sum(sizes)
+    if not 0 < rows <= MAX_SIZE:
+        raise ValueError(f"the vocabulary must have 1 to {MAX_SIZE} rows of weight, got {rows}")
+    classes = sizes
+    if vocab_size is not None:
+        vocab_size = as_integer("vocab_size", vocab_size)
+        if not 0 < vocab_size <= rows:
+            raise ValueError(f"vocab_size must be between 1 and the {rows} rows of weight, got {vocab_size}")
+        classes = tuple([max(0, min(size, vocab_size - sum(sizes[:rank]))) for rank, size in enumerate(sizes)])
+    rank = 0 if group is None else dist.get_rank(group)
+    return sum(sizes[:rank]), classes[rank], classes
+
+
+def gather_logits(local: Tensor, group: Any, sizes: Sequence[int] | None) -> Tensor:
     """Join each rank's logits along the vocabulary."""
-    gathered: Tensor = _Gather.apply(local, group, sizes_of(local.shape[-1], local.device, group, sizes))
+    gathered: Tensor = _Gather.apply(local, group, _sizes_of(local.shape[-1], local.device, group, sizes))
     return gathered

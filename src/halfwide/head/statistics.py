@@ -1,86 +1,102 @@
-"""What is known of a token's logits without keeping them, and what follows from it.
+"""The head's formulas: what is kept of a token's logits, and the outputs and the gradient that follow from it.
 
-With u the logits before temperature, a token's `rate` is log2(e) / temperature, and each logit has the exponent
-t = (u - top) * rate. Subtracting before scaling is what keeps logits that are far from zero exact.
+With u a logit before the temperature, its exponent is t = (u - row_max) * exp2_scale, where exp2_scale is
+log2(e) / temperature. Its probability is p = 2^t / sum_exp. Subtracting before scaling is what keeps logits that are
+far from zero exact. The kernels have the same formulas, and build the same two records.
 """
 
 import math
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 LN2 = math.log(2)
-NO_TOP = -3e38  # the top of no logits, or of masked ones: with -inf there, their exponents would be NaN
-LEAST_EXPONENT = -200.0  # 2^t is zero by now, and zero times -inf would be NaN
+MIN_ROW_MAX = -3e38  # the maximum of no logits, or of masked ones: with -inf there, their t would be NaN
+MIN_EXPONENT = -200.0  # 2^t is zero by now, and zero times -inf would be NaN
 OPTIONAL = ("entropy", "mean_logprob", "log_collision")
+DIFFERENTIABLE = ("logprob", "logsumexp", *OPTIONAL)
 
 
 class Sums(NamedTuple):
     """Over some of the vocabulary, for each token. As a tensor they are its last dimension, in this order."""
 
-    top: Tensor  # the largest u
-    total: Tensor  # of 2^t
-    weighted: Tensor  # of t * 2^t, for the entropy
-    exponents: Tensor  # of t, for the mean log-prob
-    squares: Tensor  # of 2^2t, for the collision probability
-    chosen: Tensor  # the target's u, or -inf if it is elsewhere
+    row_max: Tensor  # the largest u
+    sum_exp: Tensor  # of 2^t
+    sum_t_exp: Tensor  # of t * 2^t, for the entropy
+    sum_t: Tensor  # for the mean log-prob
+    sum_exp_squared: Tensor  # of 2^2t, for the collision probability
+    target_logit: Tensor  # the target's u, or -inf if it is elsewhere
 
 
-class Slopes(NamedTuple):
-    """For each token, what its logits' gradient is made of. With p a probability and t = log2(p), that gradient is
+class Coefficients(NamedTuple):
+    """All that a token's row of dlogits needs, besides its logits. As a tensor they are its last dimension.
 
-    p * (per_p + per_p_log_p * t + per_p_squared * p) + constant + (at_target, if this is the target)
+        log2(p) = (u - row_max) * exp2_scale - log2_sum_exp
+        dlogits = p * (per_p + per_p_log_p * log2(p) + per_p_squared * p) + constant + at_target * is_target
 
-    times the soft cap's slope.
+    Under a soft cap that is multiplied by its derivative, 1 - (u / softcap)^2. The five terms from `per_p` to
+    `at_target` include scale / temperature, so dlogits is the gradient of `hidden @ weight.T + bias`.
     """
 
-    rate: Tensor
-    top: Tensor
-    log2_total: Tensor
+    exp2_scale: Tensor
+    row_max: Tensor
+    log2_sum_exp: Tensor
     per_p: Tensor
     per_p_log_p: Tensor
     per_p_squared: Tensor
     constant: Tensor
     at_target: Tensor
-    chosen: Tensor
+    target_logit: Tensor
 
 
 class TokenStatistics(NamedTuple):
-    """Each is FP32 in the shape of the targets, and 0 for an ignored token. The last three must be asked for."""
+    """What `token_statistics` returns. Each is FP32 in the shape of the targets, and 0 for an ignored token.
+
+    Attributes:
+        logprob: The log-probability of the target.
+        logsumexp: Of the logits, after the scale, the cap and the temperature.
+        is_top: A bool, which is true where no logit is larger than the target's. It has no gradient.
+        entropy: Of the distribution. This and the next two are None unless `outputs` names them.
+        mean_logprob: The mean of the log-probabilities over the vocabulary.
+        log_collision: The log of the sum of squared probabilities.
+    """
 
     logprob: Tensor
     logsumexp: Tensor
-    is_top: Tensor  # bool: no logit is larger than the target's
+    is_top: Tensor
     entropy: Tensor | None = None
-    mean_logprob: Tensor | None = None  # over the vocabulary
-    log_collision: Tensor | None = None  # the log of the sum of squared probabilities
+    mean_logprob: Tensor | None = None
+    log_collision: Tensor | None = None
 
 
-def new_sums(hidden: Tensor) -> Tensor:
-    return hidden.new_empty(hidden.shape[0], len(Sums._fields), dtype=torch.float32)
+def exp2_scales(temperatures: Tensor) -> Tensor:
+    return (1 / LN2) / temperatures
 
 
-def of_nothing(tokens: int, device: torch.device) -> Tensor:
-    sums = torch.zeros(tokens, len(Sums._fields), dtype=torch.float32, device=device)
-    sums[:, 0], sums[:, -1] = NO_TOP, -math.inf
-    return sums
+def sums_of_nothing(tokens: int, device: torch.device) -> Tensor:
+    table = torch.zeros(tokens, len(Sums._fields), dtype=torch.float32, device=device)
+    sums = Sums(*table.unbind(1))
+    sums.row_max.fill_(MIN_ROW_MAX)
+    sums.target_logit.fill_(-math.inf)
+    return table
 
 
-def merged(parts: Tensor, counts: list[int], rates: Tensor) -> Tensor:
-    """Join [parts, tokens, sums], where a part had `counts` logits. One by one, so that no batch changes the order."""
-    top, chosen = parts[:, :, 0].amax(0), parts[:, :, -1].amax(0)
-    total = weighted = exponents = squares = torch.zeros_like(top)
-    for part, count in zip(parts, counts, strict=True):
+def merge(parts: Tensor, counts: list[int], exp2_scale: Tensor) -> Tensor:
+    """[parts, tokens, Sums] to [tokens, Sums], where a part had `counts` logits. In order, whatever the batch."""
+    largest = Sums(*parts.amax(0).unbind(1))
+    sum_exp = sum_t_exp = sum_t = sum_exp_squared = torch.zeros_like(largest.row_max)
+    for table, count in zip(parts, counts, strict=True):
         if count:
-            own = Sums(*part.unbind(1))
-            shift = (own.top - top) * rates
+            part = Sums(*table.unbind(1))
+            shift = (part.row_max - largest.row_max) * exp2_scale
             factor = shift.double().exp2().float()  # in FP32, a CPU's vector and scalar code differ in the last bit
-            total = total + factor * own.total
-            weighted = weighted + factor * (own.weighted + own.total * shift.clamp(min=LEAST_EXPONENT))
-            exponents = exponents + (own.exponents + count * shift)
-            squares = squares + factor * factor * own.squares
-    return torch.stack(Sums(top, total, weighted, exponents, squares, chosen), 1)
+            sum_exp = sum_exp + factor * part.sum_exp
+            sum_t_exp = sum_t_exp + factor * (part.sum_t_exp + part.sum_exp * shift.clamp(min=MIN_EXPONENT))
+            sum_t = sum_t + (part.sum_t + count * shift)
+            sum_exp_squared = sum_exp_squared + factor * factor * part.sum_exp_squared
+    return torch.stack(Sums(largest.row_max, sum_exp, sum_t_exp, sum_t, sum_exp_squared, largest.target_logit), 1)
 
 
 def _log(values: Tensor) -> Tensor:
@@ -88,40 +104,40 @@ def _log(values: Tensor) -> Tensor:
 
 
 def _entropy(sums: Sums) -> Tensor:
-    return _log(sums.total) - LN2 * sums.weighted / sums.total
+    return _log(sums.sum_exp) - LN2 * sums.sum_t_exp / sums.sum_exp
 
 
-def outputs(table: Tensor, temperatures: Tensor, kept: Tensor, vocabulary: int, asked: tuple[str, ...]) -> list[Tensor]:
-    """The log-prob, the logsumexp, whether the target is on top, and those of OPTIONAL that are asked for."""
+def outputs(table: Tensor, temperatures: Tensor, live: Tensor, vocab_size: int, names: Collection[str]) -> list[Tensor]:
+    """From [tokens, Sums]: logprob, logsumexp, is_top, and the optional `names`. They are zero where not `live`."""
     sums = Sums(*table.unbind(1))
-    log_total = _log(sums.total)
-    found = [(sums.chosen - sums.top) / temperatures - log_total, sums.top / temperatures + log_total]
-    if "entropy" in asked:
+    log_sum = _log(sums.sum_exp)
+    found = [(sums.target_logit - sums.row_max) / temperatures - log_sum, sums.row_max / temperatures + log_sum]
+    if "entropy" in names:
         found.append(_entropy(sums))
-    if "mean_logprob" in asked:
-        found.append(sums.exponents * (LN2 / vocabulary) - log_total)
-    if "log_collision" in asked:
-        found.append(_log(sums.squares) - 2 * log_total)
-    logprob, logsumexp, *optional = [torch.where(kept, values, 0) for values in found]
-    return [logprob, logsumexp, kept & (sums.chosen >= sums.top), *optional]
+    if "mean_logprob" in names:
+        found.append(sums.sum_t * (LN2 / vocab_size) - log_sum)
+    if "log_collision" in names:
+        found.append(_log(sums.sum_exp_squared) - 2 * log_sum)
+    logprob, logsumexp, *optional = [torch.where(live, values, 0) for values in found]
+    return [logprob, logsumexp, live & (sums.target_logit >= sums.row_max), *optional]
 
 
-def rates_of(temperatures: Tensor) -> Tensor:
-    return (1 / LN2) / temperatures
-
-
-def slopes(table: Tensor, temperatures: Tensor, vocabulary: int, scale: float, upstream: dict[str, Tensor]) -> Tensor:
-    """[tokens, Slopes], from the upstream gradient of each output by its name."""
-    sums, at_target = Sums(*table.unbind(1)), upstream["logprob"]
-    per_p = upstream["logsumexp"] - at_target
+def coefficients(table: Tensor, temperatures: Tensor, classes: int, scale: float, grads: dict[str, Tensor]) -> Tensor:
+    """[tokens, Coefficients], from [tokens, Sums] over all `classes`, and each output's upstream gradient."""
+    sums = Sums(*table.unbind(1))
+    at_target = grads["logprob"]
+    per_p = grads["logsumexp"] - at_target
     per_p_log_p = per_p_squared = constant = torch.zeros_like(at_target)
-    if "entropy" in upstream:
-        per_p, per_p_log_p = per_p - upstream["entropy"] * _entropy(sums), upstream["entropy"] * -LN2
-    if "mean_logprob" in upstream:
-        per_p, constant = per_p - upstream["mean_logprob"], upstream["mean_logprob"] / vocabulary
-    if "log_collision" in upstream:
-        twice = 2 * upstream["log_collision"]
-        per_p, per_p_squared = per_p - twice, twice * sums.total.square() / sums.squares
-    factors = torch.stack([per_p, per_p_log_p, per_p_squared, constant, at_target], 1) * (scale / temperatures)[:, None]
-    place = torch.stack([rates_of(temperatures), sums.top, sums.total.log2()], 1)
-    return torch.cat([place, factors, sums.chosen[:, None]], 1)
+    if "entropy" in grads:
+        per_p = per_p - grads["entropy"] * _entropy(sums)
+        per_p_log_p = grads["entropy"] * -LN2
+    if "mean_logprob" in grads:
+        per_p = per_p - grads["mean_logprob"]
+        constant = grads["mean_logprob"] / classes
+    if "log_collision" in grads:
+        twice = 2 * grads["log_collision"]
+        per_p = per_p - twice
+        per_p_squared = twice * sums.sum_exp.square() / sums.sum_exp_squared
+    terms = torch.stack([per_p, per_p_log_p, per_p_squared, constant, at_target]) * (scale / temperatures)
+    fields = exp2_scales(temperatures), sums.row_max, sums.sum_exp.log2(), *terms, sums.target_logit
+    return torch.stack(Coefficients(*fields), 1)

@@ -1,70 +1,46 @@
-"""The log-prob kernels for every GPU and every layout of the weight.
+"""The head's GEMM-shaped kernels, for every GPU and every layout of the weight.
 
-The grids cover all of a block's tokens. How many of them count is read on the device, and the other programs end at
-once. Sizes are never specialised, so that no batch or chunk compiles anything new.
+    logit_tiles          logits[tokens, classes] = hidden[tokens, K] @ weight[classes, K].T, which is never stored.
+                         The forward pass writes each tile's sums, and the backward pass dlogits[tokens, classes].
+    gradient_from_saved  dlogits[tokens, classes], from saved exponentials and with no GEMM.
+    gradient_gemm        dgrad: out[tokens, N] += dlogits @ b[classes, N]
+                         wgrad: out[classes, N] (+)= inv_scale * dlogits.T @ b[tokens, N]
+
+One program makes one tile of the result. A grid covers all of a block's tokens, since only the device knows how many
+are live, and the programs past those end at once. Sizes that follow the batch or the chunk are never specialised, so
+that neither compiles anything new.
 """
 
 import triton
 import triton.language as tl
 
-from halfwide.head.kernels.common import (
-    LEAST_EXPONENT,
-    LINE,
-    MASKED,
-    NO_TOP,
-    SUMS,
-    gradient_tile,
-    load_slopes,
-    logit_gradient,
-    logits_of,
-    whole_lines,
-    write_sums,
-)
+from halfwide.head.kernels import epilogues
+from halfwide.head.kernels.epilogues import ALIGN, MIN_EXPONENT, Epilogue, Tile, align_up, load_coefficients
 from halfwide.kernels.common import assume_multiple, main_loop, remap_xcd, tile_position
-from halfwide.kernels.workarounds import widened
+
+BLOCK_V = ALIGN  # the classes in a tile of logits
 
 
-@triton.jit
-def _product(
-    a: tl.tensor,
-    b: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    live: tl.tensor,
-    classes: tl.tensor,
-    K: tl.tensor,
-    b_row_stride: tl.tensor,
-    b_step: tl.tensor,
-    BLOCK_K: tl.constexpr,
-    EVEN_K: tl.constexpr,
-) -> tl.tensor:
-    """Rows of a dense `a` times rows of `b`."""
-    steps = tl.arange(0, BLOCK_K)
-    a += rows[:, None] * K + steps[None, :]
-    b += steps[:, None] * b_step + columns[None, :] * b_row_stride
-    return main_loop(a, b, rows[:, None] < live, columns[None, :] < classes, 1, b_step, 0, K, 0, EVEN_K, False)
-
-
-@triton.jit(do_not_specialize=["tokens", "classes", "first", "pitch"])
+@triton.jit(do_not_specialize=["tokens", "classes", "vocab_start", "out_stride"])
 def logit_tiles(
     hidden: tl.tensor,
     weight: tl.tensor,
-    low: tl.tensor,
-    up: tl.tensor,
+    lora_xa: tl.tensor,
+    lora_b: tl.tensor,
     out: tl.tensor,
     bias: tl.tensor,
     targets: tl.tensor,
-    table: tl.tensor,
+    row_params: tl.tensor,
     live: tl.tensor,
-    partial: tl.tensor,
-    chosen: tl.tensor,
-    tops: tl.tensor,
+    tile_sums: tl.tensor,
+    target_logits: tl.tensor,
+    saved_max: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
     tokens: tl.tensor,
     classes: tl.tensor,
-    first: tl.tensor,
-    pitch: tl.tensor,
+    vocab_start: tl.tensor,
+    out_stride: tl.tensor,
     K: tl.tensor,
     RANK: tl.constexpr,
     row_stride: tl.tensor,
@@ -73,142 +49,108 @@ def logit_tiles(
     BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr,
     DIVISOR: tl.constexpr,
-    FORM: tl.constexpr,
+    FLAGS: tl.constexpr,
     INDEX: tl.constexpr,
     NUM_XCDS: tl.constexpr,
 ) -> None:
-    """A tile of logits becomes its sums, with its exponentials in `out` if they are kept; or its gradient in `out`."""
-    live, K, row_stride = tl.load(live), assume_multiple(K, DIVISOR), assume_multiple(row_stride, DIVISOR)
-    covered = tl.minimum(whole_lines(live), tokens) if FORM.backward else live
-    tiles_m, tiles_n = tl.cdiv(covered, BLOCK_M), tl.cdiv(classes, LINE)
+    """`out` takes dlogits, or in the forward pass the exponentials if they are saved. `Epilogue` has the rest."""
+    num_live = tl.load(live)
+    K, row_stride = assume_multiple(K, DIVISOR), assume_multiple(row_stride, DIVISOR)
+    M = tl.minimum(align_up(num_live), tokens) if FLAGS.backward else num_live  # wgrad reads whole blocks of rows
+    tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(classes, BLOCK_V)
+    epilogue = Epilogue(
+        bias, targets, row_params, num_live, tile_sums, target_logits, saved_max, scale, softcap, classes, vocab_start
+    )
     if tl.program_id(0) < tiles_m * tiles_n:
         tile_m, tile_n = tile_position(remap_xcd(tl.program_id(0), tiles_m * tiles_n, NUM_XCDS), tiles_m, tiles_n)
-        rows, columns = tile_m * BLOCK_M + tl.arange(0, BLOCK_M), tile_n * LINE + tl.arange(0, LINE)
-        far_rows, far_columns = rows.to(INDEX), columns.to(INDEX)
-        step = tl.cast(column_stride, INDEX)
-        total = _product(hidden, weight, far_rows, far_columns, live, classes, K, row_stride, step, BLOCK_K, EVEN_K)
+        rows = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
+        columns = tile_n * BLOCK_V + tl.arange(0, BLOCK_V)
+        m, n = rows.to(INDEX), columns.to(INDEX)  # wide enough to multiply by a stride
+        k_stride = tl.cast(column_stride, INDEX)
+        steps = tl.arange(0, BLOCK_K)
+        a = hidden + (m[:, None] * K + steps[None, :])
+        b = weight + (steps[:, None] * k_stride + n[None, :] * row_stride)
+        a_mask, b_mask = m[:, None] < num_live, n[None, :] < classes
+        acc = main_loop(a, b, a_mask, b_mask, 1, k_stride, 0, K, PROMOTE_EVERY=0, EVEN_K=EVEN_K, SWAP_AB=False)
         if RANK:
-            total += _product(
-                low, up, far_rows, far_columns, live, classes, RANK, RANK, 1, BLOCK_K, RANK % BLOCK_K == 0
-            )
-        own_bias = tl.load(bias + columns, columns < classes, other=0.0) if FORM.biased else 0.0
-        logits = logits_of(total, own_bias, scale, softcap, FORM)
-        target = tl.load(targets + rows, rows < live, other=-1) - first
-        if FORM.backward:
-            slopes = load_slopes(table, rows, live)
-            result = gradient_tile(logits, rows, columns, True, live, classes, slopes, target, softcap, FORM)
+            a = lora_xa + (m[:, None] * RANK + steps[None, :])
+            b = lora_b + (steps[:, None] + n[None, :] * RANK)
+            acc += main_loop(a, b, a_mask, b_mask, 1, 1, 0, RANK, 0, EVEN_K=RANK % BLOCK_K == 0, SWAP_AB=False)
+        bias_values = tl.load(bias + columns, columns < classes, other=0.0) if FLAGS.biased else 0.0
+        logits = epilogues.transform_logits(acc, bias_values, epilogue, FLAGS)
+        target = tl.load(targets + rows, rows < num_live, other=-1) - vocab_start
+        if FLAGS.backward:
+            coeffs = load_coefficients(row_params, rows, num_live)
+            result = epilogues.gradient_tile(logits, Tile(rows, 0, columns, target), True, coeffs, epilogue, FLAGS)
         else:
-            rate = tl.load(table + rows, rows < live, other=1.0)
-            column = tile_n * LINE
-            result = write_sums(
-                logits, rows, tl.arange(0, LINE), column, live, classes, rate, target, partial, chosen, tops, FORM
-            )
-        if FORM.backward or FORM.keeps:
-            cells = out + far_rows[:, None] * assume_multiple(pitch, LINE) + columns[None, :]
-            tl.store(cells, result.to(out.dtype.element_ty), rows[:, None] < covered)
-
-
-@triton.jit(do_not_specialize=["classes", "first"])
-def join_tiles(
-    partial: tl.tensor,
-    chosen: tl.tensor,
-    order: tl.tensor,
-    targets: tl.tensor,
-    rates: tl.tensor,
-    live: tl.tensor,
-    sums: tl.tensor,
-    classes: tl.tensor,
-    first: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    FORM: tl.constexpr,
-) -> None:
-    """Join one row's sums over its tiles of WIDTH classes, for its token. No batch can change the order."""
-    row = tl.program_id(0).to(tl.int64)
-    alive, rate, target = row < tl.load(live), tl.load(rates + row), tl.load(targets + row) - first
-    tiles, lanes = tl.where(alive, tl.cdiv(classes, WIDTH), 0), tl.arange(0, BLOCK)
-    partial += row * tiles * FORM.fields
-    tops = tl.full((BLOCK,), NO_TOP, tl.float32)
-    for done in range(0, tiles, BLOCK):
-        tops = tl.maximum(tops, tl.load(partial + (done + lanes) * FORM.fields, done + lanes < tiles, other=NO_TOP))
-    top = tl.max(tops, 0)
-    total, weighted = tl.zeros_like(tops), tl.zeros_like(tops)
-    exponents, squares = tl.zeros_like(tops), tl.zeros_like(tops)
-    for done in range(0, tiles, BLOCK):
-        fields, inside = partial + (done + lanes) * FORM.fields, done + lanes < tiles
-        shift = tl.where(inside, (tl.load(fields, inside, other=0.0) - top) * rate, 0.0)
-        factor, own = tl.exp2(shift), widened(tl.load(fields + 1, inside, other=0.0))
-        total += factor * own
-        if FORM.entropy:
-            weighted += factor * (
-                widened(tl.load(fields + 2, inside, other=0.0)) + own * tl.maximum(shift, LEAST_EXPONENT)
-            )
-        if FORM.mean_logprob:
-            count = tl.minimum(classes - (done + lanes) * WIDTH, WIDTH).to(tl.float32)
-            exponents += widened(tl.load(fields + 2 + FORM.entropy, inside, other=0.0)) + count * shift
-        if FORM.log_collision:
-            squares += factor * factor * tl.load(fields + FORM.fields - 1, inside, other=0.0)
-    logit = tl.load(chosen + row, alive & (target >= 0) & (target < classes), other=MASKED)
-    found = top, tl.sum(total, 0), tl.sum(weighted, 0), tl.sum(exponents, 0), tl.sum(squares, 0), logit
-    sums += tl.load(order + row) * SUMS
-    for field in tl.static_range(SUMS):
-        tl.store(sums + field, found[field])
+            exp2_scale = tl.load(row_params + rows, rows < num_live, other=1.0)
+            tile = Tile(rows, tile_n * BLOCK_V, tl.arange(0, BLOCK_V), target)
+            result = epilogues.write_tile_sums(logits, tile, exp2_scale, epilogue, FLAGS)
+        if FLAGS.backward or FLAGS.saves_exp:
+            pointers = out + m[:, None] * assume_multiple(out_stride, ALIGN) + columns[None, :]
+            tl.store(pointers, result.to(out.dtype.element_ty), rows[:, None] < M)
 
 
 @triton.jit(
-    do_not_specialize=["tokens", "classes", "first", "pitch", "kept_pitch"], do_not_specialize_on_alignment=["tops"]
+    do_not_specialize=["tokens", "classes", "vocab_start", "out_stride", "saved_stride"],
+    do_not_specialize_on_alignment=["saved_max"],
 )
-def recall_gradient(
-    exponentials: tl.tensor,
-    tops: tl.tensor,
+def gradient_from_saved(
+    saved_exp: tl.tensor,
+    saved_max: tl.tensor,
     out: tl.tensor,
     targets: tl.tensor,
-    table: tl.tensor,
+    coefficients: tl.tensor,
     live: tl.tensor,
     softcap: tl.tensor,
     tokens: tl.tensor,
     classes: tl.tensor,
-    first: tl.tensor,
-    pitch: tl.tensor,
-    kept_pitch: tl.tensor,
+    vocab_start: tl.tensor,
+    out_stride: tl.tensor,
+    saved_stride: tl.tensor,
     BLOCK_M: tl.constexpr,
-    FORM: tl.constexpr,
+    FLAGS: tl.constexpr,
 ) -> None:
-    """The logits' gradient from kept exponentials."""
-    live, runs = tl.load(live), tl.cdiv(classes, LINE)
-    row, run = tl.program_id(0) // runs * BLOCK_M, tl.program_id(0) % runs
-    if row < whole_lines(live):
-        rows, columns = row + tl.arange(0, BLOCK_M)[:, None], run * LINE + tl.arange(0, LINE)[None, :]
-        token, alive = rows.to(tl.int64), rows < live
-        kept = tl.load(exponentials + token * assume_multiple(kept_pitch, LINE) + columns, alive, other=0.0).to(
-            tl.float32
-        )
-        top = tl.load(tops + token * (kept_pitch // LINE) + run, alive, other=0.0)
-        is_target = columns == tl.load(targets + rows, alive, other=-1) - first
-        slopes = load_slopes(table, row + tl.arange(0, BLOCK_M), live)
-        shift, own = (top - slopes[1]) * slopes[0] - slopes[2], tl.log2(kept * (1 / FORM.lift))
-        logits = tl.where(is_target, slopes[8], top + tl.maximum(own, LEAST_EXPONENT) / slopes[0])
-        p = kept * (tl.exp2(shift) * (1 / FORM.lift))
-        gradient = logit_gradient(logits, own + shift, p, slopes, is_target, softcap, FORM)
-        gradient = tl.where(alive & (columns < classes), gradient, 0.0)
-        tl.store(out + token * assume_multiple(pitch, LINE) + columns, gradient.to(out.dtype.element_ty), rows < tokens)
+    """A tile is the ALIGN columns that share a saved maximum. `out` may be `saved_exp` itself."""
+    num_live = tl.load(live)
+    tiles_n = tl.cdiv(classes, ALIGN)
+    m_start = tl.program_id(0) // tiles_n * BLOCK_M
+    tile_n = tl.program_id(0) % tiles_n
+    if m_start < align_up(num_live):
+        rows = m_start + tl.arange(0, BLOCK_M)[:, None]
+        columns = tile_n * ALIGN + tl.arange(0, ALIGN)[None, :]
+        m = rows.to(tl.int64)
+        is_live = rows < num_live
+        exp = tl.load(saved_exp + m * assume_multiple(saved_stride, ALIGN) + columns, is_live, other=0.0).to(tl.float32)
+        tile_max = tl.load(saved_max + m * (saved_stride // ALIGN) + tile_n, is_live, other=0.0)
+        is_target = columns == tl.load(targets + rows, is_live, other=-1) - vocab_start
+        coeffs = load_coefficients(coefficients, m_start + tl.arange(0, BLOCK_M), num_live)
+        shift = (tile_max - coeffs.row_max) * coeffs.exp2_scale - coeffs.log2_sum_exp  # log2(p) = t + shift
+        t = tl.log2(exp * (1 / FLAGS.saved_exp_scale))
+        # Only the soft cap's derivative reads the logits. The target's exponential may have underflowed.
+        logits = tl.where(is_target, coeffs.target_logit, tile_max + tl.maximum(t, MIN_EXPONENT) / coeffs.exp2_scale)
+        p = exp * (tl.exp2(shift) * (1 / FLAGS.saved_exp_scale))
+        dlogits = epilogues.logit_gradient(logits, t + shift, p, coeffs, is_target, softcap, FLAGS)
+        dlogits = tl.where(is_live & (columns < classes), dlogits, 0.0)
+        pointers = out + m * assume_multiple(out_stride, ALIGN) + columns
+        tl.store(pointers, dlogits.to(out.dtype.element_ty), rows < tokens)
 
 
-@triton.jit(do_not_specialize=["classes", "pitch"])
-def gradient_product(
-    gradient: tl.tensor,
+@triton.jit(do_not_specialize=["classes", "a_stride"])
+def gradient_gemm(
+    dlogits: tl.tensor,
     b: tl.tensor,
     out: tl.tensor,
     live: tl.tensor,
-    gain: tl.tensor,
+    inv_scale: tl.tensor,
     classes: tl.tensor,
-    pitch: tl.tensor,
+    a_stride: tl.tensor,
     N: tl.tensor,
     b_row_stride: tl.tensor,
     b_column_stride: tl.tensor,
     out_row_stride: tl.tensor,
     out_column_stride: tl.tensor,
-    TO_CLASSES: tl.constexpr,
+    WGRAD: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -217,32 +159,30 @@ def gradient_product(
     INDEX: tl.constexpr,
     NUM_XCDS: tl.constexpr,
 ) -> None:
-    """out (+)= gain * gradient @ b, or gradient.T @ b. The gradient is read to whole lines, so its loads are wide."""
-    live, pitch, N = tl.load(live), assume_multiple(pitch, LINE).to(INDEX), assume_multiple(N, DIVISOR)
-    M, K = (classes, live) if TO_CLASSES else (live, classes)
+    """A is dlogits, or for wgrad its transpose. Its rows are read with their zero padding, so the loads are wide."""
+    num_live = tl.load(live)
+    a_stride, N = assume_multiple(a_stride, ALIGN).to(INDEX), assume_multiple(N, DIVISOR)
+    M, K = (classes, num_live) if WGRAD else (num_live, classes)
     tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
     if tl.program_id(0) < tiles_m * tiles_n:
         tile_m, tile_n = tile_position(remap_xcd(tl.program_id(0), tiles_m * tiles_n, NUM_XCDS), tiles_m, tiles_n)
         rows = tile_m.to(INDEX) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-        columns, steps = tile_n.to(INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :], tl.arange(0, BLOCK_K)
-        b_step = tl.cast(assume_multiple(b_row_stride, DIVISOR), INDEX)
-        lefts = gradient + (rows + steps[None, :] * pitch if TO_CLASSES else rows * pitch + steps[None, :])
-        rights = b + (steps[:, None] * b_step + columns * b_column_stride)
-        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for done in range(0, K, BLOCK_K):
-            if TO_CLASSES:
-                left = tl.load(lefts, (rows < whole_lines(M)) & (steps[None, :] < K - done), other=0.0)
-            else:
-                left = tl.load(lefts, rows < M, other=0.0)
-            total = tl.dot(left, tl.load(rights, (steps[:, None] < K - done) & (columns < N), other=0.0), total)
-            lefts += BLOCK_K * pitch if TO_CLASSES else BLOCK_K
-            rights += BLOCK_K * b_step
-        if gain is not None:
-            total *= tl.load(gain)
-        cells, inside = (
-            out + rows * assume_multiple(out_row_stride, DIVISOR) + columns * out_column_stride,
-            (rows < M) & (columns < N),
-        )
+        columns = tile_n.to(INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+        steps = tl.arange(0, BLOCK_K)
+        b_k_stride = tl.cast(assume_multiple(b_row_stride, DIVISOR), INDEX)
+        a_pointers = dlogits + (rows + steps[None, :] * a_stride if WGRAD else rows * a_stride + steps[None, :])
+        b_pointers = b + (steps[:, None] * b_k_stride + columns * b_column_stride)
+        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for k in range(0, K, BLOCK_K):
+            a_mask = (rows < align_up(M)) & (steps[None, :] < K - k) if WGRAD else rows < M
+            a_block = tl.load(a_pointers, a_mask, other=0.0)
+            acc = tl.dot(a_block, tl.load(b_pointers, (steps[:, None] < K - k) & (columns < N), other=0.0), acc)
+            a_pointers += BLOCK_K * a_stride if WGRAD else BLOCK_K
+            b_pointers += BLOCK_K * b_k_stride
+        if inv_scale is not None:
+            acc *= tl.load(inv_scale)
+        pointers = out + rows * assume_multiple(out_row_stride, DIVISOR) + columns * out_column_stride
+        mask = (rows < M) & (columns < N)
         if ACCUMULATE:
-            total += tl.load(cells, inside)
-        tl.store(cells, total.to(out.dtype.element_ty), inside)
+            acc += tl.load(pointers, mask)
+        tl.store(pointers, acc.to(out.dtype.element_ty), mask)

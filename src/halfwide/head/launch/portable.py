@@ -6,23 +6,37 @@ from typing import Any
 from torch import Tensor
 
 from halfwide.dispatch.launcher import ceil_div, make_launcher
-from halfwide.head.problem import LINE, Problem
+from halfwide.head.problem import ALIGN, Problem
+from halfwide.head.steps import Panel
 from halfwide.tiling.configs import Config
 from halfwide.tiling.launch import index_type, launch_options
 from halfwide.tiling.operands import Matrix
+
+THREADS = 128
+
+
+def bind_small(kernel: Any, problem: Problem, threads: int = THREADS, **fixed: Any) -> Callable[..., None]:
+    """The launcher of a kernel that is no GEMM."""
+    options = {"num_warps": threads // problem.hardware.wave_size, "enable_fp_fusion": False}
+    return make_launcher(kernel, problem.device, fixed, options)
 
 
 def _divisor(*values: int) -> int:
     return 1 if any(value % 8 for value in values) else 8
 
 
-def bind_logits(problem: Problem, config: Config, form: Any, rank: int) -> Callable[..., None]:
-    from halfwide.head.kernels import portable
+def _rows(count: int, stride: int, problem: Problem) -> Matrix:
+    """Stands for a buffer whose rows lie this far apart, in the choice between 32-bit and 64-bit offsets."""
+    return Matrix(count, columns=1, row_stride=stride, column_stride=1, dtype=problem.weight.dtype, aligned=True)
+
+
+def bind_logits(problem: Problem, config: Config, rank: int) -> Callable[..., None]:
+    """Gives a function of a panel, `out`, and the kernel's arguments from `targets` to `vocab_start`."""
+    from halfwide.head.kernels.portable import logit_tiles
 
     weight = problem.weight
-    pitch = weight.rows + LINE if problem.backward or problem.keeps else 0
-    by_token = Matrix(problem.tokens, 1, max(weight.columns, rank, pitch), 1, weight.dtype, True)
-    adapter = Matrix(weight.rows, 1, rank, 1, weight.dtype, True)
+    out_stride = weight.rows + ALIGN if problem.backward or problem.flags.saves_exp else 0
+    by_token = _rows(problem.tokens, max(weight.columns, rank, out_stride), problem)
     fixed = {
         "K": weight.columns,
         "RANK": rank,
@@ -32,44 +46,42 @@ def bind_logits(problem: Problem, config: Config, form: Any, rank: int) -> Calla
         "BLOCK_K": config.block_k,
         "EVEN_K": weight.columns % config.block_k == 0,
         "DIVISOR": _divisor(weight.columns, weight.row_stride),
-        "FORM": form,
-        "INDEX": index_type((weight, by_token, adapter), config),
+        "FLAGS": problem.flags,
+        "INDEX": index_type((weight, by_token, _rows(weight.rows, rank, problem)), config),
         "NUM_XCDS": problem.hardware.xcds,
     }
-    launch = make_launcher(portable.logit_tiles, problem.device, fixed, launch_options(problem.hardware, config))
+    kernel = make_launcher(logit_tiles, problem.device, fixed, launch_options(problem.hardware, config))
 
-    def make_logits(hidden: Tensor, weight: Tensor, low: Any, up: Any, out: Tensor | None, *rest: Any) -> None:
-        programs = ceil_div(len(hidden), config.block_m) * ceil_div(len(weight), LINE)
-        launch(programs, hidden, weight, low, up, out, *rest, 0 if out is None else out.stride(0))
+    def launch(panel: Panel, out: Tensor | None, *rest: Any) -> None:
+        programs = ceil_div(len(panel.hidden), config.block_m) * ceil_div(len(panel.weight), config.block_n)
+        stride = 0 if out is None else out.stride(0)
+        kernel(programs, panel.hidden, panel.weight, panel.lora_xa, panel.lora_b, out, panel.bias, *rest, stride)
 
-    return make_logits
+    return launch
 
 
-def bind_product(
-    problem: Problem, config: Config, b: Matrix, out: Matrix, to_classes: bool, accumulate: bool
-) -> Callable[..., None]:
-    from halfwide.head.kernels import portable
+def bind_gemm(problem: Problem, config: Config, b: Matrix, out: Matrix, is_wgrad: bool) -> Callable[..., None]:
+    from halfwide.head.kernels.portable import gradient_gemm
 
-    gradient = Matrix(problem.tokens, 1, problem.weight.rows + LINE, 1, b.dtype, True)
     fixed = {
         "N": out.columns,
         "b_row_stride": b.row_stride,
         "b_column_stride": b.column_stride,
         "out_row_stride": out.row_stride,
         "out_column_stride": out.column_stride,
-        "TO_CLASSES": to_classes,
-        "ACCUMULATE": accumulate,
+        "WGRAD": is_wgrad,
+        "ACCUMULATE": out.dtype.itemsize == 4,
         "BLOCK_M": config.block_m,
         "BLOCK_N": config.block_n,
         "BLOCK_K": config.block_k,
         "DIVISOR": _divisor(out.columns, b.row_stride, out.row_stride),
-        "INDEX": index_type((gradient, b, out), config),
+        "INDEX": index_type((_rows(problem.tokens, problem.weight.rows + ALIGN, problem), b, out), config),
         "NUM_XCDS": problem.hardware.xcds,
     }
-    launch = make_launcher(portable.gradient_product, problem.device, fixed, launch_options(problem.hardware, config))
+    kernel = make_launcher(gradient_gemm, problem.device, fixed, launch_options(problem.hardware, config))
 
-    def multiply(gradient: Tensor, b: Tensor, out: Tensor, live: Tensor, gain: Tensor | None, spare: Any) -> None:
+    def launch(dlogits: Tensor, b: Tensor, out: Tensor, live: Tensor, inv_scale: Tensor | None, workspace: Any) -> None:
         programs = ceil_div(len(out), config.block_m) * ceil_div(out.shape[1], config.block_n)
-        launch(programs, gradient, b, out, live, gain, len(out if to_classes else b), gradient.stride(0))
+        kernel(programs, dlogits, b, out, live, inv_scale, len(out if is_wgrad else b), dlogits.stride(0))
 
-    return multiply
+    return launch

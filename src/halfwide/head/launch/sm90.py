@@ -1,4 +1,4 @@
-"""Launching the Hopper kernels."""
+"""Launching the sm90 kernels. The launchers take what those of `portable` do."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,77 +8,63 @@ from torch import Tensor
 
 from halfwide.dispatch.descriptors import Describer
 from halfwide.dispatch.launcher import make_launcher
-from halfwide.head.launch.tokens import small_launcher
+from halfwide.head.launch.portable import bind_small
 from halfwide.head.problem import Problem
+from halfwide.head.steps import Panel
 from halfwide.tiling.configs import Config
 from halfwide.tiling.launch import launch_options
 from halfwide.tiling.operands import Matrix
-from halfwide.tiling.sm90 import Sm90Tile
+from halfwide.tiling.sm90 import Sm90Tile, split_edge
 
-_ADDED_ROWS = 4  # of a tile, in one program of `add_parts`
+_ROWS = 4  # of a tile, in one program of `reduce_tail`
 
 
-def bind_logits(problem: Problem, config: Config, form: Any, rank: int) -> Callable[..., None]:
-    from halfwide.head.kernels import sm90
+def _tile(config: Config, **layout: Any) -> Sm90Tile:
+    block_n, edge_n = split_edge(config.block_n)
+    layout |= {"block_m": config.block_m, "block_n": block_n, "edge_n": edge_n, "block_k": config.block_k}
+    return Sm90Tile(num_stages=config.num_stages, **layout)
 
-    tile = Sm90Tile(
-        block_m=config.block_m,
-        block_n=config.block_n,
-        block_k=config.block_k,
-        num_stages=config.num_stages,
-        a_k_major=True,
-        b_k_major=True,
-        subtile_n=64,
-    )
-    factors = [Describer((tile.block_m, tile.block_k)), Describer((tile.block_n, tile.block_k))]
-    fixed = {"K": problem.weight.columns, "RANK": rank, "FORM": form, "TILE": tile}
-    options, describers = (
-        launch_options(problem.hardware, config),
-        [*factors, *factors, Describer((tile.block_m, tile.subtile_n))],
-    )
-    launch = make_launcher(sm90.logit_tiles, problem.device, fixed, options, describers)
 
-    def make_logits(hidden: Tensor, weight: Tensor, low: Any, up: Any, out: Tensor | None, *rest: Any) -> None:
+def bind_logits(problem: Problem, config: Config, rank: int) -> Callable[..., None]:
+    from halfwide.head.kernels.sm90 import logit_tiles
+
+    tile = _tile(config, a_k_major=True, b_k_major=True, subtile_n=64)
+    a, b = Describer((tile.block_m, tile.block_k)), Describer((tile.block_n, tile.block_k))
+    describers = a, b, a, b, Describer((tile.block_m, tile.subtile_n))
+    fixed = {"K": problem.weight.columns, "RANK": rank, "FLAGS": problem.flags, "TILE": tile}
+    kernel = make_launcher(logit_tiles, problem.device, fixed, launch_options(problem.hardware, config), describers)
+
+    def launch(panel: Panel, out: Tensor | None, *rest: Any) -> None:
         # A descriptor can't be None, so one that goes unused describes the hidden states or the weight.
-        unused = (low, up) if rank else (hidden, weight)
-        launch(problem.hardware.compute_units, hidden, weight, *unused, hidden if out is None else out, *rest)
+        lora = (panel.lora_xa, panel.lora_b) if rank else (panel.hidden, panel.weight)
+        out = panel.hidden if out is None else out
+        kernel(problem.hardware.compute_units, panel.hidden, panel.weight, *lora, out, panel.bias, *rest)
 
-    return make_logits
+    return launch
 
 
-def bind_product(
-    problem: Problem, config: Config, b: Matrix, out: Matrix, to_classes: bool, accumulate: bool
-) -> Callable[..., None]:
-    from halfwide.head.kernels import parts, sm90
+def bind_gemm(problem: Problem, config: Config, b: Matrix, out: Matrix, is_wgrad: bool) -> Callable[..., None]:
+    from halfwide.head.kernels.sm90 import gradient_gemm
+    from halfwide.head.kernels.stream_k import reduce_tail
 
-    columns, programs = 1 << config.block_n.bit_length() - 1, problem.hardware.compute_units
-    tile = Sm90Tile(
-        block_m=config.block_m,
-        block_n=columns,
-        block_k=config.block_k,
-        num_stages=config.num_stages,
-        a_k_major=not to_classes,
-        b_k_major=False,
-        subtile_n=128 // out.dtype.itemsize,
-        add_in_l2=accumulate,
-        edge_n=config.block_n - columns,
-    )
-    left = Describer((tile.block_k, tile.block_m)) if to_classes else Describer((tile.block_m, tile.block_k))
-    right, written = Describer((tile.block_k, tile.block_n)), Describer((tile.block_m, tile.subtile_n))
-    describers = [left, right, Describer((tile.block_k, tile.edge_n)) if tile.edge_n else right, written, written]
-    fixed = {"N": out.columns, "row_stride": out.row_stride, "TILE": tile, "PART": replace(tile, add_in_l2=False)}
-    launch = make_launcher(
-        sm90.gradient_product, problem.device, fixed, launch_options(problem.hardware, config), describers
-    )
-    pitch = 2 * columns if tile.edge_n else columns
-    sizes: dict[str, Any] = {"N": out.columns, "programs": programs, "TILE": tile, "PITCH": pitch, "ROWS": _ADDED_ROWS}
-    add_parts = small_launcher(parts.add_parts, problem, **sizes)
+    itemsize = out.dtype.itemsize
+    tile = _tile(config, a_k_major=not is_wgrad, b_k_major=False, subtile_n=128 // itemsize, add_in_l2=itemsize == 4)
+    a_blocks = Describer((tile.block_k, tile.block_m) if is_wgrad else (tile.block_m, tile.block_k))
+    b_blocks = Describer((tile.block_k, tile.block_n))
+    edge_blocks = Describer((tile.block_k, tile.edge_n)) if tile.edge_n else b_blocks
+    subtiles = Describer((tile.block_m, tile.subtile_n))
+    describers = a_blocks, b_blocks, edge_blocks, subtiles, subtiles
+    fixed = {"N": out.columns, "row_stride": out.row_stride, "TILE": tile, "SLOT_TILE": replace(tile, add_in_l2=False)}
+    kernel = make_launcher(gradient_gemm, problem.device, fixed, launch_options(problem.hardware, config), describers)
+    programs = problem.hardware.compute_units
+    slot_n = 2 * tile.block_n if tile.edge_n else tile.block_n  # a power of two
+    reduce = bind_small(reduce_tail, problem, N=out.columns, programs=programs, TILE=tile, SLOT_N=slot_n, ROWS=_ROWS)
 
-    def multiply(gradient: Tensor, b: Tensor, out: Tensor, live: Tensor, gain: Tensor | None, spare: Any) -> None:
-        if to_classes:
-            launch(programs, gradient, b, b, out, out, out, live, gain, out.shape[0])
+    def launch(dlogits: Tensor, b: Tensor, out: Tensor, live: Tensor, inv_scale: Tensor | None, workspace: Any) -> None:
+        if is_wgrad:  # it has no tail, and `out` stands in for the workspace
+            kernel(programs, dlogits, b, b, out, out, out, live, inv_scale, out.shape[0])
         else:
-            launch(programs, gradient, b, b, out, spare.view(-1, pitch), out, live, gain, b.shape[0])
-            add_parts(programs * tile.block_m // _ADDED_ROWS, spare, out, live, b.shape[0])
+            kernel(programs, dlogits, b, b, out, workspace.view(-1, slot_n), out, live, inv_scale, b.shape[0])
+            reduce(programs * tile.block_m // _ROWS, workspace, out, live, b.shape[0])
 
-    return multiply
+    return launch

@@ -1,6 +1,6 @@
 """Calls of `logprobs`, `cross_entropy` and `token_statistics` to run, and their verdicts. Tests and `check` share them.
 
-Hopper's own kernels take only a weight with aligned dense rows, so every feature comes both at a width that is a
+The sm90 kernels take only a weight with aligned dense rows, so every feature comes both at a width that is a
 multiple of 8, though not of a tile, and at an odd one. Each mix of features costs several compilations, so a case has
 many at once.
 """
@@ -40,7 +40,7 @@ def features(tokens: int, vocabulary: int, width: int, scratch: int = LITTLE) ->
         logprobs(*one, outputs=ENTROPY, temperature="each", bias=_FP32, banned=True, ignored="runs", padding=7),
         statistics(*one, _FP16, EVERY, scale=-1.5, softcap=5.0, temperature=0.7, bias=_FP16, ignored="scattered"),
         cross_entropy(*one, label_smoothing=0.1, z_loss=0.01, recompute=False, confident=True, ignored="scattered"),
-        # Unless it is lifted, all of the logits' gradient is below FP16's least step.
+        # Unless it is scaled up, all of the logits' gradient is below FP16's least step.
         logprobs(*one, _FP16, bias=_FP32, rank=8, main_grad=True, upstream=2.0**-28, ignored="runs", int32=True),
         cross_entropy(
             *several, outputs=ENTROPY, reduction="none", bias=_BF16, rank=5, fp32_lora=False, dropout=True,
@@ -74,7 +74,7 @@ CASES = (
     logprobs(33, 130, ALIGNED, hidden="shifted", weight="shifted"),
     logprobs(70, 130, ODD, hidden="padded", weight="padded"),
     logprobs(70, 256, 128, hidden="strided"),
-    # Unless it is lowered, the logits' gradient overflows FP16.
+    # Unless it is scaled down, the logits' gradient overflows FP16.
     logprobs(13, 67, 1, _FP16, weight="strided", frozen=("hidden",), main_grad=True, upstream=2.0**17),
 )
 
@@ -85,7 +85,7 @@ GPU_CASES = (
     logprobs(8, 151936, 256, outputs=ENTROPY, frozen=("hidden", "weight"), batch_invariant=True),
     cross_entropy(9000, 2056, 264, _FP16, upstream=2.0**-4, main_grad=True),
     logprobs(520, 4104, 4096),
-    logprobs(8, 50257, 576, recompute=False),  # three tiles, each in many parts
+    logprobs(8, 50257, 576, recompute=False),  # dgrad has three tiles, each split many ways by stream-K
     logprobs(1100, 9001, 515, offset=300.0),
 )
 

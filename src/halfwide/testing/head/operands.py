@@ -2,14 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.dispatch import plans
 from halfwide.head import blocking
 from halfwide.testing.gemm.cases import Layout, randomise
 from halfwide.testing.grouped.operands import Allocator
@@ -53,11 +52,10 @@ class LogprobCase:
     scratch: int | None = None  # bytes; few of them make several blocks of tokens and chunks of vocabulary
 
     def __str__(self) -> str:
-        changed = [field.name for field in fields(self)[4:] if getattr(self, field.name) != field.default]
-        words = [f"{self.tokens}x{self.vocabulary}x{self.features}", *(f"{n}={getattr(self, n)}" for n in changed)]
-        return (
-            " ".join([self.function, *(word.replace(" ", "") for word in words)]).replace("torch.", "").replace("'", "")
-        )
+        defaults = {field.name: field.default for field in fields(self) if field.default is not MISSING}
+        changed = [f"{name}={value}" for name, usual in defaults.items() if (value := getattr(self, name)) != usual]
+        words = [self.function, f"{self.tokens}x{self.vocabulary}x{self.features}", *changed]
+        return " ".join(word.replace(" ", "") for word in words).replace("torch.", "").replace("'", "")
 
 
 class Operands(NamedTuple):
@@ -139,18 +137,13 @@ def make(case: LogprobCase, device: torch.device | str, seed: int = 0) -> Operan
 
 @contextlib.contextmanager
 def scratch_limit(limit: int | None) -> Iterator[None]:
-    """Plans are made from the limit, so none may cross into the block or out of it."""
+    """Bound the scratch memory of the passes that run within the block. None leaves the usual bound."""
     usual = blocking.SCRATCH_BYTES
-    if limit is None:
-        yield
-        return
-    blocking.SCRATCH_BYTES = limit
-    plans.cache.clear()
+    blocking.SCRATCH_BYTES = usual if limit is None else limit
     try:
         yield
     finally:
         blocking.SCRATCH_BYTES = usual
-        plans.cache.clear()
 
 
 def forward(case: LogprobCase, operands: Operands, **more: Any) -> dict[str, Tensor]:

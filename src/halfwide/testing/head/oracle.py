@@ -1,6 +1,6 @@
 """What a call of the head's fused ops must give: values from float64 autograd, each element with a bound of its own.
 
-The bounds follow the documented arithmetic. All is FP32, but for the logits' gradient, kept exponentials and results.
+The bounds follow the documented arithmetic. All is FP32, but for the logits' gradient, saved exponentials and results.
 """
 
 import math
@@ -10,19 +10,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from halfwide.head.problem import KEPT_CAP
+from halfwide.head.problem import MIN_CAP_TO_SAVE
 from halfwide.testing.estimates import ULP, Estimate, last_place
 from halfwide.testing.head.operands import IGNORE, LORA_SCALING, LogprobCase, Operands
 
 SPLIT = 2.0**-15  # a LoRA's delta has three factors that are each held as two 16-bit terms
-FP16_FLOOR = (
-    2.0**-33
-)  # half of FP16's least step, of a token's gradient whose largest possible entry is lifted past 2^8
+# Half of FP16's least step, as a share of a token's largest possible dlogit, which is scaled to over 2^8.
+FP16_FLOOR = 2.0**-33
 
 
-def _summing_error(a: Tensor, b: Tensor, product: Tensor) -> Tensor:
+def _summing_error(a: Tensor, b: Tensor, result: Tensor) -> Tensor:
     """Of `a @ b` in FP32. Roundings add up as a random walk, and a matrix core truncates once in 16 steps."""
-    partial_sums = 2 * (a.square() @ b.square()).sqrt() + product.abs()
+    partial_sums = 2 * (a.square() @ b.square()).sqrt() + result.abs()
     return (2 * math.sqrt(len(b)) + len(b) / 16 + 2) * ULP * partial_sums
 
 
@@ -61,8 +60,8 @@ class _Logits(NamedTuple):
     raw: Tensor  # before scale, cap and temperature
     z: Tensor
     error: Tensor  # of z
-    slope: Tensor  # of z by raw
-    slope_error: Tensor
+    derivative: Tensor  # of z by raw
+    derivative_error: Tensor
 
 
 def _unit(case: LogprobCase) -> float:
@@ -88,16 +87,16 @@ def _logits(case: LogprobCase, given: dict[str, Tensor], temperature: Tensor) ->
     z = (case.scale * raw if capped is None else capped * cap).masked_fill(masked, -math.inf) / temperature
 
     with torch.no_grad():
-        gain = case.scale / temperature
-        slope = gain.expand_as(z) if capped is None else gain * (1 - capped.square())
-        error = slope.abs() * error + 8 * ULP * z.nan_to_num(neginf=0).abs()
-        slope_error = 4 * ULP * gain.abs()
+        chain = case.scale / temperature
+        derivative = chain.expand_as(z) if capped is None else chain * (1 - capped.square())
+        error = derivative.abs() * error + 8 * ULP * z.nan_to_num(neginf=0).abs()
+        derivative_error = 4 * ULP * chain.abs()
         if cap:
             error = error + 4 * ULP * cap / temperature  # a tanh from one exponential errs by places of 1
-            kept = (cap / temperature / KEPT_CAP).clamp(max=1) * _unit(case)  # under a low cap, nothing is kept
-            read_back = error if case.recompute else error + kept  # z, from its kept exponential
-            slope_error = slope_error + 2 * abs(case.scale) / cap * read_back
-    return _Logits(raw, z, error, slope, slope_error)
+            saved = (cap / temperature / MIN_CAP_TO_SAVE).clamp(max=1) * _unit(case)  # a low cap saves nothing
+            read_back = error if case.recompute else error + saved  # z, from its saved exponential
+            derivative_error = derivative_error + 2 * abs(case.scale) / cap * read_back
+    return _Logits(raw, z, error, derivative, derivative_error)
 
 
 class _Softmax(NamedTuple):
@@ -163,13 +162,15 @@ def _logit_gradient(case: LogprobCase, logits: _Logits, softmax: _Softmax, grads
 
     stored = torch.zeros_like(p)
     if not case.recompute:
-        # The largest exponential is 1, and is kept exactly. Rounding it would swamp a confident token's 1 - p.
-        stored = torch.where(p > 0.5, 0, _unit(case) * p * (factor + 2 * squared) * logits.slope.abs())
+        # The largest exponential is 1, and is saved exactly. Rounding it would swamp a confident token's 1 - p.
+        stored = torch.where(p > 0.5, 0, _unit(case) * p * (factor + 2 * squared) * logits.derivative.abs())
         if case.dtype == torch.float16:
             drift += 2.0**-24 * p.amax(1, keepdim=True) * factor
-    drift = drift * logits.slope.abs() + (grads["z"].abs() + drift) * logits.slope_error
+    drift = drift * logits.derivative.abs() + (grads["z"].abs() + drift) * logits.derivative_error
     if case.dtype == torch.float16 and len(p):
-        largest = (linear + size["entropy"] * (1 + math.log(p.shape[1]))) * logits.slope.abs().amax(1, keepdim=True)
+        largest = (linear + size["entropy"] * (1 + math.log(p.shape[1]))) * logits.derivative.abs().amax(
+            1, keepdim=True
+        )
         drift += FP16_FLOOR * largest
     return _Noisy(grads["raw"], drift, stored, stored.square()).rounded(_unit(case))
 
@@ -195,7 +196,7 @@ def _gradient_errors(case: LogprobCase, given: dict[str, Tensor], dy: _Noisy) ->
 
 
 def _is_top(logits: _Logits, targets: Tensor) -> Estimate:
-    """Either answer will do where the target and its best rival are within their errors of each other."""
+    """Either answer will do where the target and its best competitor are within their errors of each other."""
     z, error = logits.z.detach(), logits.error
     own, own_error = z.gather(1, targets), error.gather(1, targets)
     surely = (z + error).scatter(1, targets, -math.inf).amax(1, keepdim=True) <= own - own_error
@@ -205,19 +206,19 @@ def _is_top(logits: _Logits, targets: Tensor) -> Estimate:
 
 def expected(case: LogprobCase, operands: Operands, shards: Sequence[slice] = ()) -> dict[str, Estimate]:
     """All that `run` must return. Call this first, since `run` adds to main_grad. `shards` are the ranks' rows."""
-    kept = (operands.targets != IGNORE).nonzero()[:, 0]
-    real, ranks = (torch.arange(count, device=kept.device) for count in (case.vocabulary, case.rank))
+    live = (operands.targets != IGNORE).nonzero()[:, 0]
+    real, ranks = (torch.arange(count, device=live.device) for count in (case.vocabulary, case.rank))
     # The oracle never sees ignored tokens and padding. Their results are zero, with no error allowed.
-    rows = {"hidden": kept, "input": kept, "weight": real, "bias": real, "b": real, "a": ranks}
+    rows = {"hidden": live, "input": live, "weight": real, "bias": real, "b": real, "a": ranks}
     given = {name: tensor.detach()[rows[name]].double().requires_grad_() for name, tensor in operands.inputs.items()}
-    temperature = torch.as_tensor(operands.temperature, dtype=torch.float64, device=kept.device)
-    targets = operands.targets[kept, None].long()
+    temperature = torch.as_tensor(operands.temperature, dtype=torch.float64, device=live.device)
+    targets = operands.targets[live, None].long()
 
-    logits = _logits(case, given, temperature.expand(operands.targets.shape)[kept, None])
+    logits = _logits(case, given, temperature.expand(operands.targets.shape)[live, None])
     softmax = _softmax(logits, targets)
     outputs = {n: _loss(case, softmax.statistics) if n == "loss" else softmax.statistics[n] for n in operands.upstream}
     objective = sum(
-        (outputs[name].value * (grad[kept, None] if grad.dim() else grad)).sum()
+        (outputs[name].value * (grad[live, None] if grad.dim() else grad)).sum()
         for name, grad in operands.upstream.items()
     )
     nodes = given | {"raw": logits.raw, "z": logits.z} | {name: s.value for name, s in softmax.statistics.items()}
@@ -236,7 +237,7 @@ def expected(case: LogprobCase, operands: Operands, shards: Sequence[slice] = ()
         wanted = {
             name: Estimate(output.value.sum(), output.error.sum())
             if name == "loss" and case.reduction != "none"
-            else placed(Estimate(output.value[:, 0], output.error[:, 0]), operands.targets.shape, kept)
+            else placed(Estimate(output.value[:, 0], output.error[:, 0]), operands.targets.shape, live)
             for name, output in outputs.items()
         }
         errors = _gradient_errors(case, given, _logit_gradient(case, logits, softmax, grads))

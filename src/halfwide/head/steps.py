@@ -1,0 +1,92 @@
+"""The steps that a route gives a schedule, and the records that they work on."""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from halfwide.head.blocking import align_up
+from halfwide.head.problem import ALIGN, Request
+
+
+class Tokens(NamedTuple):
+    """Tokens in packed order: those that are live come first, and the ignored ones after them."""
+
+    order: Tensor  # [rows]: each row's token
+    targets: Tensor  # [rows], int32
+    row_params: Tensor  # forward: each row's exp2_scale. Backward: [rows, Coefficients]
+    live: Tensor  # [1], int32: the count of live rows, which stays on the device
+
+
+class Panel(NamedTuple):
+    """The operands of a rectangle of the logits: some packed tokens by some consecutive classes."""
+
+    hidden: Tensor  # [rows, features], zero past the live rows
+    weight: Tensor  # [classes, features]
+    bias: Tensor | None  # [classes], FP32 and dense
+    lora_xa: Tensor | None  # [rows, K] and [classes, K], as `lora.split_factors` makes them
+    lora_b: Tensor | None
+    vocab_start: int  # the id of the first class
+    # With recompute=False: 2^t * SAVED_EXP_SCALE in 16 bits, with t relative to a maximum for each ALIGN columns.
+    saved_exp: Tensor | None  # [rows, classes rounded up to ALIGN]
+    saved_max: Tensor | None  # [rows, classes / ALIGN]
+
+    def cut(self, classes: slice) -> "Panel":
+        """The same rows, and some of the classes, from a multiple of ALIGN on."""
+        start, end = classes.start, align_up(classes.stop)
+        return self._replace(
+            weight=self.weight[classes],
+            bias=None if self.bias is None else self.bias[classes],
+            lora_b=None if self.lora_b is None else self.lora_b[classes],
+            vocab_start=self.vocab_start + start,
+            saved_exp=None if self.saved_exp is None else self.saved_exp[:, start:end],
+            saved_max=None if self.saved_max is None else self.saved_max[:, start // ALIGN : end // ALIGN],
+        )
+
+    def with_rows(self, rows: slice, hidden: Tensor, lora_xa: Tensor | None) -> "Panel":
+        """The same classes, and some of the rows, whose operands are given."""
+        saved_exp = None if self.saved_exp is None else self.saved_exp[rows]
+        saved_max = None if self.saved_max is None else self.saved_max[rows]
+        return self._replace(hidden=hidden, lora_xa=lora_xa, saved_exp=saved_exp, saved_max=saved_max)
+
+
+class Saved(NamedTuple):
+    """What the forward pass leaves for backward, besides the operands."""
+
+    temperatures: Tensor  # [tokens]
+    sums: Tensor  # [tokens, Sums], over all ranks
+    exp: Tensor  # as in a Panel, or with no columns when backward recomputes
+    max: Tensor
+
+
+class Steps(Protocol):
+    """`launch.route.TritonSteps` runs these as kernels, and the module `reference` in plain PyTorch."""
+
+    works_in_place: bool  # the `out` of `logit_gradient` may be the saved exponentials themselves
+    workspace_size: int  # FP32 elements, for `dgrad`
+
+    def pack(self, targets: Tensor, temperatures: Tensor, request: Request, check: bool) -> Tokens:
+        """Put the live tokens first. With `check`, refuse a bad target or temperature."""
+
+    def gather(self, source: Tensor, tokens: Tokens, scales: Tensor | None, out: Tensor) -> None:
+        """out[row] = scales[row] * source[order[row]], or zero past the live rows."""
+
+    def scatter(self, source: Tensor, order: Tensor, scales: Tensor | None, out: Tensor, staging: Tensor) -> None:
+        """out[order[row]] = scales[row] * source[row]. It may overwrite `source`, and `staging`, which is 16-bit."""
+
+    def logit_sums(self, tokens: Tokens, panel: Panel, request: Request, out: Tensor) -> None:
+        """out[order[row]] = the row's Sums over the panel. It also fills the panel's saved exponentials, if any."""
+
+    def outputs(self, sums: Tensor, targets: Tensor, temperatures: Tensor, request: Request) -> list[Tensor]:
+        """As `statistics.outputs`."""
+
+    def coefficients(self, saved: Saved, grads: dict[str, Tensor], tokens: Tokens, request: Request) -> Tensor:
+        """`statistics.coefficients` in packed order, and zero past the live rows."""
+
+    def logit_gradient(self, tokens: Tokens, panel: Panel, request: Request, out: Tensor) -> None:
+        """out = the panel's dlogits in 16 bits, with zeros in the padding and in ignored rows that a GEMM may read."""
+
+    def dgrad(self, dlogits: Tensor, b: Tensor, out: Tensor, live: Tensor, workspace: Tensor) -> None:
+        """out[rows, N] += dlogits @ b[classes, N], in FP32."""
+
+    def wgrad(self, dlogits: Tensor, b: Tensor, out: Tensor, live: Tensor, inv_scale: Tensor | None) -> None:
+        """out[classes, N] = inv_scale * dlogits.T @ b[rows, N]. An FP32 `out` is added to instead."""
