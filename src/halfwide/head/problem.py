@@ -16,7 +16,7 @@ MAX_SIZE = 2**30  # of tokens and of classes: kernels count both in 32 bits
 ALIGN = 128  # blocks of tokens and chunks of classes start at multiples of this, and rows of dlogits are padded to it
 FAST_TANH_MAX_CAP = 64  # up to here a soft cap takes a cheaper tanh
 MIN_CAP_TO_SAVE = 16  # the least softcap / temperature at which exponentials are saved
-SAVED_EXP_SCALE = {torch.bfloat16: 1, torch.float16: 2**15}  # they are at most 1, so FP16 has range to spare above
+SAVED_EXP_SCALE = {torch.bfloat16: 1, torch.float16: 2**15}  # they are at most 1, and FP16 reaches past 2^15
 
 
 class Operands(NamedTuple):

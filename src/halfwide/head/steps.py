@@ -33,9 +33,11 @@ class Panel(NamedTuple):
     def cut(self, classes: slice) -> "Panel":
         """The same rows, and some of the classes, from a multiple of ALIGN on."""
         start, end = classes.start, align_up(classes.stop)
-        return self._replace(
+        return Panel(
+            hidden=self.hidden,
             weight=self.weight[classes],
             bias=None if self.bias is None else self.bias[classes],
+            lora_xa=self.lora_xa,
             lora_b=None if self.lora_b is None else self.lora_b[classes],
             vocab_start=self.vocab_start + start,
             saved_exp=None if self.saved_exp is None else self.saved_exp[:, start:end],
@@ -46,7 +48,7 @@ class Panel(NamedTuple):
         """The same classes, and some of the rows, whose operands are given."""
         saved_exp = None if self.saved_exp is None else self.saved_exp[rows]
         saved_max = None if self.saved_max is None else self.saved_max[rows]
-        return self._replace(hidden=hidden, lora_xa=lora_xa, saved_exp=saved_exp, saved_max=saved_max)
+        return Panel(hidden, self.weight, self.bias, lora_xa, self.lora_b, self.vocab_start, saved_exp, saved_max)
 
 
 class Saved(NamedTuple):

@@ -21,6 +21,27 @@ from halfwide.kernels.common import assume_multiple, main_loop, remap_xcd, tile_
 BLOCK_V = ALIGN  # the classes in a tile of logits
 
 
+@triton.jit
+def _matmul_tile(
+    a: tl.tensor,
+    b: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    epilogue: Epilogue,
+    K: tl.tensor,
+    b_row_stride: tl.tensor,
+    b_k_stride: tl.tensor,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
+) -> tl.tensor:
+    """a[rows, :K] @ b[columns, :K].T in FP32, for a dense `a`."""
+    steps = tl.arange(0, BLOCK_K)
+    a += rows[:, None] * K + steps[None, :]
+    b += steps[:, None] * b_k_stride + columns[None, :] * b_row_stride
+    a_mask, b_mask = rows[:, None] < epilogue.num_live, columns[None, :] < epilogue.classes
+    return main_loop(a, b, a_mask, b_mask, 1, b_k_stride, 0, K, PROMOTE_EVERY=0, EVEN_K=EVEN_K, SWAP_AB=False)
+
+
 @triton.jit(do_not_specialize=["tokens", "classes", "vocab_start", "out_stride"])
 def logit_tiles(
     hidden: tl.tensor,
@@ -67,15 +88,9 @@ def logit_tiles(
         columns = tile_n * BLOCK_V + tl.arange(0, BLOCK_V)
         m, n = rows.to(INDEX), columns.to(INDEX)  # wide enough to multiply by a stride
         k_stride = tl.cast(column_stride, INDEX)
-        steps = tl.arange(0, BLOCK_K)
-        a = hidden + (m[:, None] * K + steps[None, :])
-        b = weight + (steps[:, None] * k_stride + n[None, :] * row_stride)
-        a_mask, b_mask = m[:, None] < num_live, n[None, :] < classes
-        acc = main_loop(a, b, a_mask, b_mask, 1, k_stride, 0, K, PROMOTE_EVERY=0, EVEN_K=EVEN_K, SWAP_AB=False)
+        acc = _matmul_tile(hidden, weight, m, n, epilogue, K, row_stride, k_stride, BLOCK_K, EVEN_K)
         if RANK:
-            a = lora_xa + (m[:, None] * RANK + steps[None, :])
-            b = lora_b + (steps[:, None] + n[None, :] * RANK)
-            acc += main_loop(a, b, a_mask, b_mask, 1, 1, 0, RANK, 0, EVEN_K=RANK % BLOCK_K == 0, SWAP_AB=False)
+            acc += _matmul_tile(lora_xa, lora_b, m, n, epilogue, RANK, RANK, 1, BLOCK_K, RANK % BLOCK_K == 0)
         bias_values = tl.load(bias + columns, columns < classes, other=0.0) if FLAGS.biased else 0.0
         logits = epilogues.transform_logits(acc, bias_values, epilogue, FLAGS)
         target = tl.load(targets + rows, rows < num_live, other=-1) - vocab_start

@@ -168,9 +168,8 @@ def _logit_gradient(case: LogprobCase, logits: _Logits, softmax: _Softmax, grads
             drift += 2.0**-24 * p.amax(1, keepdim=True) * factor
     drift = drift * logits.derivative.abs() + (grads["z"].abs() + drift) * logits.derivative_error
     if case.dtype == torch.float16 and len(p):
-        largest = (linear + size["entropy"] * (1 + math.log(p.shape[1]))) * logits.derivative.abs().amax(
-            1, keepdim=True
-        )
+        steepest = logits.derivative.abs().amax(1, keepdim=True)
+        largest = (linear + size["entropy"] * (1 + math.log(p.shape[1]))) * steepest
         drift += FP16_FLOOR * largest
     return _Noisy(grads["raw"], drift, stored, stored.square()).rounded(_unit(case))
 
