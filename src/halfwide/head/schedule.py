@@ -220,8 +220,9 @@ def backward(
             scales = None if gemm.inv_scale is None else gemm.inv_scale[first]
             steps.scatter(acc, tokens.order[first], scales, gemm.out, staging=blocks.hidden[: len(acc)])
 
-    # 4. The sweeps. Neither all tokens' nor all classes' FP32 sums fit in scratch. So to round a 16-bit weight gradient
-    # only once, one sweep over all blocks makes it, and the later blocks' dlogits are made again for their dgrads.
+    # 4. The sweeps: one for each block, and usually there is one block. With more, a 16-bit weight gradient must still
+    # be rounded only once, and its FP32 sums fit only a chunk at a time. So a sweep over all blocks makes it, and the
+    # later blocks' dlogits are made again for their dgrads.
     with _writing(main_grad, overwrite):
         if wanted.weight and len(block_rows) > 1:
             sweep(block_rows, wgrads)
@@ -229,6 +230,7 @@ def backward(
         for rows in block_rows if dgrads or wgrads else ():
             sweep([rows], wgrads)
 
+    # 5. The padded FP32 results.
     if wanted.bias:
         grad_bias.copy_(bias_sums[:, 0])
     if wanted.lora_xa:
