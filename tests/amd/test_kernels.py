@@ -26,7 +26,7 @@ NVIDIA_ONLY = {
     for op, name in [
         ("gemm", "sm90"),
         ("head", "sm90"),
-        ("head", "parts"),
+        ("head", "stream_k"),
         ("grouped", "sm90"),
         ("embedding", "radix"),
     ]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from halfwide import _compat
-from halfwide.dispatch.backward import asked, never_compiled
+from halfwide.dispatch.backward import asked, never_compiled, worth_computing
 from halfwide.dispatch.derivatives import first_order
 from halfwide.dispatch.library import outside_graph
 from halfwide.dispatch.transforms import ReverseOnly
@@ -35,7 +35,8 @@ def _backward(ctx: Any, tensors: Sequence[Any], upstream: list[Tensor]) -> list[
     is_eager = not torch.compiler.is_compiling()
     # Under `autograd.grad`, finding which gradients are wanted takes as long as a GEMM of 2^35 terms.
     must_ask = ctx.main_grad is not None or (is_eager and operands.hidden.numel() * operands.weight.shape[0] > 2**35)
-    wanted = Wanted(*(asked(ctx) if must_ask else ctx.needs_input_grad)[: len(Wanted._fields)])
+    ask = worth_computing if ctx.main_grad is None else asked
+    wanted = Wanted(*(ask(ctx) if must_ask else ctx.needs_input_grad)[: len(Wanted._fields)])
     if is_eager and any(map(_compat.is_legacy_batched, upstream)):
         raise NotImplementedError(
             "halfwide's logprobs takes no batch of gradients; leave out is_grads_batched=True or vectorize=True"

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from halfwide import _compat
 from halfwide.dispatch import backward
 
 # Autograd nodes that sum their gradient over `node.group`: Megatron's, and those of `torch.distributed.nn`.
@@ -19,8 +20,7 @@ _REDUCERS = (
     "_GatherFromSequenceParallelRegionBackward",
     "_CopyToModelParallelRegionBackward",
     "_AllGatherFromTensorParallelRegionBackward",
-    "_AllGatherBackward",
-    "_AllGatherBaseBackward",
+    *_compat.ALL_GATHER_NODES,
 )
 _IDENTITIES = ("MakeViewlessTensorBackward",)
 _REGIONS = ("CompiledFunctionBackward", "ApplyTemplateBackward", "CheckpointFunctionBackward")  # may hide a reducer

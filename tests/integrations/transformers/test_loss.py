@@ -125,7 +125,7 @@ def test_a_second_call_replaces_the_settings():
     assert torch.equal(model(**batch()).loss, small_model()(**batch()).loss)
     with hw.trace() as calls:
         assert model.train()(**batch()).logits is None
-    assert [(call.problem.batch_invariant, call.problem.keeps) for call in calls] == [(True, True)]
+    assert [(call.problem.batch_invariant, call.problem.flags.saves_exp) for call in calls] == [(True, True)]
 
 
 def test_with_an_fp32_head_and_its_own_scale():

@@ -98,7 +98,7 @@ def test_the_last_calls_settings_reach_the_op_and_generation(tmp_path):
     with hw.trace() as calls:
         score(model)
     assert [(call.op, call.problem.batch_invariant) for call in calls] == [("mm", True), ("logprobs", True)]
-    assert calls[1].problem.keeps
+    assert calls[1].problem.flags.saves_exp
     check_fp32_head(model)
 
 
