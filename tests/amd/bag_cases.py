@@ -18,11 +18,11 @@ from tests.support.bags import check_ragged_bags, check_routes_agree, planned_as
 from tests.support.huge_bags import check_huge_tables, huge_case
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
-_FILLS_A_FOLD = 300  # of two windows, after the runs before it
+_FILLS_A_SUPERBLOCK = 300  # of two sorted blocks, after the segments before it
 
 
 def _huge(width: int, optimizer: str, dtype: torch.dtype, out_dtype: torch.dtype) -> BagCase:
-    return replace(huge_case(width, optimizer, dtype, (*AROUND_A_WAVE, _FILLS_A_FOLD)), out_dtype=out_dtype)
+    return replace(huge_case(width, optimizer, dtype, (*AROUND_A_WAVE, _FILLS_A_SUPERBLOCK)), out_dtype=out_dtype)
 
 
 def _unpooled(width: int, optimizer: str, dtype: torch.dtype, out_dtype: torch.dtype) -> BagCase:
@@ -55,7 +55,7 @@ SMALL = {
 
 
 def _check_huge(case: BagCase) -> None:
-    with planned_as_large(), mock.patch("halfwide.embedding.configs.FOLD", 2):
+    with planned_as_large(), mock.patch("halfwide.embedding.configs.update.SUPERBLOCK", 2):
         check_huge_tables(case, "cpu", "triton")
     on_tables = [launch for launch in driver.active.launches if "weights" in launch.kernel.arg_names]
     assert len(on_tables) >= 3

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.embedding.configs import MAX_WINDOW
+from halfwide.embedding.configs.update import MAX_BLOCK
 from halfwide.testing.embedding import cases
 from halfwide.testing.embedding.cases import OPTIMIZERS, BagCase
 from tests.support.bags import check_bag_case, check_routes_agree, planned_as_large
@@ -28,16 +28,16 @@ def test_the_plan_of_a_large_batch(kernel_backend):
     with planned_as_large():
         forward, update = check_bag_case(case, kernel_backend.device, "triton")
     assert forward.config.sort != "merge"
-    assert update.config.window + update.config.reach in (MAX_WINDOW, MAX_WINDOW // 2)
+    assert update.config.block_size + update.config.reach in (MAX_BLOCK, MAX_BLOCK // 2)
 
 
 @pytest.mark.parametrize("first", [0, 1, 130, 175, 176, 191, 192, 193])
-def test_a_hot_row_is_folded_wherever_it_starts_and_ends(first, kernel_backend):
-    """A fold is 192 lookups here. Row 1 starts in one or at its edge, and fills the third or falls one short."""
+def test_the_second_level_reduction_serves_a_hot_row_wherever_it_starts_and_ends(first, kernel_backend):
+    """A superblock is 192 lookups here. Row 1 starts in one or at its edge, and fills the third or falls one short."""
     case = BagCase(((4, 132),), length=0.1, repeats=(first, 544 + first % 2 - first, 420), steps=1)
-    with planned_as_large(), mock.patch("halfwide.embedding.configs.FOLD", 4):
+    with planned_as_large(), mock.patch("halfwide.embedding.configs.update.SUPERBLOCK", 4):
         _, update = check_bag_case(case, kernel_backend.device, "triton")
-    assert (update.config.fold, update.config.window, update.config.reach) == (4, 48, 16)
+    assert (update.config.superblock, update.config.block_size, update.config.reach) == (4, 48, 16)
 
 
 @pytest.mark.gpu

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.embedding import reference
 from halfwide.embedding.bounds import Faults
 from halfwide.embedding.host import reference as cache_reference
+from halfwide.embedding.reference import bags as reference
 from halfwide.testing.embedding import cases
 from halfwide.testing.embedding.cases import OPTIMIZERS, BagCase
 
@@ -19,8 +19,8 @@ def fault_with(monkeypatch, case, plant):
     """`plant` stands in for the update. It is given the real one, which takes the state, the gradient and the rule."""
     stock = reference.update
 
-    def update(layout, state, directory, gradient, rule):
-        plant(lambda state, gradient, rule: stock(layout, state, directory, gradient, rule), state, gradient, rule)
+    def update(layout, state, metadata, gradient, rule):
+        plant(lambda state, gradient, rule: stock(layout, state, metadata, gradient, rule), state, gradient, rule)
 
     monkeypatch.setattr(reference, "update", update)
     return cases.verify(case, "cpu").fault

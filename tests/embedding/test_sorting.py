@@ -9,6 +9,7 @@ import halfwide as hw
 from halfwide import hardware
 from halfwide.dispatch.buffers import make_allocator
 from halfwide.embedding import layout
+from halfwide.embedding.launch.common import Binder
 from halfwide.embedding.launch.sorting import make_sort
 from halfwide.embedding.problem import Problem
 from tests.support.stand_in import stand_in_gpu
@@ -20,11 +21,14 @@ def check(kind, device, rows, count):
     if kind == "radix" and card.vendor != "nvidia":
         pytest.skip("the radix sort is for NVIDIA GPUs")
     problem = Problem(layout.make([(rows, 1)], None, "sum", torch.float32), torch.float32, 2**16, card, device)
+    is_nvidia = device.type == "cuda" and card.vendor == "nvidia"
+    sort = make_sort(Binder(problem, "nvidia" if is_nvidia else "portable"), kind)
     skewed = (torch.rand(count, dtype=torch.float64) ** 4 * (rows + 1)).int()  # `rows` itself is the key of no row
     for keys in (skewed, skewed.sort(descending=True).values, torch.full_like(skewed, rows)):
-        result, wanted = make_sort(problem, kind)(keys.to(device), make_allocator(device)), keys.sort(stable=True)
-        assert torch.equal(result[0].cpu(), wanted.values)
-        assert torch.equal(result[1].cpu(), wanted.indices)
+        sorted_keys, order = sort(keys.to(device), make_allocator(device))
+        wanted = keys.sort(stable=True)
+        assert torch.equal(sorted_keys.cpu(), wanted.values)
+        assert torch.equal(order.cpu(), wanted.indices)
 
 
 @pytest.mark.interpreter
@@ -48,11 +52,11 @@ def test_a_radix_sort_whose_tiles_take_several_scans(count):
 
 
 @pytest.mark.compiler
-@pytest.mark.parametrize(("target", "chained"), [("sm_80", False), ("sm_90", True)])
-def test_the_radix_sort_compiles_and_only_hopper_chains_it(target, chained):
+@pytest.mark.parametrize(("target", "use_pdl"), [("sm_80", False), ("sm_90", True)])
+def test_the_radix_sort_compiles_and_uses_pdl_from_hopper_on(target, use_pdl):
     bags = hw.nn.EmbeddingBags([(1000, 1)], bounds="ignore")
     with stand_in_gpu(target) as gpu, hw.trace() as calls:
         bags(torch.zeros(2**17, dtype=torch.int64), torch.tensor([0, 2**17]))
     assert (calls[0].route, calls[0].config.sort) == ("triton", "radix")
     scatters = [launch for launch in gpu.launches if launch.name == "scatter_digits"]
-    assert ["griddepcontrol.wait" in launch.assembly for launch in scatters] == [chained, chained]
+    assert ["griddepcontrol.wait" in launch.assembly for launch in scatters] == [use_pdl, use_pdl]

@@ -27,13 +27,13 @@ def check_bag_case(case, device, route, seed=0):
 
 
 def planned_as_large():
-    """A context in which any batch gets the plan of two million lookups: another sort, and the longest windows."""
+    """A context in which any batch gets the plan of two million lookups: another sort, and longer sorted blocks."""
     return mock.patch("halfwide.embedding.calls._ceiling", return_value=2**21)
 
 
 def planned_for_large_tables():
-    """A context in which any host table gets the plan of a large one: early writes, and launches in slices."""
-    return mock.patch.multiple("halfwide.embedding.configs", TRANSLATED_BYTES=0, DIRECT_PROGRAMS=2)
+    """A context in which any host table gets the plan of a large one: early writes, and grids launched in parts."""
+    return mock.patch.multiple("halfwide.embedding.configs.common", TRANSLATED_BYTES=0, DIRECT_PROGRAMS=2)
 
 
 def _weights_after_a_step(case, device, route):

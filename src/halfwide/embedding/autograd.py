@@ -1,6 +1,11 @@
-"""The backward pass of a lookup, for ordinary tables, fused ones, and fused ones in a compiled graph."""
+"""The backward pass of a lookup, for ordinary tables, fused ones, and fused ones in a compiled graph.
+
+Tables are *fused* if their optimizer runs in the backward pass. Autograd then sees only their *anchor*, an empty
+parameter. For ordinary tables the update kernels make the gradient: their optimizer stores the sum in place of the row.
+"""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +17,10 @@ from halfwide.dispatch import library
 from halfwide.dispatch.derivatives import first_order
 from halfwide.dispatch.transforms import ReverseOnly
 from halfwide.embedding import batch, calls, gradients, ops
-from halfwide.embedding.configs import MOST_SMALL
+from halfwide.embedding.configs.common import MOST_SMALL
 from halfwide.embedding.host.schedule import Visit
 from halfwide.embedding.problem import Gradient, Inputs, Lookups, SampleInputs
-from halfwide.embedding.training import Lookup, TrainedTables
+from halfwide.embedding.training.tables import Lookup, TrainedTables
 
 
 class Call(NamedTuple):
@@ -54,12 +59,12 @@ def _saved(ctx: Any) -> _Saved:
 
 def _sample_grad(call: Call, saved: _Saved, values: Tensor) -> Tensor:
     weights = call.inputs.weights if saved.weights is None else saved.weights
-    inputs = SampleInputs(weights, call.inputs.host, call.inputs.directory, values, saved.keys, saved.offsets)
+    inputs = SampleInputs(weights, call.inputs.host, call.inputs.metadata, values, saved.keys, saved.offsets)
     return ops.sample_grad(inputs, call.request)
 
 
 class LookUp(ReverseOnly):
-    """The weights are a parameter. Their gradient is sparse if there is a `compact_directory`."""
+    """The weights are a parameter. Their gradient is sparse if there is a `compact_metadata`."""
 
     op = "EmbeddingBags"
 
@@ -69,10 +74,10 @@ class LookUp(ReverseOnly):
         weights: Tensor,
         sample_weights: Tensor | None,
         call: Call,
-        compact_directory: Tensor | None,
+        compact_metadata: Tensor | None,
         unique_rows: int | None,
     ) -> Tensor:
-        ctx.compact_directory, ctx.unique_rows = compact_directory, unique_rows
+        ctx.compact_metadata, ctx.unique_rows = compact_metadata, unique_rows
         is_widened = not torch.compiler.is_compiling() and weights.is_leaf and weights.grad_dtype == torch.float32
         ctx.grad_dtype = torch.float32 if is_widened else weights.dtype
         return _forward(ctx, weights, sample_weights, call, saves_weights=True)
@@ -81,16 +86,17 @@ class LookUp(ReverseOnly):
     @first_order(op)
     def backward(ctx: Any, values: Tensor) -> tuple[Tensor | None, ...]:
         call, saved = ctx.call, _saved(ctx)
-        wants_tables, wants_samples = running.asked(ctx)[:2]
-        weights_grad, sample_grad = None, _sample_grad(call, saved, values) if wants_samples else None
+        wants_tables, wants_samples, *_ = running.asked(ctx)
+        sample_grad = _sample_grad(call, saved, values) if wants_samples else None
+        weights_grad = None
         weights: Any = saved.weights
         gradient = Gradient(values, saved.lookups)
-        if wants_tables and ctx.compact_directory is not None:
+        if wants_tables and ctx.compact_metadata is not None:
             weights_grad = gradients.sparse(
-                weights, ctx.grad_dtype, ctx.compact_directory, gradient, call.request, ctx.unique_rows
+                weights, ctx.grad_dtype, ctx.compact_metadata, gradient, call.request, ctx.unique_rows
             )
         elif wants_tables:
-            weights_grad = gradients.dense(weights, ctx.grad_dtype, call.inputs.directory, gradient, call.request)
+            weights_grad = gradients.dense(weights, ctx.grad_dtype, call.inputs.metadata, gradient, call.request)
         return weights_grad, sample_grad, None, None, None
 
 
@@ -108,14 +114,16 @@ class TracedLookUp(ReverseOnly):
         if torch.compiler.is_exporting():  # only the operator is kept, and it must know to refuse a backward pass
             rate: Any = call.inputs.learning_rate
             call = call._replace(inputs=call.inputs._replace(learning_rate=anchor.sum() + rate))
-        return _forward(ctx, call.inputs.weights, sample_weights, call, guards and ctx.needs_input_grad[1])
+        _, wants_samples, *_ = ctx.needs_input_grad
+        return _forward(ctx, call.inputs.weights, sample_weights, call, saves_weights=guards and wants_samples)
 
     @staticmethod
     @first_order(op)
     def backward(ctx: Any, values: Tensor) -> tuple[Tensor | None, ...]:
         saved = _saved(ctx)
-        sample_grad = _sample_grad(ctx.call, saved, values) if ctx.needs_input_grad[1] else None
-        if ctx.needs_input_grad[0]:
+        wants_tables, wants_samples, *_ = ctx.needs_input_grad
+        sample_grad = _sample_grad(ctx.call, saved, values) if wants_samples else None
+        if wants_tables:
             ops.hand_over(ctx.token, Gradient(values, saved.lookups), ctx.call.request)
         return None, sample_grad, None, None, None
 
@@ -135,25 +143,27 @@ class FusedLookUp(ReverseOnly):
     def forward(
         ctx: Any, anchor: Tensor, sample_weights: Tensor | None, call: Call, tables: TrainedTables, visit: Visit | None
     ) -> Tensor:
-        inputs, is_hooked = call.inputs, _compat.has_saved_tensor_hooks()
-        state = tables._state(inputs.host)
+        weights, metadata, indices, offsets, _, learning_rate, host, _, _ = call.inputs
+        is_hooked = _compat.has_saved_tensor_hooks()
+        state = tables._state(host)
         ctx.lookup = Lookup(tables._ledger.new_ticket(), state, anchor, call.request, is_hooked)
         ctx.tables, ctx.visit, ctx.prepared = tables, visit, None
+        _, wants_samples, _, _, _ = ctx.needs_input_grad
         if (
-            inputs.host is None
-            and inputs.indices.numel() <= MOST_SMALL
-            and not (is_hooked or ctx.needs_input_grad[1] or tables._keeps_gradient)  # hooks must be given the lookups
-            and library.unobserved(inputs.weights, inputs.indices, inputs.offsets, sample_weights)
+            host is None
+            and indices.numel() <= MOST_SMALL
+            and not (is_hooked or wants_samples or tables._keeps_gradient)  # hooks must be given the lookups
+            and library.unobserved(weights, indices, offsets, sample_weights)
         ):
-            # The host paces a small batch, and Python runs several times slower on autograd's thread, which has just
+            # The CPU paces a small batch, and Python runs several times slower on autograd's thread, which has just
             # woken. So the update is made ready here.
-            private = Inputs(*inputs[:4], sample_weights, inputs.learning_rate, private=True)
+            private = Inputs(weights, metadata, indices, offsets, sample_weights, learning_rate, private=True)
             result: Any = calls.forward(private, call.faults, call.request, training=True)
-            update = calls.prepare_update(state, inputs.directory, result.lookups, call.request, result.scratch)
+            update = calls.prepare_update(state, metadata, result.lookups, call.request, result.scratch)
             ctx.prepared = _Prepared(update, result.lookups)
             out: Tensor = result.out
             return out
-        return _forward(ctx, inputs.weights, sample_weights, call, saves_weights=False)
+        return _forward(ctx, weights, sample_weights, call, saves_weights=False)
 
     @staticmethod
     def backward(ctx: Any, values: Tensor) -> Any:
@@ -183,7 +193,7 @@ def _fused_backward(ctx: Any, values: Tensor, prepared: _Prepared | None) -> tup
     tables: TrainedTables = ctx.tables
     lookup: Lookup = ctx.lookup
     saved = None if prepared else _saved(ctx)  # a checkpoint runs its forward again here
-    wants_tables, wants_samples = running.asked(ctx)[:2]
+    wants_tables, wants_samples, *_ = running.asked(ctx)
     tables._check_rows_unchanged(lookup, wants_samples)
     if library.computes(lookup.state.weights, values):
         values = batch.plain("the output's gradient", values)
@@ -195,3 +205,29 @@ def _fused_backward(ctx: Any, values: Tensor, prepared: _Prepared | None) -> tup
             lookups: Any = saved.lookups if saved else prepared and prepared.lookups.as_tensors()
             tables._receive(Gradient(values, lookups), lookup)
     return None, sample_grad, None, None, None
+
+
+def _split(weights: Tensor, tables: Sequence[tuple[int, int]]) -> list[Tensor]:
+    parts = weights.view(-1).split([rows * width for rows, width in tables])
+    return [part.view(table) for part, table in zip(parts, tables, strict=True)]
+
+
+class _Views(ReverseOnly):
+    """Autograd refuses a write to a view of a parameter, so it is not told that these are views."""
+
+    op = "table_weights"
+
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, tables: Sequence[tuple[int, int]]) -> tuple[Tensor, ...]:
+        ctx.shape = weights.shape
+        return tuple([view.detach() for view in _split(weights.detach(), tables)])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        flat = [gradient.to_dense().reshape(-1) for gradient in gradients]
+        return torch.cat(flat).view(ctx.shape), None
+
+
+def table_views(weights: Tensor, tables: Sequence[tuple[int, int]]) -> list[Tensor]:
+    """Views of the tables in a parameter, which carry gradients and can be written to."""
+    return _split(weights, tables) if torch.compiler.is_compiling() else list(_Views.apply(weights, tables))

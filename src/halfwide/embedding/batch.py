@@ -14,9 +14,10 @@ from halfwide.embedding.layout import Layout
 
 MAX_LOOKUPS = 2**31 - 2**16  # positions are 32-bit, and kernels count up to a tile past the last
 INDEX_TYPES = (torch.int32, torch.int64)
-LENGTHS = 2, 6, 18, 28, 48, 320, 1536, 6144, 2**31  # between the usual lengths of a bag, so that few jobs straddle one
+# A plan serves the mean lengths of a bag up to each of these. They lie between the usual lengths, so few jobs need two.
+LENGTHS = 2, 6, 18, 28, 48, 320, 1536, 6144, 2**31
 
-_captured: list[Tensor] = []  # host memory that a CUDA graph copies from at each replay
+_captured: list[Tensor] = []  # pinned memory that a CUDA graph copies from at each replay
 
 
 class Batch(NamedTuple):
@@ -106,28 +107,27 @@ def measure(layout: Layout, lookups: int, offsets: int, sizes: Sequence[int] | N
     else:
         if any(not isinstance(size, int | torch.SymInt) or size < 0 for size in sizes):
             raise ValueError(f"batch_sizes must be integers that are not negative, got {list(sizes)}")
-        if sum(sizes) != bags:
-            raise ValueError(
-                f"batch_sizes add up to {sum(sizes)} bags, but offsets has {offsets} entries, not one more"
-            )
+        if (total := sum(sizes)) != bags:
+            raise ValueError(f"batch_sizes add up to {total} bags, but offsets has {offsets} entries, not one more")
         size, ranks = functools.reduce(torch.sym_max, sizes), len(sizes) // features
-        shape = (sum(size * layout.feature_widths[block // ranks] for block, size in enumerate(sizes)),)
+        shape = (sum(size * layout.feature_widths[part // ranks] for part, size in enumerate(sizes)),)
     return Batch(lookups, bags, size, sizes, ranks, (lookups, layout.widths[0]) if layout.pooling == "none" else shape)
 
 
-def blocks(layout: Layout, batch: Batch, device: torch.device) -> Tensor | None:
-    """For each feature and rank of a variable batch: its first bag, its bags, and where its output starts."""
+def variable_batch(layout: Layout, batch: Batch, device: torch.device) -> Tensor | None:
+    """[features * ranks, 3]: each one's first bag, count of bags, and start in the output. None for an even batch."""
     if batch.sizes is None:
         return None
-    starts, end = [0] * len(batch.sizes), 0
+    starts = [0] * len(batch.sizes)
+    end = 0
     for rank, feature in itertools.product(range(batch.ranks), range(len(layout.features))):
-        block = feature * batch.ranks + rank
-        starts[block], end = end, end + batch.sizes[block] * layout.feature_widths[feature]
+        part = feature * batch.ranks + rank
+        starts[part], end = end, end + batch.sizes[part] * layout.feature_widths[feature]
     rows = list(zip(itertools.accumulate(batch.sizes, initial=0), batch.sizes, starts, strict=False))
-    on_host = torch.tensor(rows, dtype=torch.int64, device="cpu")
+    on_cpu = torch.tensor(rows, dtype=torch.int64, device="cpu")
     if device.type != "cuda":
-        return on_host.to(device)
-    on_host = on_host.pin_memory()  # a copy from pageable memory may wait for the device
+        return on_cpu.to(device)
+    on_cpu = on_cpu.pin_memory()  # a copy from pageable memory may wait for the device
     if torch.cuda.is_current_stream_capturing():
-        _captured.append(on_host)
-    return on_host.to(device, non_blocking=True)
+        _captured.append(on_cpu)
+    return on_cpu.to(device, non_blocking=True)

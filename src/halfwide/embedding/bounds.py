@@ -60,7 +60,7 @@ class Alarm:
         return self._word
 
     def report(self, mode: str, encoded_layout: str, tables: Tensor, wait: bool = False) -> None:
-        """Raise or warn for a fault that has reached the host. With `wait`, every launched kernel gets there first."""
+        """Raise or warn for a fault that has reached the alarm. With `wait`, every launched kernel ends first."""
         # Before an error, the rest of the bad batch must end, or it would set off a second one.
         waits = wait or (self.code.value and mode == "fatal")
         if waits and tables.is_cuda and not torch.cuda.is_current_stream_capturing():
@@ -80,7 +80,8 @@ def _describe(code: int, shape: layout.Layout) -> str:
         return "offsets were out of bounds: they must never fall, and end at the count of indices"
     feature = code - 1
     table = shape.features[feature]
-    return f"an index of feature {feature} was out of bounds for table {table}, which has {shape.tables[table][0]} rows"
+    rows, _ = shape.tables[table]
+    return f"an index of feature {feature} was out of bounds for table {table}, which has {rows} rows"
 
 
 _alarms: dict[int, Alarm] = {}  # by handle, since an operator can take a number but no object

@@ -20,18 +20,22 @@ class Family(NamedTuple):
     host_name: str
     kind: str | None
 
+    @property
+    def names(self) -> tuple[str, str]:
+        """Indexed by `on_host`."""
+        return self.name, self.host_name
+
 
 def describe(layout: Layout, rule: str) -> Tensor:
     """The version, the rule's place in `MOMENTS`, then each table's rows and width.
 
-    With tables on the host the version is 2, and each table also says if it is one.
+    With tables in host memory the version is 2, and each table also says if it is one.
     It is a tensor because several checkpoint libraries store nothing else.
     """
     version = 2 if any(layout.on_host) else 1
-    tables = [
-        (*table, side)[: NUMBERS_OF_A_TABLE[version]] for table, side in zip(layout.tables, layout.on_host, strict=True)
-    ]
-    numbers = [version, list(MOMENTS).index(rule), *(number for table in tables for number in table)]
+    numbers = [version, list(MOMENTS).index(rule)]
+    for table, on_host in zip(layout.tables, layout.on_host, strict=True):
+        numbers += [*table, on_host] if version == 2 else table
     return torch.tensor(numbers, dtype=torch.int64, device="cpu")
 
 
@@ -39,7 +43,7 @@ def by_table(tensors: Mapping[str, Tensor], family: Family, layout: Layout) -> l
     """A view for each table, or None where `tensors` lacks the part that holds it."""
     if family.kind != ELEMENT:
         return list(tensors[family.name].split([rows for rows, _ in layout.tables]))
-    flats = [tensors[name].detach().reshape(-1) if name in tensors else None for name in family[:2]]
+    flats = [tensors[name].detach().reshape(-1) if name in tensors else None for name in family.names]
     return [
         None if (flat := flats[side]) is None else flat[base : base + rows * width].view(rows, width)
         for (rows, width), base, side in zip(layout.tables, layout.bases, layout.on_host, strict=True)
@@ -54,17 +58,19 @@ def saved_layout(saved: Mapping[str, Any], layout: Layout) -> Layout:
     """Where the tables of a state dict lay. One that doesn't say is taken to be like the module."""
     if (numbers := _numbers(saved)) is None:
         return layout
-    sides = numbers[4::3] if numbers[0] == 2 else [False] * len(layout.tables)
+    version, _, *tables = numbers
+    sides = tables[2::3] if version == 2 else [False] * len(layout.tables)  # rows, width, side, rows, ...
     return replace(layout, locations=tuple("host" if side else "device" for side in sides), cache=None)
 
 
 def _mismatch(numbers: list[int], layout: Layout) -> str | None:
-    version = numbers[0] if numbers else None
+    version = next(iter(numbers), None)
     if version not in NUMBERS_OF_A_TABLE:
         return f"it has format version {version}, and this halfwide reads versions {list(NUMBERS_OF_A_TABLE)}"
     each = NUMBERS_OF_A_TABLE[version]
-    tables = tuple(zip(numbers[2::each], numbers[3::each], strict=False))
-    if tables != layout.tables or len(numbers) != 2 + each * len(tables):
+    by_table = numbers[2:]  # after the version and the rule
+    tables = tuple(zip(by_table[::each], by_table[1::each], strict=False))
+    if tables != layout.tables or len(by_table) != each * len(tables):
         return f"it holds tables of {list(tables)}, and this module's are {list(layout.tables)}"
     return None
 
@@ -79,14 +85,17 @@ def refusal(
     if (numbers := _numbers(saved)) is not None:
         if reason := _mismatch(numbers, layout):
             return reason
-        moments = families[1].name in own and any(name in saved for name in families[1][:2])
-        if moments and numbers[1] != list(MOMENTS).index(rule):
+        (_, first_moment, _) = families
+        (_, saved_rule, *_) = numbers
+        has_moments = first_moment.name in own and any(name in saved for name in first_moment.names)
+        if has_moments and saved_rule != list(MOMENTS).index(rule):
             return f"its moments come from another optimizer than {rule}; leave them out to load the weights alone"
-    shapes, theirs = {name: tuple(tensor.shape) for name, tensor in own.items()}, saved_layout(saved, layout)
+    shapes = {name: tuple(tensor.shape) for name, tensor in own.items()}
+    theirs = saved_layout(saved, layout)
     if theirs.on_host != layout.on_host:
         del shapes["format"]
         for family in (family for family in families if family.kind == ELEMENT):
-            shapes |= {name: (size,) for name, size in zip(family[:2], theirs.elements, strict=True)}
+            shapes |= {name: (size,) for name, size in zip(family.names, theirs.elements, strict=True)}
     for name, value in saved.items():
         if name in shapes and value.shape != shapes[name]:
             return f"its {name} has shape {tuple(value.shape)}, and this module's has {shapes[name]}"

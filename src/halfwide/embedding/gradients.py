@@ -13,15 +13,17 @@ from halfwide.embedding import layout, ops, optimizers
 from halfwide.embedding.batch import MAX_LOOKUPS
 from halfwide.embedding.calls import Request
 from halfwide.embedding.layout import FIELD, Layout
-from halfwide.embedding.picking import without_autocast
 from halfwide.embedding.problem import Gradient, Lookups, State
+from halfwide.embedding.reference.masked_gather import without_autocast
 
 
 def _flag(halt: Tensor) -> Tensor:
+    """The one entry of `Lookups.halt` that counts."""
     return halt.view(-1)[:1]
 
 
 def _live_keys(lookups: Lookups, no_key: int) -> Tensor:
+    """The sorted keys, all turned into `no_key` if the batch is halted."""
     keys = lookups.sorted_keys
     return keys if lookups.halt is None else torch.where(_flag(lookups.halt) == 0, keys, no_key)
 
@@ -75,30 +77,31 @@ def _concatenated(gradients: Sequence[Gradient], no_key: int) -> Gradient:
 
 
 @without_autocast
-def by_row(directory: Tensor, gradient: Gradient, request: Request) -> Gradient:
+def by_row(metadata: Tensor, gradient: Gradient, request: Request) -> Gradient:
     """The same gradient with one lookup for each distinct row. Its values are the rows' sums, in FP32.
 
-    Only the device knows how many rows each table has in the batch. So the directory of the sums is made there, and
+    Only the device knows how many rows each table has in the batch. So the metadata of the sums is made there, and
     they get room for the worst case.
     """
     shape = layout.decode(request.layout)
     keys = _live_keys(gradient.lookups, shape.no_key)
-    places, count = _places(keys), min(len(keys), shape.no_key + 1)
+    places = _places(keys)
+    count = min(len(keys), shape.no_key + 1)
     distinct = keys.new_full((count,), shape.no_key).scatter_(0, places, keys)
 
-    tables = directory[:, len(shape.features) :]
+    tables = metadata[:, len(shape.features) :]
     first_keys, widths = tables[FIELD["first_key"]].contiguous(), tables[FIELD["width"]]
     starts = torch.searchsorted(distinct.long(), first_keys)
     rows = torch.searchsorted(distinct.long(), first_keys + tables[FIELD["rows"]]) - starts
     bases = (rows * widths).cumsum(0) - rows * widths
-    compact = directory.clone()
+    compact = metadata.clone()
     for name, values in (("first_key", starts), ("rows", rows), ("base", bases)):
         compact[FIELD[name], len(shape.features) :] = values
     compact[FIELD["location"]].zero_()
 
     most = max(1, min(count * shape.widths[-1], sum(shape.elements)))
-    grain = max(1, layout.block_of(most) // 16)  # each size has a plan of its own
-    sums = directory.new_zeros(-(-most // grain) * grain, dtype=torch.float32)
+    grain = max(1, layout.next_power_of_2(most) // 16)  # each size has a plan of its own
+    sums = metadata.new_zeros(-(-most // grain) * grain, dtype=torch.float32)
     renumbered = torch.where(keys < shape.no_key, places.to(keys.dtype), shape.no_key)
     summing = request._replace(
         layout=layout.encode(replace(shape, locations=("device",) * len(shape.tables), cache=None)),
@@ -114,9 +117,9 @@ def by_row(directory: Tensor, gradient: Gradient, request: Request) -> Gradient:
     return Gradient(sums, Lookups(distinct, order, sources, None, None, gradient.lookups.halt))
 
 
-def dense(weights: Tensor, dtype: torch.dtype, directory: Tensor, gradient: Gradient, request: Request) -> Tensor:
+def dense(weights: Tensor, dtype: torch.dtype, metadata: Tensor, gradient: Gradient, request: Request) -> Tensor:
     summed = torch.zeros_like(weights, dtype=dtype)
-    ops.update(State(summed), directory, gradient, request)
+    ops.update(State(summed), metadata, gradient, request)
     return summed
 
 
@@ -128,7 +131,7 @@ def compact_layout(shape: Layout) -> Layout:
 def sparse(
     weights: Tensor,
     dtype: torch.dtype,
-    compact_directory: Tensor,
+    compact_metadata: Tensor,
     gradient: Gradient,
     request: Request,
     unique_rows: int | None,
@@ -141,7 +144,7 @@ def sparse(
     summed = weights.new_zeros(len(keys), weights.shape[1], dtype=dtype)
     renumbered = gradient.lookups._replace(sorted_keys=torch.where(live, places, MAX_LOOKUPS).int())
     compact = Gradient(gradient.values, renumbered)
-    ops.update(State(summed), compact_directory, compact, request._replace(layout=layout.encode(compact_layout(shape))))
+    ops.update(State(summed), compact_metadata, compact, request._replace(layout=layout.encode(compact_layout(shape))))
 
     spare = torch.where(live[:1], keys[:1], 0)
     rows = spare.repeat(len(keys)).scatter_(0, places, torch.where(live, keys, spare))

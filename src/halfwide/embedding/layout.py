@@ -1,7 +1,7 @@
 """Where each table lies in the flat storage, and each feature in the output.
 
-A row's *key* is its number when all tables are laid end to end. The device's tables share one storage, and the host's
-another.
+A row's *key* is its number when all tables are laid end to end. A table is on one of two *sides*, the device or host
+memory, and the tables of a side share one storage.
 """
 
 import functools
@@ -26,9 +26,9 @@ TABLE_TYPES = (*KERNEL_TYPES, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.
 
 
 class Entry(NamedTuple):
-    """One column of the directory: a feature with its table, or a table alone."""
+    """One column of the table metadata: a feature with its table, or a table alone."""
 
-    number: int
+    number: int  # of the feature, or else of the table
     column: int  # of the pooled output
     first_key: int
     rows: int
@@ -39,6 +39,13 @@ class Entry(NamedTuple):
 
 
 FIELD = {name: row for row, name in enumerate(Entry._fields)}
+
+
+class Elements(NamedTuple):
+    """The size of each side's storage."""
+
+    device: int
+    host: int
 
 
 class Geometry(NamedTuple):
@@ -54,9 +61,8 @@ class Geometry(NamedTuple):
         return self.sets * self.ways
 
 
-def block_of(width: int) -> int:
-    """The power of two that a kernel pads a row to."""
-    return 1 << (width - 1).bit_length()
+def next_power_of_2(number: int) -> int:
+    return 1 << (number - 1).bit_length()
 
 
 def _starts(sizes: Iterable[int]) -> tuple[int, ...]:
@@ -76,20 +82,13 @@ class Layout:
     def on_host(self) -> tuple[bool, ...]:
         return tuple(location != "device" for location in self.locations)
 
-    @functools.cached_property
-    def sides(self) -> tuple[bool, ...]:
-        """The values that `on_host` takes."""
-        return tuple(sorted(set(self.on_host)))
-
-    def _bases(self, side: bool) -> tuple[int, ...]:
-        return _starts(
-            rows * width * (own == side) for (rows, width), own in zip(self.tables, self.on_host, strict=True)
-        )
+    def _bases(self, on_host: bool) -> tuple[int, ...]:
+        sides = zip(self.tables, self.on_host, strict=True)
+        return _starts(rows * width * (own == on_host) for (rows, width), own in sides)
 
     @functools.cached_property
-    def elements(self) -> tuple[int, int]:
-        """On the device, and on the host."""
-        return self._bases(False)[-1], self._bases(True)[-1]
+    def elements(self) -> Elements:
+        return Elements(device=self._bases(on_host=False)[-1], host=self._bases(on_host=True)[-1])
 
     @functools.cached_property
     def _cached_tables(self) -> list[tuple[int, int]]:
@@ -161,12 +160,12 @@ def _integers(what: str, values: Iterable[int]) -> tuple[int, ...]:
 
 
 def _table(number: int, table: Sequence[int]) -> tuple[int, int]:
-    shape = _integers(f"tables[{number}]", table)
-    if len(shape) != 2 or shape[0] < 0 or not 1 <= shape[1] <= MAX_WIDTH:
-        raise ValueError(
-            f"tables[{number}] must be (rows, width) with rows >= 0 and a width from 1 to {MAX_WIDTH}, got {table!r}"
-        )
-    return shape[0], shape[1]
+    match _integers(f"tables[{number}]", table):
+        case rows, width if rows >= 0 and 1 <= width <= MAX_WIDTH:
+            return rows, width
+    raise ValueError(
+        f"tables[{number}] must be (rows, width) with rows >= 0 and a width from 1 to {MAX_WIDTH}, got {table!r}"
+    )
 
 
 def _locations(locations: str | Iterable[str], tables: int) -> tuple[str, ...]:
@@ -210,28 +209,30 @@ def encode(layout: Layout) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def decode(token: str) -> Layout:
-    tables, features, pooling, out_dtype, *host = json.loads(token)
+def decode(encoded: str) -> Layout:
+    tables, features, pooling, out_dtype, *host = json.loads(encoded)
     locations, cache = host or ("device", None)
     layout = make(tables, features, pooling, getattr(torch, out_dtype), locations)
-    return replace(layout, cache=Geometry._make([*cache[:-1], getattr(torch, cache[-1])])) if cache else layout
+    if cache:
+        sets, ways, algorithm, dtype = cache
+        return replace(layout, cache=Geometry(sets, ways, algorithm, getattr(torch, dtype)))
+    return layout
 
 
-def directory(layout: Layout, device: torch.device) -> Tensor:
-    """The layout as the device reads it: a row for each field of `Entry`.
+def metadata(layout: Layout, device: torch.device) -> Tensor:
+    """The table metadata, which is the layout as the device reads it: int64 [fields of `Entry`, features + tables].
 
     Features come first, by side and from narrow to wide, so that those which share a tile are together. Then come the
     tables.
     """
+    by_table = zip(layout.tables, layout.first_keys, layout.bases, layout.locations, layout.first_cached, strict=False)
     tables = [
         Entry(number, 0, first_key, rows, base, width, LOCATIONS.index(location), first_cached)
-        for number, ((rows, width), first_key, base, location, first_cached) in enumerate(
-            zip(layout.tables, layout.first_keys, layout.bases, layout.locations, layout.first_cached, strict=False)
-        )
+        for number, ((rows, width), first_key, base, location, first_cached) in enumerate(by_table)
     ]
     features = [
         tables[table]._replace(number=number, column=layout.columns[number])
         for number, table in enumerate(layout.features)
     ]
-    features.sort(key=lambda feature: (feature.location > 0, block_of(feature.width)))
+    features.sort(key=lambda feature: (feature.location > 0, next_power_of_2(feature.width)))
     return torch.tensor(list(zip(*features, *tables, strict=True)), dtype=torch.int64, device=device)

@@ -1,4 +1,4 @@
-"""`hw.nn.EmbeddingBags`."""
+"""`hw.nn.EmbeddingBags`: its arguments, its lookups, and access to its tables. `storage.py` names its layers."""
 
 import contextlib
 import zlib
@@ -11,15 +11,16 @@ from torch import Tensor
 from halfwide.dispatch import transforms
 from halfwide.dispatch.arguments import as_integer, check_kind, check_tensor, check_tensors
 from halfwide.dispatch.library import computes, outside_graph
-from halfwide.embedding import batch, calls, homes, layout, ops, optimizers
+from halfwide.embedding import batch, calls, layout, ops, optimizers
 from halfwide.embedding import bounds as bounds_checks
-from halfwide.embedding.autograd import Call, FusedLookUp, LookUp, TracedLookUp
+from halfwide.embedding.autograd import Call, FusedLookUp, LookUp, TracedLookUp, table_views
 from halfwide.embedding.calls import Request
 from halfwide.embedding.host.schedule import Visit
 from halfwide.embedding.host.settings import COUNTER, Cache, CacheStatistics, CacheTensors
 from halfwide.embedding.optimizers import SGD, Optimizer
-from halfwide.embedding.problem import Host, Inputs
-from halfwide.embedding.training import MAX_ACCUMULATED, TrainedTables
+from halfwide.embedding.problem import HostTables, Inputs
+from halfwide.embedding.reference import row_placement
+from halfwide.embedding.training.tables import MAX_ACCUMULATED, TrainedTables
 
 _DEFAULT_OPTIMIZER = SGD()
 
@@ -52,17 +53,27 @@ def _check_cache(shape: layout.Layout, optimizer: Optimizer | None, cache: Cache
 class EmbeddingBags(TrainedTables):
     """Many embedding tables, looked up in one call and updated inside the backward pass.
 
-    tables: (rows, width) of each.
-    optimizer: one of `hw.optim`'s. With None, `weights` is a parameter and gets a gradient, `sparse` or dense.
-    features: the table of each feature, where some share one.
-    pooling: "sum", "mean" or "none".
-    bounds: what an index outside its table does: "fatal", "warn" or "ignore".
-    max_gradient: clamp each element of the output's gradient to this size.
-    accumulate: let gradients wait for `step`.
-    max_accumulated: the backward passes that may wait for one step, here or under a `TableOptimizer`.
-    seed: of the stochastic rounding. By default it follows `torch.manual_seed`.
-    locations: of all tables or of each: "device", "host" (pinned, and read directly) or "cached".
-    cache: the `hw.Cache` of the "cached" tables.
+    Args:
+        tables: (rows, width) of each. Widths are 1 to 4096.
+        optimizer: One of `hw.optim`'s. With None, `weights` is a parameter and gets an ordinary gradient.
+        features: The table of each feature, where some share one. By default each table has one feature.
+        pooling: "sum", "mean", or "none", which needs tables of one width.
+        dtype: Of the tables: FP32, FP16 or BF16, or on the slow `torch` route FP8.
+        out_dtype: Of the output: FP32, FP16 or BF16.
+        bounds: What an index outside its table does: "fatal", "warn" or "ignore".
+        stochastic_rounding: Round the updated rows of a narrow table without bias.
+        max_gradient: Clamp each element of the output's gradient to this size.
+        accumulate: Let gradients wait for `step`.
+        max_accumulated: The backward passes that may wait for one step, here or under a `TableOptimizer`.
+        sparse: With `optimizer=None` and one width, make the gradient a sparse COO tensor.
+        seed: Of the stochastic rounding. By default it follows `torch.manual_seed`.
+        locations: Of all tables or of each: "device", "host" (pinned memory, read directly) or "cached".
+        cache: The `hw.Cache` of the "cached" tables.
+        device: The device that looks the rows up.
+
+    Raises:
+        TypeError, ValueError: An argument is of the wrong kind or out of range, or doesn't suit another.
+        torch.OutOfMemoryError: The tables don't fit.
     """
 
     @torch.inference_mode(False)
@@ -86,7 +97,6 @@ class EmbeddingBags(TrainedTables):
         cache: Cache | None = None,
         device: torch.device | str | int | None = None,
     ) -> None:
-        super().__init__()
         shape = layout.make(tables, features, pooling, out_dtype, locations)
         rule = optimizers.rule_of(optimizer)._replace(
             max_gradient=None if max_gradient is None else optimizers.check_number("max_gradient", max_gradient),
@@ -95,16 +105,24 @@ class EmbeddingBags(TrainedTables):
         _check_settings(shape, optimizer, dtype, bounds, accumulate, sparse)
         _check_cache(shape, optimizer, cache)
         check_kind("seed", seed, int | None, "an integer or None")
-        self._layout, self._rule, self._optimizer = layout.encode(shape), optimizers.encode(rule), optimizer
-        self._features, self._mean, self._bounds, self._sparse = len(shape.features), pooling == "mean", bounds, sparse
-        self._accumulates = bool(accumulate)
-        self._max_accumulated = as_integer("max_accumulated", max_accumulated, 1)
-        self._known_rate = optimizer.lr if optimizer else 0.0
-        self._enrol()
-        # Drawing a seed would shift the random numbers of every module that is built later.
-        self._first_seed = torch.initial_seed() ^ zlib.crc32(repr(shape.tables).encode()) if seed is None else seed
-        self._cache_settings = cache or Cache() if "cached" in shape.locations else None
-        self._allocate(dtype, device)
+        max_accumulated = as_integer("max_accumulated", max_accumulated, 1)
+        if seed is None:  # drawing one would shift the random numbers of every module that is built later
+            seed = torch.initial_seed() ^ zlib.crc32(repr(shape.tables).encode())
+        cache = cache or Cache() if "cached" in shape.locations else None
+        super().__init__(
+            shape,
+            optimizer,
+            rule,
+            bounds_mode=bounds,
+            sparse=sparse,
+            seed=seed,
+            cache=cache,
+            dtype=dtype,
+            device=device,
+        )
+        self._accumulates, self._max_accumulated = bool(accumulate), max_accumulated
+        self._features = len(shape.features)
+        self._mean = pooling == "mean"
         self.reset_parameters()
 
     def forward(
@@ -116,12 +134,22 @@ class EmbeddingBags(TrainedTables):
         batch_sizes: Sequence[Sequence[int]] | None = None,
         unique_rows: int | None = None,
     ) -> Tensor:
-        """Bag `feature * batch + sample` holds `indices[offsets[bag] : offsets[bag + 1]]`.
+        """Look up and pool a batch. Bag `feature * batch + sample` holds `indices[offsets[bag] : offsets[bag + 1]]`.
 
-        The result is [batch, the features' widths added up], or [indices, width] without pooling.
+        Args:
+            indices: [lookups], int32 or int64, counted from 0 in each table. -1 reads nothing.
+            offsets: [features * batch + 1], int32 or int64.
+            per_sample_weights: [lookups], which scale the rows before pooling.
+            batch_sizes: A batch size for each feature and rank, as [feature][rank].
+            unique_rows: At least the count of distinct rows. It shortens a sparse gradient.
 
-        batch_sizes: a batch size for each feature and rank. The result is then flat: by rank, feature and sample.
-        unique_rows: at least the count of distinct rows. It shortens a sparse gradient.
+        Returns:
+            [batch, the features' widths added up] of `out_dtype`, or [lookups, width] without pooling. With
+            `batch_sizes` a pooled result is flat: by rank, feature and sample.
+
+        Raises:
+            TypeError, ValueError: A type, shape or device doesn't suit the module.
+            IndexError: Under `bounds="fatal"`, this batch on a CPU, or an earlier one on a GPU, was out of bounds.
         """
         check_tensors(("indices", "offsets"), indices, offsets)
         if per_sample_weights is not None:
@@ -145,7 +173,7 @@ class EmbeddingBags(TrainedTables):
         sample_weights: Tensor | None,
         request: Request,
         unique_rows: int | None,
-        host: Host | None = None,
+        host: HostTables | None = None,
         visit: Visit | None = None,
     ) -> Tensor:
         weights, is_fused = self._weights, self._optimizer is not None
@@ -163,9 +191,8 @@ class EmbeddingBags(TrainedTables):
             return ops.look_up(inputs, faults, request)
 
         rate = self._buffers["learning_rate"] if is_fused else None
-        call = Call(
-            Inputs(weights, self._directory, indices, offsets, None, rate, host, held), faults, request, self._mean
-        )
+        inputs = Inputs(weights, self._directory, indices, offsets, None, rate, host, held)
+        call = Call(inputs, faults, request, self._mean)
         if is_fused and is_eager:
             out: Tensor = FusedLookUp.apply(trained, sample_weights, call, self, visit)
         elif is_fused:
@@ -204,6 +231,14 @@ class EmbeddingBags(TrainedTables):
         """Bring a coming batch's rows into the cache, on `stream` or else on the module's own.
 
         It starts after what is now in the current stream, and overlaps what is added to it later.
+
+        Args:
+            indices, offsets, batch_sizes: As `forward` will get them.
+            stream: A stream of the tables' device.
+
+        Raises:
+            TypeError, ValueError: As in `forward`, or the stream is of another device.
+            RuntimeError: Too many prefetched batches already wait for their forward pass.
         """
         check_tensors(("indices", "offsets"), indices, offsets)
         check_kind("stream", stream, torch.cuda.Stream | None, "a torch.cuda.Stream or None")
@@ -221,6 +256,40 @@ class EmbeddingBags(TrainedTables):
             inputs = inputs._replace(indices=batch.plain("indices", indices), offsets=batch.plain("offsets", offsets))
             self._cache.prefetch(inputs, request, stream)
 
+    def check_bounds(self) -> None:
+        """Wait for the device, then raise `IndexError` or warn if there is a fault that no call has reported yet."""
+        self._report_faults(wait=True)
+
+    def flush(self) -> None:
+        """Write the cache's dirty lines to the tables, and keep them."""
+        outside_graph(self._flush, False)
+
+    def reset_cache_states(self) -> None:
+        """Empty the cache without writing it: updates since the last `flush` are lost."""
+        if self._cache is not None:
+            self._cache.forget()
+
+    def _before_lending(self) -> None:
+        self._report_faults(wait=self._bounds == "fatal")
+        self._ledger.has_lent_views = True
+        self._flush(True)
+
+    def table_weights(self) -> list[Tensor]:
+        """A writable [rows, width] view of each table. With a cache, it is up to date until the next call.
+
+        With `optimizer=None`, gradients flow through the views to `weights`, so one can be a tied head.
+        """
+        if self._weights.requires_grad and torch.is_grad_enabled():
+            return table_views(self._weights, self.tables)
+        outside_graph(self._before_lending)
+        return self._table_views()
+
+    def table_states(self) -> list[list[Tensor]]:
+        """For each table, writable views of the moments that its optimizer keeps: [rows] or [rows, width]."""
+        outside_graph(self._report_faults, self._bounds == "fatal")
+        moments = [self._by_table(family) for family in self._moment_families if family.kind]
+        return [[moment[table] for moment in moments] for table in range(len(self.tables))]
+
     @contextlib.contextmanager
     def _settled_cache(self) -> Iterator[CacheTensors]:
         if self._cache is None:
@@ -230,13 +299,13 @@ class EmbeddingBags(TrainedTables):
             yield self._cache.tensors
 
     def cached_rows(self) -> Tensor:
-        """[sets, ways]: the row in each line, numbered through the cached tables, or -1."""
+        """[sets, ways]: the row in each line, numbered through the cached tables, or -1. It needs a cache."""
         with self._settled_cache() as cache:
-            rows = homes.find(layout.decode(self._layout), self._directory, cache.tags.view(-1), None)
+            rows = row_placement.find(layout.decode(self._layout), self._directory, cache.tags.view(-1), None)
             return rows.number.view(cache.tags.shape)
 
     def cache_counters(self, reset: bool = False) -> Tensor:
-        """The numbers of `cache_statistics` as a tensor, which needs no wait for the device."""
+        """The numbers of `cache_statistics` as one int64 tensor, which needs no wait for the device."""
         with self._settled_cache() as cache:
             counters = cache.counters.clone()
             if reset:
@@ -244,7 +313,14 @@ class EmbeddingBags(TrainedTables):
         return counters
 
     def cache_statistics(self, reset: bool = False) -> CacheStatistics:
-        """Hits and misses since the cache was made, or since the last `reset`. This waits for the device."""
+        """Hits and misses since the cache was made, or since the last `reset`. This waits for the device.
+
+        Args:
+            reset: Start the counts again from zero afterwards.
+
+        Raises:
+            RuntimeError: The module has no cache.
+        """
         numbers, totals = self.cache_counters(reset).tolist(), COUNTER["missed_by_table"]
         return CacheStatistics._make([*numbers[:totals], tuple(numbers[totals:])])
 

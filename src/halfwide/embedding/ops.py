@@ -3,16 +3,21 @@
 Tables in host memory go through no operator, so that no compiler can make a copy of them on the device.
 """
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from halfwide.dispatch import library
-from halfwide.embedding import calls, layout, passes
+from halfwide.dispatch.trace import Call
+from halfwide.embedding import calls, layout
 from halfwide.embedding.calls import Request
 from halfwide.embedding.problem import Gradient, Inputs, Lookups, Result, SampleInputs, State, check_tables
+from halfwide.embedding.training import passes
 
+# A saved exported program has the arguments' names, so these stay as they are. `directory` is the table metadata.
+_LOOKUPS = "Tensor sorted_keys, Tensor order, Tensor sources, Tensor? scales, Tensor? learning_rate, Tensor? halt"
 _REQUEST = "SymInt[]? batch_sizes, str layout, str rule, str bounds, int handle, str options"
 # `faults` is added to, but nothing in a graph depends on it. As a declared write, it would make each lookup invalidate
 # every earlier one that a compiled checkpoint has yet to run again.
@@ -22,18 +27,26 @@ _FORWARD = (
 )
 
 
-def _split(args: tuple[Any, ...]) -> tuple[Inputs, Tensor, Request]:
-    return Inputs(*args[:6]), args[6], Request(*args[7:])
+def _pack(inputs: Inputs, faults: Tensor, request: Request) -> tuple[Any, ...]:
+    """The arguments of a forward operator."""
+    weights, metadata, indices, offsets, sample_weights, learning_rate, *_ = inputs
+    return weights, metadata, indices, offsets, sample_weights, learning_rate, faults, *request
 
 
-def _present(inputs: Inputs, request: Request, mean: bool) -> tuple[bool, ...]:
-    """Which fields of `Lookups` are tensors. An operator must return all of them, so the others go empty."""
+def _unpack(args: tuple[Any, ...]) -> tuple[Inputs, Tensor, Request]:
+    weights, metadata, indices, offsets, sample_weights, learning_rate, faults, *request = args
+    return Inputs(weights, metadata, indices, offsets, sample_weights, learning_rate), faults, Request(*request)
+
+
+def _absent(inputs: Inputs, request: Request, mean: bool) -> list[str]:
+    """The fields of `Lookups` that are None. An operator must return a tensor for each, so it returns empty ones."""
     scaled = mean or inputs.sample_weights is not None
-    return True, True, True, scaled, inputs.learning_rate is not None, request.bounds == "fatal"
+    present = {"scales": scaled, "learning_rate": inputs.learning_rate is not None, "halt": request.bounds == "fatal"}
+    return [name for name, is_present in present.items() if not is_present]
 
 
 def _forward(args: tuple[Any, ...], training: bool) -> Result:
-    inputs, faults, request = _split(args)
+    inputs, faults, request = _unpack(args)
     if ledger := passes.ledgers.get(request.handle):
         ledger.note_read(repeats=training)  # a CUDA graph of the compiler's replays it with no Python
     return calls.forward(inputs, faults, request, training)
@@ -47,63 +60,70 @@ def _run_training(*args: Any) -> tuple[Tensor, ...]:
 
 
 def _fake_forward(*args: Any) -> Tensor:
-    inputs, _, request = _split(args)
+    inputs, _, request = _unpack(args)
     shape = layout.decode(request.layout)
-    check_tables(shape, inputs.weights, inputs.directory)
+    check_tables(shape, inputs.weights, inputs.metadata)
     return inputs.weights.new_empty(calls.measure_inputs(inputs, request).out_shape, dtype=shape.out_dtype)
 
 
-def _fake_training(*args: Any) -> tuple[Tensor, ...]:
-    inputs, _, request = _split(args)
+def _fake_training(*args: Any) -> tuple[Tensor | None, ...]:
+    inputs, _, request = _unpack(args)
     batch, shape = calls.measure_inputs(inputs, request), layout.decode(request.layout)
-    by_lookup = [
-        ((batch.lookups,), dtype) for dtype in (shape.key_dtype, torch.int64, batch.source_dtype, torch.float32)
-    ]
-    lookups = zip(
-        (*by_lookup, ((), torch.float32), ((1,), torch.int32)),
-        _present(inputs, request, shape.pooling == "mean"),
-        strict=True,
-    )
-    fields = (
-        by_lookup[0],
-        ((batch.bags + 1,), torch.int32),
-        *(field if there else ((0,), torch.float32) for field, there in lookups),
-    )
-    return _fake_forward(*args), *(inputs.weights.new_empty(size, dtype=dtype) for size, dtype in fields)
+    new = inputs.weights.new_empty
+    types = shape.key_dtype, shape.key_dtype, torch.int64, batch.source_dtype, torch.float32
+    keys, sorted_keys, order, sources, scales = (new(batch.lookups, dtype=dtype) for dtype in types)
+    lookups = Lookups(sorted_keys, order, sources, scales, new((), dtype=torch.float32), new(1, dtype=torch.int32))
+    empty = {name: new(0, dtype=torch.float32) for name in _absent(inputs, request, shape.pooling == "mean")}
+    return _fake_forward(*args), keys, new(batch.bags + 1, dtype=torch.int32), *lookups._replace(**empty)
+
+
+def _explain(*args: Any, training: bool) -> Call:
+    inputs, _, request = _unpack(args)
+    return calls.explain_forward(inputs, request, training)
+
+
+def _update(*args: Any) -> None:
+    weights, first_moment, second_moment, steps, seed, metadata, values, *rest = args
+    sorted_keys, order, sources, scales, learning_rate, halt, *request = rest
+    state = State(weights, first_moment, second_moment, steps, seed)
+    lookups = Lookups(sorted_keys, order, sources, scales, learning_rate, halt)
+    calls.prepare_update(state, metadata, lookups, Request(*request))(values)
+
+
+def _hand_over(token: Tensor, values: Tensor, *rest: Any) -> None:
+    sorted_keys, order, sources, scales, learning_rate, halt, is_used, *fields = rest
+    lookups, request = Lookups(sorted_keys, order, sources, scales, learning_rate, halt), Request(*fields)
+    ledger = passes.ledgers.get(request.handle)
+    if ledger is not None and (module := ledger.module()) is not None:
+        module._receive_traced(Gradient(values, lookups), is_used, request)
+
+
+def _sample_grad(
+    weights: Tensor, metadata: Tensor, values: Tensor, keys: Tensor, offsets: Tensor, *request: Any
+) -> Tensor:
+    return calls.sample_grad(SampleInputs(weights, None, metadata, values, keys, offsets), Request(*request))
 
 
 _forward_op = library.define(
     f"embedding_forward({_FORWARD}) -> Tensor",
     lambda *args: _forward(args, training=False).out,
     _fake_forward,
-    lambda *args: calls.explain_forward(*_split(args)[::2], training=False),
+    functools.partial(_explain, training=False),
 )
 _training_op = library.define(
     f"embedding_forward_training({_FORWARD}) -> (Tensor, Tensor, Tensor{', Tensor' * len(Lookups._fields)})",
     _run_training,
     _fake_training,
-    lambda *args: calls.explain_forward(*_split(args)[::2], training=True),
+    functools.partial(_explain, training=True),
 )
 _update_op = library.define(
     "embedding_update(Tensor(a!) weights, Tensor(b!)? first_moment, Tensor(c!)? second_moment, Tensor(d!)? steps, "
-    "Tensor? seed, Tensor directory, Tensor values, Tensor sorted_keys, Tensor order, Tensor sources, Tensor? scales, "
-    f"Tensor? learning_rate, Tensor? halt, {_REQUEST}) -> ()",
-    lambda *args: calls.prepare_update(State(*args[:5]), args[5], Lookups(*args[7:13]), Request(*args[13:]))(args[6]),
+    f"Tensor? seed, Tensor directory, Tensor values, {_LOOKUPS}, {_REQUEST}) -> ()",
+    _update,
     lambda *args: None,
 )
-
-
-def _hand_over(token: Tensor, values: Tensor, *rest: Any) -> None:
-    count = len(Lookups._fields)
-    lookups, is_used, request = Lookups(*rest[:count]), rest[count], Request(*rest[count + 1 :])
-    ledger = passes.ledgers.get(request.handle)
-    if ledger is not None and (module := ledger.module()) is not None:
-        module._receive_traced(Gradient(values, lookups), is_used, request)
-
-
 _hand_over_op = library.define(
-    "embedding_hand_over(Tensor(a!) token, Tensor values, Tensor sorted_keys, Tensor order, Tensor sources, "
-    f"Tensor? scales, Tensor? learning_rate, Tensor? halt, Tensor is_used, {_REQUEST}) -> ()",
+    f"embedding_hand_over(Tensor(a!) token, Tensor values, {_LOOKUPS}, Tensor is_used, {_REQUEST}) -> ()",
     _hand_over,
     lambda *args: None,
     tags=(torch.Tag.cudagraph_unsafe,),  # a replay would run none of its Python
@@ -111,10 +131,8 @@ _hand_over_op = library.define(
 _sample_grad_op = library.define(
     "embedding_sample_grad(Tensor weights, Tensor directory, Tensor values, Tensor keys, Tensor offsets, "
     f"{_REQUEST}) -> Tensor",
-    lambda weights, directory, values, keys, offsets, *fields: calls.sample_grad(
-        SampleInputs(weights, None, directory, values, keys, offsets), Request(*fields)
-    ),
-    lambda weights, directory, values, keys, *rest: keys.new_empty(keys.shape, dtype=torch.float32),
+    _sample_grad,
+    lambda weights, metadata, values, keys, *rest: keys.new_empty(keys.shape, dtype=torch.float32),
 )
 
 
@@ -129,25 +147,26 @@ def look_up(inputs: Inputs, faults: Tensor, request: Request) -> Tensor:
     """The forward pass, with no backward to come."""
     if is_direct(inputs):
         return calls.forward(inputs, faults, request, training=False).out
-    out: Tensor = _forward_op(*inputs[:6], faults, *request)
+    out: Tensor = _forward_op(*_pack(inputs, faults, request))
     return out
 
 
 def look_up_for_training(inputs: Inputs, faults: Tensor, request: Request, mean: bool) -> Result:
     if is_direct(inputs):
         return calls.forward(inputs, faults, request, training=True)
-    out, keys, offsets, *fields = _training_op(*inputs[:6], faults, *request)
-    present: list[Any] = [
-        field if there else None for field, there in zip(fields, _present(inputs, request, mean), strict=True)
-    ]
-    return Result(out, Lookups(*present), keys, offsets)
+    out, keys, offsets, *fields = _training_op(*_pack(inputs, faults, request))
+    absent: dict[str, Any] = dict.fromkeys(_absent(inputs, request, mean))
+    return Result(out, Lookups(*fields)._replace(**absent), keys, offsets)
 
 
-def update(state: State, directory: Tensor, gradient: Gradient, request: Request) -> None:
+def update(state: State, metadata: Tensor, gradient: Gradient, request: Request) -> None:
     if state.host or library.unobserved(state.weights, gradient.values):
-        calls.prepare_update(state, directory, gradient.lookups, request)(gradient.values)
+        calls.prepare_update(state, metadata, gradient.lookups, request)(gradient.values)
     else:
-        _update_op(*state[:5], directory, gradient.values, *gradient.lookups, *request)
+        weights, first_moment, second_moment, steps, seed, _ = state
+        _update_op(
+            weights, first_moment, second_moment, steps, seed, metadata, gradient.values, *gradient.lookups, *request
+        )
 
 
 def hand_over(token: Tensor, gradient: Gradient, request: Request) -> None:
@@ -163,5 +182,7 @@ def sample_grad(inputs: SampleInputs, request: Request) -> Tensor:
     """The gradient of the per-sample weights."""
     if inputs.host or library.unobserved(inputs.weights, inputs.values):
         return calls.sample_grad(inputs, request)
-    dots: Tensor = _sample_grad_op(inputs.weights, *inputs[2:], *request)
+    dots: Tensor = _sample_grad_op(
+        inputs.weights, inputs.metadata, inputs.values, inputs.keys, inputs.offsets, *request
+    )
     return dots

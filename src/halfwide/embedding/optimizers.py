@@ -24,7 +24,9 @@ MOMENTS: dict[str, tuple[str | None, str | None]] = {
 
 
 class Rule(NamedTuple):
-    name: str
+    """Any optimizer's settings but the learning rate, which is a tensor on the device."""
+
+    name: str  # in `MOMENTS`
     eps: float = 0.0
     beta1: float = 0.0
     beta2: float = 0.0
@@ -41,8 +43,8 @@ def encode(rule: Rule) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def decode(token: str) -> Rule:
-    return Rule(*json.loads(token))
+def decode(encoded: str) -> Rule:
+    return Rule(*json.loads(encoded))
 
 
 def check_number(name: str, value: object, below: float = math.inf) -> float:
@@ -55,7 +57,17 @@ def check_number(name: str, value: object, below: float = math.inf) -> float:
 
 @dataclass(frozen=True)
 class Optimizer:
-    """Each looked-up row gets one update from its summed gradient g. Other rows neither move nor decay."""
+    """Each looked-up row gets one update from its summed gradient g. Other rows neither move nor decay.
+
+    This is the base of the records in `hw.optim`. In their formulas w is a row, and the moments are FP32.
+
+    Args:
+        lr: The learning rate to start with.
+
+    Raises:
+        TypeError: A setting is not a number.
+        ValueError: A setting is negative or not finite, or a beta is not below 1.
+    """
 
     lr: float = 0.01
 
@@ -73,14 +85,27 @@ class SGD(Optimizer):
 
 @dataclass(frozen=True)
 class Adagrad(Optimizer):
-    """s += g^2; w -= lr * g / (sqrt(s) + eps)"""
+    """s += g^2; w -= lr * g / (sqrt(s) + eps)
+
+    Args:
+        lr: The learning rate.
+        eps: Added to the denominator.
+    """
 
     eps: float = 1e-8
 
 
 @dataclass(frozen=True)
 class RowwiseAdagrad(Optimizer):
-    """Adagrad with one s for each row, fed the mean of g^2. Decay is L2 unless `decoupled`."""
+    """Adagrad with one s for each row, fed the mean of g^2.
+
+    Args:
+        lr: The learning rate.
+        eps: Added to the denominator.
+        weight_decay: Adds weight_decay * w to g, as L2 regularisation does.
+        decoupled: Scale w by 1 - lr * weight_decay instead.
+        max_norm: Scale an updated row down to this norm, if it is larger.
+    """
 
     eps: float = 1e-8
     weight_decay: float = 0.0
@@ -99,17 +124,33 @@ class _TwoMoments(Optimizer):
 
 @dataclass(frozen=True)
 class Adam(_TwoMoments):
-    """Adam with decoupled decay. `rowwise` keeps one second moment for each row."""
+    """Adam with decoupled decay.
+
+    Args:
+        lr: The learning rate.
+        beta1: The decay of the first moment.
+        beta2: The decay of the second moment.
+        eps: Added to the denominator.
+        weight_decay: Adds weight_decay * w to the direction of the step.
+        rowwise: Keep one second moment for each row, fed the mean of g^2.
+    """
 
 
 @dataclass(frozen=True)
 class LAMB(_TwoMoments):
-    """Adam's direction, scaled to lr times the row's norm."""
+    """Adam's direction, scaled to lr times the row's norm. It takes the same arguments as `Adam`."""
 
 
 @dataclass(frozen=True)
 class LARS(Optimizer):
-    """a = lr * eta * |w| / (|g| + weight_decay * |w|); m = momentum * m + a * (g + weight_decay * w); w -= m"""
+    """a = lr * eta * |w| / (|g| + weight_decay * |w|); m = momentum * m + a * (g + weight_decay * w); w -= m
+
+    Args:
+        lr: The learning rate.
+        momentum: The decay of m.
+        eta: The trust coefficient.
+        weight_decay: As in the formula.
+    """
 
     momentum: float = 0.9
     eta: float = 0.001
@@ -129,7 +170,7 @@ def rule_of(optimizer: Optimizer | None) -> Rule:
             return Rule("rowwise_adagrad", optimizer.eps, decay=decay, l2=l2, max_norm=optimizer.max_norm or 0.0)
         case Adam() | LAMB():
             name = ("rowwise_" if optimizer.rowwise else "") + ("adam" if isinstance(optimizer, Adam) else "lamb")
-            return Rule(name, optimizer.eps, optimizer.beta1, optimizer.beta2, optimizer.weight_decay)
+            return Rule(name, optimizer.eps, optimizer.beta1, optimizer.beta2, decay=optimizer.weight_decay)
         case LARS():
             return Rule("lars", beta1=optimizer.momentum, decay=optimizer.weight_decay, eta=optimizer.eta)
     raise TypeError(f"optimizer must be one of halfwide.optim's, such as SGD(lr=0.1), or None; got {optimizer!r}")

@@ -23,10 +23,10 @@ class Problem:
     hardware: Hardware
     device: torch.device
     length: int = 0  # of a bag: see `Batch.length`
-    training: bool = False
-    rule: str | None = None
-    clips: bool = False
-    stochastic: bool = False
+    training: bool = False  # the forward pass must leave `Lookups`
+    rule: str | None = None  # the optimizer's name in `MOMENTS`
+    clips: bool = False  # there is a `max_gradient`
+    stochastic: bool = False  # rounding
 
     def __str__(self) -> str:
         table_type, out_type = (str(dtype).removeprefix("torch.") for dtype in (self.dtype, self.layout.out_dtype))
@@ -34,7 +34,7 @@ class Problem:
         return f"{', '.join(filter(None, parts))}, up to {self.most_lookups} lookups, on {self.hardware.arch}"
 
 
-class Host(NamedTuple):
+class HostTables(NamedTuple):
     """The tables in host memory, their element-wise moments, and the cache with the seed of its rounding."""
 
     weights: Tensor
@@ -44,26 +44,31 @@ class Host(NamedTuple):
     seed: Tensor
 
 
-def cache_of(host: Host | None) -> CacheTensors:
+def cache_of(host: HostTables | None) -> CacheTensors:
     cache = host and host.cache
     assert cache is not None
     return cache
 
 
 class Inputs(NamedTuple):
-    weights: Tensor
-    directory: Tensor
+    """Of a forward pass."""
+
+    weights: Tensor  # the tables on the device, end to end
+    metadata: Tensor  # from `layout.metadata`
     indices: Tensor
     offsets: Tensor
     sample_weights: Tensor | None
     learning_rate: Tensor | None
-    host: Host | None = None
+    host: HostTables | None = None
     held: int | None = None  # if the batch's rows are to be brought in: how many earlier batches keep their lines
     private: bool = False  # only `prepare_update` will see what the forward pass leaves, so that need not be tensors
 
 
 class Lookups(NamedTuple):
-    """What the forward pass leaves for the update. Either route reads what the other wrote."""
+    """What the forward pass leaves for the update. Either route reads what the other wrote.
+
+    The first four are [lookups]. A lookup's *position* is its place in the call's indices.
+    """
 
     sorted_keys: Tensor
     order: Tensor  # the position of each sorted key; equal keys keep their order
@@ -73,7 +78,7 @@ class Lookups(NamedTuple):
     halt: Tensor | None = None  # if its first entry is not zero, the batch must change nothing
 
     def as_tensors(self) -> "Lookups":
-        """Those of `private` inputs may be Parts."""
+        """After a forward pass with `private` inputs, the fields may be `Part`s of one tensor."""
         return Lookups._make(field.as_tensor() if isinstance(field, Part) else field for field in self)
 
 
@@ -95,7 +100,7 @@ class State(NamedTuple):
     second_moment: Tensor | None = None
     steps: Tensor | None = None
     seed: Tensor | None = None
-    host: Host | None = None
+    host: HostTables | None = None
 
 
 class Gradient(NamedTuple):
@@ -109,8 +114,8 @@ class SampleInputs(NamedTuple):
     """What the gradient of the per-sample weights is made from."""
 
     weights: Tensor
-    host: Host | None
-    directory: Tensor
+    host: HostTables | None
+    metadata: Tensor
     values: Tensor  # the output's gradient
     keys: Tensor  # this and the next as in `Result`
     offsets: Tensor
@@ -123,29 +128,29 @@ def _check_tensor(name: str, tensor: Tensor | None, size: int | None, dtype: tor
         raise ValueError(f"{name} whose shape, type, device and contiguity are {wanted}, got {found}")
 
 
-def check_tables(layout: Layout, weights: Tensor, directory: Tensor) -> None:
+def check_tables(layout: Layout, weights: Tensor, metadata: Tensor) -> None:
     """A caller may replace the module's tensors, and kernels trust the layout."""
-    if weights.numel() != layout.elements[0] or not weights.is_contiguous() or weights.dtype not in TABLE_TYPES:
+    if weights.numel() != layout.elements.device or not weights.is_contiguous() or weights.dtype not in TABLE_TYPES:
         raise ValueError(
-            f"the tables need {layout.elements[0]} contiguous elements of one of {TABLE_TYPES}, but the weights "
+            f"the tables need {layout.elements.device} contiguous elements of one of {TABLE_TYPES}, but the weights "
             f"are {weights.dtype} with shape {tuple(weights.shape)} and strides {weights.stride()}"
         )
-    if directory.device != weights.device:
-        raise ValueError(f"the weights are on {weights.device}, but the module is on {directory.device}")
+    if metadata.device != weights.device:
+        raise ValueError(f"the weights are on {weights.device}, but the module is on {metadata.device}")
 
 
-def check_host(layout: Layout, host: Host | None, dtype: torch.dtype, device: torch.device) -> None:
+def check_host(layout: Layout, host: HostTables | None, dtype: torch.dtype, device: torch.device) -> None:
     if host is not None:
-        _check_tensor("the host's tables need host_weights", host.weights, layout.elements[1], dtype, device)
+        _check_tensor("tables in host memory need host_weights", host.weights, layout.elements.host, dtype, device)
     elif any(layout.on_host):
         raise ValueError("an exported graph can't hold tables in host memory; export a module with device tables")
 
 
 def moment_sizes(layout: Layout, kind: str | None) -> tuple[int | None, int | None]:
-    """On the device and on the host. Row-wise moments are small, and all stay on the device."""
+    """A moment's elements on the device and in host memory. Row-wise moments are small, and all stay on the device."""
     if kind != ELEMENT:
         return None if kind is None else layout.no_key, None
-    return layout.elements[0], layout.elements[1] if any(layout.on_host) else None
+    return layout.elements.device, layout.elements.host if any(layout.on_host) else None
 
 
 def check_moments(layout: Layout, rule: str, state: State) -> None:

@@ -1,29 +1,42 @@
-"""The routes of the embedding ops. Our kernels are the fastest wherever they can run."""
+"""The routes of the embedding ops, and the `triton` route's backends. Our kernels are the fastest wherever they run.
 
-import functools
+Both backends run the same lookup, update and cache kernels. `nvidia` adds what needs PTX or NVIDIA's compiler: the
+radix sort, PDL, caps on registers, and the cache's programs of 1024 threads.
+"""
+
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from halfwide.dispatch import toolchain
-from halfwide.dispatch.routes import Op, Preference, Route
-from halfwide.embedding import configs, reference
-from halfwide.embedding.host import reference as host_reference
-from halfwide.embedding.launch import cache, forward, update
+from halfwide.dispatch.backends import triton_route
+from halfwide.dispatch.routes import Backend, Op, Preference, Route
+from halfwide.embedding.configs.cache import for_cache
+from halfwide.embedding.configs.common import NVIDIA, Config
+from halfwide.embedding.configs.forward import for_forward, for_sample_grad
+from halfwide.embedding.configs.update import for_update
+from halfwide.embedding.host import reference as cache
+from halfwide.embedding.launch.cache import build_flush, build_prefetch
+from halfwide.embedding.launch.forward import build_forward, build_sample_grad
+from halfwide.embedding.launch.update import build_update
 from halfwide.embedding.layout import KERNEL_TYPES, Layout
 from halfwide.embedding.optimizers import Rule
 from halfwide.embedding.problem import Gradient, Lookups, Problem, State
+from halfwide.embedding.reference import bags
 
 
-def _refuse_kernels(problem: Problem) -> str | None:
+def _refuse_type(problem: Problem) -> str | None:
     if problem.dtype not in KERNEL_TYPES:
         return f"the kernels take FP32, FP16 and BF16 tables, not {problem.dtype}; use one of those for their speed"
-    return toolchain.refuse_triton(problem.hardware, problem.device)
+    return None
 
 
-def _probe_kernels(problem: Problem) -> str | None:
-    return toolchain.probe_triton(problem.hardware, problem.device.type)
+def _refuse_nvidia(problem: Problem) -> str | None:
+    if problem.hardware.vendor != "nvidia":
+        return "its inline PTX needs an NVIDIA GPU"
+    return "Triton's interpreter runs no PTX" if toolchain.interpreting() else None
 
 
 def _prefer(problem: Problem) -> Preference:
@@ -33,52 +46,26 @@ def _prefer(problem: Problem) -> Preference:
 
 
 def _op(
-    name: str,
-    configure: Callable[[Problem], Any],
-    build: Callable[[Problem, Any], Callable[..., Any]],
-    plain: Callable[[Problem], Callable[..., Any]],
+    name: str, configure: Callable[..., Config], build: Callable[..., Any], in_torch: Callable[[Problem], Any]
 ) -> Op[Problem]:
-    routes = {
-        "triton": Route("triton", _refuse_kernels, configure, build, _probe_kernels),
-        "torch": Route("torch", lambda problem: None, lambda problem: None, lambda problem, config: plain(problem)),
-    }
-    return Op(name, routes, _prefer, str, keeps_route=lambda problem: True)
+    nvidia = Backend(NVIDIA, partial(configure, backend=NVIDIA), build, refuse=_refuse_nvidia)
+    portable: Backend[Problem] = Backend("portable", partial(configure, backend="portable"), build)
+    torch: Route[Problem] = Route("torch", lambda p: None, lambda p: None, lambda p, config: in_torch(p))
+    routes = {"triton": triton_route(nvidia, portable, refuse=_refuse_type), "torch": torch}
+    return Op(name, routes, _prefer, tuning_key=str, keeps_route=lambda problem: True)
 
 
-def _prepare_reference(
-    layout: Layout, state: State, directory: Tensor, lookups: Lookups, rule: Rule, scratch: object
+def _prepare_in_torch(
+    layout: Layout, state: State, metadata: Tensor, lookups: Lookups, rule: Rule, scratch: object
 ) -> Callable[[Tensor], None]:
     """An update is made ready first, and gets its gradient later."""
-    return lambda values: reference.update(layout, state, directory, Gradient(values, lookups.as_tensors()), rule)
+    return lambda values: bags.update(layout, state, metadata, Gradient(values, lookups.as_tensors()), rule)
 
 
-FORWARD = _op(
-    "embedding_forward",
-    configs.for_forward,
-    forward.build_forward,
-    lambda problem: functools.partial(reference.forward, problem.layout, problem.training),
-)
-UPDATE = _op(
-    "embedding_update",
-    configs.for_update,
-    update.build_update,
-    lambda problem: functools.partial(_prepare_reference, problem.layout),
-)
+FORWARD = _op("embedding_forward", for_forward, build_forward, lambda p: partial(bags.forward, p.layout, p.training))
+UPDATE = _op("embedding_update", for_update, build_update, lambda p: partial(_prepare_in_torch, p.layout))
 SAMPLE_GRAD = _op(
-    "embedding_sample_grad",
-    configs.for_sample_grad,
-    forward.build_sample_grad,
-    lambda problem: functools.partial(reference.sample_grad, problem.layout),
+    "embedding_sample_grad", for_sample_grad, build_sample_grad, lambda p: partial(bags.sample_grad, p.layout)
 )
-PREFETCH = _op(
-    "embedding_prefetch",
-    configs.for_cache,
-    cache.build_prefetch,
-    lambda problem: functools.partial(host_reference.prefetch, problem),
-)
-FLUSH = _op(
-    "embedding_flush",
-    configs.for_cache,
-    cache.build_flush,
-    lambda problem: functools.partial(host_reference.flush, problem),
-)
+PREFETCH = _op("embedding_prefetch", for_cache, build_prefetch, lambda p: partial(cache.prefetch, p))
+FLUSH = _op("embedding_flush", for_cache, build_flush, lambda p: partial(cache.flush, p))

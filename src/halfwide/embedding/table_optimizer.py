@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from halfwide.dispatch.arguments import check_kind
 from halfwide.dispatch.library import outside_graph
 from halfwide.embedding.interrupts import uninterrupted
-from halfwide.embedding.other_optimizers import GROUP_MARK
-from halfwide.embedding.training import TrainedTables
+from halfwide.embedding.training.other_optimizers import GROUP_MARK
+from halfwide.embedding.training.tables import TrainedTables
 
 FORMAT = 1  # of the state dict
+Loss = TypeVar("Loss")
 
 
 class TableOptimizer(torch.optim.Optimizer):
@@ -21,6 +22,13 @@ class TableOptimizer(torch.optim.Optimizer):
 
     From now on their backward passes only keep the gradient. Each module has a parameter group, whose "lr" a scheduler
     may set. The moments stay in the modules, and are saved with the model.
+
+    Args:
+        model: An `EmbeddingBags`, or a module that holds some.
+
+    Raises:
+        TypeError: `model` is not a module.
+        ValueError: It holds no tables with a fused optimizer.
     """
 
     _step_supports_amp_scaling = True  # a GradScaler then leaves the skipping to `step`, and need not wait
@@ -60,12 +68,29 @@ class TableOptimizer(torch.optim.Optimizer):
             group["lr"] = tables.learning_rate.clone() if tables._known_rate is None else tables._known_rate
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Raises `TypeError` once the optimizer is built: it has one group for each module, and no others."""
         if len(self.param_groups) == len(self._tables):
             raise TypeError("a TableOptimizer steps only its model's tables; give other parameters their own optimizer")
         super().add_param_group(param_group)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update each looked-up row once, from the gradient that has been kept, and drop that gradient."""
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], Loss]) -> Loss: ...
+
+    def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
+        """Update each looked-up row once, from the gradient that has been kept, and drop that gradient.
+
+        Args:
+            closure: Runs the forward and backward passes first, as for any torch optimizer.
+
+        Returns:
+            What `closure` returned, or None.
+
+        Raises:
+            RuntimeError: A backward pass is running, or a `GradScaler` has yet to unscale the gradient.
+        """
         loss = None
         if closure is not None:
             check_kind("closure", closure, Callable, "callable")
@@ -84,11 +109,13 @@ class TableOptimizer(torch.optim.Optimizer):
                 step()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradients that wait for `step`."""
         for tables in self._tables:
             tables._drop_gradient()
         super().zero_grad(set_to_none)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load the learning rates. Raises `ValueError` for another format, or for another optimizer's groups."""
         check_kind("state_dict", state_dict, Mapping, "what state_dict() returned")
         versions = {group.get(GROUP_MARK) for group in state_dict.get("param_groups", ())}
         if versions != {FORMAT}:

@@ -73,7 +73,8 @@ def _free_unused() -> None:
         with torch.cuda.device(device):
             bind_context(device)
             torch.cuda.synchronize()  # kernels may still be reading
-            _driver()[1](ctypes.c_void_p(address))
+            _, free = _driver()
+            free(ctypes.c_void_p(address))
 
 
 def _free(address: int, device: torch.device) -> None:
@@ -89,18 +90,15 @@ class _Block:
             raise _too_much(size, "pinned memory", f"only {available / 2**30:.1f} GiB are available")
         pointer = ctypes.c_void_p()
         bind_context(device)
-        error = _driver()[0](ctypes.byref(pointer), ctypes.c_size_t(size), _PORTABLE_AND_MAPPED)
+        allocate_pinned, _ = _driver()
+        error = allocate_pinned(ctypes.byref(pointer), ctypes.c_size_t(size), _PORTABLE_AND_MAPPED)
         if error or not pointer.value:
             if torch.version.hip:  # or torch's next launch would report it
                 torch.cuda._utils._get_gpu_runtime_library().hipGetLastError()
             raise _too_much(size, "pinned memory", f"the driver refused with error {error}")
         self.address, self.size = pointer.value, size
-        self.__cuda_array_interface__ = {
-            "shape": (size,),
-            "typestr": "|u1",
-            "data": (self.address, False),
-            "version": 2,
-        }
+        data = self.address, False  # not read-only
+        self.__cuda_array_interface__ = {"shape": (size,), "typestr": "|u1", "data": data, "version": 2}
         weakref.finalize(self, _free, self.address, device).atexit = False
 
 

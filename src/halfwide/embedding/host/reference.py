@@ -5,39 +5,41 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from halfwide.embedding import formulas, homes, reference
 from halfwide.embedding.batch import Batch
 from halfwide.embedding.bounds import Faults
 from halfwide.embedding.host.settings import COUNTER, KEY_BITS, MAX_COUNT, MAX_PRIORITY, CacheTensors
 from halfwide.embedding.layout import Layout
-from halfwide.embedding.picking import Picked, pick, put, read, without_autocast, write
-from halfwide.embedding.problem import Host, Inputs, Problem, cache_of
+from halfwide.embedding.problem import HostTables, Inputs, Problem, cache_of
+from halfwide.embedding.reference import bags, formulas, row_placement
+from halfwide.embedding.reference.masked_gather import Selection, put, read, select, without_autocast, write
 
 FLUSHED_ELEMENTS = 2**24  # at a time
 
 
-def _by_width(layout: Layout, rows: homes.Rows, mask: Tensor) -> Iterator[tuple[int, Picked]]:
+def _by_width(layout: Layout, rows: row_placement.Rows, mask: Tensor) -> Iterator[tuple[int, Selection]]:
     tables = zip(layout.tables, layout.locations, strict=True)
     for width in sorted({width for (count, width), location in tables if count and location == "cached"}):
-        yield width, pick(mask & (rows.width == width))
+        yield width, select(mask & (rows.width == width))
 
 
-def _for_host(problem: Problem, host: Host, values: Tensor, lines: Tensor) -> Tensor:
+def _to_table_type(problem: Problem, host: HostTables, values: Tensor, lines: Tensor) -> Tensor:
     cache, bits = cache_of(host), None
     if problem.stochastic and problem.dtype not in (torch.float32, cache.lines.dtype):
-        bits = formulas.noise(
-            host.seed, -cache.dirty.view(-1)[lines].abs(), cache.tags.view(-1)[lines], values.shape[1]
-        )
+        marks = -cache.dirty.view(-1)[lines].abs()
+        bits = formulas.noise(host.seed, marks, cache.tags.view(-1)[lines], values.shape[1])
     return formulas.rounded(values, problem.dtype, bits)
 
 
-def _write_back(problem: Problem, host: Host, directory: Tensor, lines: Tensor, mask: Tensor) -> None:
+def _write_back(problem: Problem, host: HostTables, metadata: Tensor, lines: Tensor, mask: Tensor) -> None:
     """Write those of the masked lines that are dirty."""
     cache, layout = cache_of(host), problem.layout
-    marks, rows = cache.dirty.view(-1)[lines], homes.find(layout, directory, cache.tags.view(-1)[lines], None)
+    marks = cache.dirty.view(-1)[lines]
+    rows = row_placement.find(layout, metadata, cache.tags.view(-1)[lines], None)
     mask = mask & (marks > 0)
     for width, own in _by_width(layout, rows, mask):
-        values = _for_host(problem, host, read(cache.lines, own.of(lines) * layout.line_width, width), lines[own.at])
+        values = _to_table_type(
+            problem, host, read(cache.lines, own.of(lines) * layout.line_width, width), lines[own.at]
+        )
         write(host.weights, own.of(rows.start), values, own.real.any())
     put(cache.dirty, lines, -marks, mask)
     cache.counters[COUNTER["written_rows"]] += mask.sum()
@@ -62,8 +64,8 @@ def _places(cache: CacheTensors, sets: Tensor, offers: Tensor, now: Tensor, held
     ranks = torch.arange(len(sets), device=sets.device) - torch.searchsorted(grouped, grouped)
     ranks = torch.empty_like(ranks).scatter_(0, by_offer[by_set], ranks)
     worst_first = _scores(cache, sets, now, held).sort(dim=1, stable=True)
-    rival, way = (part.gather(1, ranks.clamp(max=ways - 1)[:, None])[:, 0] for part in worst_first)
-    return torch.where((ranks < ways) & (offers > rival), sets * ways + way, -1)
+    worst, way = (part.gather(1, ranks.clamp(max=ways - 1)[:, None])[:, 0] for part in worst_first)
+    return torch.where((ranks < ways) & (offers > worst), sets * ways + way, -1)
 
 
 @without_autocast
@@ -71,10 +73,11 @@ def prefetch(problem: Problem, inputs: Inputs, batch: Batch, keys: Tensor | None
     """`keys` are sorted, if the caller has them."""
     layout, host, cache = problem.layout, inputs.host, cache_of(inputs.host)
     assert host is not None
-    keys = (reference.list_keys(layout, inputs, batch, Faults()).keys.sort().values if keys is None else keys).long()
-    rows, now = homes.find(layout, inputs.directory, keys, cache), 2 * (cache.clock + 1)
-    heads = (rows.number >= 0) & (keys.diff(prepend=keys[:1] - 1) != 0)
-    hits, misses = heads & (rows.line >= 0), heads & (rows.line < 0)
+    keys = (bags.list_keys(layout, inputs, batch, Faults()).keys.sort().values if keys is None else keys).long()
+    rows = row_placement.find(layout, inputs.metadata, keys, cache)
+    now = 2 * (cache.clock + 1)
+    is_first = (rows.number >= 0) & (keys.diff(prepend=keys[:1] - 1) != 0)
+    hits, misses = is_first & (rows.line >= 0), is_first & (rows.line < 0)
 
     put(cache.stamps, rows.line, now + 1, hits)
     priorities = counts = torch.full_like(keys, MAX_PRIORITY - 1)
@@ -82,14 +85,14 @@ def prefetch(problem: Problem, inputs: Inputs, batch: Batch, keys: Tensor | None
         lookups = torch.searchsorted(keys, keys, right=True) - torch.searchsorted(keys, keys)
         counts = (cache.row_counts[rows.number.clamp(min=0)] + lookups).clamp(max=MAX_COUNT)
         priorities = 2 * counts + 1
-        put(cache.row_counts, rows.number, counts, heads)
+        put(cache.row_counts, rows.number, counts, is_first)
         put(cache.line_counts, rows.line, counts, hits)
     offers = torch.where(misses, priorities << KEY_BITS | keys, -1)
-    lines = _places(cache, homes.set_of(rows.number, len(cache.tags)), offers, now, inputs.held or 0)
+    lines = _places(cache, row_placement.set_of(rows.number, len(cache.tags)), offers, now, inputs.held or 0)
     placed = lines >= 0
 
     # At each point every row is right where its tag says it is, so running out of memory loses nothing.
-    _write_back(problem, host, inputs.directory, lines, placed)
+    _write_back(problem, host, inputs.metadata, lines, placed)
     put(cache.tags, lines, keys.new_full((), -1), placed)
     for width, own in _by_width(layout, rows, placed):
         values = formulas.rounded(read(host.weights, own.of(rows.start), width), cache.lines.dtype, None)
@@ -101,29 +104,32 @@ def prefetch(problem: Problem, inputs: Inputs, batch: Batch, keys: Tensor | None
 
     cache.clock.add_(1)
     cache.counters[COUNTER["batches"]] += 1
-    tallies = {"lookups": rows.number >= 0, "rows": heads, "missed_rows": misses, "unplaced_rows": misses & ~placed}
+    tallies = {"lookups": rows.number >= 0, "rows": is_first, "missed_rows": misses, "unplaced_rows": misses & ~placed}
     for name, mask in (tallies | {"batches_with_misses": misses.any()}).items():
         cache.counters[COUNTER[name]] += mask.sum()
     cache.counters.index_add_(0, COUNTER["missed_by_table"] + rows.table, misses.long())
 
 
-def _reread(problem: Problem, host: Host, directory: Tensor, lines: Tensor) -> None:
-    """Take what was written to the tables. An element that was not keeps what its line has beyond their precision."""
+def _reread(problem: Problem, host: HostTables, metadata: Tensor, lines: Tensor) -> None:
+    """Take what was written to the tables. An element that was not keeps its line's extra precision."""
     cache, layout = cache_of(host), problem.layout
-    rows = homes.find(layout, directory, cache.tags.view(-1)[lines], None)
+    rows = row_placement.find(layout, metadata, cache.tags.view(-1)[lines], None)
     for width, own in _by_width(layout, rows, cache.dirty.view(-1)[lines] <= 0):
         starts = own.of(lines) * layout.line_width
         cached, stored = read(cache.lines, starts, width), read(host.weights, own.of(rows.start), width)
-        same = _for_host(problem, host, cached, lines[own.at]).float().view(torch.int32) == stored.view(torch.int32)
+        same = _to_table_type(problem, host, cached, lines[own.at]).float().view(torch.int32) == stored.view(
+            torch.int32
+        )
         values = formulas.rounded(torch.where(same, cached, stored), cache.lines.dtype, None)
         write(cache.lines, starts, values, own.real.any())
 
 
 @without_autocast
-def flush(problem: Problem, host: Host, directory: Tensor, reread: bool) -> None:
-    count, at_once = cache_of(host).tags.numel(), max(1, FLUSHED_ELEMENTS // problem.layout.line_width)
+def flush(problem: Problem, host: HostTables, metadata: Tensor, reread: bool) -> None:
+    count = cache_of(host).tags.numel()
+    at_once = max(1, FLUSHED_ELEMENTS // problem.layout.line_width)
     for first in range(0, count, at_once):
-        lines = torch.arange(first, min(count, first + at_once), device=directory.device)
+        lines = torch.arange(first, min(count, first + at_once), device=metadata.device)
         if reread:
-            _reread(problem, host, directory, lines)
-        _write_back(problem, host, directory, lines, lines >= 0)
+            _reread(problem, host, metadata, lines)
+        _write_back(problem, host, metadata, lines, lines >= 0)

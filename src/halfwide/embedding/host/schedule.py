@@ -21,7 +21,7 @@ from halfwide.embedding import calls
 from halfwide.embedding.calls import Request
 from halfwide.embedding.host.settings import CacheTensors, forget
 from halfwide.embedding.interrupts import uninterrupted
-from halfwide.embedding.problem import Host, Inputs
+from halfwide.embedding.problem import HostTables, Inputs
 
 MAX_WAITING = 100
 MAX_HELD = 16  # batches; without a limit, one graph that is kept and never run would freeze the cache
@@ -52,6 +52,8 @@ class _Prefetch:
 
 
 class Schedule:
+    """One module's cache. Every use of it is a *turn*, and turns follow each other whatever their streams."""
+
     def __init__(self, tensors: CacheTensors) -> None:
         self.tensors = tensors
         self.lent = False  # views of the tables were handed out, so clean lines may be out of date
@@ -60,22 +62,23 @@ class Schedule:
         self._holds: weakref.WeakSet[Hold] = weakref.WeakSet()
         self._batches = 0
         self._lock = threading.RLock()
-        self._last: tuple[torch.cuda.Stream, bool] | None = None  # the latest turn's stream, and if it was captured
+        self._last_stream: torch.cuda.Stream | None = None  # of the latest turn
+        self._last_was_captured = False
         if tensors.tags.is_cuda:
             self._done = torch.cuda.Event()
             self._side = torch.cuda.Stream(self._device, priority=-1)  # its few programs shouldn't queue behind GEMMs
         self.forget()
 
-    def _follow(self, stream: torch.cuda.Stream, capturing: bool) -> None:
+    def _wait_for_last_turn(self, stream: torch.cuda.Stream, capturing: bool) -> None:
         """A CUDA graph can't wait for an event from outside it, nor the other way round."""
-        if self._last is None or self._last[0] == stream or self._last[1] != capturing:
+        if self._last_stream is None or self._last_stream == stream or self._last_was_captured != capturing:
             return
         if capturing:
-            with torch.cuda.stream(self._last[0]):
+            with torch.cuda.stream(self._last_stream):
                 if not torch.cuda.is_current_stream_capturing():
                     return
         if self.lent:  # also for what was written through the views
-            stream.wait_stream(self._last[0])
+            stream.wait_stream(self._last_stream)
         else:
             stream.wait_event(self._done)
 
@@ -92,19 +95,19 @@ class Schedule:
             if self._device.type != "cuda":
                 yield
                 return
-            now = torch.cuda.current_stream(self._device), self._capturing()
-            self._follow(*now)
+            stream, capturing = torch.cuda.current_stream(self._device), self._capturing()
+            self._wait_for_last_turn(stream, capturing)
             try:
                 yield
             finally:
-                self._done.record(now[0])
-                self._last = now
+                self._done.record(stream)
+                self._last_stream, self._last_was_captured = stream, capturing
 
     @contextlib.contextmanager
-    def _turn_to_read(self, host: Host | None, directory: Tensor, request: Request) -> Iterator[None]:
+    def _turn_to_read(self, host: HostTables | None, metadata: Tensor, request: Request) -> Iterator[None]:
         with self.turn():
             if self.lent and not self._capturing():  # every replay would reread the whole cache
-                calls.flush(host, directory, request, reread=True)
+                calls.flush(host, metadata, request, reread=True)
                 self.lent = False
             yield
 
@@ -122,11 +125,11 @@ class Schedule:
         if stream is not None and prefetch.ready is not None:
             stream.wait_event(prefetch.ready)
             seed = inputs.host and inputs.host.seed
-            for tensor in (inputs.indices, inputs.offsets, inputs.directory, seed, *self.tensors):
+            for tensor in (inputs.indices, inputs.offsets, inputs.metadata, seed, *self.tensors):
                 if tensor is not None:
                     tensor.record_stream(stream)
         in_stream = contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
-        with in_stream, self._turn_to_read(inputs.host, inputs.directory, prefetch.request):
+        with in_stream, self._turn_to_read(inputs.host, inputs.metadata, prefetch.request):
             held, prefetch.hold = self._next_batch()
             calls.prefetch(inputs._replace(held=held), prefetch.request)
 
@@ -159,10 +162,10 @@ class Schedule:
 
     def forward(self, inputs: Inputs, request: Request, look_up: Callable[[Visit], Tensor]) -> Tensor:
         with self._lock:
-            with self._turn_to_read(inputs.host, inputs.directory, request):
+            with self._turn_to_read(inputs.host, inputs.metadata, request):
                 hold = self._take(inputs.indices)
                 held, hold = self._next_batch() if hold is None else (None, hold)
-                out = look_up(Visit(held, functools.partial(self.update, inputs.host, inputs.directory, request, hold)))
+                out = look_up(Visit(held, functools.partial(self.update, inputs.host, inputs.metadata, request, hold)))
             del hold  # it now lives as long as the output's graph, if there is one
             if self._waiting:
                 self._launch(self._waiting[0])
@@ -170,17 +173,17 @@ class Schedule:
 
     @contextlib.contextmanager
     def update(
-        self, host: Host | None, directory: Tensor, request: Request, hold: Hold | None = None
+        self, host: HostTables | None, metadata: Tensor, request: Request, hold: Hold | None = None
     ) -> Iterator[None]:
-        with self._turn_to_read(host, directory, request):
+        with self._turn_to_read(host, metadata, request):
             yield
             if hold is not None:
                 self._holds.discard(hold)
 
-    def flush(self, host: Host | None, directory: Tensor, request: Request, lending: bool) -> None:
+    def flush(self, host: HostTables | None, metadata: Tensor, request: Request, lending: bool) -> None:
         """With `lending`, the caller may go on to write to the tables."""
         with self.turn():
-            calls.flush(host, directory, request._replace(options=options.active.key), reread=False)
+            calls.flush(host, metadata, request._replace(options=options.active.key), reread=False)
             self.lent |= lending
 
     def forget(self) -> None:

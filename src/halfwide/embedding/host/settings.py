@@ -13,7 +13,7 @@ from halfwide.embedding.optimizers import check_number
 from halfwide.hardware import Hardware
 
 ALGORITHMS = ("lru", "lfu")
-MAX_LINES = 10**9  # a batch may move each twice, and moves are counted in 32 bits
+MAX_LINES = 10**9  # a batch may make two transfers for each, and transfers are counted in 32 bits
 # A line's score is its priority above its key, so that no two in a set are equal.
 KEY_BITS = 40
 MAX_PRIORITY = 2**22 - 1
@@ -25,10 +25,18 @@ MARKS = 2**30  # an update marks a line with 1 + its step modulo this, which see
 class Cache:
     """The device's cache of a module's "cached" tables.
 
-    load_factor: the share of their rows that it holds, unless `sets` is given.
-    algorithm: "lru" keeps the rows of the latest batches, and "lfu" those with the most lookups.
-    dtype: of its lines. By default the tables'.
-    max_bytes: of its lines, at most. It always has one set.
+    It is set-associative. A line holds one row, and a set has a line for each lane of a wave: 32 or 64.
+
+    Args:
+        load_factor: The share of the tables' rows that it holds, unless `sets` is given.
+        algorithm: "lru" keeps the rows of the latest batches, and "lfu" those with the most lookups.
+        dtype: The type of its lines: FP32, FP16 or BF16. By default the tables'.
+        sets: The number of sets, in place of `load_factor`.
+        max_bytes: The most that its lines may take. It always has one set.
+
+    Raises:
+        TypeError: A setting is of the wrong kind.
+        ValueError: A size is not above 0, or the algorithm is unknown.
     """
 
     load_factor: float = 0.2
@@ -51,20 +59,33 @@ class Cache:
 
 
 class CacheStatistics(NamedTuple):
-    """Counts over the cached tables. A row counts once in each batch that looks it up."""
+    """Counts over the cached tables. A row counts once in each batch that looks it up.
+
+    Attributes:
+        batches: Batches that were brought in, by a prefetch or by a forward pass.
+        lookups: Their indices into cached tables.
+        rows: The distinct rows among those.
+        missed_rows: Rows that were not in the cache.
+        unplaced_rows: Missed rows that found no line.
+        unplaced_lookups: Lookups that a forward pass read from host memory.
+        batches_with_misses: Batches with at least one missed row.
+        written_rows: Lines that were written back to host memory.
+        missed_by_table: `missed_rows` for each of the module's tables.
+    """
 
     batches: int
     lookups: int
     rows: int
     missed_rows: int
-    unplaced_rows: int  # missed, and found no line
-    unplaced_lookups: int  # that a forward pass read from host memory
+    unplaced_rows: int
+    unplaced_lookups: int
     batches_with_misses: int
     written_rows: int
     missed_by_table: tuple[int, ...]
 
     @property
     def hit_rate(self) -> float:
+        """The share of rows that were in the cache, or NaN if there were none."""
         return 1 - self.missed_rows / self.rows if self.rows else math.nan
 
 
@@ -72,6 +93,8 @@ COUNTER = {name: place for place, name in enumerate(CacheStatistics._fields)}
 
 
 class CacheTensors(NamedTuple):
+    """`dirty`, `stamps` and `line_counts` are [sets, ways], as `tags` is."""
+
     lines: Tensor  # [sets * ways, the widest cached table's width]
     tags: Tensor  # [sets, ways]: each line's key, or -1
     dirty: Tensor  # the mark of the line's last update, negated once that is written back

@@ -1,111 +1,41 @@
-"""What the embedding kernels share: reading the directory, finding a program's bags, and checking indices."""
-
-from typing import NamedTuple
+"""Small device functions that the embedding kernels share: PDL, loading rows past a cache, and checking indices."""
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from halfwide.embedding.layout import LOCATIONS
-from halfwide.kernels.common import assume_multiple
 from halfwide.kernels.workarounds import widened
 
-CACHED = tl.constexpr(LOCATIONS.index("cached"))
 
-
-class Directory(NamedTuple):
-    """`layout.directory`: a row for each field, and a column for each feature, then for each table."""
-
-    fields: tl.tensor
-    entries: tl.tensor
-
-
-class Table(NamedTuple):
-    """A kernel loads only the fields that it uses."""
-
-    number: tl.tensor
-    first_key: tl.tensor
-    rows: tl.tensor
-    base: tl.tensor
-    width: tl.tensor
-    location: tl.tensor
-    first_cached: tl.tensor
-
-
-class Shape(NamedTuple):
-    """How a call's bags are arranged. `blocks` is None unless the batch size varies."""
-
-    blocks: tl.tensor
-    size: tl.tensor
-    ranks: tl.tensor
-    out_width: tl.tensor
-
-
-class Bags(NamedTuple):
-    """Neighbouring bags of one feature."""
-
-    first: tl.tensor
-    count: tl.tensor  # from `first` to the feature's last; it may pass the tile, or be negative
-    source: tl.tensor  # where the first one's output starts
-    pitch: tl.tensor
+@triton.constexpr_function
+def tile_at(tiles: tl.tuple, index: int) -> object:
+    """`tiles[index]` as a constexpr, which a jit function can be passed. Plain indexing gives the bare record."""
+    return tiles[index]
 
 
 @triton.jit
-def follow(CHAINED: tl.constexpr) -> None:
-    """Every kernel starts with this. From Hopper on, a chained kernel is launched while the one before it still runs.
+def pdl_wait(USE_PDL: tl.constexpr) -> None:
+    """Every kernel starts with this. Programmatic dependent launch starts a kernel while the one before it still runs.
 
     It waits here until that one has ended, and then lets the next be launched: the gaps between kernels close.
     """
-    if CHAINED:
-        tl.inline_asm_elementwise(
-            "griddepcontrol.wait; griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1
-        )
+    if USE_PDL:
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @triton.jit
-def program_after(first_program: tl.tensor) -> tl.tensor:
-    """This program's number in a grid that may be launched in slices."""
+def program_id(first_program: tl.tensor) -> tl.tensor:
+    """This program's number in a grid that may be launched in several parts."""
     return tl.program_id(0) if first_program is None else first_program + tl.program_id(0)
 
 
 @triton.jit
 def unsigned(value: tl.tensor) -> tl.tensor:
-    """Widen a value that is not negative. The product of two such is one instruction."""
+    """Widen a value that is not negative to 64 bits. Multiplying two such values then takes one instruction."""
     if value.dtype == tl.int32:
         value = value.to(tl.uint32)
     return value.to(tl.int64)
-
-
-@triton.jit
-def table_at(directory: Directory, entry: tl.tensor, VECTOR: tl.constexpr) -> Table:
-    field = directory.fields + entry
-    first_key = tl.load(field + 2 * directory.entries)
-    rows = tl.load(field + 3 * directory.entries)
-    base = assume_multiple(tl.load(field + 4 * directory.entries), VECTOR)
-    width = assume_multiple(tl.load(field + 5 * directory.entries).to(tl.int32), VECTOR)
-    location, first_cached = tl.load(field + 6 * directory.entries), tl.load(field + 7 * directory.entries)
-    return Table(tl.load(field).to(tl.int32), first_key, rows, base, width, location.to(tl.int32), first_cached)
-
-
-@triton.jit
-def tables_of(directory: Directory, tables: tl.tensor, key: tl.tensor, VECTOR: tl.constexpr) -> Table:
-    """For each of many keys, the last table that starts at or before it."""
-    entry, left = directory.entries - tables + tl.zeros(key.shape, tl.int32), tables
-    while left > 1:
-        later = entry + left // 2
-        entry = tl.where(tl.load(directory.fields + 2 * directory.entries + later) <= key, later, entry)
-        left -= left // 2
-    return table_at(directory, entry, VECTOR)
-
-
-@triton.jit
-def start_of(table: Table, key: tl.tensor) -> tl.tensor:
-    return table.base + unsigned(key - table.first_key.to(key.dtype)) * unsigned(table.width)
-
-
-@triton.jit
-def number_of(table: Table, key: tl.tensor) -> tl.tensor:
-    """Among the rows of the cached tables."""
-    return key + (table.first_cached - table.first_key).to(key.dtype)
 
 
 @triton.jit
@@ -118,94 +48,56 @@ def mix(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def set_of(number: tl.tensor, sets: tl.tensor) -> tl.tensor:
-    """Each stretch of `sets` rows goes once round the sets, from a random start.
-
-    So every set serves as many rows as any other, which a plain hash would not, and strided ids spread all the same.
-    """
-    stretch, count = number // sets, sets.to(tl.uint32)
-    return (((number - stretch * sets).to(tl.uint32) + mix(stretch) % count) % count).to(tl.int32)
-
-
-@triton.jit
 def load_rows(
     weights: tl.tensor,
-    places: tl.tensor,
-    inside: tl.tensor,
+    offsets: tl.tensor,
+    mask: tl.tensor,
     lines: tl.tensor,
-    slot: tl.tensor,
+    line: tl.tensor,
     column: tl.tensor,
-    pitch: tl.tensor,
+    line_width: tl.tensor,
     POLICY: tl.constexpr,
 ) -> tl.tensor:
-    """Rows from their lines, if there is a cache and `slot` names one, and else from their table."""
+    """Each row from its cache line, if there is a cache and `line` is not -1, and else from its table."""
     if lines is None:
-        rows = tl.load(weights + places, inside, 0.0, eviction_policy=POLICY)
+        rows = tl.load(weights + offsets, mask, 0.0, eviction_policy=POLICY)
     else:
-        near = tl.load(lines + slot.to(tl.int64) * pitch + column, inside & (slot >= 0), 0.0)
-        far = tl.load(weights + places, inside & (slot < 0), 0.0)
-        if near.dtype == far.dtype:
-            rows = tl.where(slot >= 0, near, far)
+        cached = tl.load(lines + line.to(tl.int64) * line_width + column, mask & (line >= 0), 0.0)
+        stored = tl.load(weights + offsets, mask & (line < 0), 0.0)
+        if cached.dtype == stored.dtype:
+            rows = tl.where(line >= 0, cached, stored)
         else:
-            rows = tl.where(slot >= 0, near.to(tl.float32), far.to(tl.float32))
+            rows = tl.where(line >= 0, cached.to(tl.float32), stored.to(tl.float32))
     return rows
 
 
 @triton.jit
-def load_slots(slots: tl.tensor, at: tl.tensor, live: tl.tensor) -> tl.tensor:
-    slot = tl.full(at.shape, -1, tl.int32)
-    if slots is not None:
-        slot = tl.load(slots + at, live, -1)
-    return slot
+def load_line_ids(line_ids: tl.tensor, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The cache line of each lookup, or -1. `line_ids` is None if there is no cache."""
+    line = tl.full(at.shape, -1, tl.int32)
+    if line_ids is not None:
+        line = tl.load(line_ids + at, mask, -1)
+    return line
 
 
 @triton.jit
-def find_bags(
-    directory: Directory,
-    shape: Shape,
-    first_entry: tl.tensor,
-    program: tl.tensor,
-    per_program: tl.tensor,
-    VECTOR: tl.constexpr,
-) -> tl.tuple:
-    """Programs go by feature, then by rank, so that those which run together read one table."""
-    tiles = tl.cdiv(shape.size, per_program)
-    block, sample = program // tiles, program % tiles * per_program
-    if shape.blocks is None:
-        entry = first_entry + block
-    else:
-        entry = first_entry + block // shape.ranks
-    table = table_at(directory, entry, VECTOR)
-    feature = tl.load(directory.fields + entry).to(tl.int32)
-    if shape.blocks is None:
-        first, count, pitch = feature * shape.size, shape.size, shape.out_width
-        source = tl.load(directory.fields + directory.entries + entry)
-    else:
-        facts = shape.blocks + 3 * (feature * shape.ranks + block % shape.ranks)
-        first, count, pitch = tl.load(facts).to(tl.int32), tl.load(facts + 1).to(tl.int32), table.width
-        source = tl.load(facts + 2)
-    source = assume_multiple(source + sample.to(tl.int64) * pitch, VECTOR)
-    return table, Bags(first + sample, count - sample, source, assume_multiple(pitch, VECTOR))
-
-
-@triton.jit
-def checked(index: tl.tensor, table: Table, KEY: tl.constexpr) -> tl.tuple:
-    """The row to read, whether to read it, and whether the index is a fault. -1 asks for no row."""
-    inside = index.to(tl.int64).to(tl.uint64) < table.rows.to(tl.uint64)  # a negative index becomes a huge one
+def check_index(index: tl.tensor, rows: tl.tensor, KEY: tl.constexpr) -> tl.tuple:
+    """The row to read, whether to read it, and whether the index is a fault. -1 asks for no row; a fault gets row 0."""
+    inside = index.to(tl.int64).to(tl.uint64) < rows.to(tl.uint64)  # a negative index becomes a huge one
     wanted = index != -1
-    return tl.where(inside, index, 0).to(KEY), wanted & (table.rows > 0), wanted & ~inside
+    return tl.where(inside, index, 0).to(KEY), wanted & (rows > 0), wanted & ~inside
 
 
 @triton.jit
 def report_faults(faults: tl.tensor, alarm: tl.tensor, count: tl.tensor, code: tl.tensor) -> None:
-    """Add to the module's count, and leave `code` in its alarm (see `bounds`). A sound batch writes nothing."""
+    """Add to the module's count, and leave `code` in its alarm (see `bounds.py`). A sound batch writes nothing."""
     tl.atomic_add(faults, count.to(tl.int64), count > 0, sem="relaxed")
     tl.store(alarm, code, count > 0)
 
 
 @triton.jit
 def clipped(rows: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    """Widen rows of the output's gradient, and clamp them. A NaN stays one."""
+    """Rows of the output's gradient in FP32, clamped to +-`limit` unless that is None. A NaN stays a NaN."""
     rows = widened(rows)
     if limit is not None:
         rows = tl.where(rows > limit, limit, tl.where(rows < -limit, -limit, rows))

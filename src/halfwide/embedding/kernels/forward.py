@@ -1,9 +1,17 @@
-"""Pooling rows into bags, copying them unpooled, and the gradient of the per-sample weights.
+"""Reading rows, for the forward pass and for the gradient of the per-sample weights.
 
-A tile is [strands, depth, chunks, chunk]. Lanes lie along a chunk and then across strands, so a sum over the depth
-stays within each lane. A strand sums a bag, or its share of a long one. A tile's sizes are powers of two, so a row
-that would leave much of it empty goes in two tiles: a head and a shorter tail. A wide row is cut into slices, which
-separate programs pool.
+    pool_bags   out[bag, :] = sum over the bag's lookups i of sample_weights[i] * table[indices[i], :]
+    dot_bags    dots[i] = table[indices[i], :] . gradient[bag of i, :]
+    copy_rows   out[i, :] = table[indices[i], :], without pooling
+
+Under mean pooling the first two divide by the bag's length. One program takes a few neighbouring bags of one feature,
+and loads their rows as a tile of [accumulators, unroll, chunks, chunk]. An accumulator sums one bag, or its share of a
+long one, and has `unroll` rows in flight; a row is [chunks, chunk]. Lanes lie along a chunk and then across
+accumulators, so the sum over `unroll` stays within each lane.
+
+The work is random reads from memory, so the schedule keeps many wide loads in flight and pads little. A tile's sizes
+are powers of two, so a row that would leave much of one empty goes in two: a head and a shorter tail. A wide row is cut
+into slices, which separate programs pool. `configs/forward.py` picks the tiles.
 """
 
 from typing import NamedTuple
@@ -12,36 +20,31 @@ import triton
 import triton.language as tl
 
 from halfwide.embedding.kernels.common import (
-    Bags,
-    Directory,
-    Shape,
-    Table,
-    checked,
+    check_index,
     clipped,
-    find_bags,
-    follow,
+    load_line_ids,
     load_rows,
-    load_slots,
-    program_after,
+    pdl_wait,
+    program_id,
     report_faults,
-    start_of,
-    tables_of,
+    tile_at,
     unsigned,
 )
+from halfwide.embedding.kernels.metadata import Bags, BatchShape, Metadata, Table, find_bags, row_start, tables_of
 from halfwide.kernels.common import assume_multiple
 from halfwide.kernels.workarounds import widened
 
 
 class Rows(NamedTuple):
-    """The tables of one side. The host's may have a cache, with a slot for each lookup."""
+    """The tables on the device, or those in host memory. The latter may have a cache."""
 
     weights: tl.tensor
     lines: tl.tensor | None
-    slots: tl.tensor | None
-    pitch: tl.tensor  # known no better than a table's width, so that sums go in the same order with a cache and without
+    line_ids: tl.tensor | None  # of each lookup
+    line_width: tl.tensor  # known no better than a table's width, so that a cache doesn't change the order of sums
 
 
-class Pooling(NamedTuple):
+class PoolJob(NamedTuple):
     rows: Rows
     indices: tl.tensor
     offsets: tl.tensor
@@ -52,7 +55,7 @@ class Pooling(NamedTuple):
     key_type: tl.constexpr
 
 
-class Dotting(NamedTuple):
+class DotJob(NamedTuple):
     rows: Rows
     keys: tl.tensor
     offsets: tl.tensor
@@ -62,19 +65,27 @@ class Dotting(NamedTuple):
 
 
 class Columns(NamedTuple):
-    first: tl.tensor
+    """The part of each row that a program reads."""
+
+    first: tl.tensor  # 0, but for the later slices of a wide row
     head: tl.tensor
     tail: tl.tensor | None
 
 
 @triton.jit
-def _columns(BLOCK: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+def _columns(BLOCK_D: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
     """A padded row as [1, chunks, CHUNK].
 
-    Triton lays lanes along the last axis and then the first, and keeps the middle one in registers. So with a chunk
-    of one cache line, a load covers whole lines of several rows, and a lane pays for the address of few rows.
+    Triton lays lanes along the last axis and then the first, and keeps the middle one in registers. So with chunks of
+    128 bytes, a load covers whole memory transactions of several rows, and a lane computes the address of few rows.
     """
-    return tl.arange(0, BLOCK // CHUNK)[None, :, None] * CHUNK + tl.arange(0, CHUNK)[None, None, :]
+    return tl.arange(0, BLOCK_D // CHUNK)[None, :, None] * CHUNK + tl.arange(0, CHUNK)[None, None, :]
+
+
+@triton.jit
+def _steps(ACCUMULATORS: tl.constexpr, UNROLL: tl.constexpr) -> tl.tensor:
+    """[ACCUMULATORS, UNROLL] consecutive positions within a bag."""
+    return tl.arange(0, ACCUMULATORS)[:, None] * UNROLL + tl.arange(0, UNROLL)[None, :]
 
 
 @triton.jit
@@ -86,21 +97,25 @@ def _extents(offsets: tl.tensor, bags: Bags, BAGS: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _rows(rows: Rows, table: Table, row: tl.tensor, slot: tl.tensor, live: tl.tensor, column: tl.tensor) -> tl.tensor:
-    starts, each = rows.weights + table.base + unsigned(row) * unsigned(table.width), column[None, :, :, :]
-    inside = live[:, :, None, None] & (each < table.width)
-    starts, slot = starts[:, :, None, None], slot[:, :, None, None]
-    return widened(load_rows(starts, each, inside, rows.lines, slot, each, rows.pitch, ""))
+def _gather(rows: Rows, table: Table, row: tl.tensor, line: tl.tensor, live: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """The FP32 tile of these [accumulators, unroll] rows."""
+    starts = rows.weights + table.base + unsigned(row) * unsigned(table.width)
+    columns = column[None, :, :, :]
+    mask = live[:, :, None, None] & (columns < table.width)
+    starts, line = starts[:, :, None, None], line[:, :, None, None]
+    return widened(load_rows(starts, columns, mask, rows.lines, line, columns, rows.line_width, ""))
 
 
 @triton.jit
 def _outputs(out: tl.tensor, table: Table, bags: Bags, column: tl.tensor, BAGS: tl.constexpr) -> tl.tuple:
+    """Pointers to the bags' rows of the output or of its gradient, and their mask."""
     bag = tl.arange(0, BAGS)[:, None, None]
-    return out + bags.source + bag.to(tl.int64) * bags.pitch + column, (bag < bags.count) & (column < table.width)
+    pointers = out + bags.out_start + bag.to(tl.int64) * bags.out_stride + column
+    return pointers, (bag < bags.count) & (column < table.width)
 
 
 @triton.jit
-def _no_sums(at: tl.tensor, column: tl.tensor) -> tl.tensor:
+def _zero_sums(at: tl.tensor, column: tl.tensor) -> tl.tensor:
     sums = 0.0
     if column is not None:
         sums = tl.zeros((at.shape[0], column.shape[1], column.shape[2]), tl.float32)
@@ -108,7 +123,7 @@ def _no_sums(at: tl.tensor, column: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _summed(job: Pooling, rows: tl.tensor, at: tl.tensor, live: tl.tensor) -> tl.tensor:
+def _weighted_sum(job: PoolJob, rows: tl.tensor, at: tl.tensor, live: tl.tensor) -> tl.tensor:
     if job.sample_weights is not None:
         rows *= tl.load(job.sample_weights + at, live, 0.0)[:, :, None, None]
     return tl.sum(rows, 1)
@@ -116,29 +131,27 @@ def _summed(job: Pooling, rows: tl.tensor, at: tl.tensor, live: tl.tensor) -> tl
 
 @triton.jit
 def _sum_rows(
-    job: Pooling,
-    table: Table,
-    at: tl.tensor,
-    left: tl.tensor,
-    longest: tl.tensor,
-    columns: Columns,
-    STRIDE: tl.constexpr,
+    job: PoolJob, table: Table, at: tl.tensor, left: tl.tensor, most: tl.tensor, columns: Columns, STRIDE: tl.constexpr
 ) -> tl.tuple:
-    """Each slot of [strands, depth] reads position `at`, then every STRIDE-th after it, of the `left` that remain."""
-    head, tail = _no_sums(at, columns.head), _no_sums(at, columns.tail)
+    """The main loop. Returns each accumulator's sums of the head and of the tail.
+
+    Each of [accumulators, unroll] reads position `at`, then every STRIDE-th of the `left` that remain: `most` at most.
+    """
+    head, tail = _zero_sums(at, columns.head), _zero_sums(at, columns.tail)
     bad = tl.zeros(at.shape, tl.int32)
-    index, slot = tl.load(job.indices + at, left > 0, -1), load_slots(job.rows.slots, at, left > 0)
-    for done in range(0, longest, STRIDE):
-        row, live, fault = checked(index, table, job.key_type)
-        heads = _rows(job.rows, table, row, slot, live, columns.head)
+    index = tl.load(job.indices + at, left > 0, -1)
+    line = load_line_ids(job.rows.line_ids, at, left > 0)
+    for done in range(0, most, STRIDE):
+        row, live, fault = check_index(index, table.rows, job.key_type)
+        heads = _gather(job.rows, table, row, line, live, columns.head)
         if columns.tail is not None:
-            tails = _rows(job.rows, table, row, slot, live, columns.tail)
-        # Asked for before the rows are used, so that the two latencies overlap.
+            tails = _gather(job.rows, table, row, line, live, columns.tail)
+        # The next indices are asked for before the rows are used, so that the two latencies overlap.
         index = tl.load(job.indices + at + done + STRIDE, left > done + STRIDE, -1)
-        slot = load_slots(job.rows.slots, at + done + STRIDE, left > done + STRIDE)
-        head += _summed(job, heads, at + done, live)
+        line = load_line_ids(job.rows.line_ids, at + done + STRIDE, left > done + STRIDE)
+        head += _weighted_sum(job, heads, at + done, live)
         if columns.tail is not None:
-            tail += _summed(job, tails, at + done, live)
+            tail += _weighted_sum(job, tails, at + done, live)
         bad += fault.to(tl.int32)
     if job.faults is not None:
         if columns.first == 0:  # every slice sees the same indices
@@ -148,135 +161,101 @@ def _sum_rows(
 
 @triton.jit
 def _store_sums(
-    out: tl.tensor,
-    table: Table,
-    bags: Bags,
-    columns: Columns,
-    sums: tl.tuple,
-    length: tl.tensor,
-    BAGS: tl.constexpr,
-    MEAN: tl.constexpr,
+    job: PoolJob, table: Table, bags: Bags, columns: Columns, sums: tl.tuple, length: tl.tensor, TILE: tl.constexpr
 ) -> None:
-    for part in tl.static_range(1 + (columns.tail is not None)):
-        total = sums[part]
+    """`length` is [bags, 1, 1], or a scalar if all accumulators worked on one bag."""
+    BAGS: tl.constexpr = TILE.bags if len(length.shape) else 1
+    head, tail = sums
+    for is_tail in tl.static_range(1 + (columns.tail is not None)):
+        total = tail if is_tail else head
         if total.shape[0] > BAGS:
             total = tl.sum(total, 0, keep_dims=True)
-        if MEAN:
+        if TILE.mean:
             total = tl.div_rn(total, tl.maximum(length, 1).to(tl.float32))
-        places, inside = _outputs(out, table, bags, columns.tail if part else columns.head, BAGS)
-        tl.store(places, total, inside)
+        pointers, mask = _outputs(job.out, table, bags, columns.tail if is_tail else columns.head, BAGS)
+        tl.store(pointers, total, mask)
 
 
 @triton.jit
-def _slots(STRANDS: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
-    return tl.arange(0, STRANDS)[:, None] * DEPTH + tl.arange(0, DEPTH)[None, :]
-
-
-@triton.jit
-def _pool_in_turn(
-    job: Pooling,
-    table: Table,
-    bags: Bags,
-    columns: Columns,
-    BAGS: tl.constexpr,
-    STRANDS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    MEAN: tl.constexpr,
-) -> None:
-    """Each bag gets the whole tile."""
-    slot = _slots(STRANDS, DEPTH)
-    for bag in range(0, tl.minimum(bags.count, BAGS)):
+def _pool_in_turn(job: PoolJob, table: Table, bags: Bags, columns: Columns, TILE: tl.constexpr) -> None:
+    """One bag after another, each with all the accumulators."""
+    step = _steps(TILE.accumulators, TILE.unroll)
+    for bag in range(0, tl.minimum(bags.count, TILE.bags)):
         start = tl.load(job.offsets + bags.first + bag)
         length = tl.load(job.offsets + bags.first + bag + 1) - start
-        sums = _sum_rows(job, table, start + slot, length - slot, length, columns, STRANDS * DEPTH)
-        own = Bags(bags.first + bag, 1, bags.source + tl.cast(bag, tl.int64) * bags.pitch, bags.pitch)
-        _store_sums(job.out, table, own, columns, sums, length, 1, MEAN)
+        sums = _sum_rows(job, table, start + step, length - step, length, columns, TILE.accumulators * TILE.unroll)
+        own = Bags(bags.first + bag, 1, bags.out_start + tl.cast(bag, tl.int64) * bags.out_stride, bags.out_stride)
+        _store_sums(job, table, own, columns, sums, length, TILE)
 
 
 @triton.jit
-def _pool(
-    job: Pooling,
-    table: Table,
-    bags: Bags,
-    columns: Columns,
-    BAGS: tl.constexpr,
-    STRANDS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    MEAN: tl.constexpr,
-) -> None:
-    """Side by side, bags take as long as the longest. In turn, each costs about a round more to sum across lanes."""
+def _pool(job: PoolJob, table: Table, bags: Bags, columns: Columns, TILE: tl.constexpr) -> None:
+    """Pool the bags side by side, with an accumulator each, unless taking them in turn needs fewer iterations.
+
+    Side by side, bags take as long as the longest. In turn, each costs about one iteration more, to sum across lanes.
+    """
+    BAGS: tl.constexpr = TILE.bags
+    UNROLL: tl.constexpr = TILE.unroll
+    MAY_TAKE_TURNS: tl.constexpr = BAGS > 1 and BAGS <= 8 and UNROLL > 1
     start, length = _extents(job.offsets, bags, BAGS)
     longest = tl.max(length)
-    if STRANDS > BAGS:  # decided at compile time, unlike the next test
-        _pool_in_turn(job, table, bags, columns, BAGS, STRANDS, DEPTH, MEAN)
-    elif (
-        BAGS > 1 and BAGS <= 8 and DEPTH > 1 and tl.sum(tl.cdiv(length, BAGS * DEPTH)) + BAGS < tl.cdiv(longest, DEPTH)
-    ):
-        _pool_in_turn(job, table, bags, columns, BAGS, STRANDS, DEPTH, MEAN)
+    if TILE.accumulators > BAGS:  # decided at compile time, unlike the next test
+        _pool_in_turn(job, table, bags, columns, TILE)
+    elif MAY_TAKE_TURNS and tl.sum(tl.cdiv(length, BAGS * UNROLL)) + BAGS < tl.cdiv(longest, UNROLL):
+        _pool_in_turn(job, table, bags, columns, TILE)
     else:
-        step = _slots(1, DEPTH)
-        sums = _sum_rows(job, table, start[:, None] + step, length[:, None] - step, longest, columns, DEPTH)
-        _store_sums(job.out, table, bags, columns, sums, length[:, None, None], BAGS, MEAN)
+        step = _steps(1, UNROLL)
+        sums = _sum_rows(job, table, start[:, None] + step, length[:, None] - step, longest, columns, UNROLL)
+        _store_sums(job, table, bags, columns, sums, length[:, None, None], TILE)
 
 
 @triton.jit
-def _dots(
-    job: Dotting,
-    table: Table,
-    bags: Bags,
-    columns: Columns,
-    BAGS: tl.constexpr,
-    STRANDS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    MEAN: tl.constexpr,
-) -> None:
+def _dot(job: DotJob, table: Table, bags: Bags, columns: Columns, TILE: tl.constexpr) -> None:
     tl.static_assert(columns.tail is None)
-    column = columns.head
-    start, length = _extents(job.offsets, bags, BAGS)
-    places, inside = _outputs(job.gradient, table, bags, column, BAGS)
-    upstream = clipped(tl.load(places, inside, 0.0), job.limit)
-    step = _slots(STRANDS // BAGS, DEPTH)
+    start, length = _extents(job.offsets, bags, TILE.bags)
+    pointers, mask = _outputs(job.gradient, table, bags, columns.head, TILE.bags)
+    upstream = clipped(tl.load(pointers, mask, 0.0), job.limit)
+    step = _steps(TILE.accumulators // TILE.bags, TILE.unroll)
     at, left = start[:, None] + step, length[:, None] - step
-    for done in range(0, tl.max(length), STRANDS // BAGS * DEPTH):
+    for done in range(0, tl.max(length), TILE.accumulators // TILE.bags * TILE.unroll):
         row = tl.load(job.keys + at + done, left > done, 0) - table.first_key
         live = (left > done) & (row < table.rows)
-        rows = _rows(job.rows, table, row, load_slots(job.rows.slots, at + done, left > done), live, column)
-        dot = tl.sum(tl.sum(rows * upstream[:, None, :, :], 2), 2)
-        if MEAN:
+        line = load_line_ids(job.rows.line_ids, at + done, left > done)
+        dot = tl.sum(tl.sum(_gather(job.rows, table, row, line, live, columns.head) * upstream[:, None, :, :], 2), 2)
+        if TILE.mean:
             dot = tl.div_rn(dot, tl.maximum(length, 1).to(tl.float32)[:, None])
         tl.store(job.dots + at + done, dot, live)
 
 
 @triton.jit
-def _walk(
+def _on_own_bags(
     BODY: tl.constexpr,
     job: tl.tuple,
-    directory: Directory,
-    shape: Shape,
+    metadata: Metadata,
+    shape: BatchShape,
     program: tl.tensor,
     first_entry: tl.tensor,
     TILES: tl.constexpr,
     VECTOR: tl.constexpr,
-    MEAN: tl.constexpr,
 ) -> None:
-    """One launch serves several widths: the programs of each tile follow those of the one before."""
-    for number in tl.static_range(len(TILES)):
+    """Run BODY on this program's bags. One launch serves several widths, so the grid is cut among the TILES."""
+    for i in tl.static_range(len(TILES)):
         # The last tile takes what is left, so one width is one binary for any count of features.
         later = -1
-        if number < len(TILES) - 1:
-            tiles = TILES[number].features * shape.ranks * tl.cdiv(shape.size, TILES[number].bags)
-            later = program - tiles * TILES[number].slices
+        if i < len(TILES) - 1:
+            programs = TILES[i].features * shape.ranks * tl.cdiv(shape.size, TILES[i].bags)
+            later = program - programs * TILES[i].slices
         if (program >= 0) & (later < 0):
-            tile, first = program // TILES[number].slices, program % TILES[number].slices * TILES[number].block
-            table, bags = find_bags(directory, shape, first_entry, tile, TILES[number].bags, VECTOR)
-            if TILES[number].tail:
-                tail = TILES[number].block // 2 + _columns(TILES[number].tail, TILES[number].chunk)
-                columns = Columns(first, _columns(TILES[number].block // 2, TILES[number].chunk), tail)
+            own, first = program // TILES[i].slices, program % TILES[i].slices * TILES[i].block_d
+            table, bags = find_bags(metadata, shape, first_entry, own, TILES[i].bags, VECTOR)
+            if TILES[i].tail:
+                tail = TILES[i].block_d // 2 + _columns(TILES[i].tail, TILES[i].chunk)
+                columns = Columns(first, _columns(TILES[i].block_d // 2, TILES[i].chunk), tail)
             else:
-                columns = Columns(first, first + _columns(TILES[number].block, TILES[number].chunk), None)
-            BODY(job, table, bags, columns, TILES[number].bags, TILES[number].strands, TILES[number].depth, MEAN)
+                columns = Columns(first, first + _columns(TILES[i].block_d, TILES[i].chunk), None)
+            BODY(job, table, bags, columns, tile_at(TILES, i))
         program = later
-        first_entry += TILES[number].features
+        first_entry += TILES[i].features
 
 
 @triton.jit(
@@ -286,15 +265,15 @@ def _walk(
 def pool_bags(
     weights: tl.tensor,
     lines: tl.tensor,
-    slots: tl.tensor,
+    line_ids: tl.tensor,
     indices: tl.tensor,
     offsets: tl.tensor,
     sample_weights: tl.tensor,
     out: tl.tensor,
     faults: tl.tensor,
     alarm: tl.tensor,
-    fields: tl.tensor,
-    blocks: tl.tensor,
+    metadata: tl.tensor,
+    variable_batch: tl.tensor,
     size: tl.tensor,
     ranks: tl.tensor,
     first_program: tl.tensor,
@@ -304,22 +283,20 @@ def pool_bags(
     line_width: tl.tensor,
     TILES: tl.constexpr,
     VECTOR: tl.constexpr,
-    MEAN: tl.constexpr,
     KEY: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    follow(CHAINED)
-    rows = Rows(weights, lines, slots, assume_multiple(line_width, VECTOR))
-    _walk(
+    pdl_wait(USE_PDL)
+    rows = Rows(weights, lines, line_ids, assume_multiple(line_width, VECTOR))
+    _on_own_bags(
         _pool,
-        Pooling(rows, indices, offsets, sample_weights, out, faults, alarm, KEY),
-        Directory(fields, entries),
-        Shape(blocks, size, ranks, out_width),
-        program_after(first_program),
+        PoolJob(rows, indices, offsets, sample_weights, out, faults, alarm, KEY),  # a variable can't hold a constexpr
+        Metadata(metadata, entries),
+        BatchShape(variable_batch, size, ranks, out_width),
+        program_id(first_program),
         first_entry,
         TILES,
         VECTOR,
-        MEAN,
     )
 
 
@@ -327,14 +304,14 @@ def pool_bags(
 def dot_bags(
     weights: tl.tensor,
     lines: tl.tensor,
-    slots: tl.tensor,
+    line_ids: tl.tensor,
     keys: tl.tensor,
     offsets: tl.tensor,
     gradient: tl.tensor,
     dots: tl.tensor,
     limit: tl.tensor,
-    fields: tl.tensor,
-    blocks: tl.tensor,
+    metadata: tl.tensor,
+    variable_batch: tl.tensor,
     size: tl.tensor,
     ranks: tl.tensor,
     first_program: tl.tensor,
@@ -344,51 +321,46 @@ def dot_bags(
     line_width: tl.tensor,
     TILES: tl.constexpr,
     VECTOR: tl.constexpr,
-    MEAN: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    """Each lookup's row times its bag's gradient."""
-    follow(CHAINED)
-    _walk(
-        _dots,
-        Dotting(Rows(weights, lines, slots, assume_multiple(line_width, VECTOR)), keys, offsets, gradient, dots, limit),
-        Directory(fields, entries),
-        Shape(blocks, size, ranks, out_width),
-        program_after(first_program),
-        first_entry,
-        TILES,
-        VECTOR,
-        MEAN,
-    )
+    pdl_wait(USE_PDL)
+    rows = Rows(weights, lines, line_ids, assume_multiple(line_width, VECTOR))
+    shape = BatchShape(variable_batch, size, ranks, out_width)
+    job = DotJob(rows, keys, offsets, gradient, dots, limit)
+    _on_own_bags(_dot, job, Metadata(metadata, entries), shape, program_id(first_program), first_entry, TILES, VECTOR)
 
 
 @triton.jit(do_not_specialize=["lookups", "entries", "tables", "no_key"])
 def copy_rows(
     weights: tl.tensor,
     lines: tl.tensor,
-    slots: tl.tensor,
+    line_ids: tl.tensor,
     keys: tl.tensor,
     out: tl.tensor,
-    fields: tl.tensor,
+    metadata: tl.tensor,
     lookups: tl.tensor,
     entries: tl.tensor,
     tables: tl.tensor,
     no_key: tl.tensor,
     ON_HOST: tl.constexpr,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_D: tl.constexpr,
     ROWS: tl.constexpr,
     VECTOR: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    """Unpooled tables have one width. If they are all on one side, a key is all that it takes to find a row."""
-    follow(CHAINED)
-    at, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
-    key, own = tl.load(keys + at, at < lookups, no_key), at < lookups
+    """A program copies ROWS rows. Unpooled tables have one width, so in one storage a key alone locates a row."""
+    pdl_wait(USE_PDL)
+    at = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, BLOCK_D)[None, :]
+    key = tl.load(keys + at, at < lookups, no_key)
+    own = at < lookups
     start = key.to(tl.int64) * WIDTH
-    if ON_HOST is not None:
-        table = tables_of(Directory(fields, entries), tables, key, VECTOR)
-        start, own = start_of(table, key), own & ((table.location > 0) == ON_HOST)
-    inside, slot = own & (column < WIDTH), load_slots(slots, at, own)
-    rows = load_rows(weights, start + column, inside & (key < no_key), lines, slot, column, WIDTH, "")
-    tl.store(out + at.to(tl.int64) * WIDTH + column, rows.to(tl.float32), inside)
+    if ON_HOST is not None:  # the other storage has a launch of its own
+        table = tables_of(Metadata(metadata, entries), tables, key, VECTOR)
+        start = row_start(table, key)
+        own &= (table.location > 0) == ON_HOST
+    mask = own & (column < WIDTH)
+    line = load_line_ids(line_ids, at, own)
+    rows = load_rows(weights, start + column, mask & (key < no_key), lines, line, column, WIDTH, "")
+    tl.store(out + at.to(tl.int64) * WIDTH + column, rows.to(tl.float32), mask)

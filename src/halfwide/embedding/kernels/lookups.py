@@ -1,27 +1,35 @@
-"""Listing each lookup's key and the source of its gradient."""
+"""Flattening a batch of bags into a list of lookups, for the sort, the cache and the update. For each position i:
+
+    keys[i] = the table's first key + indices[i], or `no_key` if the lookup reads no row
+    sources[i] = where the row of the output that it adds to starts, and so where its gradient does
+    scales[i] = its per-sample weight, over the bag's length under mean pooling
+
+One program takes 2^levels neighbouring bags of one feature. It goes through their positions CHUNK at a time, and finds
+each position's bag by binary search, so its loads and stores are dense whatever the bags' lengths.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from halfwide.embedding.kernels.common import Directory, Shape, checked, find_bags, follow, report_faults
+from halfwide.embedding.kernels.common import check_index, pdl_wait, report_faults
+from halfwide.embedding.kernels.metadata import BatchShape, Metadata, find_bags
+
+
+class Listed(NamedTuple):
+    keys: tl.tensor
+    sources: tl.tensor | None
+    scales: tl.tensor | None
 
 
 @triton.jit
-def _note(
-    keys: tl.tensor,
-    sources: tl.tensor,
-    scales: tl.tensor,
-    at: tl.tensor,
-    inside: tl.tensor,
-    key: tl.tensor,
-    source: tl.tensor,
-    scale: tl.tensor,
-) -> None:
-    tl.store(keys + at, key, inside)
-    if sources is not None:
-        tl.store(sources + at, source, inside)
-    if scales is not None:
-        tl.store(scales + at, scale, inside)
+def _store(out: Listed, at: tl.tensor, mask: tl.tensor, key: tl.tensor, source: tl.tensor, scale: tl.tensor) -> None:
+    tl.store(out.keys + at, key, mask)
+    if out.sources is not None:
+        tl.store(out.sources + at, source, mask)
+    if out.scales is not None:
+        tl.store(out.scales + at, scale, mask)
 
 
 @triton.jit(
@@ -38,8 +46,8 @@ def list_lookups(
     faults: tl.tensor,
     alarm: tl.tensor,
     halt: tl.tensor,
-    fields: tl.tensor,
-    blocks: tl.tensor,
+    metadata: tl.tensor,
+    variable_batch: tl.tensor,
     spans: tl.tensor,
     levels: tl.tensor,
     size: tl.tensor,
@@ -49,36 +57,34 @@ def list_lookups(
     no_key: tl.tensor,
     POOLING: tl.constexpr,
     CHUNK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    """A program walks the positions of 2^levels bags, so its loads are dense whatever their lengths.
-
-    `halt` comes with the bad offsets of each of the `spans`. Its first entry leaves nonzero if the batch has any fault.
-    """
-    follow(CHAINED)
-    most = tl.full((), 1, tl.int32) << levels
+    """`halt` comes with each of the `spans`' count of bad offsets. Its first entry ends up nonzero after any fault."""
+    pdl_wait(USE_PDL)
+    out = Listed(keys, sources, scales)
+    per_program = tl.full((), 1, tl.int32) << levels
     lane = tl.arange(0, CHUNK)
-    if tl.program_id(0) == tl.num_programs(0) - 1:  # one more program, for what comes before the first bag
+    if tl.program_id(0) == tl.num_programs(0) - 1:  # one more program, for `halt` and for lookups before the first bag
         orphans = tl.load(offsets)
         for done in range(0, orphans, CHUNK):
-            _note(keys, sources, scales, done + lane, done + lane < orphans, no_key, 0, 0.0)
+            _store(out, done + lane, done + lane < orphans, no_key, 0, 0.0)
         if halt is not None:
             bad_offsets = tl.zeros((CHUNK,), tl.int32)
             for done in range(1, spans, CHUNK):
                 bad_offsets |= tl.load(halt + done + lane, done + lane < spans, 0)
             tl.store(halt, 1, tl.max(bad_offsets) > 0)
         return
-    table, bags = find_bags(
-        Directory(fields, entries), Shape(blocks, size, ranks, out_width), 0, tl.program_id(0), most, 1
-    )
+    shape = BatchShape(variable_batch, size, ranks, out_width)
+    table, bags = find_bags(Metadata(metadata, entries), shape, 0, tl.program_id(0), per_program, 1)
     if bags.count <= 0:
         return
-    bounds, count = offsets + bags.first, tl.minimum(bags.count, most)
-    first, end = tl.load(bounds), tl.load(bounds + count)
+    own_offsets = offsets + bags.first
+    count = tl.minimum(bags.count, per_program)
+    first, end = tl.load(own_offsets), tl.load(own_offsets + count)
     bad = tl.zeros((CHUNK,), tl.int32)
     for done in range(0, end - first, CHUNK):
         at = first + done + lane
-        row, live, fault = checked(tl.load(indices + at, at < end, -1), table, keys.dtype.element_ty)
+        row, live, fault = check_index(tl.load(indices + at, at < end, -1), table.rows, keys.dtype.element_ty)
         bad += fault.to(tl.int32)
         scale = 1.0
         if POOLING == "none":
@@ -86,15 +92,15 @@ def list_lookups(
         else:
             bag = tl.zeros((CHUNK,), tl.int32)
             for level in range(levels):
-                later = tl.minimum(bag + (most >> (level + 1)), count - 1)
-                bag = tl.where(tl.load(bounds + later) <= at, later, bag)
-            source = bags.source + bag.to(tl.int64) * bags.pitch
+                later = tl.minimum(bag + (per_program >> (level + 1)), count - 1)
+                bag = tl.where(tl.load(own_offsets + later) <= at, later, bag)
+            source = bags.out_start + bag.to(tl.int64) * bags.out_stride
             if sample_weights is not None:
                 scale = tl.load(sample_weights + at, at < end, 0.0)
             if POOLING == "mean":
-                length = tl.maximum(tl.load(bounds + bag + 1) - tl.load(bounds + bag), 1).to(tl.float32)
+                length = tl.maximum(tl.load(own_offsets + bag + 1) - tl.load(own_offsets + bag), 1).to(tl.float32)
                 scale = tl.div_rn(scale + tl.zeros_like(length), length)
-        _note(keys, sources, scales, at, at < end, tl.where(live, table.first_key + row, no_key), source, scale)
+        _store(out, at, at < end, tl.where(live, table.first_key + row, no_key), source, scale)
     if faults is not None:
         bad_indices = tl.sum(bad)
         report_faults(faults, alarm, bad_indices, table.number + 1)

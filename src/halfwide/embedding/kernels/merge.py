@@ -1,19 +1,25 @@
-"""A stable sort of a small batch in two launches: sort each tile, then find each key's rank in the other tiles."""
+"""A stable sort of a small batch's keys [lookups], in two launches. It gives the sorted keys and their positions.
+
+Each key is packed above its position in one int64, a *pair*. No two pairs are equal, which makes the sort stable.
+A program of `sort_tiles` sorts one tile of pairs. A program of `merge_tiles` takes PAIRS neighbours of a sorted tile,
+and finds each one's place by counting the smaller pairs in every tile, with binary searches.
+
+That is more work than a radix sort does. But a small batch's time goes to launches, and this takes only two.
+"""
 
 import triton
 import triton.language as tl
 
-from halfwide.embedding.kernels.common import follow
+from halfwide.embedding.kernels.common import pdl_wait
 
 
 @triton.jit(do_not_specialize=["lookups"])
 def sort_tiles(
-    keys: tl.tensor, tiles: tl.tensor, lookups: tl.tensor, TILE: tl.constexpr, CHAINED: tl.constexpr
+    keys: tl.tensor, tiles: tl.tensor, lookups: tl.tensor, TILE: tl.constexpr, USE_PDL: tl.constexpr
 ) -> None:
-    """Sort each tile's pairs of key and position. No two pairs are equal, which makes the whole sort stable."""
-    follow(CHAINED)
+    pdl_wait(USE_PDL)
     at = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    # Padding repeats the last key, so that it widens no tile's range. Its positions mark it.
+    # Padding repeats the last key, so that it widens no tile's range. It is known by its positions past the end.
     key = tl.load(keys + tl.minimum(at, lookups - 1))
     tl.store(tiles + at, tl.sort(key.to(tl.int64) << 32 | at))
 
@@ -29,20 +35,22 @@ def merge_tiles(
     MOST_TILES: tl.constexpr,
     PAIRS: tl.constexpr,
     FAN: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    """A pair's place is the count of smaller pairs. Only tiles of the same tables overlap and need a search."""
-    follow(CHAINED)
+    """Only tiles whose range overlaps this program's, as those of the same table do, are searched: FAN at a time."""
+    pdl_wait(USE_PDL)
     TILE: tl.constexpr = 1 << LEVELS
     own = tiles + tl.program_id(0) * PAIRS
-    pair, least, most = tl.load(own + tl.arange(0, PAIRS)), tl.load(own), tl.load(own + PAIRS - 1)
-    count, tile = tl.cdiv(lookups, TILE), tl.arange(0, MOST_TILES)
+    pair = tl.load(own + tl.arange(0, PAIRS))
+    least, most = tl.load(own), tl.load(own + PAIRS - 1)
+    count = tl.cdiv(lookups, TILE)
+    tile = tl.arange(0, MOST_TILES)
     below = tl.load(tiles + tile * TILE + TILE - 1, tile < count, 0) < least
     above = tl.load(tiles + tile * TILE, tile < count, 0) > most
     overlaps = (tile < count) & ~below & ~above
     first, last = tl.min(tl.where(overlaps, tile, MOST_TILES)), tl.max(tl.where(overlaps, tile, 0))
-    whole = (tile < count) & below & ((tile < first) | (tile > last))
-    place = tl.sum(whole.to(tl.int32)) * TILE + tl.zeros((PAIRS,), tl.int32)
+    wholly_below = (tile < count) & below & ((tile < first) | (tile > last))
+    place = tl.sum(wholly_below.to(tl.int32)) * TILE + tl.zeros((PAIRS,), tl.int32)
     for done in range(0, last + 1 - first, FAN):
         other = first + done + tl.arange(0, FAN)[None, :]
         searched = tiles + tl.minimum(other, last) * TILE

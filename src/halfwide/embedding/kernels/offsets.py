@@ -1,10 +1,16 @@
-"""A private copy of the offsets that every later kernel can trust: within the indices, and never falling."""
+"""A private copy of the offsets that every later kernel can trust: within the indices, and never falling.
+
+    offsets[i] = max over j <= i of clamp(given[j], 0, lookups), for i < bags; offsets[bags] = lookups
+
+One program repairs a *span* of SPAN offsets. It needs the maximum of all earlier spans. With few spans it reads them
+all, which saves a launch; with many, `span_maxima` runs first. No program waits for another.
+"""
 
 import triton
 import triton.language as tl
 
 from halfwide.embedding import bounds
-from halfwide.embedding.kernels.common import follow, larger, report_faults
+from halfwide.embedding.kernels.common import larger, pdl_wait, report_faults
 
 BAD_OFFSETS = tl.constexpr(bounds.BAD_OFFSETS)
 
@@ -16,10 +22,10 @@ def _clamped(given: tl.tensor, lookups: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["lookups"], do_not_specialize_on_alignment=["given"])
 def span_maxima(
-    given: tl.tensor, maxima: tl.tensor, lookups: tl.tensor, SPAN: tl.constexpr, CHAINED: tl.constexpr
+    given: tl.tensor, maxima: tl.tensor, lookups: tl.tensor, SPAN: tl.constexpr, USE_PDL: tl.constexpr
 ) -> None:
     """Runs on every span but the last, so it needs no mask."""
-    follow(CHAINED)
+    pdl_wait(USE_PDL)
     span = tl.program_id(0)
     tl.store(maxima + span, tl.max(_clamped(tl.load(given + span * SPAN + tl.arange(0, SPAN)), lookups)))
 
@@ -38,14 +44,14 @@ def repair_offsets(
     bags: tl.tensor,
     lookups: tl.tensor,
     SPAN: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """`maxima` stands for the earlier spans, with `per_span` values for each: their maxima, or the offsets themselves.
 
-    Two more jobs would otherwise take a launch each. It notes the learning rate for the backward pass, and starts
-    `halt` off with each span's count of faults.
+    Two more jobs would otherwise take a launch each. It copies the learning rate for the backward pass, and
+    writes each span's count of faults to `halt`, which `list_lookups` reduces to one flag.
     """
-    follow(CHAINED)
+    pdl_wait(USE_PDL)
     span = tl.program_id(0)
     at = span * SPAN + tl.arange(0, SPAN)
     offset = tl.load(given + at, at <= bags, 0)

@@ -1,18 +1,29 @@
-"""A stable radix sort for NVIDIA GPUs. Unlike `torch.sort` it passes over only the bits that keys have, nine at a time.
+"""A stable radix sort of a large batch's keys [count], for NVIDIA GPUs. It gives the sorted keys and their positions.
 
-Ranking takes warp votes and scattered access to shared memory, which Triton reaches only through PTX. Every tensor
-here has one element for each thread. A pass is three launches, so no program ever waits for another.
+Unlike `torch.sort` it passes over only the bits that keys have, nine at a time from the lowest. Each key travels above
+its position in one int64, a *pair*. A pass is the classic reduce-then-scan, so no program ever waits for another:
+
+    count_digits     one program counts the digits of one tile of ITEMS * THREADS pairs
+    scan_counts      one program sums a few digits' counts over the tiles
+    scatter_digits   one program moves a tile's pairs to their places
+
+Pairs are ranked by warp votes, as in CUB's match-based radix rank. Votes and scattered access to shared memory are what
+Triton reaches only through PTX. Tensors have one element for each thread, and tuples of them are arrays in registers.
 """
 
 import triton
 import triton.language as tl
 
-from halfwide.embedding.kernels.common import follow
+from halfwide.embedding.kernels.common import pdl_wait
 
 BITS = tl.constexpr(9)
 DIGITS = tl.constexpr(512)
 THREADS = tl.constexpr(256)  # each looks after two digits, whose 16-bit counts share a word
 WARPS = tl.constexpr(8)
+# The mask of the lanes whose bit equals this lane's.
+_SAME_BIT = tl.constexpr(
+    "{ .reg .pred set; setp.ne.u32 set, $1, 0; vote.sync.ballot.b32 $0, set, -1; @!set not.b32 $0, $0; }"
+)
 
 
 @triton.constexpr_function
@@ -61,14 +72,7 @@ def _peers(digit: tl.tensor) -> tl.tensor:
     """A mask of the warp's lanes that hold the same digit. A vote for each bit beats `match.any`."""
     peers = tl.full(digit.shape, -1, tl.int32)
     for bit in tl.static_range(BITS):
-        peers &= tl.inline_asm_elementwise(
-            "{ .reg .pred set; setp.ne.u32 set, $1, 0; vote.sync.ballot.b32 $0, set, -1; @!set not.b32 $0, $0; }",
-            "=r,r",
-            [digit >> bit & 1],
-            tl.int32,
-            False,
-            1,
-        )
+        peers &= tl.inline_asm_elementwise(_SAME_BIT, "=r,r", [digit >> bit & 1], tl.int32, False, 1)
     return peers
 
 
@@ -117,31 +121,32 @@ def _digit(pair: tl.tensor, shift: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["count", "shift"])
 def count_digits(
-    pairs: tl.tensor, counts: tl.tensor, count: tl.tensor, shift: tl.tensor, ITEMS: tl.constexpr, CHAINED: tl.constexpr
+    pairs: tl.tensor, counts: tl.tensor, count: tl.tensor, shift: tl.tensor, ITEMS: tl.constexpr, USE_PDL: tl.constexpr
 ) -> None:
     """`counts` is [tiles, DIGITS]. Padding counts too: it only adds to the very end of the order."""
-    follow(CHAINED)
-    thread, tally = tl.arange(0, THREADS), _shared(4 * DIGITS)
+    pdl_wait(USE_PDL)
+    thread = tl.arange(0, THREADS)
+    histogram = _shared(4 * DIGITS)
     loaded = ()
     for item in tl.static_range(ITEMS):
         loaded += (_load_pair(pairs, (tl.program_id(0) * ITEMS + item) * THREADS + thread, count),)
     for half in tl.static_range(2):
-        _write(tally + 4 * (half * THREADS + thread), tl.zeros_like(thread))
+        _write(histogram + 4 * (half * THREADS + thread), tl.zeros_like(thread))
     tl.debug_barrier()
     for item in tl.static_range(ITEMS):
-        _increment(tally + 4 * _digit(loaded[item], shift))
+        _increment(histogram + 4 * _digit(loaded[item], shift))
     tl.debug_barrier()
     for half in tl.static_range(2):
         digit = half * THREADS + thread
-        tl.store(counts + tl.program_id(0) * DIGITS + digit, _read(tally + 4 * digit))
+        tl.store(counts + tl.program_id(0) * DIGITS + digit, _read(histogram + 4 * digit))
 
 
 @triton.jit(do_not_specialize=["tiles"])
 def scan_counts(
-    counts: tl.tensor, tiles: tl.tensor, TILES: tl.constexpr, COLUMNS: tl.constexpr, CHAINED: tl.constexpr
+    counts: tl.tensor, tiles: tl.tensor, TILES: tl.constexpr, COLUMNS: tl.constexpr, USE_PDL: tl.constexpr
 ) -> None:
     """Replace each count by the sum of those in earlier tiles, and add a row of totals."""
-    follow(CHAINED)
+    pdl_wait(USE_PDL)
     digit = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     total = tl.zeros((1, COLUMNS), tl.int32)
     for first in range(0, tiles + 1, TILES):
@@ -160,22 +165,24 @@ def scatter_digits(
     count: tl.tensor,
     shift: tl.tensor,
     ITEMS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    """Order a tile in shared memory first, so that each digit leaves as one run of neighbouring stores.
+    """Order a tile in shared memory first, so that each digit leaves as neighbouring stores.
 
     The last pass is given `out_keys`, and writes bare positions to `out`.
     """
-    follow(CHAINED)
-    thread, first = tl.arange(0, THREADS), tl.program_id(0) * ITEMS * THREADS
-    counters, moves, ordered = _shared(2 * WARPS * DIGITS), _shared(4 * DIGITS), _shared(8 * ITEMS * THREADS)
-    own_counters, held, ranks = counters + thread // 32 * (2 * DIGITS), (), ()
-    for item in tl.static_range(ITEMS):  # a warp takes one stretch of the tile, so its ranks follow the positions
+    pdl_wait(USE_PDL)
+    thread = tl.arange(0, THREADS)
+    first = tl.program_id(0) * ITEMS * THREADS
+    counters = _shared(2 * WARPS * DIGITS)  # uint16 [WARPS, DIGITS]
+    moves = _shared(4 * DIGITS)  # int32 [DIGITS]: a pair's place in the output, less its place in the ordered tile
+    ordered = _shared(8 * ITEMS * THREADS)  # the tile's pairs
+    own_counters = counters + thread // 32 * (2 * DIGITS)
+    held, ranks = (), ()
+    for item in tl.static_range(ITEMS):  # a warp takes one stretch of the tile, so its ranks pdl_wait the positions
         held += (_load_pair(pairs, first + (thread // 32 * ITEMS + item) * 32 + thread % 32, count),)
-    earlier, totals = (
-        counts + tl.program_id(0) * DIGITS + 2 * thread,
-        counts + tl.num_programs(0) * DIGITS + 2 * thread,
-    )
+    earlier = counts + tl.program_id(0) * DIGITS + 2 * thread
+    totals = counts + tl.num_programs(0) * DIGITS + 2 * thread
     even_total, odd_total = tl.load(totals), tl.load(totals + 1)
     even_earlier, odd_earlier = tl.load(earlier), tl.load(earlier + 1)
     for warp in tl.static_range(WARPS):
@@ -192,7 +199,7 @@ def scatter_digits(
         before += (both,)
         both += _read(counters + 4 * (warp * THREADS + thread))
     even, odd = both & 0xFFFF, both >> 16
-    sizes = (even_total + odd_total).to(tl.int64) << 32 | (even + odd)
+    sizes = (even_total + odd_total).to(tl.int64) << 32 | (even + odd)  # one scan serves the batch and the tile
     starts = tl.cumsum(sizes) - sizes
     start, overall = starts.to(tl.int32), (starts >> 32).to(tl.int32)
     for warp in tl.static_range(WARPS):
@@ -207,7 +214,8 @@ def scatter_digits(
     for item in tl.static_range(ITEMS):
         place = item * THREADS + thread
         pair = _read_pair(ordered + 8 * place)
-        target, real = place + _read(moves + 4 * _digit(pair, shift)), first + place < count
+        target = place + _read(moves + 4 * _digit(pair, shift))
+        real = first + place < count
         if out_keys is None:
             tl.store(out + target, pair, real)
         else:

@@ -1,4 +1,7 @@
-"""Stochastic rounding. `formulas.py` has the same noise for the `torch` route."""
+"""Stochastic rounding of FP32 rows to a table's type. `reference/formulas.py` draws the same noise in PyTorch.
+
+The noise is a hash of the seed, the step, the row's key and the column, so it doesn't depend on the tile or the route.
+"""
 
 import triton
 import triton.language as tl
@@ -8,15 +11,19 @@ from halfwide.embedding.kernels.common import mix
 
 @triton.jit
 def salt_of(seed: tl.tensor, step: tl.tensor) -> tl.tensor:
+    """The part of the hash that all rows of one step share."""
     whole = tl.load(seed)
     return mix(mix(whole ^ whole >> 32) + step.to(tl.uint32))
 
 
 @triton.jit
-def at_random(rows: tl.tensor, key: tl.tensor, column: tl.tensor, salt: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def round_stochastically(
+    rows: tl.tensor, key: tl.tensor, column: tl.tensor, salt: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
     """Round up with a chance equal to the fraction that is dropped. The result converts to DTYPE exactly.
 
-    Each step keeps the noise uniform. A row costs one hash, eight columns a square, and an element a multiplication.
+    The noise is cheap: one hash for a row, a square for each eight columns, and one multiplication for an element.
+    The last two permute the 32-bit words, so the noise stays uniform.
     """
     word = mix(key.to(tl.uint32) ^ salt) + (column >> 3).to(tl.uint32) * 0x9E3779B1
     noise = word * (2 * word + 1) * (mix(column & 7 | 8) | 1)
@@ -29,18 +36,18 @@ def at_random(rows: tl.tensor, key: tl.tensor, column: tl.tensor, salt: tl.tenso
 
 
 @triton.jit
-def for_host(
+def to_table_type(
     lines: tl.tensor, key: tl.tensor, mark: tl.tensor, column: tl.tensor, seed: tl.tensor, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """Lines in the tables' type.
+    """Cache lines as they are written back to host memory.
 
-    The noise follows a line's last update, so the line gives the same row whenever it is written. The sign keeps it
-    apart from the noise of that update.
+    The noise depends on the dirty `mark` of a line's last update, so the line gives the same row whenever it is
+    written. The mark is negated to keep this noise apart from the noise of that update.
     """
     rows = lines
     if lines.dtype != DTYPE:
         wide = lines.to(tl.float32)
         if seed is not None and tl.float32 != DTYPE:
-            wide = at_random(wide, key, column, salt_of(seed, -tl.abs(mark)), DTYPE)
+            wide = round_stochastically(wide, key, column, salt_of(seed, -tl.abs(mark)), DTYPE)
         rows = wide.to(DTYPE)
     return rows

@@ -1,14 +1,14 @@
 """How every embedding kernel is launched."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from halfwide.dispatch.launcher import make_launcher
-from halfwide.embedding import configs
+from halfwide.embedding.configs.common import NVIDIA, Group, is_small, wave_size
 from halfwide.embedding.layout import Layout
 from halfwide.embedding.problem import Problem
 
-Launch = Callable[..., None]
+Launch = Callable[..., None]  # takes a count of programs, and then the kernel's leading arguments
 
 
 def _layout_arguments(layout: Layout) -> dict[str, int]:
@@ -21,39 +21,42 @@ def _layout_arguments(layout: Layout) -> dict[str, int]:
 
 
 def side_filter(layout: Layout, on_host: bool) -> bool | None:
-    """What tells a kernel that meets every table which of them are its own."""
-    return on_host if len(layout.sides) > 1 else None
+    """What tells a kernel that meets every table which of them are its own. None if all tables are on one side."""
+    return on_host if len(set(layout.on_host)) > 1 else None
 
 
-def launcher(
-    kernel: Any,
-    problem: Problem,
-    threads: int,
-    *,
-    registers: int | None = None,
-    brief: bool = False,
-    most_programs: int | None = None,
-    **fixed: Any,
-) -> Launch:
-    """Launches are chained (`kernels.common.follow`) for a small batch, or if the kernel is always `brief`.
+class Binder(NamedTuple):
+    """Binds kernels to their trailing arguments, for one problem and one backend."""
 
-    Chaining slows the start of each program, which costs a grid of 100,000 more than the gap that it closes.
-    With `most_programs` a grid is launched in slices, and the kernel is told each one's `first_program`.
-    """
-    # The kernels order their own loads, so Triton's pipelining is off.
-    options: dict[str, Any] = {"num_warps": max(1, threads // configs.wave_size(problem)), "num_stages": 1}
-    can_chain = configs.runs_ptx(problem) and int(problem.hardware.arch.removeprefix("sm_")) >= 90
-    if chained := can_chain and (brief or configs.is_small(problem)):
-        options["launch_pdl"] = True
-    if registers:
-        options["maxnreg"] = registers
-    arguments = _layout_arguments(problem.layout) | fixed | {"CHAINED": chained}
-    if most_programs is None:
-        return make_launcher(kernel, problem.device, arguments | {"first_program": None}, options)
-    launch = make_launcher(kernel, problem.device, arguments, options)
+    problem: Problem
+    backend: str
 
-    def in_slices(programs: int, *leading: Any) -> None:
-        for first in range(0, programs, most_programs):
-            launch(min(most_programs, programs - first), *leading, first)
+    def __call__(
+        self, kernel: Any, threads: int, *, registers: int | None = None, brief: bool = False, **fixed: Any
+    ) -> Launch:
+        """The nvidia backend uses PDL from compute capability 9.0 on, for a small batch or a kernel that is `brief`.
 
-    return in_slices
+        PDL slows the start of each program, which costs a grid of 100,000 more than the gap that it closes.
+        """
+        problem, is_nvidia = self.problem, self.backend == NVIDIA
+        # The kernels order their own loads, so Triton's pipelining is off.
+        options: dict[str, Any] = {"num_warps": max(1, threads // wave_size(problem)), "num_stages": 1}
+        has_pdl = is_nvidia and int(problem.hardware.arch.removeprefix("sm_")) >= 90
+        if use_pdl := has_pdl and (brief or is_small(problem)):
+            options["launch_pdl"] = True
+        if is_nvidia and registers:
+            options["maxnreg"] = registers
+        arguments = _layout_arguments(problem.layout) | fixed | {"USE_PDL": use_pdl}
+        return make_launcher(kernel, problem.device, arguments, options)
+
+    def for_group(self, kernel: Any, group: Group[Any], **fixed: Any) -> Launch:
+        """A grid of over `group.most_programs` is launched in parts, each of which is told its `first_program`."""
+        if (most := group.most_programs) is None:
+            return self(kernel, group.threads, registers=group.registers, first_program=None, **fixed)
+        launch = self(kernel, group.threads, registers=group.registers, **fixed)
+
+        def in_parts(programs: int, *leading: Any) -> None:
+            for first in range(0, programs, most):
+                launch(min(most, programs - first), *leading, first)
+
+        return in_parts

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from halfwide.dispatch.buffers import Allocator, make_allocator
 from halfwide.dispatch.launcher import ceil_div
-from halfwide.embedding import configs
-from halfwide.embedding.batch import Batch, blocks
+from halfwide.embedding.batch import Batch, variable_batch
 from halfwide.embedding.bounds import Faults
-from halfwide.embedding.launch.common import Launch, launcher
-from halfwide.embedding.problem import Inputs, Problem
+from halfwide.embedding.configs.common import is_small
+from halfwide.embedding.launch.common import Binder, Launch
+from halfwide.embedding.problem import Inputs
 
 SPAN = 2048  # offsets that one program repairs
 FEW_SPANS = 4  # up to here each program reads all earlier offsets, which saves a launch
@@ -29,31 +29,33 @@ def _spans(batch: Batch) -> int:
     return batch.bags // SPAN + 1
 
 
-def make_repairer(problem: Problem) -> Callable[[Inputs, Batch, Faults, Allocator], Repaired]:
+def make_repairer(bind: Binder) -> Callable[[Inputs, Batch, Faults, Allocator], Repaired]:
     from halfwide.embedding.kernels.offsets import repair_offsets, span_maxima
 
-    find_maxima, repair = (launcher(kernel, problem, 512, SPAN=SPAN) for kernel in (span_maxima, repair_offsets))
+    find_maxima, repair = (bind(kernel, 512, SPAN=SPAN) for kernel in (span_maxima, repair_offsets))
 
     def repaired(inputs: Inputs, batch: Batch, faults: Faults, new: Allocator) -> Repaired:
         given, spans = inputs.offsets.contiguous(), _spans(batch)
-        offsets, maxima, per_span = new((batch.bags + 1,), (1,), torch.int32), given, SPAN
+        offsets = new((batch.bags + 1,), (1,), torch.int32)
+        maxima, per_span = given, SPAN
         if spans > FEW_SPANS:
             maxima, per_span = new((spans,), (1,), given.dtype), 1
             find_maxima(spans - 1, given, maxima, batch.lookups)
         rate = None if inputs.learning_rate is None else new((), (), torch.float32)
         halt = new((spans,), (1,), torch.int32) if faults.halts else None
-        notes = faults.total, faults.alarm, halt, inputs.learning_rate, rate
-        repair(spans, given, offsets, maxima, *notes, per_span, batch.bags, batch.lookups)
+        side_jobs = faults.total, faults.alarm, halt, inputs.learning_rate, rate
+        repair(spans, given, offsets, maxima, *side_jobs, per_span, batch.bags, batch.lookups)
         return Repaired(offsets, rate, halt)
 
     return repaired
 
 
-def make_lister(problem: Problem) -> Launch:
+def make_lister(bind: Binder) -> Launch:
     from halfwide.embedding.kernels.lookups import list_lookups
 
-    launch = launcher(list_lookups, problem, 128, POOLING=problem.layout.pooling, CHUNK=LISTED)
-    features, share = len(problem.layout.features), LISTED if configs.is_small(problem) else 4 * LISTED
+    launch = bind(list_lookups, 128, POOLING=bind.problem.layout.pooling, CHUNK=LISTED)
+    features = len(bind.problem.layout.features)
+    share = LISTED if is_small(bind.problem) else 4 * LISTED
 
     def list_all(batch: Batch, *arguments: Any) -> None:
         # A program takes 2^levels bags, which hold about its share of lookups.
@@ -64,18 +66,18 @@ def make_lister(problem: Problem) -> Launch:
     return list_all
 
 
-def make_key_lister(problem: Problem) -> Callable[[Inputs, Batch], Tensor]:
+def make_key_lister(bind: Binder) -> Callable[[Inputs, Batch], Tensor]:
     """Only the keys. Faults are left for the forward pass to count."""
-    repaired, list_all, new = make_repairer(problem), make_lister(problem), make_allocator(problem.device)
+    layout, device = bind.problem.layout, bind.problem.device
+    repair, list_all, new = make_repairer(bind), make_lister(bind), make_allocator(device)
 
     def list_keys(inputs: Inputs, batch: Batch) -> Tensor:
-        offsets = repaired(inputs._replace(learning_rate=None), batch, Faults(), new).offsets
-        keys, variable = (
-            new((batch.lookups,), (1,), problem.layout.key_dtype),
-            blocks(problem.layout, batch, problem.device),
-        )
-        unwanted = (None,) * 5  # the sources, the scales, and the three places that faults go
-        list_all(batch, inputs.indices.contiguous(), offsets, None, keys, *unwanted, inputs.directory, variable)
+        offsets = repair(inputs._replace(learning_rate=None), batch, Faults(), new).offsets
+        keys = new((batch.lookups,), (1,), layout.key_dtype)
+        variable = variable_batch(layout, batch, device)
+        sample_weights = sources = scales = faults = alarm = halt = None
+        outputs = keys, sources, scales, faults, alarm, halt
+        list_all(batch, inputs.indices.contiguous(), offsets, sample_weights, *outputs, inputs.metadata, variable)
         return keys
 
     return list_keys

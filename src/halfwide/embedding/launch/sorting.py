@@ -1,17 +1,14 @@
 """Three stable sorts of a batch's keys, which give the same result: the sorted keys, and their positions."""
 
-import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from halfwide.dispatch.buffers import Allocator
 from halfwide.dispatch.launcher import ceil_div
-from halfwide.embedding.configs import MOST_SMALL
-from halfwide.embedding.launch.common import launcher
-from halfwide.embedding.problem import Problem
+from halfwide.embedding.configs.common import MOST_SMALL
+from halfwide.embedding.launch.common import Binder
 
 TILE_LEVELS = 9  # the merge sort's tiles hold 2^9 keys
 MERGED_PAIRS = 64
@@ -21,13 +18,12 @@ SCANNED_DIGITS = 4
 Sort = Callable[[Tensor, Allocator], tuple[Tensor, Tensor]]
 
 
-def _merge_sort(problem: Problem) -> Sort:
+def _merge_sort(bind: Binder) -> Sort:
     from halfwide.embedding.kernels.merge import merge_tiles, sort_tiles
 
     tile = 2**TILE_LEVELS
-    order_tiles = launcher(sort_tiles, problem, 256, TILE=tile)
-    sizes: dict[str, Any] = {"LEVELS": TILE_LEVELS, "MOST_TILES": MOST_SMALL // tile, "PAIRS": MERGED_PAIRS, "FAN": 16}
-    merge = launcher(merge_tiles, problem, 256, **sizes)
+    order_tiles = bind(sort_tiles, 256, TILE=tile)
+    merge = bind(merge_tiles, 256, LEVELS=TILE_LEVELS, MOST_TILES=MOST_SMALL // tile, PAIRS=MERGED_PAIRS, FAN=16)
 
     def sort(keys: Tensor, new: Allocator) -> tuple[Tensor, Tensor]:
         count = keys.numel()
@@ -41,20 +37,22 @@ def _merge_sort(problem: Problem) -> Sort:
     return sort
 
 
-def _radix_sort(problem: Problem) -> Sort:
+def _radix_sort(bind: Binder) -> Sort:
     from halfwide.embedding.kernels import radix
 
     bits, digits, threads = radix.BITS.value, radix.DIGITS.value, radix.THREADS.value
-    scan = launcher(radix.scan_counts, problem, 512, brief=True, TILES=512, COLUMNS=SCANNED_DIGITS)
-    by_tile = functools.partial(launcher, problem=problem, threads=threads, brief=True, ITEMS=RADIX_ITEMS)
+    scan = bind(radix.scan_counts, 512, brief=True, TILES=512, COLUMNS=SCANNED_DIGITS)
+    kernels = radix.count_digits, radix.scatter_digits
     passes = [
-        (by_tile(radix.count_digits, shift=shift), by_tile(radix.scatter_digits, shift=shift))
-        for shift in range(0, max(1, problem.layout.no_key.bit_length()), bits)
+        [bind(kernel, threads, brief=True, ITEMS=RADIX_ITEMS, shift=shift) for kernel in kernels]
+        for shift in range(0, max(1, bind.problem.layout.no_key.bit_length()), bits)
     ]
 
     def sort(keys: Tensor, new: Allocator) -> tuple[Tensor, Tensor]:
-        count, tiles = keys.numel(), ceil_div(keys.numel(), RADIX_ITEMS * threads)
-        counts, sorted_keys = new(((tiles + 1) * digits,), (1,), torch.int32), new((count,), (1,), keys.dtype)
+        count = keys.numel()
+        tiles = ceil_div(count, RADIX_ITEMS * threads)
+        counts = new(((tiles + 1) * digits,), (1,), torch.int32)
+        sorted_keys = new((count,), (1,), keys.dtype)
         pairs, out, spare = keys, new((count,), (1,), torch.int64), new((count,), (1,), torch.int64)
         for number, (count_digits, scatter) in enumerate(passes, 1):
             count_digits(tiles, pairs, counts, count)
@@ -66,9 +64,9 @@ def _radix_sort(problem: Problem) -> Sort:
     return sort
 
 
-def make_sort(problem: Problem, kind: str | None) -> Sort:
+def make_sort(bind: Binder, kind: str | None) -> Sort:
     if kind == "merge":
-        return _merge_sort(problem)
+        return _merge_sort(bind)
     if kind == "radix":
-        return _radix_sort(problem)
+        return _radix_sort(bind)
     return lambda keys, new: torch.sort(keys, stable=True)

@@ -1,21 +1,20 @@
-"""Launching the update."""
+"""Launching the update: `update_blocks`, in a large batch `reduce_superblocks`, and then `update_hot_rows`."""
 
 import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from halfwide.dispatch.buffers import Allocator, make_scratch
 from halfwide.dispatch.launcher import ceil_div
-from halfwide.embedding import configs
-from halfwide.embedding.configs import UpdateConfig
-from halfwide.embedding.launch.cache import make_finder
-from halfwide.embedding.launch.common import launcher, side_filter
-from halfwide.embedding.layout import block_of
+from halfwide.embedding.configs.common import is_small
+from halfwide.embedding.configs.update import UpdateConfig, for_update
+from halfwide.embedding.launch.cache import make_line_finder
+from halfwide.embedding.launch.common import Binder, side_filter
+from halfwide.embedding.layout import next_power_of_2
 from halfwide.embedding.optimizers import MOMENTS, ROW, Rule
 from halfwide.embedding.problem import Lookups, Problem, State
 
@@ -23,18 +22,18 @@ BUFFERS = 5  # of scratch
 
 
 @dataclass(frozen=True)
-class _Compiled:
+class KernelFlags:
     """What the update kernels know at compile time."""
 
-    first_by_row: bool
-    second_by_row: bool
-    stochastic: bool
-    vector: int
-    pitch: int  # of a partial sum
+    vector: int  # every row of the tables and of the gradient starts at a multiple of this many elements
+    partial_stride: int  # from one partial sum to the next
     reach: int
-    fold: int
-    line: int  # the pitch of the cache's
-    on_host: bool | None
+    superblock: int
+    line_width: int
+    first_by_row: bool = False  # the moment has one value for each row
+    second_by_row: bool = False
+    stochastic: bool = False
+    on_host: bool | None = None  # see `side_filter`
 
 
 @functools.lru_cache(maxsize=256)
@@ -49,80 +48,83 @@ def _settings(rule: Rule) -> tuple[float, ...]:
     return Settings(rule.eps, *first, *second, decay, l2, max_norm, rule.eta)
 
 
-def _sides(state: State, slots: Tensor | None) -> tuple[tuple[Tensor | None, ...], ...]:
-    """For the device and for the host: the weights, the two moments, the lines, their dirty marks, and the slots."""
-    near, host = (*state[:3], None, None, None), state.host
-    if host is None:
-        return (near,)
-    moments = (own if far is None else far for own, far in zip(state[1:3], host[1:3], strict=True))
-    cache = (host.cache.lines, host.cache.dirty) if host.cache else (None, None)
-    return near, (host.weights, *moments, *cache, slots)
+def _sides(state: State, line_ids: Tensor | None) -> tuple[tuple[Tensor | None, ...], ...]:
+    """The kernels' first arguments, indexed by `on_host`: weights, two moments, lines, dirty marks and line ids."""
+    on_device = state.weights, state.first_moment, state.second_moment, None, None, None
+    if (host := state.host) is None:
+        return (on_device,)
+    # Row-wise moments are on the device for all tables.
+    first = state.first_moment if host.first_moment is None else host.first_moment
+    second = state.second_moment if host.second_moment is None else host.second_moment
+    lines, dirty = (host.cache.lines, host.cache.dirty) if host.cache else (None, None)
+    return on_device, (host.weights, first, second, lines, dirty, line_ids)
 
 
-def _pitch(problem: Problem) -> int:
+def _partial_stride(problem: Problem) -> int:
     return ceil_div(problem.layout.widths[-1], 8) * 8
 
 
-def scratch_bytes(problem: Problem) -> tuple[int, int]:
-    """At least an update's scratch: for any batch, and for each lookup."""
-    window_bytes = 2 * 4 * _pitch(problem)
-    return window_bytes, 16 + ceil_div(window_bytes, configs.for_update(problem).window)
+def scratch_bytes(problem: Problem, backend: str) -> tuple[int, int]:
+    """A bound on an update's scratch: the bytes that any batch needs, and those that each lookup adds."""
+    block_bytes = 2 * 4 * _partial_stride(problem)
+    return block_bytes, 16 + ceil_div(block_bytes, for_update(problem, backend).block_size)
 
 
 def build_update(problem: Problem, config: UpdateConfig) -> Callable[..., Callable[[Tensor], None]]:
-    from halfwide.embedding.kernels.finish import finish_rows
-    from halfwide.embedding.kernels.fold import fold_partials
+    from halfwide.embedding.kernels.hot_rows import reduce_superblocks, update_hot_rows
     from halfwide.embedding.kernels.optimizers import BY_RULE
-    from halfwide.embedding.kernels.update import update_windows
+    from halfwide.embedding.kernels.update import update_blocks
 
-    layout, name, window = problem.layout, problem.rule or "gradient", config.window
+    layout, name, block_size = problem.layout, problem.rule or "gradient", config.block_size
+    bind = Binder(problem, config.backend)
+    stride = _partial_stride(problem)
+    # The second level only adds, so one binary serves every optimizer.
+    flags = KernelFlags(layout.vector, stride, config.reach, config.superblock, layout.line_width)
+    second_level = bind(reduce_superblocks, 128, brief=True, block_size=block_size, COLUMNS=128, FLAGS=flags)
     first, second = MOMENTS[name]
-    pitch, find = _pitch(problem), make_finder(problem)
-    lengths = layout.vector, pitch, config.reach, config.fold, layout.line_width
-    facts = first == ROW, second == ROW, problem.stochastic, *lengths
-    edges = 1 if configs.is_small(problem) else 4  # that a program looks at: most cut no run
-    openers, closers, scratch = [], [], make_scratch(problem.device)
+    flags = replace(flags, first_by_row=first == ROW, second_by_row=second == ROW, stochastic=problem.stochastic)
+    searched = 1 if is_small(problem) else 4  # blocks in which one program looks for hot rows; most have none
+    padded_size = next_power_of_2(block_size + config.reach)
+    block_launches, hot_launches = [], []
     for group in config.groups:
-        compiled = _Compiled(*facts, side_filter(layout, group.on_host))
-        fixed: dict[str, Any] = {"window": window, "RULE": compiled, "OPTIMIZER": BY_RULE[name]}
-        sizes: dict[str, Any] = {
-            "TILES": group.tiles,
-            "WINDOW": block_of(window + config.reach),
-            "most_programs": group.most_programs,
-        }
-        opener = launcher(update_windows, problem, group.threads, registers=group.registers, **fixed, **sizes)
-        deeper = tuple(replace(tile, depth=4) for tile in group.tiles)
-        closer = launcher(finish_rows, problem, group.threads, **fixed, TILES=deeper, EDGES=edges)
-        openers.append((opener, group.on_host))
-        closers.append((closer, group.on_host))
-    # Folding only adds, so one binary serves every optimizer.
-    adding = _Compiled(False, False, False, *lengths, None)
-    fold = launcher(fold_partials, problem, 128, brief=True, window=window, COLUMNS=128, RULE=adding)
+        own_flags = replace(flags, on_host=side_filter(layout, group.on_host))
+        fixed = {"block_size": block_size, "FLAGS": own_flags, "OPTIMIZER": BY_RULE[name]}
+        launch = bind.for_group(update_blocks, group, TILES=group.tiles, BLOCK=padded_size, **fixed)
+        block_launches.append((launch, group.on_host))
+        tiles = tuple(replace(tile, unroll=4) for tile in group.tiles)
+        hot_launches.append(
+            (bind(update_hot_rows, group.threads, TILES=tiles, BLOCKS=searched, **fixed), group.on_host)
+        )
+    find_lines, scratch = make_line_finder(bind), make_scratch(problem.device)
 
     def prepare(
-        state: State, directory: Tensor, lookups: Lookups, rule: Rule, new: Allocator | None
+        state: State, metadata: Tensor, lookups: Lookups, rule: Rule, new: Allocator | None
     ) -> Callable[[Tensor], None]:
         """All scratch comes before the first launch, so running out of memory leaves the tables whole."""
         keys, order, sources, scales, rate, halt = lookups
-        count, sides = order.numel(), _sides(state, find(state.host, directory, keys))
-        windows = max(1, ceil_div(count, window))
-        each, sums = (count,), 2 * windows * pitch
+        count = order.numel()
+        sides = _sides(state, find_lines(state.host, metadata, keys))
+        blocks = max(1, ceil_div(count, block_size))
+        sums = 2 * blocks * stride
         new = new or scratch(4 * sums + count * (4 + sources.dtype.itemsize + 4 * (scales is not None)), BUFFERS)
-        partials, runs = new((sums,), (1,), torch.float32), new(each, (1,), torch.int32)
-        sorted_sources = new(each, (1,), sources.dtype)
-        sorted_scales = None if scales is None else new(each, (1,), torch.float32)
+        partials = new((sums,), (1,), torch.float32)
+        segments = new((count,), (1,), torch.int32)
+        sorted_sources = new((count,), (1,), sources.dtype)
+        sorted_scales = None if scales is None else new((count,), (1,), torch.float32)
         this_step = None if state.steps is None else new((), (), torch.int64)
-        shared = partials, directory, rate, state.steps, this_step, state.seed, halt, _settings(rule)
-        opening = keys, order, sources, scales, sorted_sources, sorted_scales, runs, *shared, rule.max_gradient, count
-        closing, closed = (keys, *shared, count), ceil_div(windows, edges)
+        shared = partials, metadata, rate, state.steps, this_step, state.seed, halt, _settings(rule)
+        by_lookup = keys, order, sources, scales, sorted_sources, sorted_scales, segments
+        # Packed here, since `update` runs on autograd's thread, where Python is slower.
+        for_blocks, for_hot_rows = (*by_lookup, *shared, rule.max_gradient, count), (keys, *shared, count)
+        hot_programs = ceil_div(blocks, searched)
 
         def update(gradient: Tensor) -> None:
-            for launch, on_host in openers:
-                launch(windows, *sides[on_host], gradient, *opening)
-            if config.fold > 1:
-                fold(max(0, windows // config.fold - 1), keys, partials, directory, halt, count)
-            for launch, on_host in closers:
-                launch(closed, *sides[on_host], *closing)
+            for launch, on_host in block_launches:
+                launch(blocks, *sides[on_host], gradient, *for_blocks)
+            if config.superblock > 1:
+                second_level(max(0, blocks // config.superblock - 1), keys, partials, metadata, halt, count)
+            for launch, on_host in hot_launches:
+                launch(hot_programs, *sides[on_host], *for_hot_rows)
 
         return update
 

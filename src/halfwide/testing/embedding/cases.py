@@ -118,10 +118,10 @@ CASES = (
     BagCase(((9, 8), (5, 36)), "adagrad", features=(0, 1, 0, 0)),
     BagCase(((9, 8), (5, 36)), features=(1, 0, 1), batch_sizes=((1, 2), (0, 3), (4, 0)), weighted=True),
     BagCase(((2, 4),) * 66, bags=1, length=1, steps=1),  # more tables than a kernel looks through at once
-    # Long runs of one row, and long bags.
+    # Long segments of one row, and long bags.
     BagCase(_PAIR, "rowwise_adagrad", repeats=AROUND_A_WAVE),
     BagCase(_PAIR, "adam", repeats=(7, 8, 9, 127, 128, 129, 1), resumed=True, steps=1),
-    BagCase(((4, 36),), repeats=(2150,), steps=1),  # more windows than a kernel looks through at once
+    BagCase(((4, 36),), repeats=(2150,), steps=1),  # more sorted blocks than a kernel looks through at once
     BagCase(((300, 36),), bags=2, length=150, pooling="mean", steps=1),
     BagCase(((300, 36), (9, 4)), batch_sizes=((1, 1), (0, 1)), length=200, weighted=True, faulty=True, steps=1),
     # Bad input that is repaired.
@@ -143,7 +143,7 @@ CASES = (
     BagCase(((0, 36),), faulty=True),
 )
 
-# Sizes that fill a GPU, and that take the other sort, several spans of offsets, and longer windows.
+# Sizes that fill a GPU, and that take the other sort, several spans of offsets, and longer sorted blocks.
 GPU_CASES = (
     BagCase(((100_000, 128), (50, 128), (1_000_000, 128)), "rowwise_adagrad", 3000, 12, dtype=_FP16),
     BagCase(((100_000, 128), (50, 128)), "rowwise_adagrad", 2048, 16, dtype=_FP16),  # 2^16 lookups

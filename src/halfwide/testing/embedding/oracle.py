@@ -130,8 +130,8 @@ def _incoming(found: Lookups, gradient: Tensor, max_gradient: float | None) -> E
 
 def sample_gradient(found: Lookups, table: Tensor, gradient: Tensor, max_gradient: float | None) -> Estimate:
     """The gradient of the per-sample weights at `found.position`, as a column. `table` is from before the update."""
-    products = _incoming(found, gradient, max_gradient) * read_rows(table, found.row, found.line_dtype)
-    return _scaled(products.row_sums(), None, found.length)
+    terms = _incoming(found, gradient, max_gradient) * read_rows(table, found.row, found.line_dtype)
+    return _scaled(terms.row_sums(), None, found.length)
 
 
 def row_gradients(passes: Sequence[tuple[Lookups, Tensor]], max_gradient: float | None) -> tuple[Tensor, Estimate]:

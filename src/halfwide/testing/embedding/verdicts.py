@@ -95,11 +95,12 @@ def _judge_update(
 ) -> Iterator[_Finding]:
     assert bags.optimizer is not None
     line_dtype = model.line_dtype(table)
-    before = oracle.read_rows(old[0], rows, line_dtype), *(oracle.read_rows(tensor, rows) for tensor in old[1:])
-    wanted = oracle.update(bags.optimizer, float(bags.learning_rate), step, summed, *before)
-    if line_dtype is not None and line_dtype != old[0].dtype:
-        wanted[0] = wanted[0].stored(line_dtype, model.stochastic_rounding)
-    wanted[0] = wanted[0].stored(old[0].dtype, model.stochastic_rounding)
+    weights, *moments = old
+    before = oracle.read_rows(weights, rows, line_dtype), *(oracle.read_rows(moment, rows) for moment in moments)
+    new_weights, *new_moments = oracle.update(bags.optimizer, float(bags.learning_rate), step, summed, *before)
+    if line_dtype is not None and line_dtype != weights.dtype:
+        new_weights = new_weights.stored(line_dtype, model.stochastic_rounding)
+    wanted = new_weights.stored(weights.dtype, model.stochastic_rounding), *new_moments
     # Moments first: where they are wrong, so are the weights, and they say more about why.
     names = "the weight", "the first moment", "the second moment"
     for name, was, now, estimate in reversed(list(zip(names, old, _state(bags, table), wanted, strict=False))):
@@ -120,7 +121,7 @@ def _judge_gradient(
 
 
 def _inputs(passes: Passes) -> list[Tensor]:
-    return [tensor for batch, gradient in passes for tensor in (*batch[:3], gradient) if isinstance(tensor, Tensor)]
+    return [tensor for batch, gradient in passes for tensor in (*batch, gradient) if isinstance(tensor, Tensor)]
 
 
 def judge_step(bags: hw.nn.EmbeddingBags, model: Model, passes: Passes, tables: Sequence[int] | None = None) -> Verdict:

@@ -1,4 +1,4 @@
-"""The optimizers and the rounding of the `torch` route. `kernels/optimizers.py` has the same functions."""
+"""The optimizers and the rounding of the `torch` route. `kernels/optimizers.py` has the same optimizers."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,7 @@ class Step(NamedTuple):
     number: Tensor  # counts from 1
 
 
-def _over(numerator: Tensor, denominator: Tensor) -> Tensor:
+def _safe_div(numerator: Tensor, denominator: Tensor) -> Tensor:
     return torch.where(denominator == 0, 0.0, numerator / denominator)
 
 
@@ -30,7 +30,7 @@ def _mean_square(rows: Tensor) -> Tensor:
     return rows.square().mean(1, keepdim=True)
 
 
-def _warmth(beta: float, step: Step) -> Tensor:
+def _bias_correction(beta: float, step: Step) -> Tensor:
     """1 - beta^t, without the cancellation."""
     return -torch.expm1(step.number * (math.log(beta) if beta else -math.inf))
 
@@ -45,14 +45,14 @@ def sgd(w: Tensor, g: Tensor, m: None, v: None, step: Step) -> Rows:
 
 def adagrad(w: Tensor, g: Tensor, m: Tensor, v: None, step: Step) -> Rows:
     m = m + g * g
-    return w - step.lr * _over(g, m.sqrt() + step.rule.eps), m, v
+    return w - step.lr * _safe_div(g, m.sqrt() + step.rule.eps), m, v
 
 
 def rowwise_adagrad(w: Tensor, g: Tensor, m: Tensor, v: None, step: Step) -> Rows:
     rule = step.rule
     g = g + rule.l2 * w
     m = m + _mean_square(g)
-    w = (1 - step.lr * rule.decay) * w - _over(step.lr, m.sqrt() + rule.eps) * g
+    w = (1 - step.lr * rule.decay) * w - _safe_div(step.lr, m.sqrt() + rule.eps) * g
     if rule.max_norm:
         w = w * (rule.max_norm / _norm(w)).clamp(max=1)
     return w, m, v
@@ -62,8 +62,8 @@ def _adam_direction(w: Tensor, g: Tensor, m: Tensor, v: Tensor, step: Step) -> R
     rule = step.rule
     m = rule.beta1 * m + (1 - rule.beta1) * g
     v = rule.beta2 * v + (1 - rule.beta2) * (_mean_square(g) if v.shape[1] == 1 else g * g)
-    spread = (v / _warmth(rule.beta2, step)).sqrt() + rule.eps
-    return _over(m / _warmth(rule.beta1, step), spread) + rule.decay * w, m, v
+    denominator = (v / _bias_correction(rule.beta2, step)).sqrt() + rule.eps
+    return _safe_div(m / _bias_correction(rule.beta1, step), denominator) + rule.decay * w, m, v
 
 
 def adam(w: Tensor, g: Tensor, m: Tensor, v: Tensor, step: Step) -> Rows:
@@ -73,12 +73,13 @@ def adam(w: Tensor, g: Tensor, m: Tensor, v: Tensor, step: Step) -> Rows:
 
 def lamb(w: Tensor, g: Tensor, m: Tensor, v: Tensor, step: Step) -> Rows:
     u, m, v = _adam_direction(w, g, m, v, step)
-    return w - step.lr * _over(_norm(w), _norm(u)) * u, m, v
+    return w - step.lr * _safe_div(_norm(w), _norm(u)) * u, m, v
 
 
 def lars(w: Tensor, g: Tensor, m: Tensor, v: None, step: Step) -> Rows:
-    rule, norm = step.rule, _norm(w)
-    m = rule.beta1 * m + step.lr * rule.eta * _over(norm, _norm(g) + rule.decay * norm) * (g + rule.decay * w)
+    rule = step.rule
+    norm = _norm(w)
+    m = rule.beta1 * m + step.lr * rule.eta * _safe_div(norm, _norm(g) + rule.decay * norm) * (g + rule.decay * w)
     return w - m, m, v
 
 

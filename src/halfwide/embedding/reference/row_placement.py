@@ -1,4 +1,4 @@
-"""Where the `torch` route finds a key's row: in the device's tables, in the host's, or in a line of the cache."""
+"""Row placement on the `torch` route: is a key's row in a table on the device, in host memory, or in a cache line?"""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from halfwide.embedding import formulas
 from halfwide.embedding.host.settings import CacheTensors
 from halfwide.embedding.layout import FIELD, LOCATIONS, Layout
-from halfwide.embedding.picking import Journal, Picked, pick, read, write
+from halfwide.embedding.reference import formulas
+from halfwide.embedding.reference.masked_gather import Journal, Selection, read, select, write
 
 
 class Rows(NamedTuple):
@@ -23,24 +23,28 @@ class Rows(NamedTuple):
     line: Tensor  # or -1
 
 
-class Home(NamedTuple):
-    flat: Tensor
-    starts: Tensor
-    holds: Tensor
+class Stores(NamedTuple):
+    """The tensors that may hold rows of the weights, or of a moment."""
+
+    on_device: Tensor | None
+    on_host: Tensor | None
+    lines: Tensor | None = None
 
 
 def set_of(number: Tensor, sets: int) -> Tensor:
-    """`kernels.common.set_of` says why."""
+    """`_set_of` in `kernels/cache_admission.py` says why."""
     return (number + formulas.mix(number // sets)) % sets
 
 
-def find(layout: Layout, directory: Tensor, keys: Tensor, cache: CacheTensors | None) -> Rows:
-    tables, keys = directory[:, len(layout.features) :], keys.long()
+def find(layout: Layout, metadata: Tensor, keys: Tensor, cache: CacheTensors | None) -> Rows:
+    tables = metadata[:, len(layout.features) :]
+    keys = keys.long()
     table = (torch.searchsorted(tables[FIELD["first_key"]].contiguous(), keys, right=True) - 1).clamp(min=0)
     first_key, base, width, location, first_cached = (
         tables[FIELD[name]][table] for name in ("first_key", "base", "width", "location", "first_cached")
     )
-    live, row = (keys >= 0) & (keys < layout.no_key), keys - first_key
+    live = (keys >= 0) & (keys < layout.no_key)
+    row = keys - first_key
     number = torch.where(live & (location == LOCATIONS.index("cached")), first_cached + row, -1)
     line = torch.full_like(number, -1)
     if cache is not None:
@@ -50,8 +54,8 @@ def find(layout: Layout, directory: Tensor, keys: Tensor, cache: CacheTensors | 
     return Rows(table, base + row * width, torch.where(live, width, 0), location > 0, number, line)
 
 
-def _homes(rows: Rows, stores: tuple[Tensor | None, ...], width: int) -> Iterator[Home]:
-    """`stores` are the device's tables, the host's and the lines, as far as there are any."""
+def _placements(rows: Rows, stores: Stores, width: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Each store, with where the rows would start in it, and which of them it holds."""
     on_device, on_host, lines = stores
     cached = rows.line >= 0 if lines is not None else torch.zeros_like(rows.on_host)
     for flat, starts, holds in (
@@ -60,28 +64,28 @@ def _homes(rows: Rows, stores: tuple[Tensor | None, ...], width: int) -> Iterato
         (lines, rows.line * (0 if lines is None else lines.shape[1]), cached),
     ):
         if flat is not None and flat.numel() >= width:
-            yield Home(flat, starts, holds)
+            yield flat, starts, holds
 
 
-def gather(rows: Rows, stores: tuple[Tensor | None, ...], own: Picked, width: int) -> Tensor:
+def gather(rows: Rows, stores: Stores, own: Selection, width: int) -> Tensor:
     found = torch.zeros((), device=rows.start.device)
-    for home in _homes(rows, stores, width):
-        there = read(home.flat, own.of(torch.where(home.holds, home.starts, 0)), width)
-        found = torch.where(home.holds[own.at, None], there, found)
+    for flat, starts, holds in _placements(rows, stores, width):
+        there = read(flat, own.of(torch.where(holds, starts, 0)), width)
+        found = torch.where(holds[own.at, None], there, found)
     return found
 
 
 def scatter(
     rows: Rows,
-    stores: tuple[Tensor | None, ...],
-    own: Picked,
+    stores: Stores,
+    own: Selection,
     new: Tensor,
     rounded: Callable[[Tensor, torch.dtype], Tensor],
     wanted: Tensor,
     journal: Journal,
 ) -> None:
-    for home in _homes(rows, stores, new.shape[1]):
-        there = pick(home.holds[own.at] & own.real)
-        narrow = rounded(new, home.flat.dtype)
-        picked = (narrow.view(torch.uint8) if narrow.element_size() == 1 else narrow)[there.at]
-        write(home.flat, there.of(home.starts[own.at]), picked, there.real.any() & wanted, journal)
+    for flat, starts, holds in _placements(rows, stores, new.shape[1]):
+        there = select(holds[own.at] & own.real)
+        narrow = rounded(new, flat.dtype)
+        selected = (narrow.view(torch.uint8) if narrow.element_size() == 1 else narrow)[there.at]
+        write(flat, there.of(starts[own.at]), selected, there.real.any() & wanted, journal)

@@ -2,6 +2,9 @@
 
 Nearly always a step has one lookup, and that lookup's backward updates at once. Where the pass may hold another lookup,
 or a checkpoint may read the rows again, the gradients are gathered until the pass ends.
+
+A module's `Ledger` tells the two cases apart. It has a `Ticket` out for each lookup whose backward is yet to run, and
+holds each gathered gradient as an `Arrival`.
 """
 
 import functools

@@ -8,18 +8,25 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from halfwide.dispatch.library import outside_graph
-from halfwide.embedding import kept
-from halfwide.embedding.kept import TableGradient
+from halfwide.embedding.training import kept
+from halfwide.embedding.training.kept import TableGradient
 
 GROUP_MARK = "table_format"  # the key by which a `TableOptimizer`'s groups are known, whoever wraps it
 
-_hidden: dict[int, tuple[Tensor, TableGradient, int]] = {}  # by the anchor's id, with the id of the optimizer
+
+class _Hidden(NamedTuple):
+    anchor: Tensor
+    gradient: TableGradient
+    optimizer_id: int
+
+
+_hidden: dict[int, _Hidden] = {}  # by the anchor's id
 
 
 def _hide(optimizer: Optimizer, only_outlived: bool = False) -> None:
@@ -27,22 +34,22 @@ def _hide(optimizer: Optimizer, only_outlived: bool = False) -> None:
     for parameter in (own for group in groups if GROUP_MARK not in group for own in group["params"]):
         gradient = parameter.grad
         if type(gradient) is TableGradient and (not only_outlived or optimizer in gradient.kept.outlived):
-            _hidden[id(parameter)] = parameter, gradient, id(optimizer)
+            _hidden[id(parameter)] = _Hidden(parameter, gradient, id(optimizer))
             parameter.grad = None
 
 
 def reveal(anchor: Tensor | None) -> None:
     """Put back the anchor's gradient, if it is hidden. An optimizer that raised may have left it so."""
-    if (hidden := _hidden.pop(id(anchor), None)) and hidden[0].grad is None:
-        hidden[0].grad = hidden[1]
+    if (hidden := _hidden.pop(id(anchor), None)) and hidden.anchor.grad is None:
+        hidden.anchor.grad = hidden.gradient
 
 
 def _reveal_all(optimizer: Optimizer) -> list[TableGradient]:
     """Only what was hidden from this one: another may be stepping on another thread."""
-    own = [(anchor, gradient) for anchor, gradient, hider in list(_hidden.values()) if hider == id(optimizer)]
-    for anchor, _ in own:
-        reveal(anchor)
-    return [gradient for _, gradient in own]
+    own = [hidden for hidden in list(_hidden.values()) if hidden.optimizer_id == id(optimizer)]
+    for hidden in own:
+        reveal(hidden.anchor)
+    return [hidden.gradient for hidden in own]
 
 
 @contextlib.contextmanager
@@ -66,8 +73,9 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     _hide(optimizer)
     if callable(kwargs.get("closure")):
         return args, kwargs | {"closure": functools.partial(revealing, kwargs["closure"])}
-    if len(args) == 2 and callable(args[1]):
-        return (args[0], functools.partial(revealing, args[1])), kwargs
+    match args:
+        case (first, closure) if callable(closure):
+            return (first, functools.partial(revealing, closure)), kwargs
     return None
 
 

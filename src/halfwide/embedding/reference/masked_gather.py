@@ -1,6 +1,7 @@
-"""How the `torch` route reads and writes some rows of a flat tensor.
+"""Masked gather and scatter of rows in a flat tensor, for the `torch` route.
 
-Off the CPU no shape depends on a tensor's values, so nothing waits for the device.
+Off the CPU no shape depends on a tensor's values, so nothing waits for the device: a selection keeps the mask's length,
+and repeats a selected index wherever the mask is false.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from halfwide import _compat
 
-Journal = list[tuple[Tensor, Tensor, Tensor]]  # of each write: the windows, the starts, and the old rows
+Journal = list[tuple[Tensor, Tensor, Tensor]]  # of each write: the `_row_view`, the starts, and the old rows
 
 
 _Arguments = ParamSpec("_Arguments")
@@ -31,31 +32,31 @@ def without_autocast(function: Callable[_Arguments, _Result]) -> Callable[_Argum
     return plain
 
 
-class Picked(NamedTuple):
+class Selection(NamedTuple):
     at: Tensor
-    real: Tensor  # False where `at` only repeats another pick, or where there was nothing to pick
+    real: Tensor  # False where `at` only repeats another index, or where nothing was selected
 
     def of(self, values: Tensor) -> Tensor:
-        """The picked values. If nothing was picked they are zeros, which are safe as offsets."""
+        """The selected values. If nothing was selected they are zeros, which are safe as offsets."""
         return torch.where(self.real.any(), values[self.at], 0)
 
 
-def pick(mask: Tensor) -> Picked:
+def select(mask: Tensor) -> Selection:
     if not len(mask):  # `argmax` would refuse it
-        return Picked(mask.long(), mask)
+        return Selection(mask.long(), mask)
     if mask.is_cpu:
         at = mask.nonzero()[:, 0]
-        return Picked(at, mask[at])
-    return Picked(torch.where(mask, torch.arange(len(mask), device=mask.device), mask.byte().argmax()), mask)
+        return Selection(at, mask[at])
+    return Selection(torch.where(mask, torch.arange(len(mask), device=mask.device), mask.byte().argmax()), mask)
 
 
-def _windows(flat: Tensor, width: int) -> Tensor:
+def _row_view(flat: Tensor, width: int) -> Tensor:
     """A view whose row i starts at element i. Indexing has no FP8 kernels, so those go as bytes."""
     return (flat.view(torch.uint8) if flat.element_size() == 1 else flat).view(-1).unfold(0, width, 1)
 
 
 def read(flat: Tensor, starts: Tensor, width: int) -> Tensor:
-    return _windows(flat, width)[starts].view(flat.dtype).float()
+    return _row_view(flat, width)[starts].view(flat.dtype).float()
 
 
 @contextlib.contextmanager
@@ -65,22 +66,22 @@ def all_or_nothing() -> Iterator[Journal]:
     try:
         yield journal
     except BaseException:
-        for windows, starts, old in reversed(journal):
-            windows[starts] = old
+        for view, starts, old in reversed(journal):
+            view[starts] = old
         raise
 
 
 def write(flat: Tensor, starts: Tensor, rows: Tensor, wanted: Tensor, journal: Journal | None = None) -> None:
-    """Rows with the same start must be equal."""
-    windows = _windows(flat, rows.shape[1])
-    old = windows[starts]
+    """Write the rows if `wanted`, a boolean on the device, is true. Rows with the same start must be equal."""
+    view = _row_view(flat, rows.shape[1])
+    old = view[starts]
     if journal is not None:
-        journal.append((windows, starts, old))
-    windows[starts] = torch.where(wanted, rows.view(windows.dtype), old)
+        journal.append((view, starts, old))
+    view[starts] = torch.where(wanted, rows.view(view.dtype), old)
 
 
 def put(flat: Tensor, places: Tensor, values: Tensor, mask: Tensor, journal: Journal | None = None) -> None:
     """`flat[places[mask]] = values[mask]`"""
-    own = pick(mask)
+    own = select(mask)
     if flat.numel():
         write(flat, own.of(places), values.expand(len(mask))[own.at, None].to(flat.dtype), own.real.any(), journal)

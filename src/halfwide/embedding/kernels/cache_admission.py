@@ -1,24 +1,66 @@
-"""Deciding which rows a cache keeps. No row moves here: `traffic.py` carries out the moves that these kernels list.
+"""Deciding which rows the cache keeps. No row moves here: `cache_transfers.py` makes the transfers listed here.
 
-A batch's missing rows are chained to their sets with an atomic exchange, which saves sorting them by set. The order of
-a chain varies from run to run, but a set keeps the best of its lines and its chain, so what it keeps does not.
+The cache is set-associative. A *line* holds one row, and `tags` [sets, WAYS] has each line's key; `CacheTensors` in
+`host/settings.py` describes the rest. These kernels run in this order, on a batch's sorted keys [lookups]:
+
+    count_lookups   under LFU only: one program adds KEYS lookups to their rows' counts
+    probe_rows      one program stamps the lines that KEYS lookups hit, and chains each missing row to its set
+    admit_rows      one program takes SETS sets that have a chain, picks what each keeps, and lists the transfers
+
+`find_lines` then gives any keys their lines, for the forward pass or the update.
+
+A *chain* is a linked list through `heads` and `links`, built with an atomic exchange, which saves sorting the missing
+rows by set. Its order varies from launch to launch, but a set keeps the best of its lines and its chain, so what it
+keeps does not.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from halfwide.embedding.host import settings
-from halfwide.embedding.kernels.common import CACHED, Directory, Table, follow, number_of, set_of, tables_of
+from halfwide.embedding.kernels.common import mix, pdl_wait
+from halfwide.embedding.kernels.metadata import Metadata, Table, tables_of
+from halfwide.embedding.layout import LOCATIONS
 from halfwide.kernels.workarounds import exchange
 
+CACHED = tl.constexpr(LOCATIONS.index("cached"))
 KEY_BITS = tl.constexpr(settings.KEY_BITS)
 MAX_PRIORITY = tl.constexpr(settings.MAX_PRIORITY)
 MAX_COUNT = tl.constexpr(settings.MAX_COUNT)
 LOOKUPS, ROWS, UNPLACED_LOOKUPS, MISSED_BY_TABLE = (
     tl.constexpr(settings.COUNTER[name]) for name in ("lookups", "rows", "unplaced_lookups", "missed_by_table")
 )
-# A call's tally starts at zero: these four counts, and after a gap the moves in each region of the keys.
+# Places in a call's `tally`, which starts at zero: the counts of chains, missing rows, fetches and write-backs, and
+# from REGIONS on the count of transfers in each region of 2^shift keys.
 CHAINS, MISSES, FETCHES, WRITES, REGIONS = (tl.constexpr(place) for place in (0, 1, 2, 3, 32))
+
+
+class Transfers(NamedTuple):
+    """The lists that `admit_rows` writes. Fetches take their even places, and write-backs the odd ones."""
+
+    keys: tl.tensor
+    lines: tl.tensor
+    tally: tl.tensor
+    shift: tl.tensor
+
+
+@triton.jit
+def _cached_row(table: Table, key: tl.tensor) -> tl.tensor:
+    """A key's number among the rows of the cached tables."""
+    return key + (table.first_cached - table.first_key).to(key.dtype)
+
+
+@triton.jit
+def _set_of(row: tl.tensor, sets: tl.tensor) -> tl.tensor:
+    """Each stretch of `sets` cached rows goes once round the sets, from a random start.
+
+    So every set serves as many rows as any other, which a plain hash would not, and strided ids spread all the same.
+    """
+    stretch = row // sets
+    count = sets.to(tl.uint32)
+    return (((row - stretch * sets).to(tl.uint32) + mix(stretch) % count) % count).to(tl.int32)
 
 
 @triton.jit
@@ -40,23 +82,24 @@ def _is_cached(table: Table, key: tl.tensor, no_key: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _count(counter: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Add the masked elements to a counter, and return its old value."""
     total = tl.sum(mask.to(tl.int32))
     return tl.atomic_add(counter, total.to(counter.dtype.element_ty), total > 0, sem="relaxed")
 
 
 @triton.jit
 def _append(counter: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """A place in a shared list for each masked element, for one atomic."""
+    """A place in a shared list for each masked element, at the cost of one atomic."""
     return _count(counter, mask) + tl.cumsum(mask.to(tl.int32)) - 1
 
 
 @triton.jit(do_not_specialize=["lookups", "sets", "entries", "tables", "no_key"])
 def find_lines(
     keys: tl.tensor,
-    slots: tl.tensor,
+    line_ids: tl.tensor,
     tags: tl.tensor,
     counters: tl.tensor,
-    fields: tl.tensor,
+    metadata: tl.tensor,
     lookups: tl.tensor,
     sets: tl.tensor,
     entries: tl.tensor,
@@ -64,16 +107,16 @@ def find_lines(
     no_key: tl.tensor,
     WAYS: tl.constexpr,
     KEYS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """Each lookup's line, or -1."""
-    follow(CHAINED)
+    pdl_wait(USE_PDL)
     at = tl.program_id(0) * KEYS + tl.arange(0, KEYS)
     key = _keys_at(keys, at, lookups, no_key)
-    table = tables_of(Directory(fields, entries), tables, key, 1)
+    table = tables_of(Metadata(metadata, entries), tables, key, 1)
     cached = _is_cached(table, key, no_key)
-    line = _line(tags, set_of(number_of(table, key), sets), key, cached, WAYS)
-    tl.store(slots + at, line, at < lookups)
+    line = _line(tags, _set_of(_cached_row(table, key), sets), key, cached, WAYS)
+    tl.store(line_ids + at, line, at < lookups)
     if counters is not None:
         _count(counters + UNPLACED_LOOKUPS, cached & (line < 0))
 
@@ -82,24 +125,23 @@ def find_lines(
 def count_lookups(
     keys: tl.tensor,
     row_counts: tl.tensor,
-    fields: tl.tensor,
+    metadata: tl.tensor,
     lookups: tl.tensor,
     entries: tl.tensor,
     tables: tl.tensor,
     no_key: tl.tensor,
     KEYS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    """A run of sorted keys adds where it ends, less where it starts: two atomics, however hot the row is."""
-    follow(CHAINED)
+    """A segment of equal keys adds the position of its end, less that of its start: two atomics for any length."""
+    pdl_wait(USE_PDL)
     at = tl.program_id(0) * KEYS + tl.arange(0, KEYS)
     key = _keys_at(keys, at, lookups, no_key)
     opens, closes = key != _keys_at(keys, at - 1, lookups, no_key), key != _keys_at(keys, at + 1, lookups, no_key)
-    table = tables_of(Directory(fields, entries), tables, key, 1)
+    table = tables_of(Metadata(metadata, entries), tables, key, 1)
     change = tl.where(closes, at + 1, 0) - tl.where(opens, at, 0)
-    tl.atomic_add(
-        row_counts + number_of(table, key), change, _is_cached(table, key, no_key) & (opens | closes), "relaxed"
-    )
+    counts = row_counts + _cached_row(table, key)
+    tl.atomic_add(counts, change, _is_cached(table, key, no_key) & (opens | closes), "relaxed")
 
 
 @triton.jit
@@ -112,6 +154,7 @@ def _count_by_table(counters: tl.tensor, table: Table, missed: tl.tensor) -> Non
 
 @triton.jit
 def _page(pages: tl.tensor, key: tl.tensor, page_shift: tl.tensor, page_mask: tl.tensor) -> tl.tensor:
+    """The flag which says that this batch fetches a row from the key's page of host memory."""
     return pages + (key >> page_shift & page_mask)
 
 
@@ -119,7 +162,7 @@ def _page(pages: tl.tensor, key: tl.tensor, page_shift: tl.tensor, page_mask: tl
 def probe_rows(
     keys: tl.tensor,
     links: tl.tensor,
-    offered_counts: tl.tensor,
+    missed_counts: tl.tensor,
     chained_sets: tl.tensor,
     tally: tl.tensor,
     pages: tl.tensor,
@@ -130,7 +173,7 @@ def probe_rows(
     heads: tl.tensor,
     clock: tl.tensor,
     counters: tl.tensor,
-    fields: tl.tensor,
+    metadata: tl.tensor,
     lookups: tl.tensor,
     page_shift: tl.tensor,
     page_mask: tl.tensor,
@@ -140,23 +183,25 @@ def probe_rows(
     no_key: tl.tensor,
     WAYS: tl.constexpr,
     KEYS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """Stamp the lines that the sorted keys hit. Chain each missing row to its set, and mark its page."""
-    follow(CHAINED)
+    pdl_wait(USE_PDL)
     at = tl.program_id(0) * KEYS + tl.arange(0, KEYS)
     key = _keys_at(keys, at, lookups, no_key)
-    table = tables_of(Directory(fields, entries), tables, key, 1)
-    cached, number = _is_cached(table, key, no_key), number_of(table, key)
-    first, own_set = cached & (key != _keys_at(keys, at - 1, lookups, no_key)), set_of(number, sets)
+    table = tables_of(Metadata(metadata, entries), tables, key, 1)
+    cached = _is_cached(table, key, no_key)
+    row = _cached_row(table, key)
+    first = cached & (key != _keys_at(keys, at - 1, lookups, no_key))
+    own_set = _set_of(row, sets)
     line = _line(tags, own_set, key, first, WAYS)
     hit, missed = line >= 0, first & (line < 0)
     tl.store(stamps + line, 2 * tl.load(clock) + 3, hit)
     if row_counts is not None:
-        count = tl.minimum(tl.load(row_counts + number, first, 0).to(tl.uint32), MAX_COUNT)
-        tl.store(row_counts + number, count, first & (count == MAX_COUNT))
+        count = tl.minimum(tl.load(row_counts + row, first, 0).to(tl.uint32), MAX_COUNT)
+        tl.store(row_counts + row, count, first & (count == MAX_COUNT))
         tl.store(line_counts + line, count, hit)
-        tl.store(offered_counts + at, count, missed)
+        tl.store(missed_counts + at, count, missed)
     link = exchange(heads, own_set, at, missed)
     tl.store(links + at, link, missed)
     opens = missed & (link < 0)
@@ -170,32 +215,22 @@ def probe_rows(
 
 
 @triton.jit
-def _list_moves(
-    move_keys: tl.tensor,
-    move_lines: tl.tensor,
-    tally: tl.tensor,
-    shift: tl.tensor,
-    key: tl.tensor,
-    line: tl.tensor,
-    mask: tl.tensor,
-    KIND: tl.constexpr,
-) -> None:
-    """Fetches take the lists' even places, and writes the odd ones."""
+def _list_transfers(listed: Transfers, key: tl.tensor, line: tl.tensor, mask: tl.tensor, KIND: tl.constexpr) -> None:
     ones = mask.to(tl.int32)
     in_set = tl.sum(ones, 1)
     total = tl.sum(in_set)
-    first = tl.atomic_add(tally + KIND, total, total > 0, sem="relaxed") + tl.cumsum(in_set) - in_set
+    first = tl.atomic_add(listed.tally + KIND, total, total > 0, sem="relaxed") + tl.cumsum(in_set) - in_set
     place = 2 * (first[:, None] + tl.cumsum(ones, 1) - 1).to(tl.int64) + (KIND - FETCHES)
-    tl.store(move_keys + place, key, mask)
-    tl.store(move_lines + place, line, mask)
-    tl.atomic_add(tally + REGIONS + (key >> shift), ones, mask, "relaxed")
+    tl.store(listed.keys + place, key, mask)
+    tl.store(listed.lines + place, line, mask)
+    tl.atomic_add(listed.tally + REGIONS + (key >> listed.shift), ones, mask, "relaxed")
 
 
 @triton.jit
-def _due(page: tl.tensor, age: tl.tensor, full: tl.tensor, dirty: tl.tensor, room: tl.tensor) -> tl.tensor:
-    """Dirty lines to write before their eviction: a full set's oldest quarter, where the sweep passes anyway.
+def _early_writes(page: tl.tensor, age: tl.tensor, full: tl.tensor, dirty: tl.tensor, room: tl.tensor) -> tl.tensor:
+    """Dirty lines to write back early: up to `room` of a full set's oldest quarter, on pages that the sweep visits.
 
-    A write on a page that is being fetched from costs no translation. Few lines are hit again at that age.
+    A write to a page that is being fetched from costs no address translation. Few lines are hit again at that age.
     """
     due = dirty & (tl.min(full.to(tl.int32), 1, keep_dims=True) > 0) & (4 * age >= 3 * tl.max(age, 1, keep_dims=True))
     due &= tl.load(page, due, 0) != 0
@@ -206,12 +241,12 @@ def _due(page: tl.tensor, age: tl.tensor, full: tl.tensor, dirty: tl.tensor, roo
 def admit_rows(
     keys: tl.tensor,
     links: tl.tensor,
-    offered_counts: tl.tensor,
+    missed_counts: tl.tensor,
     chained_sets: tl.tensor,
     tally: tl.tensor,
     pages: tl.tensor,
-    move_keys: tl.tensor,
-    move_lines: tl.tensor,
+    listed_keys: tl.tensor,
+    listed_lines: tl.tensor,
     tags: tl.tensor,
     dirty: tl.tensor,
     stamps: tl.tensor,
@@ -225,17 +260,25 @@ def admit_rows(
     page_mask: tl.tensor,
     WAYS: tl.constexpr,
     SETS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    """Each row of a set's chain takes the place of the worst line, if it is better. A lane stands for a way."""
-    follow(CHAINED)
-    at, chains = tl.program_id(0) * SETS + tl.arange(0, SETS), tl.load(tally + CHAINS)
+    """Each row of a set's chain takes the place of the worst line, if it is better. A lane stands for a way.
+
+    A score is a priority above a key. An empty line has the lowest. A line that this batch or one of the `held` before
+    it has used has the highest, and stays.
+    """
+    pdl_wait(USE_PDL)
+    at = tl.program_id(0) * SETS + tl.arange(0, SETS)
+    chains = tl.load(tally + CHAINS)
     if tl.program_id(0) * SETS >= chains:
         return
-    live, way = at < chains, tl.arange(0, WAYS)[None, :]
+    live = at < chains
+    way = tl.arange(0, WAYS)[None, :]
     own_set = tl.load(chained_sets + at, live, 0)
-    line, now = own_set[:, None] * WAYS + way, 2 * tl.load(clock) + 2
-    node, old_key = tl.load(heads + own_set, live, -1), tl.load(tags + line, live[:, None], -1)
+    line = own_set[:, None] * WAYS + way
+    now = 2 * tl.load(clock) + 2
+    node = tl.load(heads + own_set, live, -1)
+    old_key = tl.load(tags + line, live[:, None], -1)
     was_dirty = tl.load(dirty + line, live[:, None], 0) > 0
     age = tl.minimum((now + 1 - tl.load(stamps + line, live[:, None], 0)).to(tl.uint32), MAX_PRIORITY).to(tl.int32)
     priority = MAX_PRIORITY - age if line_counts is None else 2 * tl.load(line_counts + line, live[:, None], 0)
@@ -243,25 +286,27 @@ def admit_rows(
     old = tl.where(old_key < 0, -1 - way.to(tl.int64), old)
     scores = old
     while tl.max(node) >= 0:
-        wish = tl.full((SETS,), MAX_PRIORITY - 1, tl.int32)
+        new_priority = tl.full((SETS,), MAX_PRIORITY - 1, tl.int32)
         if line_counts is not None:
-            wish = 2 * tl.load(offered_counts + node, node >= 0, 0) + 1
-        offer = (wish.to(tl.int64) << KEY_BITS | tl.load(keys + node, node >= 0, 0))[:, None]
+            new_priority = 2 * tl.load(missed_counts + node, node >= 0, 0) + 1
+        offer = (new_priority.to(tl.int64) << KEY_BITS | tl.load(keys + node, node >= 0, 0))[:, None]
         wins = (node >= 0)[:, None] & (scores == tl.min(scores, 1, keep_dims=True)) & (offer > scores)
         scores = tl.where(wins, offer, scores)
         node = tl.load(links + node, node >= 0, -1)
-    taken, new_key = scores != old, (scores & (1 << KEY_BITS) - 1).to(old_key.dtype)
+    taken = scores != old
+    new_key = (scores & (1 << KEY_BITS) - 1).to(old_key.dtype)
     written = taken & was_dirty
-    if pages is not None:  # each new row brings an equal share of the room in the list of writes
+    if pages is not None:  # each new row brings an equal share of the room in the list of write-backs
         share = tl.maximum(most_writes // tl.load(tally + MISSES), 1)
         room = tl.sum(tl.where(taken, tl.minimum(share, WAYS), 0) - written.to(tl.int32), 1, keep_dims=True)
         idle = was_dirty & ~taken & (age >= 2 * (held + 1))
-        written |= _due(_page(pages, old_key, page_shift, page_mask), age, old_key >= 0, idle, room)
+        written |= _early_writes(_page(pages, old_key, page_shift, page_mask), age, old_key >= 0, idle, room)
     tl.debug_barrier()  # all lanes have read what some now write
     tl.store(heads + own_set, -1, live)
     tl.store(tags + line, new_key, taken)
     tl.store(stamps + line, now, taken)
     if line_counts is not None:
         tl.store(line_counts + line, scores >> KEY_BITS + 1, taken)
-    _list_moves(move_keys, move_lines, tally, shift, new_key, line, taken, FETCHES)
-    _list_moves(move_keys, move_lines, tally, shift, old_key, line, written, WRITES)
+    listed = Transfers(listed_keys, listed_lines, tally, shift)
+    _list_transfers(listed, new_key, line, taken, FETCHES)
+    _list_transfers(listed, old_key, line, written, WRITES)

@@ -1,4 +1,9 @@
-"""When a fused module updates its tables: in the backward pass, at the end of that pass, or at `step()`."""
+"""When a fused module updates its tables. Each lookup's gradient comes to `_receive`, and goes one of three ways:
+
+- At once, if no other lookup or checkpoint in the running backward pass can need the old rows: `_updates_at_once`.
+- At the end of that pass, merged with the other lookups' gradients into one update: `_gather`, then `_finish_pass`.
+- At `step()`, under `accumulate=True` or a `TableOptimizer`: `_finish_pass`, then `_keep`, and later `_prepare_step`.
+"""
 
 import contextlib
 import weakref
@@ -13,25 +18,15 @@ from halfwide import _compat
 from halfwide.dispatch import backward
 from halfwide.dispatch.arguments import check_tensor
 from halfwide.dispatch.library import outside_graph
-from halfwide.embedding import (
-    bounds,
-    calls,
-    gradients,
-    kept,
-    ops,
-    optimizers,
-    other_optimizers,
-    passes,
-    replicas,
-    scalers,
-)
+from halfwide.embedding import calls, gradients, ops, optimizers
 from halfwide.embedding.calls import Request
 from halfwide.embedding.interrupts import may_be_interrupted, uninterrupted
-from halfwide.embedding.kept import Kept, TableGradient
 from halfwide.embedding.optimizers import Optimizer
-from halfwide.embedding.passes import Arrival, Ledger, Ticket
 from halfwide.embedding.problem import Gradient, Lookups, State
 from halfwide.embedding.saving import SavedStorage
+from halfwide.embedding.training import kept, other_optimizers, passes, replicas, scalers
+from halfwide.embedding.training.kept import Kept, TableGradient
+from halfwide.embedding.training.passes import Arrival, Ticket
 
 MAX_ACCUMULATED = 256  # backward passes
 MAX_DROPPED = 3  # gradients in a row that outlived another optimizer's step, and were then dropped unused
@@ -85,17 +80,12 @@ def _after_all_of(streams: list[torch.cuda.Stream]) -> Iterator[None]:
 
 
 class TrainedTables(SavedStorage):
+    """The part of `EmbeddingBags` that receives gradients and steps. `autograd.py` and `TableOptimizer` call it."""
+
     _updates_each_call: ClassVar[bool] = False  # as FBGEMM does, and not once for each backward pass
     _accumulates: bool = False
     _max_accumulated: int = MAX_ACCUMULATED
     _stepped_by: weakref.ref[Any] | None = None  # a `TableOptimizer`
-
-    def _enrol(self) -> None:
-        """Give a new module or a copy its number, by which operators find it."""
-        self._handle = bounds.new_handle(self)
-        self._ledger = passes.ledgers[self._handle] = Ledger(self)
-        if self._optimizer is not None:
-            scalers.watch()
 
     # Settings
 
@@ -106,7 +96,7 @@ class TrainedTables(SavedStorage):
 
     @property
     def optimizer(self) -> Optimizer | None:
-        """The settings, with the present learning rate. It may be set to another of its kind."""
+        """The settings, with the present learning rate. Setting one of another kind raises `ValueError`."""
         return self._settings()
 
     @optimizer.setter
@@ -123,7 +113,14 @@ class TrainedTables(SavedStorage):
         self._rule = optimizers.encode(new._replace(max_gradient=old.max_gradient, stochastic=old.stochastic))
 
     def set_learning_rate(self, learning_rate: float | Tensor) -> None:
-        """Takes effect from the next forward pass, in a compiled or captured one too, or else at the next `step()`."""
+        """Set the rate from the next forward pass on, compiled or captured too, or for the next `step()`.
+
+        Args:
+            learning_rate: A number, or a tensor of one element, which is copied with no wait for its device.
+
+        Raises:
+            TypeError, ValueError: It is not one real number, or it is a Python number below 0.
+        """
         _write_rate(self.learning_rate, learning_rate)
         is_unknown = isinstance(learning_rate, Tensor) and (not learning_rate.is_cpu or torch.compiler.is_compiling())
         self._known_rate = None if is_unknown else float(learning_rate)
@@ -249,8 +246,8 @@ class TrainedTables(SavedStorage):
     def _update(self, gradient: Gradient, request: Request) -> None:
         host = self._host
         with self._cache.update(host, self._directory, request) if self._cache else contextlib.nullcontext():
-            state, directory = self._state(host), self._directory
-            self._run_update(lambda _: ops.update(state, directory, gradient, request), gradient.values, state.weights)
+            state, metadata = self._state(host), self._directory
+            self._run_update(lambda _: ops.update(state, metadata, gradient, request), gradient.values, state.weights)
 
     def _run_update(self, update: calls.Update, values: Tensor, weights: Tensor) -> None:
         if may_be_interrupted():
@@ -344,7 +341,12 @@ class TrainedTables(SavedStorage):
 
     @torch.no_grad()
     def step(self) -> None:
-        """With `accumulate`: update each row once, from all the backward passes since the last step."""
+        """With `accumulate`: update each row once, from all the backward passes since the last step.
+
+        Raises:
+            RuntimeError: The module doesn't accumulate, a `TableOptimizer` steps it, or its gradient is incomplete,
+                still scaled, or was dropped after another optimizer's step.
+        """
         if self._stepped_by is not None:
             raise RuntimeError("a TableOptimizer has taken over these tables; call its step()")
         if not self._accumulates:
@@ -358,6 +360,7 @@ class TrainedTables(SavedStorage):
         outside_graph(lambda: self._prepare_step(self.learning_rate)())
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradient that waits for `step()`, and then do as `nn.Module.zero_grad` does."""
         self._drop_gradient()
         super().zero_grad(set_to_none)
 
@@ -383,13 +386,11 @@ class TrainedTables(SavedStorage):
         own = self._kept() if self._accumulates else None
         pending = (list(own.parts) if own else []) if self._accumulates else None
         state = super().__getstate__() | {"_pending": pending, "_pending_sums": own.by_row if own else None}
-        return {name: value for name, value in state.items() if name not in ("_ledger", "_stepped_by")}
+        return {name: value for name, value in state.items() if name != "_stepped_by"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         pending, by_row = state.pop("_pending"), state.pop("_pending_sums", None)
-        vars(self).update(state)
-        self._enrol()
-        super().__setstate__(state | {"_handle": self._handle, "_accumulates": pending is not None})
+        super().__setstate__(state | {"_accumulates": pending is not None})
         if pending or by_row:
             self._show(own := Kept(self._directory, self._request(), self._ledger))
             own.parts, own.by_row, own.passes = pending, by_row, len(pending)

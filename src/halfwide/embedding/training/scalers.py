@@ -18,8 +18,8 @@ from torch.optim.optimizer import Optimizer
 from halfwide._compat import tree_leaves
 from halfwide.dispatch import backward
 from halfwide.dispatch.library import outside_graph
-from halfwide.embedding.other_optimizers import hidden_from
-from halfwide.embedding.passes import Ledger
+from halfwide.embedding.training.other_optimizers import hidden_from
+from halfwide.embedding.training.passes import Ledger
 
 in_use = False  # until a scaler first scales something
 _scaled_passes: set[int] = set()

@@ -8,27 +8,69 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import get_default_nowrap_functions
 
 from halfwide import _compat
 from halfwide.embedding import gradients, optimizers, proxies
 from halfwide.embedding.calls import Request
-from halfwide.embedding.passes import Ledger
 from halfwide.embedding.problem import Gradient
-from halfwide.embedding.row_values import Rows, RowValues
+from halfwide.embedding.training.passes import Ledger
 
 _orders = itertools.count()
+
+
+class Rows(NamedTuple):
+    module: int
+    order: int  # a number for one list of rows
+
+
+class RowValues(Tensor):
+    """Values of only the rows that a batch looked up. Those of another batch may have the same size, and other rows.
+
+    An op's result is of the same rows if it has as many elements. Values of a module's other rows are refused.
+    """
+
+    rows: Rows
+
+    @classmethod
+    def of(cls, values: Tensor, rows: Rows) -> Tensor:
+        tagged = values.as_subclass(cls)
+        tagged.rows = rows
+        return tagged
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.detach().clone()
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = [value for value in _compat.tree_leaves((args, kwargs)) if isinstance(value, cls)]
+        if len({value.rows for value in given}) > len({value.rows.module for value in given}):
+            raise RuntimeError(
+                "these gradients of fused tables come from different batches, so their elements are of different rows; "
+                "let the backward passes add up in anchor.grad, or build the tables with optimizer=None"
+            )
+        with _compat.subclasses_off():
+            by_size = {value.numel(): value.rows for value in given if value.numel() > 1}
+            is_ambiguous = len({value.rows for value in given}) > len(by_size)
+
+            def tag(result: Tensor) -> Tensor:
+                rows = None if is_ambiguous or type(result) is not Tensor else by_size.get(result.numel())
+                return result if rows is None else cls.of(result, rows)
+
+            result = func(*args, **(kwargs or {}))
+            return result if func in get_default_nowrap_functions() else _compat.tree_map_only(Tensor, tag, result)
 
 
 class Kept:
     """The gradients of some backward passes. They stay as they came until something reads their sum."""
 
-    def __init__(self, directory: Tensor, request: Request, ledger: Ledger) -> None:
+    def __init__(self, metadata: Tensor, request: Request, ledger: Ledger) -> None:
         self.ledger = ledger
-        self.directory = directory
+        self.metadata = metadata
         self.request = request
         self.parts: list[Gradient] = []
         self.by_row: Gradient | None = None  # earlier parts, summed
@@ -42,12 +84,14 @@ class Kept:
         return bool(self.parts or self.by_row)
 
     def clear(self) -> None:
-        self.parts, self.by_row, self.passes, self.is_scaled = [], None, 0, False
+        self.parts, self.by_row = [], None
+        self.passes = 0
+        self.is_scaled = False
 
-    def move(self, directory: Tensor, request: Request) -> None:
-        self.directory, self.request = directory, request
-        self.parts = [gradients.moved(part, directory.device) for part in self.parts]
-        self.by_row = self.by_row and gradients.moved(self.by_row, directory.device)
+    def move(self, metadata: Tensor, request: Request) -> None:
+        self.metadata, self.request = metadata, request
+        self.parts = [gradients.moved(part, metadata.device) for part in self.parts]
+        self.by_row = self.by_row and gradients.moved(self.by_row, metadata.device)
 
     def merged(self, request: Request, grad_scale: Tensor | None = None) -> tuple[Gradient, Request]:
         """All of it as one batch, divided by `grad_scale`, and the request that updates from that batch."""
@@ -69,10 +113,10 @@ class Kept:
                 raise RuntimeError(
                     "max_gradient clamps the unscaled gradient; call scaler.unscale_(optimizer) before reading it"
                 )
-            self.by_row, self.parts = gradients.by_row(self.directory, *self.merged(self.request)), []
+            self.by_row, self.parts = gradients.by_row(self.metadata, *self.merged(self.request)), []
             self._order = next(_orders)
         if not self.by_row:
-            return self.directory.new_zeros(1, dtype=torch.float32)
+            return self.metadata.new_zeros(1, dtype=torch.float32)
         return RowValues.of(self.by_row.values, Rows(id(self.ledger), self._order))
 
     def for_unscaling(self) -> list[Tensor]:
@@ -111,6 +155,7 @@ class TableGradient(proxies.Proxy):
 
 
 def _spread(tensors: list[Tensor], replace: Callable[[Kept], list[Tensor] | None]) -> list[Tensor]:
+    """The tensors, with each `TableGradient` replaced by those that `replace` gives for it."""
     groups = [replace(tensor.kept) or [] if isinstance(tensor, TableGradient) else [tensor] for tensor in tensors]
     return [tensor for group in groups for tensor in group]
 
@@ -148,6 +193,7 @@ def _outlast_accumulation(anchor: Tensor, kept: Kept) -> None:
 
 
 def show(anchor: Tensor, kept: Kept) -> None:
+    """Make `anchor.grad` stand for the kept gradient."""
     _keep_out_of_graphs()
     gradient = torch.empty_like(anchor).as_subclass(TableGradient)
     gradient.kept = kept
