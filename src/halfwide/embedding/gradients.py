@@ -90,7 +90,8 @@ def by_row(metadata: Tensor, gradient: Gradient, request: Request) -> Gradient:
     distinct = keys.new_full((count,), shape.no_key).scatter_(0, places, keys)
 
     tables = metadata[:, len(shape.features) :]
-    first_keys, widths = tables[FIELD["first_key"]].contiguous(), tables[FIELD["width"]]
+    first_keys = tables[FIELD["first_key"]].contiguous()
+    widths = tables[FIELD["width"]]
     starts = torch.searchsorted(distinct.long(), first_keys)
     rows = torch.searchsorted(distinct.long(), first_keys + tables[FIELD["rows"]]) - starts
     bases = (rows * widths).cumsum(0) - rows * widths

@@ -113,7 +113,7 @@ class Layout:
 
     @functools.cached_property
     def feature_widths(self) -> tuple[int, ...]:
-        return tuple(self.tables[table][1] for table in self.features)
+        return tuple(width for _, width in (self.tables[table] for table in self.features))
 
     @functools.cached_property
     def columns(self) -> tuple[int, ...]:

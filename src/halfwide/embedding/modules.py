@@ -214,7 +214,8 @@ class EmbeddingBags(TrainedTables):
         indices, offsets = batch.plain("indices", indices), batch.plain("offsets", offsets)
         if sample_weights is not None:
             sample_weights = batch.plain("per_sample_weights", sample_weights)
-        given, host = (indices, offsets, sample_weights, request, unique_rows), self._host
+        given = (indices, offsets, sample_weights, request, unique_rows)
+        host = self._host
         if self._cache is None:
             return self._look_up(*given, host)
         inputs = Inputs(self._weights, self._directory, indices, offsets, None, None, host)

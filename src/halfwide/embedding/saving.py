@@ -159,7 +159,8 @@ class SavedStorage(Storage):
 
     def _assigned(self, saved: dict[str, Tensor], family: Family, same_sides: bool) -> dict[str, Tensor]:
         """New tensors like the saved ones, as `assign=True` asks, with tables that were in host memory still there."""
-        like, sizes = saved[family.name], layout.decode(self._layout).elements
+        like = saved[family.name]
+        sizes = layout.decode(self._layout).elements
         dtype = like.dtype if family.name == self.storage_names.weights else torch.float32
         shape = getattr(self, family.name).shape
         new = {family.name: like if same_sides else torch.empty(shape, dtype=dtype, device=like.device)}
@@ -170,7 +171,8 @@ class SavedStorage(Storage):
         shape, rest = layout.decode(self._layout), dict(saved)
         for family in (family for family in self._families if family.kind == ELEMENT):
             names = [family.name, *([family.host_name] if self._has_host else [])]
-            sources, own = checkpoint.by_table(saved, family, theirs), {name: getattr(self, name) for name in names}
+            sources = checkpoint.by_table(saved, family, theirs)
+            own = {name: getattr(self, name) for name in names}
             whole = family.name in saved and all(source is not None for source in sources)
             if assign and whole:
                 own = self._assigned(saved, family, theirs.on_host == shape.on_host)

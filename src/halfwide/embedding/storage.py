@@ -131,7 +131,8 @@ class Storage(nn.Module):
 
     @property
     def _moment_families(self) -> tuple[Family, Family]:
-        names, (first, second) = self.storage_names, MOMENTS[optimizers.decode(self._rule).name]
+        names = self.storage_names
+        first, second = MOMENTS[optimizers.decode(self._rule).name]
         return (
             Family(names.first_moment, names.host_first_moment, first),
             Family(names.second_moment, names.host_second_moment, second),

@@ -43,7 +43,7 @@ class Loads(NamedTuple):
     """How a program reads its bags."""
 
     per_row: int  # a lane's loads for one row of every accumulator; more loads mean more accumulators
-    unroll: int  # lookups of each strand that are in flight together
+    unroll: int  # rows of each accumulator that are in flight together
     threads_on_a_bag: int | None = None  # without it, a program takes several bags
 
 

@@ -47,7 +47,8 @@ def _write_back(problem: Problem, host: HostTables, metadata: Tensor, lines: Ten
 
 def _scores(cache: CacheTensors, sets: Tensor, now: Tensor, held: int) -> Tensor:
     """Of each way of these sets: -1 if it is empty, and above any row's if it is held."""
-    tags, ages = cache.tags[sets].long(), (now + 1 - cache.stamps[sets]).long() & 0xFFFFFFFF
+    tags = cache.tags[sets].long()
+    ages = (now + 1 - cache.stamps[sets]).long() & 0xFFFFFFFF
     if cache.line_counts is None:
         priorities = MAX_PRIORITY - ages.clamp(max=MAX_PRIORITY)
     else:

@@ -108,7 +108,8 @@ class CacheTensors(NamedTuple):
 
 def geometry(cache: Cache, layout: Layout, dtype: torch.dtype, card: Hardware) -> Geometry:
     """A set has a way for each lane, so a wave compares all its tags at once."""
-    ways, dtype = card.wave_size if card.is_gpu else 32, cache.dtype or dtype
+    ways = card.wave_size if card.is_gpu else 32
+    dtype = cache.dtype or dtype
     sets = cache.sets or math.ceil(layout.first_cached[-1] * cache.load_factor / ways)
     if cache.max_bytes is not None:
         sets = min(sets, cache.max_bytes // (ways * layout.line_width * dtype.itemsize))

@@ -94,7 +94,8 @@ def order_transfers(
 @triton.jit
 def _elements(host_row: tl.tensor, column: tl.tensor, VECTOR: tl.constexpr) -> tl.tuple:
     """The offsets of rows' elements in host memory, and which of them exist."""
-    start, width = (host_row >> WIDTH_BITS) // VECTOR * VECTOR, (host_row & (1 << WIDTH_BITS) - 1).to(tl.int32)
+    start = (host_row >> WIDTH_BITS) // VECTOR * VECTOR
+    width = (host_row & (1 << WIDTH_BITS) - 1).to(tl.int32)
     return start + column, column < width // VECTOR * VECTOR
 
 
@@ -160,9 +161,11 @@ def sweep_host(
     host_row, target = tl.load(host_rows + at, at < transfers, 0), tl.load(targets + at, at < transfers, 0)
     for _ in range(0, transfers - tl.program_id(0) * ROWS, stride):
         in_host, inside = _elements(host_row, column, VECTOR)
-        fetched, written = inside & (target >= 0), inside & (target < 0) & (-1 - target < capacity)
+        fetched = inside & (target >= 0)
+        written = inside & (target < 0) & (-1 - target < capacity)
         on_device = tl.where(target < 0, -1 - target, target).to(tl.int64) * LINE_WIDTH + column
-        new, old = tl.load(host_weights + in_host, fetched), tl.load(staging + on_device, written)
+        new = tl.load(host_weights + in_host, fetched)
+        old = tl.load(staging + on_device, written)
         at += stride
         host_row, target = tl.load(host_rows + at, at < transfers, 0), tl.load(targets + at, at < transfers, 0)
         tl.store(host_weights + in_host, old, written)
@@ -204,7 +207,8 @@ def flush_lines(
         mark = tl.load(dirty + line, key >= 0, 0)
         is_dirty = mark > 0
         table = tables_of(Metadata(metadata, entries), tables, key, VECTOR)
-        in_host, inside = host_weights + row_start(table, key) + column, (key >= 0) & (column < table.width)
+        in_host = host_weights + row_start(table, key) + column
+        inside = (key >= 0) & (column < table.width)
         cached = tl.load(lines + line * LINE_WIDTH + column, inside & (is_dirty | REREAD), 0.0)
         rows = to_table_type(cached, key, mark, column, seed, host_weights.dtype.element_ty)
         tl.store(in_host, rows, inside & is_dirty)

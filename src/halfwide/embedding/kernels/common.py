@@ -1,4 +1,4 @@
-"""Small device functions that the embedding kernels share: PDL, loading rows past a cache, and checking indices."""
+"""Small device functions that the embedding kernels share: PDL, hashing, and loading rows that may be in a cache."""
 
 import triton
 import triton.language as tl
@@ -78,21 +78,6 @@ def load_line_ids(line_ids: tl.tensor, at: tl.tensor, mask: tl.tensor) -> tl.ten
     if line_ids is not None:
         line = tl.load(line_ids + at, mask, -1)
     return line
-
-
-@triton.jit
-def check_index(index: tl.tensor, rows: tl.tensor, KEY: tl.constexpr) -> tl.tuple:
-    """The row to read, whether to read it, and whether the index is a fault. -1 asks for no row; a fault gets row 0."""
-    inside = index.to(tl.int64).to(tl.uint64) < rows.to(tl.uint64)  # a negative index becomes a huge one
-    wanted = index != -1
-    return tl.where(inside, index, 0).to(KEY), wanted & (rows > 0), wanted & ~inside
-
-
-@triton.jit
-def report_faults(faults: tl.tensor, alarm: tl.tensor, count: tl.tensor, code: tl.tensor) -> None:
-    """Add to the module's count, and leave `code` in its alarm (see `bounds.py`). A sound batch writes nothing."""
-    tl.atomic_add(faults, count.to(tl.int64), count > 0, sem="relaxed")
-    tl.store(alarm, code, count > 0)
 
 
 @triton.jit

@@ -19,17 +19,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from halfwide.embedding.kernels.common import (
-    check_index,
-    clipped,
-    load_line_ids,
-    load_rows,
-    pdl_wait,
-    program_id,
-    report_faults,
-    tile_at,
-    unsigned,
-)
+from halfwide.embedding.kernels.bounds import check_index, report_faults
+from halfwide.embedding.kernels.common import clipped, load_line_ids, load_rows, pdl_wait, program_id, tile_at, unsigned
 from halfwide.embedding.kernels.metadata import Bags, BatchShape, Metadata, Table, find_bags, row_start, tables_of
 from halfwide.kernels.common import assume_multiple
 from halfwide.kernels.workarounds import widened
@@ -246,7 +237,8 @@ def _on_own_bags(
             programs = TILES[i].features * shape.ranks * tl.cdiv(shape.size, TILES[i].bags)
             later = program - programs * TILES[i].slices
         if (program >= 0) & (later < 0):
-            own, first = program // TILES[i].slices, program % TILES[i].slices * TILES[i].block_d
+            own = program // TILES[i].slices
+            first = program % TILES[i].slices * TILES[i].block_d
             table, bags = find_bags(metadata, shape, first_entry, own, TILES[i].bags, VECTOR)
             if TILES[i].tail:
                 tail = TILES[i].block_d // 2 + _columns(TILES[i].tail, TILES[i].chunk)

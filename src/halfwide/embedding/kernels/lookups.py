@@ -13,7 +13,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from halfwide.embedding.kernels.common import check_index, pdl_wait, report_faults
+from halfwide.embedding.kernels.bounds import check_index, report_faults
+from halfwide.embedding.kernels.common import pdl_wait
 from halfwide.embedding.kernels.metadata import BatchShape, Metadata, find_bags
 
 

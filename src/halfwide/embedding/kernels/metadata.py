@@ -12,7 +12,8 @@ from halfwide.embedding.kernels.common import unsigned
 from halfwide.embedding.layout import FIELD
 from halfwide.kernels.common import assume_multiple
 
-NUMBER, COLUMN, FIRST_KEY, ROWS, BASE, WIDTH, LOCATION, FIRST_CACHED = map(tl.constexpr, FIELD.values())
+_NAMES = "number", "column", "first_key", "rows", "base", "width", "location", "first_cached"
+NUMBER, COLUMN, FIRST_KEY, ROWS, BASE, WIDTH, LOCATION, FIRST_CACHED = (tl.constexpr(FIELD[name]) for name in _NAMES)
 
 
 class Metadata(NamedTuple):

@@ -194,7 +194,8 @@ def scatter_digits(
     tl.debug_barrier()
 
     # Turn each warp's counts into its first places in the tile, and find how far each digit moves on leaving it.
-    both, before = tl.zeros_like(thread), ()
+    both = tl.zeros_like(thread)
+    before = ()
     for warp in tl.static_range(WARPS):
         before += (both,)
         both += _read(counters + 4 * (warp * THREADS + thread))

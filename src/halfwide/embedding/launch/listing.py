@@ -30,7 +30,7 @@ def _spans(batch: Batch) -> int:
 
 
 def make_repairer(bind: Binder) -> Callable[[Inputs, Batch, Faults, Allocator], Repaired]:
-    from halfwide.embedding.kernels.offsets import repair_offsets, span_maxima
+    from halfwide.embedding.kernels.bounds import repair_offsets, span_maxima
 
     find_maxima, repair = (bind(kernel, 512, SPAN=SPAN) for kernel in (span_maxima, repair_offsets))
 

@@ -115,7 +115,8 @@ def build_update(problem: Problem, config: UpdateConfig) -> Callable[..., Callab
         shared = partials, metadata, rate, state.steps, this_step, state.seed, halt, _settings(rule)
         by_lookup = keys, order, sources, scales, sorted_sources, sorted_scales, segments
         # Packed here, since `update` runs on autograd's thread, where Python is slower.
-        for_blocks, for_hot_rows = (*by_lookup, *shared, rule.max_gradient, count), (keys, *shared, count)
+        for_blocks = (*by_lookup, *shared, rule.max_gradient, count)
+        for_hot_rows = (keys, *shared, count)
         hot_programs = ceil_div(blocks, searched)
 
         def update(gradient: Tensor) -> None:

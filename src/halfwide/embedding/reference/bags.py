@@ -26,7 +26,8 @@ from halfwide.embedding.reference.row_placement import Stores
 
 
 def _sums(count: int, groups: Tensor, rows: Tensor, real: Tensor) -> Tensor:
-    rows, sums = torch.where(real[:, None], rows, 0.0), rows.new_zeros(count, rows.shape[1])
+    rows = torch.where(real[:, None], rows, 0.0)
+    sums = rows.new_zeros(count, rows.shape[1])
     # Each is the form that adds in a fixed order on its device.
     return sums.index_put_((groups,), rows, accumulate=True) if rows.is_cuda else sums.index_add_(0, groups, rows)
 

@@ -113,7 +113,8 @@ class Kept:
                 raise RuntimeError(
                     "max_gradient clamps the unscaled gradient; call scaler.unscale_(optimizer) before reading it"
                 )
-            self.by_row, self.parts = gradients.by_row(self.metadata, *self.merged(self.request)), []
+            self.by_row = gradients.by_row(self.metadata, *self.merged(self.request))
+            self.parts = []
             self._order = next(_orders)
         if not self.by_row:
             return self.metadata.new_zeros(1, dtype=torch.float32)

@@ -1,4 +1,6 @@
-"""A private copy of the offsets that every later kernel can trust: within the indices, and never falling.
+"""Checking a batch's bounds. Kernels check each index as they read it, but the offsets are repaired beforehand.
+
+`repair_offsets` makes a private copy that every later kernel can trust: within the indices, and never falling.
 
     offsets[i] = max over j <= i of clamp(given[j], 0, lookups), for i < bags; offsets[bags] = lookups
 
@@ -10,9 +12,24 @@ import triton
 import triton.language as tl
 
 from halfwide.embedding import bounds
-from halfwide.embedding.kernels.common import larger, pdl_wait, report_faults
+from halfwide.embedding.kernels.common import larger, pdl_wait
 
 BAD_OFFSETS = tl.constexpr(bounds.BAD_OFFSETS)
+
+
+@triton.jit
+def check_index(index: tl.tensor, rows: tl.tensor, KEY: tl.constexpr) -> tl.tuple:
+    """The row to read, whether to read it, and whether the index is a fault. -1 asks for no row; a fault gets row 0."""
+    inside = index.to(tl.int64).to(tl.uint64) < rows.to(tl.uint64)  # a negative index becomes a huge one
+    wanted = index != -1
+    return tl.where(inside, index, 0).to(KEY), wanted & (rows > 0), wanted & ~inside
+
+
+@triton.jit
+def report_faults(faults: tl.tensor, alarm: tl.tensor, count: tl.tensor, code: tl.tensor) -> None:
+    """Add to the module's count, and leave `code` in its alarm (a `bounds.Alarm`). A sound batch writes nothing."""
+    tl.atomic_add(faults, count.to(tl.int64), count > 0, sem="relaxed")
+    tl.store(alarm, code, count > 0)
 
 
 @triton.jit
