@@ -55,39 +55,39 @@ def stock_torch(fresh_state, monkeypatch):
     monkeypatch.setattr(torch, "empty", fresh_state)
 
 
-class Backend(NamedTuple):
+class Runner(NamedTuple):
     device: str
     route: str
     target: str | None = None
 
 
-def _backends(*names):
+def _runners(*names):
     known = [
-        (Backend("cpu", "widen"), ()),
-        (Backend("cpu", "blas", "gfx942"), ()),
-        (Backend("cpu", "triton", "gfx1100"), pytest.mark.interpreter),
-        (Backend("cpu", "triton", "sm_90"), pytest.mark.interpreter),
-        *((Backend("cuda", route), pytest.mark.gpu) for route in ("triton", "blas", "widen")),
+        (Runner("cpu", "widen"), ()),
+        (Runner("cpu", "blas", "gfx942"), ()),
+        (Runner("cpu", "triton", "gfx1100"), pytest.mark.interpreter),
+        (Runner("cpu", "triton", "sm_90"), pytest.mark.interpreter),
+        *((Runner("cuda", route), pytest.mark.gpu) for route in ("triton", "blas", "widen")),
     ]
     return [pytest.param(b, marks=marks, id="-".join(filter(None, b))) for b, marks in known if b.route in names]
 
 
 @contextlib.contextmanager
-def _forced(backend):
-    stand_in = stand_in_vendor() if (backend.device, backend.route) == ("cpu", "blas") else contextlib.nullcontext()
-    with stand_in, hw.options(route=backend.route, target=backend.target):
-        yield backend
+def _forced(runner):
+    stand_in = stand_in_vendor() if (runner.device, runner.route) == ("cpu", "blas") else contextlib.nullcontext()
+    with stand_in, hw.options(route=runner.route, target=runner.target):
+        yield runner
 
 
-@pytest.fixture(params=_backends("triton", "blas", "widen"))
-def backend(request):
+@pytest.fixture(params=_runners("triton", "blas", "widen"))
+def runner(request):
     """Each route, forced, on each device that can run it."""
     with _forced(request.param) as forced:
         yield forced
 
 
-@pytest.fixture(params=_backends("triton", "widen"))
-def promising_backend(request):
+@pytest.fixture(params=_runners("triton", "widen"))
+def promising_runner(request):
     """The routes that keep `precise` and `batch_invariant`."""
     with _forced(request.param) as forced:
         yield forced

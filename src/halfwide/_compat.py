@@ -170,7 +170,7 @@ assert_async = _find("torch._assert_async", _assert_now)
 foreach_zero = _find("torch._foreach_zero_", lambda tensors: [tensor.zero_() for tensor in tensors])
 foreach_supported_types: list[type] = _find("torch.utils._foreach_utils._foreach_supported_types", [])
 increment_versions = _find("torch._C._increment_version", torch.autograd.graph.increment_version)
-subclasses_off = _find("torch._C.DisableTorchFunctionSubclass")
+_subclasses_off = _find("torch._C.DisableTorchFunctionSubclass")
 version_of: Callable[[Tensor], int] = _needed("torch.Tensor._version.__get__", "noticing a write to a tensor")
 _storage_users = _find("torch._C._storage_Use_Count")
 _storage_address = _find("torch.UntypedStorage._cdata.__get__")
@@ -178,9 +178,9 @@ _storage_address = _find("torch.UntypedStorage._cdata.__get__")
 
 def without_subclasses(function: Callable[..., Any], args: Any = (), kwargs: Any = None) -> Any:
     """Call `function` with each tensor subclass's `__torch_function__` turned off."""
-    if subclasses_off is None:
+    if _subclasses_off is None:
         return Tensor.__torch_function__(function, (), args, kwargs)
-    with subclasses_off():
+    with _subclasses_off():
         return function(*args, **(kwargs or {}))
 
 

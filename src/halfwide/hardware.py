@@ -29,9 +29,9 @@ class Hardware:
         return self.family == "hopper"
 
     @property
-    def uses_pdl(self) -> bool:
-        """Programmatic dependent launch, where it has been measured to pay."""
-        return self.family == "hopper"
+    def has_pdl(self) -> bool:
+        """Programmatic dependent launch."""
+        return self.vendor == "nvidia" and int(self.arch.removeprefix("sm_")) >= 90
 
     @property
     def has_bf16_blas(self) -> bool:

@@ -54,7 +54,7 @@ def test_the_result_is_right(target, check):
 def test_no_kernel_is_left_out(target):
     missing = {full_name(kernel) for kernel in launchable_kernels() if kernel.__module__ not in NVIDIA_ONLY}
     assert "halfwide.gemm.kernels.portable.matmul" in missing
-    assert "halfwide.embedding.kernels.update.update_windows" in missing
+    assert "halfwide.embedding.kernels.update.update_blocks" in missing
     assert "halfwide.grouped.kernels.portable.grouped_wgrad" in missing
     assert "halfwide.head.kernels.portable.logit_tiles" in missing
     for family, package in FAMILIES.items():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.embedding import reference
+from halfwide.embedding.reference import bags as reference
 from halfwide.gemm import widen
 from halfwide.testing.embedding import cases as bag_cases
 from halfwide.testing.gemm import cases

@@ -150,7 +150,7 @@ def test_bench_checks_and_times_embedding_bags(tmp_path, monkeypatch):
     assert "a training step" in printed
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
-    monkeypatch.setattr("halfwide.embedding.reference.update", lambda *args: None)
+    monkeypatch.setattr("halfwide.embedding.reference.bags.update", lambda *args: None)
     assert "WRONG" in run("bench", "bags", "--small", "--save", tmp_path / "run.json", status=1).stdout
 
 

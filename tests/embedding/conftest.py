@@ -2,31 +2,31 @@ import pytest
 import torch
 
 import halfwide as hw
-from tests.conftest import Backend
+from tests.conftest import Runner
 from tests.support.checks import runs_on
 
 TORCH = [
-    pytest.param(Backend("cpu", "torch"), id="cpu-torch"),
-    pytest.param(Backend("cuda", "torch"), id="cuda-torch", marks=pytest.mark.gpu),
+    pytest.param(Runner("cpu", "torch"), id="cpu-torch"),
+    pytest.param(Runner("cuda", "torch"), id="cuda-torch", marks=pytest.mark.gpu),
 ]
 TRITON = [
-    pytest.param(Backend("cpu", "triton", "sm_90"), id="cpu-triton", marks=pytest.mark.interpreter),
-    pytest.param(Backend("cuda", "triton"), id="cuda-triton", marks=pytest.mark.gpu),
+    pytest.param(Runner("cpu", "triton", "sm_90"), id="cpu-triton", marks=pytest.mark.interpreter),
+    pytest.param(Runner("cuda", "triton"), id="cuda-triton", marks=pytest.mark.gpu),
 ]
 
 
 def interpreting_only(count, names, values):
-    """Like `parametrize`, for a test of `bag_backend`. The interpreter is slow, and gets only the first few values."""
+    """Like `parametrize`, for a test of `bag_runner`. The interpreter is slow, and gets only the first few values."""
     rows = []
     for number, value in enumerate(values):
         own = value if "," in names else (value,)
-        for backend in TORCH + TRITON[number >= count :]:
-            rows.append(pytest.param(*own, *backend.values, marks=backend.marks, id=f"{backend.id}-{value}"))
-    return pytest.mark.parametrize(f"{names},bag_backend", rows, indirect=["bag_backend"])
+        for runner in TORCH + TRITON[number >= count :]:
+            rows.append(pytest.param(*own, *runner.values, marks=runner.marks, id=f"{runner.id}-{value}"))
+    return pytest.mark.parametrize(f"{names},bag_runner", rows, indirect=["bag_runner"])
 
 
-# For a test of `bag_backend` that would take the interpreter long, and show little more there.
-not_interpreted = pytest.mark.parametrize("bag_backend", TORCH + TRITON[1:], indirect=True)
+# For a test of `bag_runner` that would take the interpreter long, and show little more there.
+not_interpreted = pytest.mark.parametrize("bag_runner", TORCH + TRITON[1:], indirect=True)
 
 
 @pytest.fixture(autouse=True)
@@ -35,21 +35,21 @@ def _one_thread(one_thread):
 
 
 @pytest.fixture(params=TORCH + TRITON)
-def bag_backend(request):
+def bag_runner(request):
     """Each route, forced, on each device that can run it."""
     with hw.options(route=request.param.route, target=request.param.target):
         yield request.param
 
 
 @pytest.fixture
-def bag_device(bag_backend):
-    """The device of `bag_backend`. The test fails unless it makes calls, and they all take that backend's route."""
-    with runs_on(bag_backend.route):
-        yield bag_backend.device
+def bag_device(bag_runner):
+    """The device of `bag_runner`. The test fails unless it makes calls, and they all take that runner's route."""
+    with runs_on(bag_runner.route):
+        yield bag_runner.device
 
 
 @pytest.fixture(params=TRITON)
-def kernel_backend(request):
+def kernel_runner(request):
     """Where the kernels can run. No route is forced."""
     with hw.options(target=request.param.target):
         yield request.param

@@ -41,10 +41,10 @@ def kept(bags):
 
 
 @interpreting_only(2, "algorithm,shape", [("lru", (3, 32)), ("lfu", (2, 64)), ("lru", (2, 64)), ("lfu", (3, 32))])
-def test_lines_and_statistics_follow_the_model(algorithm, shape, bag_backend):
+def test_lines_and_statistics_follow_the_model(algorithm, shape, bag_runner):
     target = "gfx942" if shape[1] == 64 else "gfx1100"
-    cache, moves = hw.Cache(algorithm=algorithm, sets=shape[0]), 6 if bag_backend.target else 300
-    assert check_policy(bag_backend.device, bag_backend.route, cache, moves, built_for=target).cache_shape == shape
+    cache, moves = hw.Cache(algorithm=algorithm, sets=shape[0]), 6 if bag_runner.target else 300
+    assert check_policy(bag_runner.device, bag_runner.route, cache, moves, built_for=target).cache_shape == shape
 
 
 def test_a_set_takes_the_best_of_many_times_more_rivals_than_ways(bag_device):

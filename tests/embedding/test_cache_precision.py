@@ -32,11 +32,11 @@ def test_every_mix_is_within_its_bound(dtype, cache_dtype, out_dtype):
 
 
 @pytest.mark.parametrize(("dtype", "cache_dtype"), MIXES, ids=str)
-def test_every_mix_stays_on_the_kernels(dtype, cache_dtype, kernel_backend):
+def test_every_mix_stays_on_the_kernels(dtype, cache_dtype, kernel_runner):
     """Each is a set of kernels to compile, so the gradient takes only the third type. Nothing forces the route."""
     (out_dtype,) = set(TYPES) - {dtype, cache_dtype}
-    case = replace(mixed_case(dtype, cache_dtype, out_dtype), steps=1 if kernel_backend.target else 2)
-    check_bag_case(case, kernel_backend.device, "triton")
+    case = replace(mixed_case(dtype, cache_dtype, out_dtype), steps=1 if kernel_runner.target else 2)
+    check_bag_case(case, kernel_runner.device, "triton")
 
 
 @pytest.mark.parametrize("cache_dtype", TYPES, ids=str)

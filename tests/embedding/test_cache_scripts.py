@@ -52,22 +52,22 @@ CASES = {
 
 
 @interpreting_only(1, "name", CASES)
-def test_a_random_script(name, bag_backend):
-    seeds, length = (1, 12) if bag_backend.target else (2, 100)
+def test_a_random_script(name, bag_runner):
+    seeds, length = (1, 12) if bag_runner.target else (2, 100)
     for seed in range(seeds):
         script = script_of("train prefetch train") + make_script(f"{name} {seed}", length)
-        check_pressed(check_script(CASES[name], script, bag_backend.device, bag_backend.route))
+        check_pressed(check_script(CASES[name], script, bag_runner.device, bag_runner.route))
 
 
-def test_a_random_script_with_the_plan_of_large_tables(kernel_backend):
-    script = script_of("train prefetch train") + make_script(0, 8 if kernel_backend.target else 300)
+def test_a_random_script_with_the_plan_of_large_tables(kernel_runner):
+    script = script_of("train prefetch train") + make_script(0, 8 if kernel_runner.target else 300)
     with planned_for_large_tables(), hw.options(route="triton"):
-        check_pressed(check_script(PLAIN, script, kernel_backend.device, "triton"))
+        check_pressed(check_script(PLAIN, script, kernel_runner.device, "triton"))
 
 
-def test_old_dirty_lines_of_large_tables_are_written_early(kernel_backend):
+def test_old_dirty_lines_of_large_tables_are_written_early(kernel_runner):
     with planned_for_large_tables():
-        check_early_writes(BagCase(((90, 8),), locations="cached"), kernel_backend.device)
+        check_early_writes(BagCase(((90, 8),), locations="cached"), kernel_runner.device)
 
 
 @pytest.mark.parametrize("locations", ["host", ("host", "device", "device", "host")], ids=str)
@@ -101,23 +101,23 @@ def test_a_backward_long_after_its_lines_were_given_up(device):
 
 
 @pytest.mark.parametrize("op", ["prefetch", "update"])
-def test_the_routes_can_share_a_cache(op, kernel_backend):
+def test_the_routes_can_share_a_cache(op, kernel_runner):
     script, case = script_of("train prefetch forward prefetch backward flush train"), replace(PLAIN, weighted=True)
     with hw.options(avoid={f"embedding_{op}": "triton"}), hw.trace() as calls:
-        modules = (cases.make_bags(own, kernel_backend.device) for own in (case, case.on_device))
+        modules = (cases.make_bags(own, kernel_runner.device) for own in (case, case.on_device))
         assert_same_sights(script, *(Player(bags, case).play(script) for bags in modules))
     assert {call.op for call in calls if call.route == "torch"} == {f"embedding_{op}"}
 
 
 @interpreting_only(1, "dtype,cache_dtype,algorithm", [(FP16, FP32, "lru"), (FP32, BF16, "lfu"), (BF16, FP16, "lru")])
-def test_flushing_or_looking_changes_no_later_number(dtype, cache_dtype, algorithm, bag_backend):
+def test_flushing_or_looking_changes_no_later_number(dtype, cache_dtype, algorithm, bag_runner):
     case = replace(PLAIN, dtype=dtype, cache_dtype=cache_dtype, algorithm=algorithm)
     looks = dict.fromkeys(("flush", "read", "save"), 3)
     work = {name: MOVES[name] for name in ("prefetch", "train", "forward", "backward", "evaluate")}
-    script = script_of("train read train") + make_script(algorithm, 6 if bag_backend.target else 150, work | looks)
+    script = script_of("train read train") + make_script(algorithm, 6 if bag_runner.target else 150, work | looks)
     blind = [move for move in script if move.name not in looks]
-    with runs_on(bag_backend.route):
-        looking, unseen = (Player(cases.make_bags(case, bag_backend.device), case).play(s) for s in (script, blind))
+    with runs_on(bag_runner.route):
+        looking, unseen = (Player(cases.make_bags(case, bag_runner.device), case).play(s) for s in (script, blind))
     kept = [seen for move, seen in zip(script, looking, strict=False) if move.name not in looks]
     assert_same_sights(blind, [*kept, looking[-1]], unseen)
 

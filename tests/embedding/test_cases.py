@@ -18,25 +18,25 @@ WIDTHS = 36, 160, 320
 
 
 @pytest.mark.parametrize("case", [case for case in cases.CASES if case.dtype in TYPES], ids=str)
-def test_case(case, bag_backend):
+def test_case(case, bag_runner):
     # The interpreter is slow, and gets its second steps in other tests.
-    check_bag_case(replace(case, steps=1) if bag_backend.target else case, bag_backend.device, bag_backend.route)
+    check_bag_case(replace(case, steps=1) if bag_runner.target else case, bag_runner.device, bag_runner.route)
 
 
-def test_the_plan_of_a_large_batch(kernel_backend):
+def test_the_plan_of_a_large_batch(kernel_runner):
     case = BagCase(((20, 36), (7, 36)), "rowwise_adagrad", 20, repeats=(127, 128, 129, 300, 8, 9), faulty=True, steps=1)
     with planned_as_large():
-        forward, update = check_bag_case(case, kernel_backend.device, "triton")
+        forward, update = check_bag_case(case, kernel_runner.device, "triton")
     assert forward.config.sort != "merge"
     assert update.config.block_size + update.config.reach in (MAX_BLOCK, MAX_BLOCK // 2)
 
 
 @pytest.mark.parametrize("first", [0, 1, 130, 175, 176, 191, 192, 193])
-def test_the_second_level_reduction_serves_a_hot_row_wherever_it_starts_and_ends(first, kernel_backend):
+def test_the_second_level_reduction_serves_a_hot_row_wherever_it_starts_and_ends(first, kernel_runner):
     """A superblock is 192 lookups here. Row 1 starts in one or at its edge, and fills the third or falls one short."""
     case = BagCase(((4, 132),), length=0.1, repeats=(first, 544 + first % 2 - first, 420), steps=1)
     with planned_as_large(), mock.patch("halfwide.embedding.configs.update.SUPERBLOCK", 4):
-        _, update = check_bag_case(case, kernel_backend.device, "triton")
+        _, update = check_bag_case(case, kernel_runner.device, "triton")
     assert (update.config.superblock, update.config.block_size, update.config.reach) == (4, 48, 16)
 
 
@@ -86,5 +86,5 @@ def test_fp8_tables(dtype, optimizer, device):
 
 
 @pytest.mark.parametrize("optimizer", [hw.optim.RowwiseAdagrad(), hw.optim.Adam(), hw.optim.LAMB(), hw.optim.LARS()])
-def test_default_hyperparameters(optimizer, bag_backend):
-    check_bag_case(BagCase(((7, 36),), optimizer, bags=2), bag_backend.device, bag_backend.route)
+def test_default_hyperparameters(optimizer, bag_runner):
+    check_bag_case(BagCase(((7, 36),), optimizer, bags=2), bag_runner.device, bag_runner.route)

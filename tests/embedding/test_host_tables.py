@@ -138,9 +138,9 @@ def test_running_out_of_host_memory_names_the_amount(device):
 
 
 @interpreting_only(1, "locations", ["cached", "host"])
-def test_rows_past_element_2_to_the_31(locations, bag_backend):
+def test_rows_past_element_2_to_the_31(locations, bag_runner):
     case = replace(huge_case(2048, "rowwise_adagrad", torch.float16), locations=locations)
-    check_huge_tables(case, bag_backend.device, bag_backend.route)
+    check_huge_tables(case, bag_runner.device, bag_runner.route)
 
 
 @interpreting_only(1, "algorithm", ["lfu", "lru"])

@@ -55,10 +55,10 @@ def test_sizes_change_from_call_to_call(bag_device):
 
 
 @pytest.mark.parametrize(("width", "optimizer"), [(160, "adagrad"), (1, "rowwise_adagrad")], ids=["elements", "rows"])
-def test_storage_past_2_to_the_31(width, optimizer, bag_backend):
-    if bag_backend.device == "cuda" and torch.cuda.mem_get_info()[0] < 20 * 2**30:
+def test_storage_past_2_to_the_31(width, optimizer, bag_runner):
+    if bag_runner.device == "cuda" and torch.cuda.mem_get_info()[0] < 20 * 2**30:
         pytest.skip("it needs 20 GiB of free GPU memory")
-    check_huge_tables(huge_case(width, optimizer, torch.float16), bag_backend.device, bag_backend.route)
+    check_huge_tables(huge_case(width, optimizer, torch.float16), bag_runner.device, bag_runner.route)
 
 
 @pytest.mark.gpu

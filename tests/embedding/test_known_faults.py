@@ -17,9 +17,9 @@ def test_empty_bags_give_zeros_under_mean(bag_device):
     assert rows(bags) == [0, 1.5, 2.5, 4, 5]
 
 
-def test_short_offsets_are_an_error_before_any_launch(bag_backend):
+def test_short_offsets_are_an_error_before_any_launch(bag_runner):
     """FBGEMM#6318"""
-    bags = counting_bags(bag_backend.device, features=[0, 0])
+    bags = counting_bags(bag_runner.device, features=[0, 0])
     with hw.trace() as calls, pytest.raises(ValueError, match="offsets"):
         look_up(bags, [0, 1, 2], [0, 1, 2, 3])
     assert not calls
@@ -70,7 +70,7 @@ def test_per_sample_weights_get_their_gradient(pooling, gradient, bag_device):
 
 
 @pytest.mark.parametrize("repeats", cases.AROUND_A_WAVE)
-def test_a_row_that_repeats_about_as_often_as_a_wave_has_lanes(repeats, bag_backend):
+def test_a_row_that_repeats_about_as_often_as_a_wave_has_lanes(repeats, bag_runner):
     """FBGEMM#5696. Here the run starts the sorted lookups; in the shared cases such runs follow each other."""
     case = BagCase(((20, 36),), "rowwise_adagrad", length=1, repeats=(repeats,), steps=1)
-    check_bag_case(case, bag_backend.device, bag_backend.route)
+    check_bag_case(case, bag_runner.device, bag_runner.route)

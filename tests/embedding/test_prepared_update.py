@@ -23,10 +23,10 @@ def watched():
 
 
 @pytest.fixture
-def device(kernel_backend):
+def device(kernel_runner):
     """The interpreter's CPU shares its scratch too."""
     with mock.patch("halfwide.dispatch.buffers.shares_scratch", return_value=True):
-        yield kernel_backend.device
+        yield kernel_runner.device
 
 
 @pytest.mark.parametrize("update_route", ["triton", "torch"])

@@ -14,9 +14,9 @@ from tests.support.checks import runs_on
 TYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
 
 
-def seeded(backend, on_torch, on_triton):
+def seeded(runner, on_torch, on_triton):
     """A kernel's example costs a compilation, or a second in the interpreter."""
-    examples = on_torch if backend.route == "torch" else on_triton
+    examples = on_torch if runner.route == "torch" else on_triton
     unchecked = list(HealthCheck)
     return settings(
         max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=unchecked
@@ -56,23 +56,23 @@ def cases(draw):
     )
 
 
-def test_any_module_is_right(bag_backend):
-    @seeded(bag_backend, on_torch=200, on_triton=10)
+def test_any_module_is_right(bag_runner):
+    @seeded(bag_runner, on_torch=200, on_triton=10)
     @given(cases(), st.integers(0, 1000))
     def check(case, seed):
-        assert bag_cases.verify(case, bag_backend.device, seed).fault is None
+        assert bag_cases.verify(case, bag_runner.device, seed).fault is None
 
-    with runs_on(bag_backend.route):
+    with runs_on(bag_runner.route):
         check()
 
 
 @pytest.mark.filterwarnings("ignore::halfwide.BoundsWarning")
 @pytest.mark.parametrize("pooling", ["mean", "none"])
-def test_any_integers_are_a_batch(pooling, bag_backend, bag_device):
+def test_any_integers_are_a_batch(pooling, bag_runner, bag_device):
     case = BagCase(((9, 36), (0, 36), (5, 36)), pooling=pooling, bounds="warn")
     integers = st.integers(-2, 12) | st.integers(-(2**63), 2**63 - 1)
 
-    @seeded(bag_backend, on_torch=100, on_triton=10)
+    @seeded(bag_runner, on_torch=100, on_triton=10)
     @given(st.lists(integers, min_size=11, max_size=11), st.lists(integers, min_size=7, max_size=7))
     def check(indices, offsets):
         batch = Batch(torch.tensor(indices, device=bag_device), torch.tensor(offsets, device=bag_device))

@@ -22,36 +22,36 @@ def test_the_cpu_takes_torch_without_a_warning():
         assert "GPU" in call.refused["triton"]
 
 
-def test_a_gpu_takes_the_kernels(kernel_backend):
-    for call in check_bag_case(WEIGHTED, kernel_backend.device, "triton"):
+def test_a_gpu_takes_the_kernels(kernel_runner):
+    for call in check_bag_case(WEIGHTED, kernel_runner.device, "triton"):
         assert call.refused["torch"].startswith("not chosen")
 
 
-def test_fp8_tables_fall_back_to_torch_and_say_why(kernel_backend):
+def test_fp8_tables_fall_back_to_torch_and_say_why(kernel_runner):
     with pytest.warns(hw.FallbackWarning, match="float8_e4m3fn") as caught:
-        calls = check_bag_case(FP8, kernel_backend.device, "torch")
+        calls = check_bag_case(FP8, kernel_runner.device, "torch")
     assert len({str(warning.message) for warning in caught}) == len(caught) <= len(OPS)
     assert all("not torch.float8_e4m3fn" in call.refused["triton"] for call in calls)
 
 
 @pytest.mark.parametrize("options", [{"strict": True}, {"route": "triton"}], ids=str)
-def test_fp8_tables_raise_where_falling_back_is_forbidden(options, kernel_backend):
+def test_fp8_tables_raise_where_falling_back_is_forbidden(options, kernel_runner):
     with hw.options(**options), pytest.raises(hw.RouteError, match="float8_e4m3fn"):
-        cases.verify(FP8, kernel_backend.device)
+        cases.verify(FP8, kernel_runner.device)
 
 
 @pytest.mark.parametrize("avoided", OPS)
-def test_one_op_can_leave_the_kernels_while_the_others_stay(avoided, kernel_backend):
+def test_one_op_can_leave_the_kernels_while_the_others_stay(avoided, kernel_runner):
     """So each route must read what the other's forward pass wrote."""
     case = BagCase(((9, 36), (0, 36), (5, 36)), pooling="mean", weighted=True, faulty=True, repeats=(40,), steps=1)
     with hw.options(avoid={avoided: "triton"}):
-        verdict = cases.verify(case, kernel_backend.device)
+        verdict = cases.verify(case, kernel_runner.device)
     assert verdict.fault is None
     assert {call.op: call.route for call in verdict.calls} == dict.fromkeys(OPS, "triton") | {avoided: "torch"}
 
 
-def test_the_backward_pass_follows_its_forward_pass_s_options(kernel_backend):
-    bags = counting_bags(kernel_backend.device)
+def test_the_backward_pass_follows_its_forward_pass_s_options(kernel_runner):
+    bags = counting_bags(kernel_runner.device)
     with hw.options(route="torch"):
         output = look_up(bags, [1], [0, 1])
     with hw.trace() as calls:

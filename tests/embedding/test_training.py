@@ -96,9 +96,9 @@ def test_adam_is_torch_s_adamw_when_every_row_is_read(bag_device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_reruns_have_the_same_bits_with_hot_rows(dtype, bag_backend, bag_device):
+def test_reruns_have_the_same_bits_with_hot_rows(dtype, bag_runner, bag_device):
     """Sample weights make the sums inexact, so that their order shows."""
-    interpreted = bag_backend.target is not None
+    interpreted = bag_runner.target is not None
     repeats = (150,) if interpreted else (200_000, 5000, 40) if bag_device == "cuda" else (5000, 300, 40)
     case = BagCase(PAIR, "rowwise_adagrad", dtype=dtype, weighted=True, repeats=repeats)
     results = []

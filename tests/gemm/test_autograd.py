@@ -30,11 +30,11 @@ def doubled(tensors):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("form", FORMS)
-def test_gradients(form, dtype, backend):
+def test_gradients(form, dtype, runner):
     ours, plain = FORMS[form]
-    inputs = leaves(dtype, backend.device)
+    inputs = leaves(dtype, runner.device)
     exact = doubled(inputs)
-    with runs_on(backend.route) as calls:
+    with runs_on(runner.route) as calls:
         result = ours(*inputs)
         upstream = torch.randn_like(result)
         result.backward(upstream)
@@ -45,9 +45,9 @@ def test_gradients(form, dtype, backend):
 
 
 @pytest.mark.parametrize(("upstream", "operand"), [(1e-9, 2.0**14), (1e7, 2.0**-14)])
-def test_fp16_gradients_outside_fp16s_range(upstream, operand, backend):
-    x, weight = (torch.full((16, 16), operand, dtype=torch.float16, device=backend.device) for _ in range(2))
-    with runs_on(backend.route):
+def test_fp16_gradients_outside_fp16s_range(upstream, operand, runner):
+    x, weight = (torch.full((16, 16), operand, dtype=torch.float16, device=runner.device) for _ in range(2))
+    with runs_on(runner.route):
         result = hw.linear(x.requires_grad_(), weight.requires_grad_())
         result.backward(torch.full_like(result, upstream))
     for grad in (x.grad, weight.grad):
@@ -65,9 +65,9 @@ def test_fp16_weight_gradient_is_never_whole_in_fp32(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_empty_batch_gives_zero_gradients(dtype, backend):
-    x, weight, bias = leaves(dtype, backend.device, tokens=0)
-    with runs_on(backend.route):
+def test_empty_batch_gives_zero_gradients(dtype, runner):
+    x, weight, bias = leaves(dtype, runner.device, tokens=0)
+    with runs_on(runner.route):
         hw.linear(x, weight, bias).sum().backward()
     assert x.grad.shape == (0, 48)
     assert (weight.grad == 0).all()

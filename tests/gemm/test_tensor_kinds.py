@@ -40,28 +40,28 @@ def exact(a, b, bias, out):
 
 @pytest.mark.parametrize("place", ["a", "b", "bias", "out"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_in_any_place(kind, place, backend):
-    given = arguments(backend.device)
+def test_in_any_place(kind, place, runner):
+    given = arguments(runner.device)
     wanted = exact(**given)
     given[place] = KINDS[kind](given[place])
-    with runs_on(backend.route):
+    with runs_on(runner.route):
         hw.mm(**given, beta=1.0)
     assert relative_error(given["out"] + 0, wanted) < 1e-6
 
 
 @pytest.mark.parametrize("place", ["a", "b", "bias"])
-def test_a_lazy_zero(place, backend):
-    given = arguments(backend.device)
+def test_a_lazy_zero(place, runner):
+    given = arguments(runner.device)
     wanted = exact(**given | {place: torch.zeros_like(given[place])})
-    given[place] = torch._efficientzerotensor(given[place].shape, dtype=torch.bfloat16, device=backend.device)
-    with runs_on(backend.route):
+    given[place] = torch._efficientzerotensor(given[place].shape, dtype=torch.bfloat16, device=runner.device)
+    with runs_on(runner.route):
         assert relative_error(hw.mm(**given, beta=1.0), wanted) < 1e-6
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_as_the_upstream_gradient(kind, backend):
-    x, weight, upstream = (rand(*shape, device=backend.device) for shape in ((4, 16), (8, 16), (4, 8)))
-    with runs_on(backend.route):
+def test_as_the_upstream_gradient(kind, runner):
+    x, weight, upstream = (rand(*shape, device=runner.device) for shape in ((4, 16), (8, 16), (4, 8)))
+    with runs_on(runner.route):
         result = hw.linear(x.requires_grad_(), weight, out_dtype=torch.bfloat16)
         (found,) = torch.autograd.grad(result, x, KINDS[kind](upstream))
     assert relative_error(found, upstream.double() @ weight.double()) < 2**-8

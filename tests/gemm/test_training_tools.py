@@ -138,12 +138,12 @@ def test_saved_tensors_on_the_cpu(device):
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 @pytest.mark.parametrize("grad_dtype", [torch.float32, torch.float64])
-def test_a_wide_grad_dtype_gets_sums_that_were_never_narrowed(grad_dtype, dtype, backend):
-    leaves = [tensor.requires_grad_() for tensor in operands(dtype, backend.device)]
+def test_a_wide_grad_dtype_gets_sums_that_were_never_narrowed(grad_dtype, dtype, runner):
+    leaves = [tensor.requires_grad_() for tensor in operands(dtype, runner.device)]
     x, weight, bias = leaves
     weight.grad_dtype = bias.grad_dtype = grad_dtype
-    upstream = rand(2, 3, 8, dtype=dtype, device=backend.device)
-    with runs_on(backend.route):
+    upstream = rand(2, 3, 8, dtype=dtype, device=runner.device)
+    with runs_on(runner.route):
         hw.linear(*leaves).backward(upstream.float())
     assert [leaf.grad.dtype for leaf in leaves] == [dtype, grad_dtype, grad_dtype]
     assert relative_error(weight.grad, upstream.flatten(0, 1).double().T @ x.flatten(0, 1).double()) < 1e-6
@@ -182,12 +182,12 @@ def test_fp16_weights_under_bf16_autocast_keep_bf16s_range(dtype, device):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, in the interpreter
 @pytest.mark.parametrize(("scale", "softcap"), [(1.0, 2.0), (-0.5, 2.0), (-0.5, None), (1.0, None)])
 @pytest.mark.parametrize(("rows", "k"), [(3, 16), (70, 64), (3, 2200)])  # each kernel that has an epilogue
-def test_a_bias_of_minus_infinity_masks(rows, k, scale, softcap, backend):
-    x, weight, bias = (rand(*shape, device=backend.device) for shape in ((rows, k), (8, k), (8,)))
+def test_a_bias_of_minus_infinity_masks(rows, k, scale, softcap, runner):
+    x, weight, bias = (rand(*shape, device=runner.device) for shape in ((rows, k), (8, k), (8,)))
     bias[:MASKED] = -torch.inf
     leaves = [tensor.requires_grad_() for tensor in (x, weight * k**-0.5, bias)]
     exact = [leaf.detach().double().requires_grad_() for leaf in leaves]
-    with runs_on(backend.route):
+    with runs_on(runner.route):
         logits = hw.logits(*leaves, scale=scale, softcap=softcap)
         logits.log_softmax(1)[:, -1].sum().backward()
     wanted = scale * (exact[0] @ exact[1][MASKED:].T + exact[2][MASKED:])

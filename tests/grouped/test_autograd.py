@@ -37,10 +37,10 @@ def assert_gradients(inputs, exact, bound):
     ],
     ids=str,
 )
-def test_gradients(dtype, out_dtype, transposed, expert_backend):
-    x, weight, bias = inputs = leaves(dtype, expert_backend.device, transposed)
-    exact, sizes = doubled(inputs), sizes_for(expert_backend, SIZES)
-    with runs_on(expert_backend.route) as calls:
+def test_gradients(dtype, out_dtype, transposed, expert_runner):
+    x, weight, bias = inputs = leaves(dtype, expert_runner.device, transposed)
+    exact, sizes = doubled(inputs), sizes_for(expert_runner, SIZES)
+    with runs_on(expert_runner.route) as calls:
         result = hw.grouped_mm(x, weight, sizes, bias, out_dtype=out_dtype, transposed=transposed)
         upstream = torch.randn_like(result)
         result.backward(upstream)
@@ -107,9 +107,9 @@ def test_fp16_gradients_outside_fp16s_range(upstream, operand, expert_device):
 @pytest.mark.parametrize(
     ("place", "stray"), [*itertools.product(["the tail", "another expert"], [torch.nan, torch.inf]), ("the tail", 1e30)]
 )
-def test_rescaling_for_fp16_takes_no_notice_of_other_rows(place, stray, expert_backend, expert_device):
+def test_rescaling_for_fp16_takes_no_notice_of_other_rows(place, stray, expert_runner, expert_device):
     x, weight = (torch.full(s, 2.0**14, dtype=torch.float16, device=expert_device) for s in ((16, 16), (2, 16, 16)))
-    sizes = sizes_for(expert_backend, [8, 0 if place == "the tail" else 8])
+    sizes = sizes_for(expert_runner, [8, 0 if place == "the tail" else 8])
     result = hw.grouped_mm(x.requires_grad_(), weight.requires_grad_(), sizes, out_dtype=torch.float32)
     upstream = torch.full_like(result, 1e-9)
     upstream[8:] = stray

@@ -19,8 +19,8 @@ def check(case, device, route):
 
 
 @pytest.mark.parametrize("case", cases.CASES, ids=str)
-def test_case(case, expert_backend):
-    check(case, expert_backend.device, expert_backend.route)
+def test_case(case, expert_runner):
+    check(case, expert_runner.device, expert_runner.route)
 
 
 @pytest.mark.gpu

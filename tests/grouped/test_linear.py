@@ -35,9 +35,9 @@ LAYOUTS = pytest.mark.parametrize("stacked", [False, True], ids=["separate", "st
 @HALVES
 @FUSION
 @LAYOUTS
-def test_a_step_on_each_route(expert_backend, dtype, fused, stacked):
-    layer = make(expert_backend.device, dtype, fused, stacked)
-    check_step(layer, expert_backend.route, sizes_for(expert_backend, SIZES))
+def test_a_step_on_each_route(expert_runner, dtype, fused, stacked):
+    layer = make(expert_runner.device, dtype, fused, stacked)
+    check_step(layer, expert_runner.route, sizes_for(expert_runner, SIZES))
 
 
 @HALVES

@@ -44,11 +44,11 @@ def test_an_idle_expert_keeps_no_stale_gradient(expert_device, how, stacked):
 
 
 @FUSION
-def test_nan_past_the_last_group_reaches_nothing(expert_backend, fused):
-    layer = make(expert_backend.device, fused=fused, shape=(3, IN, OUT))
+def test_nan_past_the_last_group_reaches_nothing(expert_runner, fused):
+    layer = make(expert_runner.device, fused=fused, shape=(3, IN, OUT))
     batch = Batch(layer, [5, 0, 8], tokens=20)
     batch.x.detach()[13:] = batch.upstream[13:] = torch.nan
-    out = batch.run(sizes_for(expert_backend, batch.sizes))
+    out = batch.run(sizes_for(expert_runner, batch.sizes))
     assert not out[13:].any()
     assert not batch.x.grad[13:].any()
     assert_step(batch, out)
@@ -151,15 +151,15 @@ def test_a_weight_with_another_use_keeps_that_gradient(stacked):
 
 @pytest.mark.parametrize("listed", [False, True])
 @pytest.mark.parametrize("frozen", [[0], [2], [1, 3], [0, 2, 3]], ids=str)
-def test_frozen_experts_need_no_main_grad(expert_backend, frozen, listed):
-    layer = make(expert_backend.device, fused=True, bias=False)
+def test_frozen_experts_need_no_main_grad(expert_runner, frozen, listed):
+    layer = make(expert_runner.device, fused=True, bias=False)
     weights, batch = parameters(layer, "weight"), Batch(layer)
     for expert in frozen:
         del weights[expert].requires_grad_(False).main_grad
     give_main_grads(layer, flag=True)
     with hw.trace() as calls:
-        batch.run(SIZES if listed else sizes_for(expert_backend, SIZES))
-    assert [call.route for call in calls if call.op == "grouped_wgrad"] == [expert_backend.route]
+        batch.run(SIZES if listed else sizes_for(expert_runner, SIZES))
+    assert [call.route for call in calls if call.op == "grouped_wgrad"] == [expert_runner.route]
     for weight, want in zip(weights, batch.answers().weight, strict=True):
         if weight.requires_grad:
             assert_exact(weight.main_grad, want + START)
@@ -218,8 +218,8 @@ def test_a_bad_main_grad_is_refused_before_any_is_written(buffer, error, message
 
 @FUSION
 @LAYOUTS
-def test_delayed_gradients_come_oldest_first_and_before_the_hooks(expert_backend, fused, stacked):
-    layer = make(expert_backend.device, fused=fused, stacked=stacked, bias=False, delay_wgrad_compute=True)
+def test_delayed_gradients_come_oldest_first_and_before_the_hooks(expert_runner, fused, stacked):
+    layer = make(expert_runner.device, fused=fused, stacked=stacked, bias=False, delay_wgrad_compute=True)
     assert layer.need_backward_dw()
     assert all(parameter.skip_backward_post_hook for parameter in layer.parameters())
     seen, batches = [], [Batch(layer), Batch(layer, SIZES[::-1])]
@@ -227,11 +227,11 @@ def test_delayed_gradients_come_oldest_first_and_before_the_hooks(expert_backend
     layer.register_wgrad_accumulation_and_reduce_hooks(lambda: seen.append(stack(layer, "weight", attribute)))
     with hw.trace() as calls:
         for batch in batches:
-            batch.run(sizes_for(expert_backend, batch.sizes))
+            batch.run(sizes_for(expert_runner, batch.sizes))
         assert {call.op for call in calls} == {"grouped_mm"}
         for _ in range(3):
             layer.backward_dw()
-    assert [(call.op, call.route) for call in calls[4:]] == [("grouped_wgrad", expert_backend.route)] * 2
+    assert [(call.op, call.route) for call in calls[4:]] == [("grouped_wgrad", expert_runner.route)] * 2
     first, second = (batch.answers().weight for batch in batches)
     assert_exact(torch.stack(seen), torch.stack([first, first + second]) + start)
 

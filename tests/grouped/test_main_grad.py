@@ -47,9 +47,9 @@ class Step:
 @LISTED
 @GIVEN
 @pytest.mark.parametrize("transposed", [False, True])
-def test_only_the_weights_gradient_goes_to_the_buffer(transposed, given, listed, expert_backend, expert_device):
+def test_only_the_weights_gradient_goes_to_the_buffer(transposed, given, listed, expert_runner, expert_device):
     step = Step(expert_device, listed=listed, transposed=transposed, given=given)
-    assert_exact(step.run(sizes=sizes_for(expert_backend, SIZES)), step.exact_out)
+    assert_exact(step.run(sizes=sizes_for(expert_runner, SIZES)), step.exact_out)
     assert_exact(step.x.grad, step.grad_x)
     assert_exact(step.bias.grad, step.grad_bias)
     assert_exact(step.buffer, step.grad_weight + START)

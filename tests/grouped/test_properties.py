@@ -40,23 +40,23 @@ def cases(draw):
     return replace(case, bias=draw(st.sampled_from([None, dtype, torch.float32])))
 
 
-def test_any_call_is_right(expert_backend):
-    @seeded(expert_backend, on_torch=150, on_triton=150 if expert_backend.route == "blas" else 12)
+def test_any_call_is_right(expert_runner):
+    @seeded(expert_runner, on_torch=150, on_triton=150 if expert_runner.route == "blas" else 12)
     @given(cases(), st.integers(0, 1000))
     def check(case, seed):
-        check_expert_case(case, expert_backend.device, expert_backend.route, seed)
+        check_expert_case(case, expert_runner.device, expert_runner.route, seed)
 
     check()
 
 
 @pytest.mark.parametrize("op", [forward, add_wgrad], ids=OPS)
-def test_any_integers_are_sizes_on_the_device(op, expert_backend):
+def test_any_integers_are_sizes_on_the_device(op, expert_runner):
     integers = st.integers(-3, 140) | st.integers(-(2**63), 2**63 - 1)
 
     # These share a few compiled kernels, so a GPU can take many.
-    @seeded(expert_backend, on_torch=50, on_triton=100 if expert_backend.device == "cuda" else 10)
+    @seeded(expert_runner, on_torch=50, on_triton=100 if expert_runner.device == "cuda" else 10)
     @given(st.tuples(*[integers] * 5), st.integers(0, 400))
     def check(sizes, tokens):
-        check_expert_case(op(sizes, *ALIGNED, tokens), expert_backend.device, expert_backend.route)
+        check_expert_case(op(sizes, *ALIGNED, tokens), expert_runner.device, expert_runner.route)
 
     check()

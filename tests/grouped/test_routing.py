@@ -50,19 +50,19 @@ def test_every_gpu_plans_the_kernels_for_every_kind_of_call(target, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("accumulate", [False, True])
-def test_an_unforced_weight_gradient_runs_on_the_kernels(accumulate, dtype, kernel_backend):
+def test_an_unforced_weight_gradient_runs_on_the_kernels(accumulate, dtype, kernel_runner):
     case = wgrad(FEW, *ALIGNED, dtype=dtype, fp32=True, storage="reversed", accumulate=accumulate)
     with hw.options(strict=True):
-        call = check_operands(case, make(case, kernel_backend.device), "triton")
+        call = check_operands(case, make(case, kernel_runner.device), "triton")
     assert call.refused["torch"].startswith("not chosen")
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("op", [forward, dgrad], ids=["forward", "dgrad"])
-def test_an_unforced_grouped_mm_runs_on_the_kernels(op, dtype, kernel_backend):
+def test_an_unforced_grouped_mm_runs_on_the_kernels(op, dtype, kernel_runner):
     case = op(FEW, *ALIGNED, dtype=dtype, y=None)
     with hw.options(strict=True):
-        check_operands(case, make(case, kernel_backend.device), "triton")
+        check_operands(case, make(case, kernel_runner.device), "triton")
 
 
 @BOTH
@@ -81,12 +81,12 @@ def test_a_forced_route_that_refuses_raises(case):
 
 
 @BOTH
-def test_explain_gives_the_traces_record_and_writes_nothing(case, expert_backend):
-    operands = make(case, expert_backend.device)._replace(sizes=list(case.sizes))
+def test_explain_gives_the_traces_record_and_writes_nothing(case, expert_runner):
+    operands = make(case, expert_runner.device)._replace(sizes=list(case.sizes))
     before = [buffer.clone() for buffer in operands.buffers]
     explained = hw.explain(run, case, operands)
     torch.testing.assert_close(operands.buffers, before, rtol=0, atol=0, equal_nan=True)
-    call = check_operands(case, operands, expert_backend.route)
+    call = check_operands(case, operands, expert_runner.route)
     assert (explained.op, explained.route) == (call.op, call.route)
     assert str(explained).startswith(f"{case.op_name}: ")
 
@@ -124,8 +124,8 @@ def test_the_record_says_why_the_sm90_backend_does_not_run(case, target, reason)
     assert reason in call.other_backends["sm90"]
 
 
-def test_backward_follows_the_options_of_its_forward(kernel_backend):
-    x, weight, bias = (rand(*s, device=kernel_backend.device).requires_grad_() for s in ((8, 16), (2, 8, 16), (2, 8)))
+def test_backward_follows_the_options_of_its_forward(kernel_runner):
+    x, weight, bias = (rand(*s, device=kernel_runner.device).requires_grad_() for s in ((8, 16), (2, 8, 16), (2, 8)))
     with hw.options(route="torch"):
         result = hw.grouped_mm(x, weight, [3, 5], bias)
     with runs_on("torch") as calls:
@@ -133,8 +133,8 @@ def test_backward_follows_the_options_of_its_forward(kernel_backend):
     assert len(calls) == 3
 
 
-def test_each_op_has_its_own_option(kernel_backend):
-    x, weight = (rand(*shape, device=kernel_backend.device).requires_grad_() for shape in ((8, 16), (2, 8, 16)))
+def test_each_op_has_its_own_option(kernel_runner):
+    x, weight = (rand(*shape, device=kernel_runner.device).requires_grad_() for shape in ((8, 16), (2, 8, 16)))
     with hw.options(route={"grouped_wgrad": "torch"}), hw.trace() as calls:
         hw.grouped_mm(x, weight, [3, 5]).sum().backward()
     assert {call.op: call.route for call in calls} == {"grouped_mm": "triton", "grouped_wgrad": "torch"}

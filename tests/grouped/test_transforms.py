@@ -181,10 +181,10 @@ DISGUISES = pytest.mark.parametrize("disguise", [AsyncCollectiveTensor, negated,
 
 @DISGUISES
 @pytest.mark.parametrize("name", ["x", "weight", "member", "sizes", "bias", "grad"])
-def test_a_subclass_or_lazy_view_as_any_input(expert_backend, expert_device, disguise, name):
+def test_a_subclass_or_lazy_view_as_any_input(expert_runner, expert_device, disguise, name):
     given = operands(expert_device)
     given |= {"member": given["weight"][2], "sizes": torch.tensor(SIZES, device=expert_device)}
-    if isinstance(sizes_for(expert_backend, SIZES), list):
+    if isinstance(sizes_for(expert_runner, SIZES), list):
         given["sizes"] = given["sizes"].cpu()
     x, weight, bias, grad, member, sizes = (given | {name: disguise(given[name])}).values()
     weight = [*weight[:2], member, weight[3]] if name == "member" else weight

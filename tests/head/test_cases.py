@@ -22,8 +22,8 @@ def check(case, device, route):
 
 
 @pytest.mark.parametrize("case", cases.CASES, ids=str)
-def test_case(case, head_backend):
-    check(case, head_backend.device, head_backend.route)
+def test_case(case, head_runner):
+    check(case, head_runner.device, head_runner.route)
 
 
 @pytest.mark.gpu

@@ -17,8 +17,8 @@ IN_FP16 = logprobs(12, 130, ALIGNED, torch.float16, ENTROPY, temperature="each",
 
 
 @pytest.mark.parametrize("settings", [{"softcap": 2.0}, {"softcap": 200.0}, {"scale": -1.5}], ids=str)
-def test_a_masked_class_stays_masked(settings, head_backend):
-    check_logprob_case(replace(MASKED, **settings), head_backend.device, head_backend.route)
+def test_a_masked_class_stays_masked(settings, head_runner):
+    check_logprob_case(replace(MASKED, **settings), head_runner.device, head_runner.route)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -75,12 +75,12 @@ def test_a_cold_token_spoils_no_other_class_in_fp16(head_device):
         assert relative_error(got[name][others], wanted[name][others].double()) < 2**-10
 
 
-def test_fp16_tokens_of_every_size_in_several_blocks(head_backend):
+def test_fp16_tokens_of_every_size_in_several_blocks(head_runner):
     case = replace(IN_FP16, tokens=260, main_grad=True, ignored="scattered", dropout=True, scratch=LITTLE)
-    operands = make(case, head_backend.device)
+    operands = make(case, head_runner.device)
     for upstream in operands.upstream.values():
-        upstream *= torch.logspace(-4, 2, case.tokens, device=head_backend.device)
-    check_operands(case, operands, head_backend.route)
+        upstream *= torch.logspace(-4, 2, case.tokens, device=head_runner.device)
+    check_operands(case, operands, head_runner.route)
 
 
 @pytest.mark.parametrize(("softcap", "temperature"), [(1e-3, 1.0), (30.0, 1e4), (30.0, "0-d")])

@@ -16,16 +16,16 @@ BF16 = torch.bfloat16
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_a_near_tie_keeps_its_winner(autocast, backend):
-    x, weight = (torch.tensor(rows, dtype=BF16, device=backend.device) for rows in ([1, 1], [[16, 0], [16, 2**-6]]))
-    with runs_on(backend.route), torch.autocast(backend.device, BF16, enabled=autocast):
+def test_a_near_tie_keeps_its_winner(autocast, runner):
+    x, weight = (torch.tensor(rows, dtype=BF16, device=runner.device) for rows in ([1, 1], [[16, 0], [16, 2**-6]]))
+    with runs_on(runner.route), torch.autocast(runner.device, BF16, enabled=autocast):
         assert hw.logits(x, weight).tolist() == [16, 16.015625]
 
 
-def test_no_padding_column_enters_the_softmax(backend):
-    hidden = torch.ones(1, 4, dtype=BF16, device=backend.device)
-    with runs_on(backend.route):
-        logits = hw.logits(hidden, torch.full((257, 4), -5, dtype=BF16, device=backend.device))
+def test_no_padding_column_enters_the_softmax(runner):
+    hidden = torch.ones(1, 4, dtype=BF16, device=runner.device)
+    with runs_on(runner.route):
+        logits = hw.logits(hidden, torch.full((257, 4), -5, dtype=BF16, device=runner.device))
     assert logits.tolist() == [[-20] * 257]
     logprobs = logits.log_softmax(1)
     assert logprobs[0, 0].item() == pytest.approx(-5.549076, abs=1e-6)
@@ -33,11 +33,11 @@ def test_no_padding_column_enters_the_softmax(backend):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, BF16])
-def test_weighted_token_losses(dtype, backend):
-    labels, upstream = (torch.tensor(row, device=backend.device) for row in ([-100, 3, 7, 1], [0, 1, -2, 0.5]))
-    inputs = [rand(rows, 16, dtype=dtype, device=backend.device).requires_grad_() for rows in (4, 10)]
+def test_weighted_token_losses(dtype, runner):
+    labels, upstream = (torch.tensor(row, device=runner.device) for row in ([-100, 3, 7, 1], [0, 1, -2, 0.5]))
+    inputs = [rand(rows, 16, dtype=dtype, device=runner.device).requires_grad_() for rows in (4, 10)]
     exact = [tensor.detach().double().requires_grad_() for tensor in inputs]
-    with runs_on(backend.route):
+    with runs_on(runner.route):
         F.cross_entropy(hw.logits(*inputs), labels, reduction="none").backward(upstream)
     F.cross_entropy(F.linear(*exact), labels, reduction="none").backward(upstream.double())
     assert (inputs[0].grad[0] == 0).all()
@@ -46,10 +46,10 @@ def test_weighted_token_losses(dtype, backend):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, in the interpreter
-def test_the_soft_cap_is_accurate_from_tiny_to_saturated(backend):
+def test_the_soft_cap_is_accurate_from_tiny_to_saturated(runner):
     magnitudes = torch.cat([torch.logspace(-20, 30, 200), torch.linspace(1, 60, 300)])
-    weight = torch.cat([magnitudes, -magnitudes, torch.tensor([0, math.inf, -math.inf])]).to(backend.device, BF16)
-    with runs_on(backend.route):
+    weight = torch.cat([magnitudes, -magnitudes, torch.tensor([0, math.inf, -math.inf])]).to(runner.device, BF16)
+    with runs_on(runner.route):
         logits = hw.logits(weight.new_ones(1), weight[:, None], softcap=30.0)
     torch.testing.assert_close(logits.double(), 30 * torch.tanh(weight.double() / 30), rtol=5e-7, atol=0)
 

@@ -59,10 +59,10 @@ def cases(draw):
     )
 
 
-def test_any_call_is_right(head_backend):
-    @seeded(head_backend, on_torch=60, on_triton=3 if head_backend.device == "cuda" else 4)
+def test_any_call_is_right(head_runner):
+    @seeded(head_runner, on_torch=60, on_triton=3 if head_runner.device == "cuda" else 4)
     @given(cases(), st.integers(0, 1000))
     def check(case, seed):
-        check_logprob_case(case, head_backend.device, head_backend.route, seed)
+        check_logprob_case(case, head_runner.device, head_runner.route, seed)
 
     check()

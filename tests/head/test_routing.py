@@ -54,9 +54,9 @@ def test_the_sm90_kernels_are_planned_for_an_aligned_weight_only():
     assert backends == ["sm90"] * 2 + ["portable"] * 3
 
 
-def test_an_unforced_call_runs_on_the_kernels(kernel_backend):
+def test_an_unforced_call_runs_on_the_kernels(kernel_runner):
     with hw.options(strict=True):
-        calls = check_logprob_case(SMALL, kernel_backend.device, "triton")
+        calls = check_logprob_case(SMALL, kernel_runner.device, "triton")
     assert all(call.refused["torch"].startswith("not chosen") for call in calls)
 
 
@@ -74,12 +74,12 @@ def test_a_forced_route_that_refuses_raises():
         verify(SMALL, "cpu")
 
 
-def test_explain_gives_the_traces_record(head_backend):
-    operands = make(SMALL, head_backend.device)
+def test_explain_gives_the_traces_record(head_runner):
+    operands = make(SMALL, head_runner.device)
     with hw.trace() as calls:
         explained = hw.explain(forward, SMALL, operands)
     assert not calls
-    call, _ = check_operands(SMALL, operands, head_backend.route)
+    call, _ = check_operands(SMALL, operands, head_runner.route)
     assert (explained.op, explained.route) == (call.op, call.route)
     assert str(explained).startswith("logprobs: ")
 
@@ -105,9 +105,9 @@ def test_meta_tensors_give_shapes_both_ways():
 
 
 @pytest.mark.parametrize("option", [{"route": "torch"}, {"avoid": {"logprobs": "triton"}}], ids=str)
-def test_backward_follows_the_options_of_its_forward(option, kernel_backend):
+def test_backward_follows_the_options_of_its_forward(option, kernel_runner):
     with hw.options(**option):
-        loss = hw.cross_entropy(*head_operands(kernel_backend.device))
+        loss = hw.cross_entropy(*head_operands(kernel_runner.device))
     with runs_on("torch") as calls:
         loss.backward()
     assert [call.problem.backward for call in calls] == [True]

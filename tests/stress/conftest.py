@@ -1,8 +1,8 @@
 import pytest
 
-from tests.embedding.conftest import _one_thread, bag_backend, bag_device  # noqa: F401
-from tests.grouped.conftest import expert_backend, expert_device  # noqa: F401
-from tests.head.conftest import head_backend, head_device  # noqa: F401
+from tests.embedding.conftest import _one_thread, bag_device, bag_runner  # noqa: F401
+from tests.grouped.conftest import expert_device, expert_runner  # noqa: F401
+from tests.head.conftest import head_device, head_runner  # noqa: F401
 from tests.stress.workloads import WORKLOADS
 
 

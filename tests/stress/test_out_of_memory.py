@@ -84,9 +84,9 @@ def test_an_op_that_allocates_after_it_writes_is_caught(device):
 
 
 @pytest.mark.filterwarnings("ignore::halfwide.FallbackWarning")  # `widen` leaves the call to `blas` where it can
-def test_mm_into_out(backend):
+def test_mm_into_out(runner):
     def prepare():  # so deep that the kernels split K
-        a, b, bias, out = (integers(*shape, device=backend.device) for shape in [(3, 2304), (2304, 16), (16,), (3, 16)])
+        a, b, bias, out = (integers(*shape, device=runner.device) for shape in [(3, 2304), (2304, 16), (16,), (3, 16)])
         return Attempt(lambda: hw.mm(a, b, bias=bias, out=out, beta=1.0), lambda: {"out": out})
 
     assert check_every_allocation(prepare)
@@ -94,8 +94,8 @@ def test_mm_into_out(backend):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("accumulate", [True, False])
-def test_grouped_wgrad(accumulate, dtype, expert_backend):
-    device, route, _ = expert_backend
+def test_grouped_wgrad(accumulate, dtype, expert_runner):
+    device, route, _ = expert_runner
 
     def prepare():
         grad, x = rand(64, 32, device=device), rand(64, 16, device=device)
@@ -108,7 +108,7 @@ def test_grouped_wgrad(accumulate, dtype, expert_backend):
         assert check_every_allocation(prepare) or route == "blas"  # which may write with no buffer at all
 
 
-@pytest.mark.parametrize("expert_backend", TRITON, indirect=True)
+@pytest.mark.parametrize("expert_runner", TRITON, indirect=True)
 def test_grouped_wgrad_with_split_k(expert_device):
     def prepare():
         x, out = rand(LONG_EXPERT, 64, device=expert_device), rand(1, 64, 64, device=expert_device).float()
@@ -157,10 +157,10 @@ def check_grouped_linear(device, dtype, stacked, delayed):
 
 
 @pytest.mark.parametrize(("stacked", "delayed"), [(False, False), (True, False), (False, True)])
-def test_grouped_linear_into_main_grad(stacked, delayed, expert_backend):
-    with runs_on(expert_backend.route):
-        count = check_grouped_linear(expert_backend.device, torch.bfloat16, stacked, delayed)
-    assert count or (delayed and expert_backend.route == "blas")
+def test_grouped_linear_into_main_grad(stacked, delayed, expert_runner):
+    with runs_on(expert_runner.route):
+        count = check_grouped_linear(expert_runner.device, torch.bfloat16, stacked, delayed)
+    assert count or (delayed and expert_runner.route == "blas")
 
 
 @pytest.mark.parametrize("delayed", [False, True])
@@ -186,11 +186,11 @@ def test_a_loss_into_main_grad(dtype, recompute, head_device):
     assert check_every_allocation(lambda: loss_backward(head_device, 9, 100, dtype, recompute=recompute))
 
 
-def test_a_loss_in_several_blocks_and_chunks(head_backend, head_device):
+def test_a_loss_in_several_blocks_and_chunks(head_runner, head_device):
     """The `torch` route makes temporaries for each chunk, but needs the most memory before its first write."""
     prepare = functools.partial(loss_backward, head_device, 130, 130, torch.bfloat16)
     with scratch_limit(1):
-        if head_backend.route == "triton":
+        if head_runner.route == "triton":
             assert check_every_allocation(prepare)
             return
         usual, (attempt, before) = usual_result(prepare), seeded(prepare)
@@ -236,7 +236,7 @@ STEPS = [("device", False), ("cached", False), ("cached", True)]
 
 
 @pytest.mark.parametrize(("location", "accumulate"), STEPS)
-@pytest.mark.parametrize("bag_backend", TRITON, indirect=True)
+@pytest.mark.parametrize("bag_runner", TRITON, indirect=True)
 def test_an_embedding_step(location, accumulate, bag_device):
     assert check_every_allocation(lambda: embedding_step(bag_device, location, accumulate))
 
@@ -249,7 +249,7 @@ def test_an_embedding_step_on_the_torch_route(location):
 
 
 @pytest.mark.parametrize(("location", "accumulate"), STEPS)
-@pytest.mark.parametrize("bag_backend", TORCH, indirect=True)
+@pytest.mark.parametrize("bag_runner", TORCH, indirect=True)
 def test_an_embedding_step_on_the_torch_route_after_each_write(location, accumulate, bag_device):
     """Each failure meets the same cache, where trying again and again would fill it bit by bit."""
     prepare = functools.partial(embedding_step, bag_device, location, accumulate)

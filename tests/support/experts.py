@@ -25,10 +25,10 @@ def check_expert_case(case, device, route, seed=0):
     return call
 
 
-def sizes_for(backend, sizes):
+def sizes_for(runner, sizes):
     """A tensor on the device, but for the vendor's calls on a GPU, which need a list."""
-    needs_list = backend.device == "cuda" and backend.route == "blas"
-    return list(sizes) if needs_list else torch.tensor(sizes, device=backend.device)
+    needs_list = runner.device == "cuda" and runner.route == "blas"
+    return list(sizes) if needs_list else torch.tensor(sizes, device=runner.device)
 
 
 def plain_grouped_mm(x, weight, sizes, bias=None, transposed=False):

@@ -47,7 +47,7 @@ def lookup(
     A hit checks nothing, so `key` must hold all that a check or a compiled kernel depends on, the device included.
     """
     key = op.name, options_key, key, tensor.is_cpu and emulation()
-    return cache.get(key) or remember(key, make(op, describe(*arguments), options_key))
+    return cache.get(key) or _remember(key, make(op, describe(*arguments), options_key))
 
 
 def planned_hardware(device: torch.device, options_key: str) -> hardware.Hardware:
@@ -71,7 +71,7 @@ def after_out_of_scratch(op: Op[Any], call: Call, options_key: str, error: OutOf
         raise torch.OutOfMemoryError(str(refusal)) from error.__cause__
 
 
-def remember(key: Hashable, plan: Plan) -> Plan:
+def _remember(key: Hashable, plan: Plan) -> Plan:
     """Cache a plan, dropping the oldest when full: making one again costs less than tracking use on every hit."""
     with first_use:
         if len(cache) >= MAX_PLANS:

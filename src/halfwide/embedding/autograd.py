@@ -14,7 +14,7 @@ from torch import Tensor
 from halfwide import _compat
 from halfwide.dispatch import backward as running
 from halfwide.dispatch import library
-from halfwide.dispatch.derivatives import first_order
+from halfwide.dispatch.derivatives import first_order, gradient_dtype
 from halfwide.dispatch.transforms import ReverseOnly
 from halfwide.embedding import batch, calls, gradients, ops
 from halfwide.embedding.configs.common import MOST_SMALL
@@ -78,15 +78,14 @@ class LookUp(ReverseOnly):
         unique_rows: int | None,
     ) -> Tensor:
         ctx.compact_metadata, ctx.unique_rows = compact_metadata, unique_rows
-        is_widened = not torch.compiler.is_compiling() and weights.is_leaf and weights.grad_dtype == torch.float32
-        ctx.grad_dtype = torch.float32 if is_widened else weights.dtype
+        ctx.grad_dtype = gradient_dtype(weights)
         return _forward(ctx, weights, sample_weights, call, saves_weights=True)
 
     @staticmethod
     @first_order(op)
     def backward(ctx: Any, values: Tensor) -> tuple[Tensor | None, ...]:
         call, saved = ctx.call, _saved(ctx)
-        wants_tables, wants_samples, *_ = running.asked(ctx)
+        wants_tables, wants_samples, *_ = running.worth_computing(ctx)
         sample_grad = _sample_grad(call, saved, values) if wants_samples else None
         weights_grad = None
         weights: Any = saved.weights

@@ -13,7 +13,7 @@ from halfwide.dispatch.backward import never_compiled
 # These need no element, and torch's own loops over parameters and buffers ask them all the time.
 _DESCRIBING = frozenset(
     {"dtype", "device", "layout", "is_cuda", "is_cpu", "is_meta", "is_sparse", "get_device", "is_floating_point"}
-    | {"is_complex", "is_inference", "requires_grad", "requires_grad_", "grad_fn", "is_leaf", "_version"}
+    | {"is_complex", "is_inference", "requires_grad", "requires_grad_", "grad_fn", "is_leaf", _compat.VERSION_ATTRIBUTE}
 )
 
 
@@ -30,8 +30,7 @@ class Proxy(Tensor):
             name = getattr(getattr(func, "__self__", None), "__name__", "")
         # The compiler itself looks at each parameter's gradient. An op that it traces breaks the graph.
         if name in _DESCRIBING or (not torch.compiler.is_dynamo_compiling() and _compat.in_tracing_context()):
-            with _compat.subclasses_off():
-                return func(*args, **(kwargs or {}))
+            return _compat.without_subclasses(func, args, kwargs)
         if name in ("detach", "data") and accessor != "__set__":
             return args[0]
         return _on_resolved(func, args, kwargs or {})

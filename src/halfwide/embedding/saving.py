@@ -7,6 +7,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor
 
+from halfwide import _compat
 from halfwide.dispatch.library import computes
 from halfwide.embedding import checkpoint, layout, optimizers
 from halfwide.embedding.checkpoint import Family
@@ -46,7 +47,7 @@ class SavedStorage(Storage):
         """transformers marks each tensor that it loads, and each module that it has been through."""
         on_host = self._host_buffers.get(self.storage_names.host_weights)
         parts = [part for part in (self._weights, on_host) if part is not None and part.numel()]
-        is_written = any(getattr(part, _LOADED, False) or part._version for part in parts)
+        is_written = any(getattr(part, _LOADED, False) or _compat.version_of(part) for part in parts)
         return getattr(self, _LOADED, False) and not is_written
 
     def _check_sharing(self) -> None:

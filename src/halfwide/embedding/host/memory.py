@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfwide import _compat
 from halfwide.dispatch.descriptors import bind_context
 
 _PORTABLE_AND_MAPPED = 0x1 | 0x2  # the same flags for both vendors
@@ -23,7 +24,7 @@ _POOLED_STREAMS = 32  # that torch has for each device and priority
 
 def _driver() -> tuple[Any, Any]:
     """Its functions to allocate and to free."""
-    library = torch.cuda._utils._get_gpu_runtime_library()
+    library = _compat.gpu_runtime_library()
     if torch.version.hip:
         return library.hipHostMalloc, library.hipHostFree
     return library.cuMemHostAlloc, library.cuMemFreeHost
@@ -94,7 +95,7 @@ class _Block:
         error = allocate_pinned(ctypes.byref(pointer), ctypes.c_size_t(size), _PORTABLE_AND_MAPPED)
         if error or not pointer.value:
             if torch.version.hip:  # or torch's next launch would report it
-                torch.cuda._utils._get_gpu_runtime_library().hipGetLastError()
+                _compat.gpu_runtime_library().hipGetLastError()
             raise _too_much(size, "pinned memory", f"the driver refused with error {error}")
         self.address, self.size = pointer.value, size
         data = self.address, False  # not read-only

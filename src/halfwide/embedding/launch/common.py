@@ -41,8 +41,7 @@ class Binder(NamedTuple):
         problem, is_nvidia = self.problem, self.backend == NVIDIA
         # The kernels order their own loads, so Triton's pipelining is off.
         options: dict[str, Any] = {"num_warps": max(1, threads // wave_size(problem)), "num_stages": 1}
-        has_pdl = is_nvidia and int(problem.hardware.arch.removeprefix("sm_")) >= 90
-        if use_pdl := has_pdl and (brief or is_small(problem)):
+        if use_pdl := is_nvidia and problem.hardware.has_pdl and (brief or is_small(problem)):
             options["launch_pdl"] = True
         if is_nvidia and registers:
             options["maxnreg"] = registers

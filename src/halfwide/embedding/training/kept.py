@@ -53,7 +53,8 @@ class RowValues(Tensor):
                 "these gradients of fused tables come from different batches, so their elements are of different rows; "
                 "let the backward passes add up in anchor.grad, or build the tables with optimizer=None"
             )
-        with _compat.subclasses_off():
+
+        def call() -> Any:
             by_size = {value.numel(): value.rows for value in given if value.numel() > 1}
             is_ambiguous = len({value.rows for value in given}) > len(by_size)
 
@@ -63,6 +64,8 @@ class RowValues(Tensor):
 
             result = func(*args, **(kwargs or {}))
             return result if func in get_default_nowrap_functions() else _compat.tree_map_only(Tensor, tag, result)
+
+        return _compat.without_subclasses(call)
 
 
 class Kept:
@@ -141,10 +144,10 @@ class TableGradient(proxies.Proxy):
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name in ("zero_", "_foreach_zero_"):
-            others = _spread(args[0] if name == "_foreach_zero_" else args[:1], Kept.clear)
+        if name in ("zero_", _compat.FOREACH_ZERO):
+            others = _spread(args[0] if name == _compat.FOREACH_ZERO else args[:1], Kept.clear)
             return _compat.foreach_zero(others) if others else args[0]
-        if name == "_amp_foreach_non_finite_check_and_unscale_":
+        if name == _compat.FOREACH_UNSCALE:
             tensors = _spread(args[0], Kept.for_unscaling)
             return func(tensors, *args[1:]) if tensors else None
         if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
@@ -164,9 +167,7 @@ def _spread(tensors: list[Tensor], replace: Callable[[Kept], list[Tensor] | None
 @functools.cache
 def _keep_out_of_graphs() -> None:
     """A compiled kernel would read the empty tensor, and so clip or step without the tables."""
-    import torch._dynamo.config
-
-    torch._dynamo.config.nontraceable_tensor_subclasses.update((TableGradient, RowValues))
+    _compat.keep_out_of_graphs(TableGradient, RowValues)
 
 
 def _outlast_accumulation(anchor: Tensor, kept: Kept) -> None:

@@ -8,7 +8,6 @@ holds each gathered gradient as an `Arrival`.
 """
 
 import functools
-import sys
 import threading
 import weakref
 from dataclasses import dataclass, field
@@ -50,8 +49,7 @@ class _Pass:
 
 def can_gather() -> bool:
     """Not under compiled autograd, which never tells of a pass's end, nor in a backward graph that is run by itself."""
-    compiler = sys.modules.get("torch._dynamo.compiled_autograd")
-    return backward.current_pass() != backward.NO_PASS and not getattr(compiler, "in_compiled_autograd_region", False)
+    return backward.current_pass() != backward.NO_PASS and not _compat.in_compiled_autograd()
 
 
 class Ledger:

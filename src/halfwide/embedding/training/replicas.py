@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from halfwide import _compat
 from halfwide.dispatch.replicas import ddp_of
 
 
@@ -18,7 +19,7 @@ def _leaves_alone(wrapper: Any, module: nn.Module, keeps_gradient: bool) -> bool
 
 def check_not_replicated(module: nn.Module, anchor: Tensor | None, keeps_gradient: bool) -> None:
     wrapper = None
-    if "_is_fsdp_managed_module" in module.__dict__:
+    if _compat.FSDP_MARK in module.__dict__:
         if keeps_gradient or anchor is None or torch.distributed.get_world_size() > 1:
             wrapper = "FSDP"
     elif (ddp := ddp_of(anchor)) is not None and not _leaves_alone(ddp, module, keeps_gradient):

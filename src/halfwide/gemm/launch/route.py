@@ -47,7 +47,7 @@ def _bind_split_k(bind: Bind, problem: Problem, config: Config) -> Callable[...,
     partials = Matrix(rows=splits * m, columns=n, row_stride=n, column_stride=1, dtype=torch.float32, aligned=True)
     new_partials = functools.partial(make_allocator(problem.device), (splits * m, n), (n, 1), torch.float32)
     multiply_splits = bind(replace(problem, out=partials, bias_stride=1), config)
-    use_pdl = problem.hardware.uses_pdl and not interpreting()
+    use_pdl = problem.hardware.has_wgmma and not interpreting()  # only Hopper has been timed with it
     fixed = {
         "M": m,
         "N": n,
