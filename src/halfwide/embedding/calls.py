@@ -169,13 +169,16 @@ def prepare_update(
     tables = request.layout, tensor_key(weights), host and _host_key(host)
     key = tables, _ceiling(count), rule.name, rule.stochastic, lookups.sources.dtype, moments, absent, zeros
     call, prepare = plans.lookup(UPDATE, key, request.options, weights, describe)
-    update = _run(weights, None, prepare, state, metadata, lookups, rule, scratch)
-    device = weights.get_device()
+    # Launchers and allocators find their own device. Only the code for host tables goes by the current one.
+    if host is None:
+        update = prepare(state, metadata, lookups, rule, scratch)
+    else:
+        update = _run(weights, None, prepare, state, metadata, lookups, rule, scratch)
 
     def run(values: Tensor) -> None:
         if not values.is_contiguous() or values.data_ptr() % 16:
             values = _aligned(values)
-        if open_traces or (device >= 0 and device != _compat.current_gpu()):
+        if open_traces or host is not None:
             _run(weights, call, update, values)
         else:
             update(values)

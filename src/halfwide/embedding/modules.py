@@ -179,12 +179,13 @@ class EmbeddingBags(TrainedTables):
         weights, is_fused = self._weights, self._optimizer is not None
         is_eager = not torch.compiler.is_compiling() and computes(weights, indices)
         trained = self._anchor if is_fused else weights
-        if is_fused and is_eager and torch.is_grad_enabled():
-            self._check_may_train()
+        records = torch.is_grad_enabled()
+        if is_fused and is_eager and records:
+            self._check_may_train(trained)
         faults: Any = self._buffers["faults"]
         held = None if visit is None else visit.held
         wanted = trained.requires_grad or (sample_weights is not None and sample_weights.requires_grad)
-        if not (wanted and torch.is_grad_enabled()):
+        if not (wanted and records):
             if is_fused and is_eager:
                 self._ledger.note_read()
             inputs = Inputs(weights.detach(), self._directory, indices, offsets, sample_weights, None, host, held)

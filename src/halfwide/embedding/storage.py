@@ -126,10 +126,6 @@ class Storage(nn.Module):
         return weights  # type: ignore[no-any-return]
 
     @property
-    def _moments(self) -> tuple[Tensor | None, Tensor | None]:
-        return self._buffers[self.storage_names.first_moment], self._buffers[self.storage_names.second_moment]
-
-    @property
     def _moment_families(self) -> tuple[Family, Family]:
         names = self.storage_names
         first, second = MOMENTS[optimizers.decode(self._rule).name]
@@ -167,7 +163,11 @@ class Storage(nn.Module):
         return HostTables._make([*tensors, self._cache and self._cache.tensors, self._buffers["seed"]])
 
     def _state(self, host: HostTables | None) -> State:
-        return State(self._weights, *self._moments, self._buffers["steps"], self._buffers["seed"], host)
+        """Of a fused module, whose weights are a buffer."""
+        buffers, names = self._buffers, self.storage_names
+        weights: Any = buffers[names.weights]
+        first, second = buffers[names.first_moment], buffers[names.second_moment]
+        return State(weights, first, second, buffers["steps"], buffers["seed"], host)
 
     @property
     def tables(self) -> tuple[tuple[int, int], ...]:
@@ -301,7 +301,8 @@ class Storage(nn.Module):
                 elif not table.is_meta:
                     for part in table.view(-1).split(_INIT_ELEMENTS):
                         part.copy_(torch.randn(part.shape, device=part.device))
-            for state in (*self._moments, *self._host_moments.values(), self.steps):
+            moments = (self._buffers[family.name] for family in self._moment_families)
+            for state in (*moments, *self._host_moments.values(), self.steps):
                 if state is not None:
                     state.zero_()
 

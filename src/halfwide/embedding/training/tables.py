@@ -133,8 +133,7 @@ class TrainedTables(SavedStorage):
     def _keeps_gradient(self) -> bool:
         return self._accumulates or self._stepped_by is not None
 
-    def _check_may_train(self) -> None:
-        anchor = self._anchor
+    def _check_may_train(self, anchor: Tensor | None) -> None:
         if anchor is None or anchor.requires_grad:
             replicas.check_not_replicated(self, anchor, self._keeps_gradient)
 
@@ -202,7 +201,7 @@ class TrainedTables(SavedStorage):
         """A compiled backward makes every gradient, whatever was asked for, and reuses its buffers."""
         if self._is_frozen() or not backward.wants(self._anchor):
             return
-        self._check_may_train()
+        self._check_may_train(self._anchor)
         self._check_may_receive()
         values = gradient.values.clone(memory_format=torch.contiguous_format)
         lookups = Lookups._make(None if field is None else field.clone() for field in gradient.lookups)
