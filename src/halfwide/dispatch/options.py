@@ -154,7 +154,8 @@ def options(
         route: The route to force, as "triton" or {"mm": "widen"}. A call that it refuses raises `RouteError`.
         avoid: Routes to leave out, spelled the same way or as a list.
         backend: The kernels to force wherever the `triton` route runs, as "portable" or {"mm": "sm90"}. A call that
-            they refuse raises `RouteError`. It does not force the route.
+            they refuse raises `RouteError`. It does not force the route. In `logprobs`, "sm90" binds only the
+            logits: a gradient GEMM whose operands TMA can't take still runs on "portable".
         strict: Raise `RouteError` where a call would fall back with a warning.
         target: Plan as this GPU would, such as "gfx1030" or "sm_90".
         log: Print each new plan to standard error.

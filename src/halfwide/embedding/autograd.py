@@ -1,4 +1,4 @@
-"""The backward pass of a lookup, for ordinary tables, fused ones, and fused ones in a compiled graph.
+"""The backward pass of a module's call, for ordinary tables, fused ones, and fused ones in a compiled graph.
 
 Tables are *fused* if their optimizer runs in the backward pass. Autograd then sees only their *anchor*, an empty
 parameter. For ordinary tables the update kernels make the gradient: their optimizer stores the sum in place of the row.
@@ -20,7 +20,7 @@ from halfwide.embedding import batch, calls, gradients, ops
 from halfwide.embedding.configs.common import MOST_SMALL
 from halfwide.embedding.host.schedule import Visit
 from halfwide.embedding.problem import Gradient, Inputs, Lookups, SampleInputs
-from halfwide.embedding.training.tables import Lookup, TrainedTables
+from halfwide.embedding.training.tables import ForwardCall, TrainedTables
 
 
 class Call(NamedTuple):
@@ -145,7 +145,7 @@ class FusedLookUp(ReverseOnly):
         weights, metadata, indices, offsets, _, learning_rate, host, _, _ = call.inputs
         is_hooked = _compat.has_saved_tensor_hooks()
         state = tables._state(host)
-        ctx.lookup = Lookup(tables._ledger.new_ticket(), state, anchor, call.request, is_hooked)
+        ctx.forward_call = ForwardCall(tables._ledger.new_ticket(), state, anchor, call.request, is_hooked)
         ctx.tables, ctx.visit, ctx.prepared = tables, visit, None
         _, wants_samples, _, _, _ = ctx.needs_input_grad
         if (
@@ -168,7 +168,7 @@ class FusedLookUp(ReverseOnly):
     def backward(ctx: Any, values: Tensor) -> Any:
         if torch.compiler.is_dynamo_compiling():  # compiled autograd
             return library.outside_graph(FusedLookUp.backward, ctx, values)
-        tables, lookup, prepared = ctx.tables, ctx.lookup, ctx.prepared
+        tables, forward_call, prepared = ctx.tables, ctx.forward_call, ctx.prepared
         is_last = not _compat.keeps_graph()
         if is_last:  # a further pass then asks for the saved tensors, and gets torch's error
             ctx.prepared = None
@@ -176,25 +176,25 @@ class FusedLookUp(ReverseOnly):
             prepared
             and running.wants_everything()
             and library.still_unobserved(values)
-            and tables._updates_at_once(lookup)
+            and tables._updates_at_once(forward_call)
         ):
-            tables._run_update(prepared.update, values, lookup.state.weights)
+            tables._run_update(prepared.update, values, forward_call.state.weights)
             found = None, None, None, None, None
         else:
             found = _fused_backward(ctx, values, prepared)
         if is_last:
-            tables._ledger.return_ticket(lookup.ticket)
+            tables._ledger.return_ticket(forward_call.ticket)
         return found
 
 
 @first_order(LookUp.op)
 def _fused_backward(ctx: Any, values: Tensor, prepared: _Prepared | None) -> tuple[Tensor | None, ...]:
     tables: TrainedTables = ctx.tables
-    lookup: Lookup = ctx.lookup
+    forward_call: ForwardCall = ctx.forward_call
     saved = None if prepared else _saved(ctx)  # a checkpoint runs its forward again here
     wants_tables, wants_samples, *_ = running.asked(ctx)
-    tables._check_rows_unchanged(lookup, wants_samples)
-    if library.computes(lookup.state.weights, values):
+    tables._check_rows_unchanged(forward_call, wants_samples)
+    if library.computes(forward_call.state.weights, values):
         values = batch.plain("the output's gradient", values)
     sample_grad = None
     with contextlib.nullcontext() if ctx.visit is None else ctx.visit.backward():
@@ -202,7 +202,7 @@ def _fused_backward(ctx: Any, values: Tensor, prepared: _Prepared | None) -> tup
             sample_grad = _sample_grad(ctx.call, saved, values)
         if wants_tables:
             lookups: Any = saved.lookups if saved else prepared and prepared.lookups.as_tensors()
-            tables._receive(Gradient(values, lookups), lookup)
+            tables._receive(Gradient(values, lookups), forward_call)
     return None, sample_grad, None, None, None
 
 

@@ -40,6 +40,7 @@ def backward_blocks(
     state_bytes = (8 if scales_hidden else 6) * features
     token_bytes = state_bytes + 2 * _NARROWEST_CHUNK
     fits = tokens * token_bytes <= SCRATCH_BYTES
+    # With several blocks, their own state gets a little over half of the scratch, and wider chunks get the rest.
     blocks = _even_blocks(tokens, align_up(tokens) if fits else SCRATCH_BYTES * 4 // 7 // token_bytes)
     height = blocks[0].stop
     left = SCRATCH_BYTES - state_bytes * height
@@ -54,4 +55,5 @@ def backward_blocks(
         tiles = [ceil_div(width * other, _TILE_ELEMENTS) for other in (height, features)]
         return sum(-count % problem.hardware.compute_units / max(count, 1) for count in tiles)
 
+    # Give up as much as a quarter of the width for fuller waves.
     return blocks, slices(classes, min(range(most // 256 * 256, most * 3 // 4 - 256, -256), key=idle_share))

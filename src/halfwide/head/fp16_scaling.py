@@ -34,7 +34,7 @@ def _cancel_greedy_tokens(table: Tensor) -> None:
     """
     coeffs = Coefficients(*table.unbind(1))
     is_certain = (coeffs.log2_sum_exp == 0) & (coeffs.target_logit >= coeffs.row_max)
-    greedy = is_certain & (coeffs.row_max.abs() * coeffs.exp2_scale > 2**24)
+    greedy = is_certain & (coeffs.row_max.abs() * coeffs.exp2_scale > 2**24)  # FP32 has 24 bits
     coeffs.at_target.add_(torch.where(greedy, coeffs.per_p + coeffs.per_p_squared, 0))
     table[:, _TERMS_IN_P].masked_fill_(greedy[:, None], 0)
     coeffs.log2_sum_exp.masked_fill_(greedy, math.inf)  # every p is then 0, even if a recomputed logit has other bits
@@ -57,8 +57,9 @@ def for_hidden(inv_scales: InvScales, hidden: Tensor, order: Tensor) -> tuple[Te
     if inv_scales.relative is None or inv_scales.largest is None or not hidden.shape[1]:
         return inv_scales.relative, inv_scales.largest
     magnitudes = torch.linalg.vector_norm(hidden, math.inf, 1).nan_to_num_(0, 0, 0)
-    scale = fp16_grad_scale(magnitudes[order] * inv_scales.relative, 0)
-    return inv_scales.relative * scale, inv_scales.largest / scale
+    range_scale = fp16_grad_scale(magnitudes[order] * inv_scales.relative, 0)
+    # dW = (largest / range_scale) * dlogits.T @ (relative * range_scale * hidden), as largest * relative = inv_scale.
+    return inv_scales.relative * range_scale, inv_scales.largest / range_scale
 
 
 def for_ones(inv_scales: InvScales, ones: Tensor) -> Tensor | None:

@@ -80,10 +80,10 @@ _lora_down = library.define(
 )
 
 
-def _masked_down(x: Tensor, a: Tensor, live: Tensor, request: Request) -> Tensor:
-    """`x @ a.T` in FP32, for 16-bit x. It is zero in the rows that are not `live`."""
+def _masked_down(x: Tensor, a: Tensor, is_live: Tensor, request: Request) -> Tensor:
+    """`x @ a.T` in FP32, for 16-bit x. It is zero in the rows that are not `is_live`."""
     xa = (_down if library.unobserved(x, a) else _lora_down)(x, a, request.batch_invariant, request.options_key)
-    return torch.where(live[:, None], xa, 0)
+    return torch.where(is_live[:, None], xa, 0)
 
 
 class _Down(ReverseOnly):
@@ -92,30 +92,32 @@ class _Down(ReverseOnly):
     op = "logprobs"
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, a: Tensor, live: Tensor, request: Request) -> Tensor:
-        ctx.save_for_backward(x, a, live)
-        return _masked_down(x, a, live, request)
+    def forward(ctx: Any, x: Tensor, a: Tensor, is_live: Tensor, request: Request) -> Tensor:
+        ctx.save_for_backward(x, a, is_live)
+        return _masked_down(x, a, is_live, request)
 
     @staticmethod
     @first_order("halfwide's logprobs")
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, a, live = ctx.saved_tensors
+        x, a, is_live = ctx.saved_tensors
         needs_x, needs_a, *_ = ctx.needs_input_grad
         rows = max(len(x), 1) if torch.compiler.is_compiling() else _ROWS  # a loop would fix the count of tokens
         with contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
             grad_x = torch.cat([(block @ a.float()).to(x.dtype) for block in grad.split(rows)]) if needs_x else None
             if not needs_a:
                 return grad_x, None, None, None
-            blocks = zip(grad.split(rows), x.split(rows), live[:, None].split(rows), strict=True)
+            blocks = zip(grad.split(rows), x.split(rows), is_live[:, None].split(rows), strict=True)
             sums = [block.t() @ torch.where(mask, x_block, 0).float() for block, x_block, mask in blocks]
             return grad_x, torch.stack(sums).sum(0).to(a.dtype), None, None
 
 
-def project_down(lora: LoRA, hidden: Tensor, live: Tensor, request: Request, group: Any, reduce: bool | None) -> Tensor:
+def project_down(
+    lora: LoRA, hidden: Tensor, is_live: Tensor, request: Request, group: Any, reduce: bool | None
+) -> Tensor:
     """`lora_xa`, [tokens, rank] in FP32. Where the caller sums the input's gradient over `group`, we sum only a's."""
     x = hidden if lora.input is None else lora.input.reshape(hidden.shape).to(hidden.dtype)
     reduces = group is not None and sharding.reduces(x, group, reduce)
     a = lora.a if group is None or reduces else sharding.replicate(lora.a, group, reduce=True)
     down = _Down.apply if torch.is_grad_enabled() and (x.requires_grad or a.requires_grad) else _masked_down
-    xa: Tensor = down(x, a, live, request) * lora.scaling
+    xa: Tensor = down(x, a, is_live, request) * lora.scaling
     return sharding.replicate(xa, group, reduce=True) if reduces else xa

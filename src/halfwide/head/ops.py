@@ -88,11 +88,11 @@ _logprobs_backward = _define("logprobs_backward", _BACKWARD, _backward, _fake_ba
 _logprobs_backward_into = _define("logprobs_backward_into", f"{_BACKWARD}, {_MAIN_GRAD}", _backward, _fake_backward)
 
 
-def _merge_ranks(parts: Tensor, counts: list[int], temperatures: Tensor, live: Tensor, names: str) -> list[Tensor]:
+def _merge_ranks(parts: Tensor, counts: list[int], temperatures: Tensor, is_live: Tensor, names: str) -> list[Tensor]:
     """From each rank's sums over its `counts` classes, [ranks, tokens, Sums]: the merged sums, and then the outputs."""
     exp2_scales = statistics.exp2_scales(temperatures)
     sums = statistics.merge(parts, counts, exp2_scales) if len(counts) > 1 else parts[0].clone()
-    return [sums, *statistics.outputs(sums, temperatures, live, sum(counts), names.split())]
+    return [sums, *statistics.outputs(sums, temperatures, is_live, sum(counts), names.split())]
 
 
 # An operator of its own: a compiler would round this arithmetic differently, and a trainer would lose a sampler's bits.
@@ -112,9 +112,9 @@ def forward(operands: Operands, request: Request, temperatures: Tensor, shards: 
     if shards is not None:
         group, counts = shards
         parts = sharding.all_gather(sums, group)
-        live = operands.targets != request.ignore_index
-        merge = _merge_ranks if library.unobserved(parts, temperatures, live) else _logprob_outputs
-        sums, *outputs = merge(parts, list(counts), temperatures, live, " ".join(request.optional_outputs))
+        is_live = operands.targets != request.ignore_index
+        merge = _merge_ranks if library.unobserved(parts, temperatures, is_live) else _logprob_outputs
+        sums, *outputs = merge(parts, list(counts), temperatures, is_live, " ".join(request.optional_outputs))
     return outputs, Saved(temperatures, sums, saved_exp, saved_max)
 
 

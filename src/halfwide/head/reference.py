@@ -30,21 +30,21 @@ def _mm(a: Tensor, b: Tensor, out: Tensor | None = None, invariant: bool = False
     return gemm.run(a, b, None, out, request, traced=False)
 
 
-def _live_rows(live: Tensor, rows: int) -> int:
+def _live_rows(live_count: Tensor, rows: int) -> int:
     """Only on the CPU can the ignored tokens be left out with no wait."""
-    return int(live) if live.is_cpu else rows
+    return int(live_count) if live_count.is_cpu else rows
 
 
 def pack(targets: Tensor, temperatures: Tensor, request: Request, check: bool) -> Tokens:
     if check:
         check_values(targets, temperatures, request)
     ignored, order = (targets == request.ignore_index).to(torch.uint8).sort(stable=True)
-    live = (ignored == 0).sum(0, keepdim=True, dtype=torch.int32)
-    return Tokens(order, targets[order].int(), statistics.exp2_scales(temperatures)[order], live)
+    live_count = (ignored == 0).sum(0, keepdim=True, dtype=torch.int32)
+    return Tokens(order, targets[order].int(), statistics.exp2_scales(temperatures)[order], live_count)
 
 
 def gather(source: Tensor, tokens: Tokens, scales: Tensor | None, out: Tensor) -> None:
-    ignored = torch.arange(len(out), device=out.device) >= tokens.live
+    ignored = torch.arange(len(out), device=out.device) >= tokens.live_count
     torch.index_select(source, 0, tokens.order, out=out).masked_fill_(ignored[:, None], 0)
     if scales is not None:
         out.mul_(scales[:, None])
@@ -113,7 +113,7 @@ def _tile_sums(tile: Panel, exp2_scale: Tensor, targets: Tensor, request: Reques
 def logit_sums(tokens: Tokens, panel: Panel, request: Request, out: Tensor) -> None:
     sums = statistics.sums_of_nothing(len(panel.hidden), out.device)
     chunks = slices(len(panel.weight), _TILE_COLUMNS)
-    for rows in slices(_live_rows(tokens.live, len(sums)), _TILE_ROWS):
+    for rows in slices(_live_rows(tokens.live_count, len(sums)), _TILE_ROWS):
         exp2_scale = tokens.row_params[rows]
         parts = [_tile_sums(_tile(panel, rows, chunk), exp2_scale, tokens.targets[rows], request) for chunk in chunks]
         sums[rows] = statistics.merge(torch.stack(parts), [chunk.stop - chunk.start for chunk in chunks], exp2_scale)
@@ -121,8 +121,8 @@ def logit_sums(tokens: Tokens, panel: Panel, request: Request, out: Tensor) -> N
 
 
 def outputs(sums: Tensor, targets: Tensor, temperatures: Tensor, request: Request) -> list[Tensor]:
-    live = targets != request.ignore_index
-    return statistics.outputs(sums, temperatures, live, request.vocab_size, request.optional_outputs)
+    is_live = targets != request.ignore_index
+    return statistics.outputs(sums, temperatures, is_live, request.vocab_size, request.optional_outputs)
 
 
 def coefficients(saved: Saved, grads: dict[str, Tensor], tokens: Tokens, request: Request) -> Tensor:
@@ -144,9 +144,9 @@ def _logits_and_t(tile: Panel, coeffs: Coefficients, is_target: Tensor, request:
 
 def logit_gradient(tokens: Tokens, panel: Panel, request: Request, out: Tensor) -> None:
     out[:, len(panel.weight) :].zero_()
-    for rows in slices(_live_rows(tokens.live, len(out)), _TILE_ROWS):
+    for rows in slices(_live_rows(tokens.live_count, len(out)), _TILE_ROWS):
         coeffs = Coefficients(*tokens.row_params[rows, :, None].unbind(1))
-        ignored = torch.arange(rows.start, rows.stop, device=out.device)[:, None] >= tokens.live
+        ignored = torch.arange(rows.start, rows.stop, device=out.device)[:, None] >= tokens.live_count
         for columns in slices(len(panel.weight), _TILE_COLUMNS):
             tile = _tile(panel, rows, columns)
             ids = torch.arange(tile.vocab_start, tile.vocab_start + len(tile.weight), device=out.device)
@@ -165,13 +165,13 @@ def logit_gradient(tokens: Tokens, panel: Panel, request: Request, out: Tensor) 
             out[rows, columns] = dlogits.masked_fill_(ignored, 0)
 
 
-def dgrad(dlogits: Tensor, b: Tensor, out: Tensor, live: Tensor, workspace: Tensor) -> None:
-    count = _live_rows(live, len(out))
+def dgrad(dlogits: Tensor, b: Tensor, out: Tensor, live_count: Tensor, workspace: Tensor) -> None:
+    count = _live_rows(live_count, len(out))
     _mm(dlogits[:count, : len(b)], b, out[:count])
 
 
-def wgrad(dlogits: Tensor, b: Tensor, out: Tensor, live: Tensor, inv_scale: Tensor | None) -> None:
-    count = _live_rows(live, len(b))
+def wgrad(dlogits: Tensor, b: Tensor, out: Tensor, live_count: Tensor, inv_scale: Tensor | None) -> None:
+    count = _live_rows(live_count, len(b))
     a, b = dlogits[:count, : len(out)].t(), b[:count]
     if inv_scale is None and out.dtype == torch.float32:  # the vendor may sum a 16-bit result in 16 bits
         _mm(a, b, out)

@@ -35,7 +35,10 @@ class Wanted(NamedTuple):
 
 
 class _Gemm(NamedTuple):
-    """A gradient GEMM: out = inv_scale * dlogits @ b for a dgrad, and the same with dlogits.T for a wgrad."""
+    """A gradient GEMM: out = inv_scale * dlogits @ b for a dgrad, and the same with dlogits.T for a wgrad.
+
+    A wgrad's kernel applies its inv_scale. A dgrad's is applied later, when its sums are scattered.
+    """
 
     b: Tensor | None  # None stands for each block's own operand: its chunk of the weight, or its hidden states
     out: Tensor
@@ -75,14 +78,14 @@ class _Blocks:
         self.steps, self.tokens = steps, tokens
         self.hidden = hidden.new_empty(height, hidden.shape[1])
         self.lora_xa = None if lora_xa is None else lora_xa.new_empty(height, lora_xa.shape[1])
-        self.live = torch.empty_like(tokens.live)
+        self.live_count = torch.empty_like(tokens.live_count)
 
     def load(self, rows: slice) -> tuple[Tokens, Panel]:
         """These rows by all rows of the weight, padding included."""
         tokens, hidden, lora_xa = self.tokens, self.hidden, self.lora_xa
         if (height := rows.stop - rows.start) < tokens.order.numel():
-            live = torch.sub(tokens.live, rows.start, out=self.live).clamp_(0, height)
-            tokens = Tokens(tokens.order[rows], tokens.targets[rows], tokens.row_params[rows], live)
+            live_count = torch.sub(tokens.live_count, rows.start, out=self.live_count).clamp_(0, height)
+            tokens = Tokens(tokens.order[rows], tokens.targets[rows], tokens.row_params[rows], live_count)
             hidden, lora_xa = hidden[:height], None if lora_xa is None else lora_xa[:height]
         self.steps.gather(self.whole.hidden, tokens, None, hidden)
         if self.whole.lora_xa is not None and lora_xa is not None:
@@ -198,20 +201,24 @@ def backward(
         """Through all chunks of these blocks. The wgrads sum over them all; the dgrads are for the first alone."""
         first = swept[0]
         dgrad_sums = [buffer[: first.stop - first.start].zero_() for buffer in dgrad_buffers]
-        only_block = load(first) if len(swept) == 1 else None  # which stays in its buffers for all chunks
-        for classes in chunks:
-            outs = [gemm.out[classes] for gemm in wgrads]
+        only_block = load(first) if len(swept) == 1 else None  # a lone block is loaded once, for all chunks
+        for chunk in chunks:
+            outs = [gemm.out[chunk] for gemm in wgrads]
             # A 16-bit result is written once, so over several blocks it is summed in FP32 beside it.
             sums = [out if only_block or out.dtype == _FP32 else torch.zeros_like(out, dtype=_FP32) for out in outs]
             for rows in swept:
                 block_tokens, block, wgrad_hidden = only_block or load(rows)
-                panel, live = block.cut(classes), block_tokens.live
+                panel, live_count = block.cut(chunk), block_tokens.live_count
                 dlogits = dlogits_buffer[: len(panel.hidden), : blocking.align_up(len(panel.weight))]
                 steps.logit_gradient(block_tokens, panel, request, dlogits)
-                for gemm, acc in zip(dgrads, dgrad_sums, strict=True) if rows == first else ():
-                    steps.dgrad(dlogits, panel.weight if gemm.b is None else gemm.b[classes], acc, live, workspace)
+                if rows == first:
+                    for gemm, acc in zip(dgrads, dgrad_sums, strict=True):
+                        b = panel.weight if gemm.b is None else gemm.b[chunk]
+                        steps.dgrad(dlogits, b, acc, live_count, workspace)
                 for gemm, acc in zip(wgrads, sums, strict=True):
-                    steps.wgrad(dlogits, wgrad_hidden if gemm.b is None else gemm.b[rows], acc, live, gemm.inv_scale)
+                    steps.wgrad(
+                        dlogits, wgrad_hidden if gemm.b is None else gemm.b[rows], acc, live_count, gemm.inv_scale
+                    )
             for out, acc in zip(outs, sums, strict=True):
                 if acc is not out:
                     out.copy_(acc)

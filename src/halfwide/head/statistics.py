@@ -107,8 +107,10 @@ def _entropy(sums: Sums) -> Tensor:
     return _log(sums.sum_exp) - LN2 * sums.sum_t_exp / sums.sum_exp
 
 
-def outputs(table: Tensor, temperatures: Tensor, live: Tensor, vocab_size: int, names: Collection[str]) -> list[Tensor]:
-    """From [tokens, Sums]: logprob, logsumexp, is_top, and the optional `names`. They are zero where not `live`."""
+def outputs(
+    table: Tensor, temperatures: Tensor, is_live: Tensor, vocab_size: int, names: Collection[str]
+) -> list[Tensor]:
+    """From [tokens, Sums]: logprob, logsumexp, is_top, and the optional `names`. They are zero where not `is_live`."""
     sums = Sums(*table.unbind(1))
     log_sum = _log(sums.sum_exp)
     found = [(sums.target_logit - sums.row_max) / temperatures - log_sum, sums.row_max / temperatures + log_sum]
@@ -118,12 +120,14 @@ def outputs(table: Tensor, temperatures: Tensor, live: Tensor, vocab_size: int, 
         found.append(sums.sum_t * (LN2 / vocab_size) - log_sum)
     if "log_collision" in names:
         found.append(_log(sums.sum_exp_squared) - 2 * log_sum)
-    logprob, logsumexp, *optional = [torch.where(live, values, 0) for values in found]
-    return [logprob, logsumexp, live & (sums.target_logit >= sums.row_max), *optional]
+    logprob, logsumexp, *optional = [torch.where(is_live, values, 0) for values in found]
+    return [logprob, logsumexp, is_live & (sums.target_logit >= sums.row_max), *optional]
 
 
-def coefficients(table: Tensor, temperatures: Tensor, classes: int, scale: float, grads: dict[str, Tensor]) -> Tensor:
-    """[tokens, Coefficients], from [tokens, Sums] over all `classes`, and each output's upstream gradient."""
+def coefficients(
+    table: Tensor, temperatures: Tensor, vocab_size: int, scale: float, grads: dict[str, Tensor]
+) -> Tensor:
+    """[tokens, Coefficients], from [tokens, Sums] over the whole vocabulary, and each output's upstream gradient."""
     sums = Sums(*table.unbind(1))
     at_target = grads["logprob"]
     per_p = grads["logsumexp"] - at_target
@@ -133,7 +137,7 @@ def coefficients(table: Tensor, temperatures: Tensor, classes: int, scale: float
         per_p_log_p = grads["entropy"] * -LN2
     if "mean_logprob" in grads:
         per_p = per_p - grads["mean_logprob"]
-        constant = grads["mean_logprob"] / classes
+        constant = grads["mean_logprob"] / vocab_size
     if "log_collision" in grads:
         twice = 2 * grads["log_collision"]
         per_p = per_p - twice

@@ -14,7 +14,7 @@ class Tokens(NamedTuple):
     order: Tensor  # [rows]: each row's token
     targets: Tensor  # [rows], int32
     row_params: Tensor  # forward: each row's exp2_scale. Backward: [rows, Coefficients]
-    live: Tensor  # [1], int32: the count of live rows, which stays on the device
+    live_count: Tensor  # [1], int32: the count of live rows, which stays on the device
 
 
 class Panel(NamedTuple):
@@ -87,8 +87,8 @@ class Steps(Protocol):
     def logit_gradient(self, tokens: Tokens, panel: Panel, request: Request, out: Tensor) -> None:
         """out = the panel's dlogits in 16 bits, with zeros in the padding and in ignored rows that a GEMM may read."""
 
-    def dgrad(self, dlogits: Tensor, b: Tensor, out: Tensor, live: Tensor, workspace: Tensor) -> None:
+    def dgrad(self, dlogits: Tensor, b: Tensor, out: Tensor, live_count: Tensor, workspace: Tensor) -> None:
         """out[rows, N] += dlogits @ b[classes, N], in FP32."""
 
-    def wgrad(self, dlogits: Tensor, b: Tensor, out: Tensor, live: Tensor, inv_scale: Tensor | None) -> None:
+    def wgrad(self, dlogits: Tensor, b: Tensor, out: Tensor, live_count: Tensor, inv_scale: Tensor | None) -> None:
         """out[classes, N] = inv_scale * dlogits.T @ b[rows, N]. An FP32 `out` is added to instead."""

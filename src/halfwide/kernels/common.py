@@ -6,7 +6,7 @@ Sharing it is what keeps a row's bits equal from kernel to kernel.
 import triton
 import triton.language as tl
 
-GROUP_M = tl.constexpr(8)  # 132 tiles of 128 x 256 in flight then cover 1024 rows and 4224 columns
+GROUP_M = tl.constexpr(8)  # the default: the tiles in flight then cover about 8 rows of tiles by 16
 
 
 @triton.jit

@@ -60,8 +60,10 @@ def for_update(problem: Problem, backend: str) -> UpdateConfig:
     groups = tuple(_group(problem, widths) for widths in common.widths_by_launch(problem))
     # Short blocks spread a small batch over the device, and keep few tables' gradients in L2 at a time. But each needs
     # scratch for two partial sums of the widest row.
-    has_small_gradients = layout.columns[-1] * layout.out_dtype.itemsize <= 256 * len(layout.features)
+    has_small_gradients = layout.columns[-1] * layout.out_dtype.itemsize <= 256 * len(layout.features)  # bytes
     longest = MAX_BLOCK if has_small_gradients or layout.widths[-1] > common.WIDEST_NARROW else MAX_BLOCK // 2
-    block_size, reach = (24, 8) if common.is_small(problem) else (longest - 16, 16)
+    # With its reach, a block is a power of two long: the kernel lists its segments in one tile of that size.
+    padded_size, reach = (32, 8) if common.is_small(problem) else (longest, 16)
+    block_size = padded_size - reach
     has_two_levels = problem.most_lookups > min(common.MOST_SMALL, MOST_FOR_ONE_LEVEL * len(layout.tables))
     return UpdateConfig(backend, None, groups, block_size, reach, superblock=SUPERBLOCK if has_two_levels else 1)

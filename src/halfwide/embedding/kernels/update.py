@@ -29,10 +29,11 @@ from halfwide.embedding.kernels.optimizers import Settings, Step, make_step
 from halfwide.embedding.kernels.rows import Axes, State, apply_optimizer, fits, load_state, make_axes, make_tile
 
 SHORT = tl.constexpr(8)  # lookups in a segment that still shares a tile, which takes as long as its longest segment
-# A segment is packed in a word as start | length << BITS | cuts << 2 * BITS. Its start counts from the block's. `cuts`
-# has 1 if it began in an earlier block, and 2 if it goes on in the next. A word of 0 is no segment.
+# A segment is packed in a word as start | length << BITS | cuts << 2 * BITS. Its start counts from the block's.
+# A word of 0 is no segment.
 BITS = tl.constexpr(10)
 MASK = tl.constexpr(2**10 - 1)
+GOES_ON = tl.constexpr(2)  # the bit of `cuts` for a segment that goes on in the next block. Bit 0: it began earlier.
 
 
 class Block(NamedTuple):
@@ -43,7 +44,7 @@ class Block(NamedTuple):
     sources: tl.tensor  # in units of FLAGS.vector, which shows the compiler that they are aligned
     scales: tl.tensor | None
     gradient: tl.tensor
-    limit: tl.tensor | None
+    max_gradient: tl.tensor | None
     partials: tl.tensor  # this block's two
 
 
@@ -58,7 +59,7 @@ class Segments(NamedTuple):
 @triton.jit
 def _block_edge(keys: tl.tensor, nominal: tl.tensor, lookups: tl.tensor, REACH: tl.constexpr) -> tl.tensor:
     """An edge moves from `nominal` to the end of the segment that it falls in, if that is within REACH."""
-    at = nominal + tl.arange(0, 32)
+    at = nominal + tl.arange(0, 32)  # more than REACH
     last = tl.load(keys + nominal - 1, (nominal > 0) & (nominal < lookups), -1)
     rest = tl.sum((tl.load(keys + at, (at < lookups) & (at <= nominal + REACH), -2) == last).to(tl.int32))
     return tl.minimum(nominal + tl.where(rest > REACH, 0, rest), lookups)
@@ -89,6 +90,7 @@ def _list_segments(
     start = tl.associative_scan(tl.where(same_as_previous, -1, lane), 0, larger)
     length = lane + 1 - tl.maximum(start, 0)
     is_last = in_table & (~same_as_next | (lane == size - 1))  # a segment's last lookup is the one that lists it
+    # Kind 0 is a single lookup, 1 is another short segment, and 2 is a long or a cut one.
     kind = tl.where((start < 0) | same_as_next | (length > SHORT), 2, tl.where(length > 1, 1, 0))
     # One scan counts all three kinds, each in its own BITS bits.
     one = tl.where(is_last, tl.full((BLOCK,), 1, tl.int32) << kind * BITS, 0)
@@ -97,7 +99,7 @@ def _list_segments(
     short = (totals & MASK) + (totals >> BITS & MASK)
     place = ((tl.cumsum(one) - one) >> kind * BITS) & MASK
     place += tl.where(kind == 2, short, tl.where(kind == 1, singles, 0))
-    cuts = (start < 0).to(tl.int32) + 2 * same_as_next.to(tl.int32)
+    cuts = (start < 0).to(tl.int32) + GOES_ON * same_as_next.to(tl.int32)
     tl.store(packed + place, tl.maximum(start, 0) | length << BITS | cuts << 2 * BITS, is_last)
     return Segments(packed, short, short + (totals >> 2 * BITS)), tl.sum(in_table.to(tl.int32))
 
@@ -111,7 +113,7 @@ def _load_gradient(
 
 @triton.jit
 def _weighted_sum(block: Block, rows: tl.tensor, at: tl.tensor, live: tl.tensor) -> tl.tensor:
-    rows = clipped(rows, block.limit)
+    rows = clipped(rows, block.max_gradient)
     if block.scales is not None:
         rows *= tl.load(block.scales + at, live, 0.0)
     return tl.sum(rows, 2, keep_dims=True)
@@ -155,6 +157,7 @@ def _update_segments(
         tile = make_tile(table, key, (segment > 0) & (segment >> 2 * BITS == 0) & (skipped == 0), line, axes)
         old = load_state(state, tile, FLAGS)
         rows = _load_gradient(block, table, source, length > 0, axes, FLAGS.vector)
+        # Cuts and length are the high bits, so the largest word has the tile's longest length, and its cuts.
         largest = tl.max(segment)
         longest, cuts = largest >> BITS & MASK, largest >> 2 * BITS
         # The next tile's dependent small loads hide behind these. The barrier keeps them all ahead of their uses.
@@ -175,8 +178,9 @@ def _update_segments(
             g = tl.broadcast_to(tl.sum(g, 1, keep_dims=True), g.shape)
         if cuts == 0:
             apply_optimizer(state, tile, old, g, step, FLAGS, OPTIMIZER)
-        else:  # a hot row: partial sum 0 if it began in an earlier block, and else 1
-            pointers = block.partials + (1 - cuts % 2 + axes.row) * FLAGS.partial_stride + axes.column
+        else:  # a hot row
+            slot = 1 - cuts % 2  # 0 if the segment began in an earlier block, and else 1
+            pointers = block.partials + (slot + axes.row) * FLAGS.partial_stride + axes.column
             tl.store(pointers, g, (axes.row == 0) & (axes.column < table.width))
 
 
@@ -204,7 +208,7 @@ def update_blocks(
     seed: tl.tensor,
     halt: tl.tensor,
     settings: Settings,
-    limit: tl.tensor,
+    max_gradient: tl.tensor,
     lookups: tl.tensor,
     first_program: tl.tensor,
     block_size: tl.tensor,
@@ -258,7 +262,7 @@ def update_blocks(
         for i in tl.static_range(len(TILES)):
             if fits(table, TILES[i].block_d, FLAGS.on_host):
                 block = Block(
-                    keys + first, own_line_ids, sorted_sources + first, own_scales, gradient, limit, own_partials
+                    keys + first, own_line_ids, sorted_sources + first, own_scales, gradient, max_gradient, own_partials
                 )
                 _update_segments(state, block, step, table, segments, tile_at(TILES, i), FLAGS, OPTIMIZER)
         done += in_table

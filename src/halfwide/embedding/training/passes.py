@@ -1,6 +1,6 @@
 """Telling when a backward pass has no more use for a module's old rows, so that its one update can be made.
 
-Nearly always a step has one lookup, and that lookup's backward updates at once. Where the pass may hold another lookup,
+Nearly always a step has one call, and that call's backward updates at once. Where the pass may hold another call,
 or a checkpoint may read the rows again, the gradients are gathered until the pass ends.
 
 A module's `Ledger` tells the two cases apart. It has a `Ticket` out for each lookup whose backward is yet to run, and
@@ -22,7 +22,7 @@ from halfwide.embedding.problem import Gradient
 
 
 class Arrival(NamedTuple):
-    """One lookup's gradient, in tensors that nothing else will write to."""
+    """One call's gradient, in tensors that nothing else will write to."""
 
     gradient: Gradient
     request: Request
@@ -33,7 +33,7 @@ class Arrival(NamedTuple):
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Ticket:
-    """Stands for an eager lookup, from its forward pass to its backward. It has the ledger's counts of that time."""
+    """Stands for an eager call, from its forward pass to its backward. It has the ledger's counts of that time."""
 
     writes: int
     moves: int
@@ -53,14 +53,14 @@ def can_gather() -> bool:
 
 
 class Ledger:
-    """What one module knows of its lookups. The module's `_finish_pass` gets the gradients of each pass that ends."""
+    """What one module knows of its calls. The module's `_finish_pass` gets the gradients of each pass that ends."""
 
     def __init__(self, module: Any) -> None:
         self.module = weakref.ref(module)
         self.has_lent_views = False  # of the tables, since the last write
         self.outlived_a_step = False  # another optimizer has stepped while the kept gradient waited
         self.dropped = 0  # such gradients in a row that nothing ever stepped
-        self.thread = 0  # that made the latest lookup outside a backward pass
+        self.thread = 0  # that made the latest call outside a backward pass
         self.writes = 0  # updates and loads
         self.moves = 0  # times that the module's tensors may have been replaced
         # These two serve as WeakSets, but run no Python on a step's path.
@@ -79,9 +79,9 @@ class Ledger:
         """
         self._read_without_ticket = True
         self._always_gathers |= repeats
-        self._note_lookup()
+        self._note_call()
 
-    def _note_lookup(self) -> None:
+    def _note_call(self) -> None:
         if backward.current_pass() == backward.NO_PASS:
             self.thread = threading.get_ident()
             return
@@ -95,7 +95,7 @@ class Ledger:
         self._read_without_ticket = self.has_lent_views = False
 
     def new_ticket(self) -> Ticket:
-        self._note_lookup()
+        self._note_call()
         ticket = Ticket(self.writes, self.moves)
         ticket.reference = weakref.ref(ticket, self._tickets.discard)
         self._tickets.add(ticket.reference)
@@ -105,7 +105,7 @@ class Ledger:
         self._tickets.discard(ticket.reference)
 
     def has_one_reader(self) -> bool:
-        """Whether the lookup whose backward is running is the only one that this pass can hold."""
+        """Whether the call whose backward is running is the only one that this pass can hold."""
         return len(self._tickets) == 1 and not (self._read_without_ticket or self._always_gathers or self._passes)
 
     def recomputing(self) -> list[int]:

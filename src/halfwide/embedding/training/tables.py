@@ -1,4 +1,4 @@
-"""When a fused module updates its tables. Each lookup's gradient comes to `_receive`, and goes one of three ways:
+"""When a fused module updates its tables. Each call's gradient comes to `_receive`, and goes one of three ways:
 
 - At once, if no other lookup or checkpoint in the running backward pass can need the old rows: `_updates_at_once`.
 - At the end of that pass, merged with the other lookups' gradients into one update: `_gather`, then `_finish_pass`.
@@ -34,8 +34,8 @@ MAX_DROPPED = 3  # gradients in a row that outlived another optimizer's step, an
 _STEP_LATER = "let the update wait for hw.optim.TableOptimizer(model).step()"
 
 
-class Lookup(NamedTuple):
-    """What the backward of an eager lookup needs to know of its forward pass."""
+class ForwardCall(NamedTuple):
+    """What the backward of an eager call needs to know of its forward pass."""
 
     ticket: Ticket
     state: State
@@ -127,7 +127,7 @@ class TrainedTables(SavedStorage):
         if stepper := self._stepped_by and self._stepped_by():
             stepper._follow_rate(self)
 
-    # A lookup's gradient
+    # A call's gradient
 
     @property
     def _keeps_gradient(self) -> bool:
@@ -145,23 +145,26 @@ class TrainedTables(SavedStorage):
         """As for any parameter, freezing after the forward pass counts too."""
         return not (self._updates_each_call or self._anchor.requires_grad)
 
-    def _updates_at_once(self, lookup: Lookup) -> bool:
+    def _updates_at_once(self, forward_call: ForwardCall) -> bool:
         """Written with few calls: on autograd's thread, which has just woken, each takes a microsecond."""
         ledger = self._ledger
         if self._accumulates or self._stepped_by is not None or (scalers.in_use and scalers.is_scaled(ledger)):
             return False
-        if lookup.ticket.moves != ledger.moves or lookup.state.weights is not self._buffers[self.storage_names.weights]:
+        if (
+            forward_call.ticket.moves != ledger.moves
+            or forward_call.state.weights is not self._buffers[self.storage_names.weights]
+        ):
             return False
         return self._updates_each_call or (
-            lookup.anchor.requires_grad
+            forward_call.anchor.requires_grad
             and ledger.has_one_reader()
             and not (ledger.has_lent_views and self._has_live_views())
         )
 
-    def _check_rows_unchanged(self, lookup: Lookup, wants_samples: bool) -> None:
-        if lookup.ticket.writes == self._ledger.writes or self._updates_each_call:
+    def _check_rows_unchanged(self, forward_call: ForwardCall, wants_samples: bool) -> None:
+        if forward_call.ticket.writes == self._ledger.writes or self._updates_each_call:
             return
-        if wants_samples or (lookup.may_be_recomputed and self._ledger.recomputing()):
+        if wants_samples or (forward_call.may_be_recomputed and self._ledger.recomputing()):
             reader = "the gradient of per_sample_weights" if wants_samples else "a checkpoint"
             raise RuntimeError(
                 f"{reader} needs the rows as the forward pass read them, and the tables have changed since; "
@@ -180,21 +183,24 @@ class TrainedTables(SavedStorage):
                 "call backward(), leave the module's anchor out of the inputs, or build it with optimizer=None"
             )
 
-    def _receive(self, gradient: Gradient, lookup: Lookup) -> None:
+    def _receive(self, gradient: Gradient, forward_call: ForwardCall) -> None:
         if self._is_frozen():
             return
         self._check_may_receive()
-        if self._updates_at_once(lookup):
-            self._update(gradient, lookup.request)
+        if self._updates_at_once(forward_call):
+            self._update(gradient, forward_call.request)
             return
-        if lookup.ticket.moves == self._ledger.moves and lookup.state.weights.data_ptr() != self._weights.data_ptr():
+        if (
+            forward_call.ticket.moves == self._ledger.moves
+            and forward_call.state.weights.data_ptr() != self._weights.data_ptr()
+        ):
             raise RuntimeError(
                 "the forward pass read other tables than the module now holds, as under torch.func.functional_call, "
                 "so its update has no place to go; call the module with its own buffers, or use optimizer=None"
             )
         # Later nodes may write to the tensor that autograd gave this one.
         values = gradient.values.clone(memory_format=torch.contiguous_format)
-        self._gather(gradient._replace(values=values), lookup.request)
+        self._gather(gradient._replace(values=values), forward_call.request)
 
     @torch.no_grad()
     def _receive_traced(self, gradient: Gradient, is_used: Tensor, request: Request) -> None:
@@ -227,7 +233,7 @@ class TrainedTables(SavedStorage):
         device = self._weights.device
         if any(arrival.captured for arrival in arrivals) and not _is_capturing(self._weights):
             raise RuntimeError(
-                "a CUDA graph holds a lookup's backward without the end of its pass, so replays would train nothing; "
+                "a CUDA graph holds a call's backward without the end of its pass, so replays would train nothing; "
                 "capture the whole of backward(), or compile with mode='reduce-overhead'"
             )
         streams = [own.stream for own in arrivals if own.stream is not None and own.stream.device == device]

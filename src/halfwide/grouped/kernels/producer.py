@@ -37,7 +37,7 @@ class Cursor(NamedTuple):
     expert: gl.tensor
     start: gl.tensor  # the expert's first row
     size: gl.tensor
-    rank: gl.tensor  # how many experts of its kind come before it
+    ordinal: gl.tensor  # how many experts of its kind come before it
 
 
 @gluon.jit
@@ -130,28 +130,28 @@ def matmul_producer(
 
 @gluon.jit
 def _count_experts(problem: Problem, mean_rows: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
-    """How many experts are busy, which is to have work, and how many are heavy, with more than `mean_rows` rows."""
-    busy, heavy = gl.to_tensor(0), gl.to_tensor(0)
+    """How many experts have tiles to make, and how many are heavy, with more than `mean_rows` rows."""
+    scheduled, heavy = gl.to_tensor(0), gl.to_tensor(0)
     rows_before = gl.to_tensor(0)
     for first in range(0, TILE.experts, 128):
         experts = first + gl.arange(0, 128, gl.BlockedLayout([4], [32], [1], [0]))
         _, counts = _row_bounds(_load_sizes(problem, experts, TILE), rows_before, problem.tokens)
-        busy += gl.sum(((counts >= TILE.min_rows) & (experts < TILE.experts)).to(gl.int32), 0)
+        scheduled += gl.sum(((counts >= TILE.min_rows) & (experts < TILE.experts)).to(gl.int32), 0)
         heavy += gl.sum(((counts > mean_rows) & (experts < TILE.experts)).to(gl.int32), 0)
         rows_before += gl.sum(counts, 0)
-    return busy, heavy
+    return scheduled, heavy
 
 
 @gluon.jit
 def _seek(
-    cursor: Cursor, rank: gl.tensor, min_rows: gl.tensor, max_rows: gl.tensor, problem: Problem, TILE: gl.constexpr
+    cursor: Cursor, ordinal: gl.tensor, min_rows: gl.tensor, max_rows: gl.tensor, problem: Problem, TILE: gl.constexpr
 ) -> Cursor:
-    """Move on to the expert that has `rank` among those of `min_rows` to `max_rows` rows."""
-    while (cursor.rank < rank) & (cursor.expert < TILE.experts - 1):
+    """Move on to the expert with this `ordinal` among those of `min_rows` to `max_rows` rows."""
+    while (cursor.ordinal < ordinal) & (cursor.expert < TILE.experts - 1):
         expert = cursor.expert + 1
         start = cursor.start + cursor.size
         size = gl.minimum(gl.maximum(_load_sizes(problem, expert, TILE), 0), problem.tokens - start).to(gl.int32)
-        cursor = Cursor(expert, start, size, cursor.rank + ((min_rows <= size) & (size <= max_rows)).to(gl.int32))
+        cursor = Cursor(expert, start, size, cursor.ordinal + ((min_rows <= size) & (size <= max_rows)).to(gl.int32))
     return cursor
 
 
@@ -163,21 +163,27 @@ def wgrad_producer(
 
     A light expert's tile waits for memory, and a heavy one's for the tensor cores. The counter's order interleaves the
     two kinds, so that both units are at work at once. A program's indices only grow, so its cursors only go forward.
+
+    The output is [problem.n, problem.k], which are the columns of y and of x. The sum runs over an expert's tokens, so
+    `k_length` and `block_k` count tokens, and have nothing to do with `problem.k`.
     """
     stage, phase = producer_start()
     pushed = gl.to_tensor(0)
     tiles_m, tiles_n = gl.cdiv(problem.n, TILE.block_m), gl.cdiv(problem.k, TILE.block_n)
     tiles = tiles_m * tiles_n  # of one expert
     mean_rows = problem.tokens // TILE.experts
-    busy, heavy = _count_experts(problem, mean_rows, TILE)
-    heavy_cursor = Cursor(expert=gl.to_tensor(-1), start=gl.to_tensor(0), size=gl.to_tensor(0), rank=gl.to_tensor(-1))
+    scheduled, heavy = _count_experts(problem, mean_rows, TILE)
+    heavy_cursor = Cursor(
+        expert=gl.to_tensor(-1), start=gl.to_tensor(0), size=gl.to_tensor(0), ordinal=gl.to_tensor(-1)
+    )
     light_cursor = heavy_cursor
     index = gl.program_id(0)
-    while index < busy * tiles:
-        # Of every `busy` indices, `heavy` go to heavy experts, evenly spread.
-        turn = index % busy
-        heavy_index = index // busy * heavy + turn * heavy // busy
-        if (turn + 1) * heavy // busy > turn * heavy // busy:
+    while index < scheduled * tiles:
+        # Of every `scheduled` indices, `heavy` go to heavy experts, evenly spread.
+        # With five experts, two of them heavy, each round is light, light, heavy, light, heavy.
+        place = index % scheduled
+        heavy_index = index // scheduled * heavy + place * heavy // scheduled
+        if (place + 1) * heavy // scheduled > place * heavy // scheduled:
             heavy_cursor = _seek(heavy_cursor, heavy_index // tiles, mean_rows + 1, problem.tokens, problem, TILE)
             expert, start, count = heavy_cursor.expert, heavy_cursor.start, heavy_cursor.size
             tile = heavy_index % tiles
@@ -187,12 +193,12 @@ def wgrad_producer(
             expert, start, count = light_cursor.expert, light_cursor.start, light_cursor.size
             tile = light_index % tiles
         tile_m, tile_n = tile_position(tile, tiles_m, tiles_n, TILE.group_m)
-        row, column = tile_m * TILE.block_m, tile_n * TILE.block_n
+        y_column, x_column = tile_m * TILE.block_m, tile_n * TILE.block_n
         k_length = gl.maximum(count, 1)  # an idle expert that is overwritten takes one step, which reads zeros
-        work = WorkTile(k_length, matrix_at(_offset(matrices, expert), row, column), expert)
+        work = WorkTile(k_length, matrix_at(_offset(matrices, expert), y_column, x_column), expert)
         pushed = push(queue, pushed, work, TILE)
         for token in range(0, k_length, TILE.block_k):
-            y_at, x_at = rows_at(start, count, token, row), rows_at(start, count, token, column)
+            y_at, x_at = rows_at(start, count, token, y_column), rows_at(start, count, token, x_column)
             stage, phase = _load_stage(operands, (y_at, x_at), pipeline, stage, phase, TILE)
         index = gl.num_programs(0) + gl.atomic_add(problem.tile_counter, 1, sem="relaxed").to(gl.int32)
     close(queue, pushed, TILE)

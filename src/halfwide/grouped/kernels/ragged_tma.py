@@ -41,7 +41,7 @@ def _describer(block: tuple[int, int], shape: list[int], strides: list[int], col
 
 def rows_describer(rows: Matrix, block: tuple[int, int], swizzle_n: int = 0) -> Describer:
     """For `rows_at`. Addresses wrap at 2^64, so _MAX_ROWS steps of `high` lead _MAX_ROWS rows back."""
-    strides = [2**34 - rows.row_stride, rows.row_stride, rows.row_stride]
+    strides = [2**64 // _MAX_ROWS.value - rows.row_stride, rows.row_stride, rows.row_stride]
     return _describer(block, [2**31 - 1, 2**31 - 1, _MAX_ROWS.value], strides, rows.columns, swizzle_n)
 
 

@@ -77,6 +77,7 @@ def bind(problem: Problem, config: Config) -> Kernel:
         b = rows_describer(problem.x, (tile.block_k, tile.block_n))
         out = matrices_describer(matrix, (tile.block_m, tile.subtile_n), tile.swizzle_n)
         wgrad = make_launcher(sm90.grouped_wgrad, problem.device, fixed, options, (a, b, out))
+        # `base` goes in twice: to become the output's descriptor, and as a plain pointer.
         return lambda x, y, base, addresses, sizes, bias, tile_counter: wgrad(
             programs, y, x, base, base, addresses, sizes, tile_counter, x.shape[0]
         )

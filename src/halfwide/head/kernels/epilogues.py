@@ -128,7 +128,7 @@ def logit_gradient(
     softcap: tl.tensor,
     FLAGS: tl.constexpr,
 ) -> tl.tensor:
-    """The formula of `Coefficients`. For plain cross-entropy it is (p - is_target) times the upstream gradient."""
+    """The formula of `Coefficients`. A plain log-prob's is (is_target - p) * d_logprob * scale / temperature."""
     factor = coeffs.per_p
     if FLAGS.entropy:
         factor += coeffs.per_p_log_p * tl.maximum(log2_p, MIN_EXPONENT)
@@ -149,12 +149,13 @@ def gradient_tile(
     logits: tl.tensor, tile: Tile, is_edge: tl.tensor, coeffs: Coefficients, epilogue: Epilogue, FLAGS: tl.constexpr
 ) -> tl.tensor:
     """dlogits. The gradient GEMMs may read ignored rows and padding, so a tile that `is_edge` gets zeros there."""
-    classes = epilogue.classes - tile.n_start
+    columns_left = epilogue.classes - tile.n_start
     target = tile.target - tile.n_start
     log2_p = (logits - coeffs.row_max) * coeffs.exp2_scale - coeffs.log2_sum_exp
     p = tl.exp2(log2_p)
     is_target = tile.columns[None, :] == target[:, None]
     dlogits = logit_gradient(logits, log2_p, p, coeffs, is_target, epilogue.softcap, FLAGS)
     if is_edge:
-        dlogits = tl.where((tile.rows[:, None] < epilogue.num_live) & (tile.columns[None, :] < classes), dlogits, 0.0)
+        mask = (tile.rows[:, None] < epilogue.num_live) & (tile.columns[None, :] < columns_left)
+        dlogits = tl.where(mask, dlogits, 0.0)
     return dlogits

@@ -39,7 +39,7 @@ def pack_tokens(
     order: tl.tensor,
     packed_targets: tl.tensor,
     exp2_scales: tl.tensor,
-    live: tl.tensor,
+    live_count: tl.tensor,
     targets_valid: tl.tensor,
     temperatures_valid: tl.tensor,
     tokens: tl.tensor,
@@ -64,7 +64,7 @@ def pack_tokens(
         faults |= (is_live & ((target < 0) | (target >= vocab_size))).to(tl.int32)
         faults |= (is_live & ~((temperature > 0) & (temperature < INFINITY))).to(tl.int32) << 1
         num_live += tl.sum(is_live.to(tl.int32))
-    tl.store(live, num_live)
+    tl.store(live_count, num_live)
     tl.store(targets_valid, 1 - tl.max(faults & 1))
     tl.store(temperatures_valid, 1 - tl.max(faults >> 1))
 
@@ -74,7 +74,7 @@ def move_rows(
     source: tl.tensor,
     out: tl.tensor,
     order: tl.tensor,
-    live: tl.tensor,
+    live_count: tl.tensor,
     scales: tl.tensor,
     rows: tl.tensor,
     row_stride: tl.int64,
@@ -84,7 +84,10 @@ def move_rows(
     BLOCK_N: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    """With `live` a gather: out[row] = source[order[row]], or zero past it. Without, out[order[row]] = source[row].
+    """A gather if `live_count` is given, and a scatter if it is None.
+
+    The gather is out[row] = source[order[row]], or zero past the live rows. The scatter is
+    out[order[row]] = source[row].
 
     A program moves one [BLOCK_M, BLOCK_N] tile. With `scales`, each row is multiplied by scales[row] on its way.
     """
@@ -93,8 +96,8 @@ def move_rows(
     column = tl.program_id(0) % tiles_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     token = tl.load(order + row, row < rows, 0)
     mask = (row < rows) & (column < width)
-    source_row, out_row = (row.to(tl.int64), token) if live is None else (token, row.to(tl.int64))
-    source_mask = mask if live is None else mask & (row < tl.load(live))
+    source_row, out_row = (row.to(tl.int64), token) if live_count is None else (token, row.to(tl.int64))
+    source_mask = mask if live_count is None else mask & (row < tl.load(live_count))
     column_offset = column if VECTOR > 1 else column.to(tl.int64) * column_stride
     values = tl.load(source + source_row * assume_multiple(row_stride, VECTOR) + column_offset, source_mask, 0.0)
     if scales is not None:
@@ -109,7 +112,7 @@ def merge_tile_sums(
     order: tl.tensor,
     targets: tl.tensor,
     exp2_scales: tl.tensor,
-    live: tl.tensor,
+    live_count: tl.tensor,
     out: tl.tensor,
     classes: tl.tensor,
     vocab_start: tl.tensor,
@@ -122,7 +125,7 @@ def merge_tile_sums(
     It finds the row's maximum, rescales each tile's sums to that, and adds them into out[order[row]].
     """
     row = tl.program_id(0).to(tl.int64)
-    is_live = row < tl.load(live)
+    is_live = row < tl.load(live_count)
     exp2_scale = tl.load(exp2_scales + row)
     target = tl.load(targets + row) - vocab_start
     tiles = tl.where(is_live, tl.cdiv(classes, TILE_N), 0)
@@ -214,7 +217,7 @@ def write_coefficients(
     sums_table: tl.tensor,
     temperatures: tl.tensor,
     order: tl.tensor,
-    live: tl.tensor,
+    live_count: tl.tensor,
     out: tl.tensor,
     d_logprob: tl.tensor,
     d_logsumexp: tl.tensor,
@@ -226,9 +229,9 @@ def write_coefficients(
     tokens: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """As `statistics.coefficients`, for each packed row, and zero past `live`. Each `d_` is an upstream gradient."""
+    """As `statistics.coefficients`, for each packed row, and zero if not live. Each `d_` is an upstream gradient."""
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    is_live = row < tl.load(live)
+    is_live = row < tl.load(live_count)
     token = tl.load(order + row, is_live, 0)
     sums = _load_sums(sums_table, token, is_live)
     temperature = tl.load(temperatures + token, is_live, 1.0)

@@ -52,7 +52,7 @@ def logit_tiles(
     bias: tl.tensor,
     targets: tl.tensor,
     row_params: tl.tensor,
-    live: tl.tensor,
+    live_count: tl.tensor,
     tile_sums: tl.tensor,
     target_logits: tl.tensor,
     saved_max: tl.tensor,
@@ -75,7 +75,7 @@ def logit_tiles(
     NUM_XCDS: tl.constexpr,
 ) -> None:
     """`out` takes dlogits, or in the forward pass the exponentials if they are saved. `Epilogue` has the rest."""
-    num_live = tl.load(live)
+    num_live = tl.load(live_count)
     K, row_stride = assume_multiple(K, DIVISOR), assume_multiple(row_stride, DIVISOR)
     M = tl.minimum(align_up(num_live), tokens) if FLAGS.backward else num_live  # wgrad reads whole blocks of rows
     tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(classes, BLOCK_V)
@@ -96,7 +96,8 @@ def logit_tiles(
         target = tl.load(targets + rows, rows < num_live, other=-1) - vocab_start
         if FLAGS.backward:
             coeffs = load_coefficients(row_params, rows, num_live)
-            result = epilogues.gradient_tile(logits, Tile(rows, 0, columns, target), True, coeffs, epilogue, FLAGS)
+            tile = Tile(rows, n_start=0, columns=columns, target=target)  # backward needs no tile's own start
+            result = epilogues.gradient_tile(logits, tile, is_edge=True, coeffs=coeffs, epilogue=epilogue, FLAGS=FLAGS)
         else:
             exp2_scale = tl.load(row_params + rows, rows < num_live, other=1.0)
             tile = Tile(rows, tile_n * BLOCK_V, tl.arange(0, BLOCK_V), target)
@@ -116,7 +117,7 @@ def gradient_from_saved(
     out: tl.tensor,
     targets: tl.tensor,
     coefficients: tl.tensor,
-    live: tl.tensor,
+    live_count: tl.tensor,
     softcap: tl.tensor,
     tokens: tl.tensor,
     classes: tl.tensor,
@@ -127,7 +128,7 @@ def gradient_from_saved(
     FLAGS: tl.constexpr,
 ) -> None:
     """A tile is the ALIGN columns that share a saved maximum. `out` may be `saved_exp` itself."""
-    num_live = tl.load(live)
+    num_live = tl.load(live_count)
     tiles_n = tl.cdiv(classes, ALIGN)
     m_start = tl.program_id(0) // tiles_n * BLOCK_M
     tile_n = tl.program_id(0) % tiles_n
@@ -156,7 +157,7 @@ def gradient_gemm(
     dlogits: tl.tensor,
     b: tl.tensor,
     out: tl.tensor,
-    live: tl.tensor,
+    live_count: tl.tensor,
     inv_scale: tl.tensor,
     classes: tl.tensor,
     a_stride: tl.tensor,
@@ -175,7 +176,7 @@ def gradient_gemm(
     NUM_XCDS: tl.constexpr,
 ) -> None:
     """A is dlogits, or for wgrad its transpose. Its rows are read with their zero padding, so the loads are wide."""
-    num_live = tl.load(live)
+    num_live = tl.load(live_count)
     a_stride, N = assume_multiple(a_stride, ALIGN).to(INDEX), assume_multiple(N, DIVISOR)
     M, K = (classes, num_live) if WGRAD else (num_live, classes)
     tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)

@@ -91,7 +91,7 @@ def logit_tiles(
     bias: gl.tensor,
     targets: gl.tensor,
     row_params: gl.tensor,
-    live: gl.tensor,
+    live_count: gl.tensor,
     tile_sums: gl.tensor,
     target_logits: gl.tensor,
     saved_max: gl.tensor,
@@ -106,7 +106,7 @@ def logit_tiles(
     TILE: gl.constexpr,
 ) -> None:
     """The arguments from `hidden` to `out` are TMA descriptors, which read zeros past the ends."""
-    num_live = gl.load(live)
+    num_live = gl.load(live_count)
     M = gl.minimum(epilogues.align_up(num_live), tokens) if FLAGS.backward else num_live
     tiles_m, tiles_n = gl.cdiv(M, TILE.block_m), gl.cdiv(classes, TILE.block_n)
     head, lora = Operands(hidden, weight, None), Operands(lora_xa, lora_b, None)
@@ -217,7 +217,7 @@ def gradient_gemm(
     out: gl.tensor,
     workspace: gl.tensor,
     out_pointer: gl.tensor,
-    live: gl.tensor,
+    live_count: gl.tensor,
     inv_scale: gl.tensor,
     classes: gl.tensor,
     N: gl.tensor,
@@ -229,7 +229,7 @@ def gradient_gemm(
 
     SLOT_TILE is TILE without `add_in_l2`: a split overwrites its slot, where a whole tile adds to `out`.
     """
-    num_live = gl.load(live)
+    num_live = gl.load(live_count)
     M, K = (num_live, classes) if TILE.a_k_major else (classes, num_live)
     shape = Shape(gl.cdiv(M, TILE.block_m), gl.cdiv(N, TILE.block_n + TILE.edge_n), K)
     tail_tiles, splits = gl.to_tensor(0), gl.to_tensor(1)

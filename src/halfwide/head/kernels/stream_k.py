@@ -32,7 +32,7 @@ def plan_tail(tiles: tl.tensor, steps: tl.tensor, programs: tl.tensor) -> tl.tup
 def reduce_tail(
     workspace: tl.tensor,
     out: tl.tensor,
-    live: tl.tensor,
+    live_count: tl.tensor,
     classes: tl.tensor,
     N: tl.tensor,
     programs: tl.tensor,
@@ -43,7 +43,7 @@ def reduce_tail(
     """A program adds ROWS rows of one tile to a dense `out`. The workspace is [splits, tail_tiles, block_m, SLOT_N]."""
     WIDTH: tl.constexpr = TILE.block_n + TILE.edge_n
     PER_TILE: tl.constexpr = TILE.block_m // ROWS
-    M = tl.load(live)
+    M = tl.load(live_count)
     tiles_m, tiles_n = tl.cdiv(M, TILE.block_m), tl.cdiv(N, WIDTH)
     tail_tiles, splits = plan_tail(tiles_m * tiles_n, tl.cdiv(classes, TILE.block_k), programs)
     tile = tl.program_id(0) // PER_TILE

@@ -80,8 +80,10 @@ def bind_gemm(problem: Problem, config: Config, b: Matrix, out: Matrix, is_wgrad
     }
     kernel = make_launcher(gradient_gemm, problem.device, fixed, launch_options(problem.hardware, config))
 
-    def launch(dlogits: Tensor, b: Tensor, out: Tensor, live: Tensor, inv_scale: Tensor | None, workspace: Any) -> None:
+    def launch(
+        dlogits: Tensor, b: Tensor, out: Tensor, live_count: Tensor, inv_scale: Tensor | None, workspace: Any
+    ) -> None:
         programs = ceil_div(len(out), config.block_m) * ceil_div(out.shape[1], config.block_n)
-        kernel(programs, dlogits, b, out, live, inv_scale, len(out if is_wgrad else b), dlogits.stride(0))
+        kernel(programs, dlogits, b, out, live_count, inv_scale, len(out if is_wgrad else b), dlogits.stride(0))
 
     return launch

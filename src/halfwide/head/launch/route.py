@@ -63,9 +63,11 @@ class TritonSteps:
 
     def pack(self, targets: Tensor, temperatures: Tensor, request: Request, check: bool) -> Tokens:
         count = targets.numel()
-        live, *valid = self._vectors(1, torch.int32, torch.int32, torch.int32)  # the targets, and the temperatures
+        live_count, *valid = self._vectors(
+            1, torch.int32, torch.int32, torch.int32
+        )  # the targets, and the temperatures
         order, packed_targets, exp2_scales = self._vectors(count, torch.int64, torch.int32, torch.float32)
-        tokens = Tokens(order, packed_targets, exp2_scales, live)
+        tokens = Tokens(order, packed_targets, exp2_scales, live_count)
         dense = targets.contiguous(), temperatures.contiguous()
         self.pack_tokens(targets.dtype)(1, *dense, *tokens, *valid, count, request.ignore_index, request.vocab_size)
         if check and not targets.is_cpu:
@@ -75,18 +77,22 @@ class TritonSteps:
             arguments.check_values(targets, temperatures, request)  # it names the token
         return tokens
 
-    def _move(self, source: Tensor, out: Tensor, order: Tensor, live: Tensor | None, scales: Tensor | None) -> None:
+    def _move(
+        self, source: Tensor, out: Tensor, order: Tensor, live_count: Tensor | None, scales: Tensor | None
+    ) -> None:
         rows, width = order.numel(), source.shape[1]
         row_stride, column_stride = source.stride()
         aligned = source.data_ptr() % 16 == 0, out.data_ptr() % 16 == 0
         vector = 8 if column_stride == 1 and row_stride % 8 == width % 8 == 0 else 1
-        if (key := (width, vector, aligned, source.dtype, out.dtype, live is None, scales is None)) not in self.bound:
+        if (
+            key := (width, vector, aligned, source.dtype, out.dtype, live_count is None, scales is None)
+        ) not in self.bound:
             self.bound[key] = self.bind_move(width=width, VECTOR=vector)
         programs = ceil_div(rows, _MOVE_M) * ceil_div(width, _MOVE_N)
-        self.bound[key](programs, source, out, order, live, scales, rows, row_stride, column_stride)
+        self.bound[key](programs, source, out, order, live_count, scales, rows, row_stride, column_stride)
 
     def gather(self, source: Tensor, tokens: Tokens, scales: Tensor | None, out: Tensor) -> None:
-        self._move(source, out, tokens.order, tokens.live, scales)
+        self._move(source, out, tokens.order, tokens.live_count, scales)
 
     def scatter(self, source: Tensor, order: Tensor, scales: Tensor | None, out: Tensor, staging: Tensor) -> None:
         self._move(source, out, order, None, scales)
@@ -95,7 +101,7 @@ class TritonSteps:
         """`results` are the kernel's tile_sums, target_logits and saved_max."""
         launch = self.logit_tiles(0 if panel.lora_xa is None else panel.lora_xa.shape[1])
         scalars = request.scale, request.softcap, panel.hidden.shape[0], panel.weight.shape[0], panel.vocab_start
-        launch(panel, out, tokens.targets, tokens.row_params, tokens.live, *results, *scalars)
+        launch(panel, out, tokens.targets, tokens.row_params, tokens.live_count, *results, *scalars)
 
     def logit_sums(self, tokens: Tokens, panel: Panel, request: Request, out: Tensor) -> None:
         rows, classes = panel.hidden.shape[0], panel.weight.shape[0]
@@ -118,7 +124,14 @@ class TritonSteps:
         count, fields = tokens.order.numel(), len(Coefficients._fields)
         out = self.new((count, fields), (fields, 1), torch.float32)
         upstream = [grads[name].contiguous() if name in grads else None for name in DIFFERENTIABLE]
-        tensors = saved.sums.contiguous(), saved.temperatures.contiguous(), tokens.order, tokens.live, out, *upstream
+        tensors = (
+            saved.sums.contiguous(),
+            saved.temperatures.contiguous(),
+            tokens.order,
+            tokens.live_count,
+            out,
+            *upstream,
+        )
         self.write_coefficients(ceil_div(count, THREADS), *tensors, request.scale, 1 / request.vocab_size, count)
         return out
 
@@ -126,7 +139,7 @@ class TritonSteps:
         if panel.saved_exp is None:
             return self._logit_tiles(tokens, panel, request, out, None, None, None)
         rows, classes = panel.hidden.shape[0], panel.weight.shape[0]
-        tensors = panel.saved_exp, panel.saved_max, out, tokens.targets, tokens.row_params, tokens.live
+        tensors = panel.saved_exp, panel.saved_max, out, tokens.targets, tokens.row_params, tokens.live_count
         scalars = request.softcap, rows, classes, panel.vocab_start, out.stride(0), panel.saved_exp.stride(0)
         return self.gradient_from_saved(ceil_div(rows, _SAVED_M) * ceil_div(classes, ALIGN), *tensors, *scalars)
 
@@ -138,11 +151,11 @@ class TritonSteps:
             launch = self.bound[gemm, is_scaled] = _LAUNCHERS[config.backend].bind_gemm(self.problem, config, *gemm)
         return launch
 
-    def dgrad(self, dlogits: Tensor, b: Tensor, out: Tensor, live: Tensor, workspace: Tensor) -> None:
-        self._gemm(b, out, is_wgrad=False, is_scaled=False)(dlogits, b, out, live, None, workspace)
+    def dgrad(self, dlogits: Tensor, b: Tensor, out: Tensor, live_count: Tensor, workspace: Tensor) -> None:
+        self._gemm(b, out, is_wgrad=False, is_scaled=False)(dlogits, b, out, live_count, None, workspace)
 
-    def wgrad(self, dlogits: Tensor, b: Tensor, out: Tensor, live: Tensor, inv_scale: Tensor | None) -> None:
-        self._gemm(b, out, is_wgrad=True, is_scaled=inv_scale is not None)(dlogits, b, out, live, inv_scale, None)
+    def wgrad(self, dlogits: Tensor, b: Tensor, out: Tensor, live_count: Tensor, inv_scale: Tensor | None) -> None:
+        self._gemm(b, out, is_wgrad=True, is_scaled=inv_scale is not None)(dlogits, b, out, live_count, inv_scale, None)
 
 
 def _build(problem: Problem, config: Config) -> Callable[..., list[Tensor]]:

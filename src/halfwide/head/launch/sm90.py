@@ -60,11 +60,14 @@ def bind_gemm(problem: Problem, config: Config, b: Matrix, out: Matrix, is_wgrad
     slot_n = 2 * tile.block_n if tile.edge_n else tile.block_n  # a power of two
     reduce = bind_small(reduce_tail, problem, N=out.columns, programs=programs, TILE=tile, SLOT_N=slot_n, ROWS=_ROWS)
 
-    def launch(dlogits: Tensor, b: Tensor, out: Tensor, live: Tensor, inv_scale: Tensor | None, workspace: Any) -> None:
+    def launch(
+        dlogits: Tensor, b: Tensor, out: Tensor, live_count: Tensor, inv_scale: Tensor | None, workspace: Any
+    ) -> None:
+        # Five descriptors come first: of dlogits, b, b's edge, out and the workspace. Then `out` is a plain pointer.
         if is_wgrad:  # it has no tail, and `out` stands in for the workspace
-            kernel(programs, dlogits, b, b, out, out, out, live, inv_scale, out.shape[0])
+            kernel(programs, dlogits, b, b, out, out, out, live_count, inv_scale, out.shape[0])
         else:
-            kernel(programs, dlogits, b, b, out, workspace.view(-1, slot_n), out, live, inv_scale, b.shape[0])
-            reduce(programs * tile.block_m // _ROWS, workspace, out, live, b.shape[0])
+            kernel(programs, dlogits, b, b, out, workspace.view(-1, slot_n), out, live_count, inv_scale, b.shape[0])
+            reduce(programs * tile.block_m // _ROWS, workspace, out, live_count, b.shape[0])
 
     return launch
