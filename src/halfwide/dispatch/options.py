@@ -10,29 +10,20 @@ from dataclasses import asdict, dataclass, replace
 
 from halfwide import hardware
 
-ROUTE_NAMES = ("triton", "blas", "widen", "torch")
+_GROUPED_OPS = "grouped_mm", "grouped_wgrad"
+_EMBEDDING_OPS = [f"embedding_{step}" for step in ("forward", "update", "sample_grad", "prefetch", "flush")]
+
 ROUTES_OF_OP = {
     "mm": ("triton", "blas", "widen"),
     "logprobs": ("triton", "torch"),
-    "grouped_mm": ("triton", "blas", "torch"),
-    "grouped_wgrad": ("triton", "blas", "torch"),
-    "embedding_forward": ("triton", "torch"),
-    "embedding_update": ("triton", "torch"),
-    "embedding_sample_grad": ("triton", "torch"),
-    "embedding_prefetch": ("triton", "torch"),
-    "embedding_flush": ("triton", "torch"),
+    **dict.fromkeys(_GROUPED_OPS, ("triton", "blas", "torch")),
+    **dict.fromkeys(_EMBEDDING_OPS, ("triton", "torch")),
 }
 BACKENDS_OF_OP = {
-    "mm": ("sm90", "portable"),
-    "logprobs": ("sm90", "portable"),
-    "grouped_mm": ("sm90", "portable"),
-    "grouped_wgrad": ("sm90", "portable"),
-    "embedding_forward": ("nvidia", "portable"),
-    "embedding_update": ("nvidia", "portable"),
-    "embedding_sample_grad": ("nvidia", "portable"),
-    "embedding_prefetch": ("nvidia", "portable"),
-    "embedding_flush": ("nvidia", "portable"),
+    **dict.fromkeys(("mm", "logprobs", *_GROUPED_OPS), ("sm90", "portable")),
+    **dict.fromkeys(_EMBEDDING_OPS, ("nvidia", "portable")),
 }
+ROUTE_NAMES = {route for routes in ROUTES_OF_OP.values() for route in routes}
 _CHOICES: dict[str, Mapping[str, tuple[str, ...]]] = {"route": ROUTES_OF_OP, "backend": BACKENDS_OF_OP}
 
 Selection = str | Collection[str] | Mapping[str, str | Collection[str]]

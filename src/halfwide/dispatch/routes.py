@@ -72,9 +72,9 @@ class Route(Generic[P]):
     """
 
     name: str
-    refuse: Callable[[P], str | None]
-    configure: Callable[[P], Any]
     build: Callable[[P, Any], Callable[..., Any]]
+    refuse: Callable[[P], str | None] = lambda problem: None
+    configure: Callable[[P], Any] = lambda problem: None
     probe: Callable[[P], str | None] = lambda problem: None
     alternatives: Callable[[P], Sequence[Any]] = lambda problem: ()  # the configs that a tuning table may name
     backends: Mapping[str, Backend[P]] = field(default_factory=dict)
@@ -87,6 +87,18 @@ class Op(Generic[P]):
     prefer: Callable[[P], Preference]
     tuning_key: Callable[[P], str]
     keeps_route: Callable[[P], bool]  # a table may change this problem's config, but not its route
+
+
+def ranked_op(name: str, routes: Sequence[Route[P]], why: str) -> Op[P]:
+    """An op whose `routes` go from fastest to slowest on any GPU, for the reason `why`, and the other way elsewhere."""
+    order = tuple(route.name for route in routes)
+
+    def prefer(problem: P) -> Preference:
+        if problem.hardware.is_gpu:
+            return Preference(order, why)
+        return Preference(order[::-1], f"{order[-1]} is the route for the {problem.hardware.name}")
+
+    return Op(name, {route.name: route for route in routes}, prefer, tuning_key=str, keeps_route=lambda problem: True)
 
 
 def _preference(op: Op[P], problem: P, measured: tables.Tuned | None) -> Preference:

@@ -47,17 +47,14 @@ def refuse_gluon() -> str | None:
     return None
 
 
-driver_arch = _compat.stand_in_arch
-
-
 def emulation() -> tuple[bool, str | None]:
     """How kernels would run on CPU tensors. Tests change that between calls, so it is in the key of such a plan."""
-    return interpreting(), driver_arch()
+    return interpreting(), _compat.stand_in_arch()
 
 
 def refuse_triton(planned: Hardware, device: torch.device) -> str | None:
     """Why no Triton kernel planned for `planned` can take tensors on `device`, if there is a reason."""
-    stood_in = device.type == "cpu" and (interpreting() or driver_arch() == planned.arch)
+    stood_in = device.type == "cpu" and (interpreting() or _compat.stand_in_arch() == planned.arch)
     if not stood_in:
         if not planned.is_gpu or device.type not in ("cuda", "meta"):
             return "Triton kernels need tensors on an AMD or NVIDIA GPU"

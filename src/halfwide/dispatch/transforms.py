@@ -13,11 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from halfwide import _compat
-from halfwide._compat import dual_level
-
-in_export = _compat.in_export
-in_func_transform = _compat.in_func_transform
-in_functionalize = _compat.in_functionalize
+from halfwide._compat import dual_level, in_export, in_func_transform
 
 
 def in_strict_export() -> bool:

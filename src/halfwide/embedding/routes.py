@@ -12,7 +12,7 @@ from torch import Tensor
 
 from halfwide.dispatch import toolchain
 from halfwide.dispatch.backends import triton_route
-from halfwide.dispatch.routes import Backend, Op, Preference, Route
+from halfwide.dispatch.routes import Backend, Op, Route, ranked_op
 from halfwide.embedding.configs.cache import for_cache
 from halfwide.embedding.configs.common import NVIDIA, Config
 from halfwide.embedding.configs.forward import for_forward, for_sample_grad
@@ -39,20 +39,14 @@ def _refuse_nvidia(problem: Problem) -> str | None:
     return "Triton's interpreter runs no PTX" if toolchain.interpreting() else None
 
 
-def _prefer(problem: Problem) -> Preference:
-    if problem.hardware.is_gpu:
-        return Preference(("triton", "torch"), "our kernels move each row once, and keep no copy of it")
-    return Preference(("torch", "triton"), f"torch is the route for the {problem.hardware.name}")
-
-
 def _op(
     name: str, configure: Callable[..., Config], build: Callable[..., Any], in_torch: Callable[[Problem], Any]
 ) -> Op[Problem]:
     nvidia = Backend(NVIDIA, partial(configure, backend=NVIDIA), build, refuse=_refuse_nvidia)
     portable: Backend[Problem] = Backend("portable", partial(configure, backend="portable"), build)
-    torch: Route[Problem] = Route("torch", lambda p: None, lambda p: None, lambda p, config: in_torch(p))
-    routes = {"triton": triton_route(nvidia, portable, refuse=_refuse_type), "torch": torch}
-    return Op(name, routes, _prefer, tuning_key=str, keeps_route=lambda problem: True)
+    torch: Route[Problem] = Route("torch", build=lambda problem, config: in_torch(problem))
+    routes = triton_route(nvidia, portable, refuse=_refuse_type), torch
+    return ranked_op(name, routes, "our kernels move each row once, and keep no copy of it")
 
 
 def _prepare_in_torch(

@@ -25,7 +25,7 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None, request: Request) -> Tenso
         return _recorded(a, b, bias, request)
     if library.unobserved(a, b, bias):
         return ops.run(a, b, bias, None, request)
-    if _is_transformed() and not transforms.in_functionalize():
+    if _is_transformed() and not _compat.in_functionalize():
         # A wrapped tensor does not show whether a derivative is wanted.
         return _recorded(a, b, bias, request)
     return ops.multiply(a, b, bias, None, request)
@@ -33,14 +33,14 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None, request: Request) -> Tenso
 
 def _is_transformed() -> bool:
     """In forward mode, or within `torch.func`."""
-    return _compat.dual_level() >= 0 or transforms.in_func_transform()
+    return _compat.dual_level() >= 0 or _compat.in_func_transform()
 
 
 def _recorded(a: Tensor, b: Tensor, bias: Tensor | None, request: Request) -> Tensor:
     if _compiling() and transforms.in_strict_export():
         return ops.multiply(a, b, bias, None, request)
     result: Tensor = (_TransformedMatmul if _is_transformed() else _Matmul).apply(a, b, bias, request)
-    if request.softcap is None or transforms.in_export():  # an exported operator comes back here when it runs
+    if request.softcap is None or _compat.in_export():  # an exported operator comes back here when it runs
         return result
     # Backward reads a capped result, so the caller gets a copy, which they may change in place.
     copied: Tensor = _Copy.apply(result) if _compiling() and not _is_transformed() else result.clone()

@@ -88,8 +88,8 @@ MM: Op[Problem] = Op(
     "mm",
     {
         "triton": route.TRITON,
-        "blas": Route("blas", blas.refuse, lambda problem: None, blas.build, blas.probe),
-        "widen": Route("widen", lambda problem: None, widen.configure, widen.build),
+        "blas": Route("blas", build=blas.build, refuse=blas.refuse, probe=blas.probe),
+        "widen": Route("widen", build=widen.build, configure=widen.configure),
     },
     prefer,
     records.tuning_key,

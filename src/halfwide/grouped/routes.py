@@ -8,16 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from halfwide.dispatch.buffers import make_allocator
-from halfwide.dispatch.routes import Op, Preference, Route
+from halfwide.dispatch.routes import Op, Route, ranked_op
 from halfwide.grouped import blas, reference
 from halfwide.grouped.launch.route import TRITON
 from halfwide.grouped.problem import Launch, Problem
-
-
-def _prefer(problem: Problem) -> Preference:
-    if problem.hardware.is_gpu:
-        return Preference(("triton", "blas", "torch"), "our kernel takes all experts in one launch, whatever the sizes")
-    return Preference(("torch", "blas", "triton"), f"torch is the route for the {problem.hardware.name}")
 
 
 def _build_allocating(route: Route[Problem], problem: Problem, config: Any) -> Callable[..., Any]:
@@ -35,10 +29,10 @@ def _build_allocating(route: Route[Problem], problem: Problem, config: Any) -> C
 
 
 def _op(name: str, build_reference: Callable[[Problem, None], Launch]) -> Op[Problem]:
-    vendor = Route("blas", blas.refuse, blas.configure, blas.build, blas.probe)
-    plain = Route("torch", refuse=lambda problem: None, configure=lambda problem: None, build=build_reference)
-    routes = {route.name: replace(route, build=partial(_build_allocating, route)) for route in (TRITON, vendor, plain)}
-    return Op(name, routes, _prefer, tuning_key=str, keeps_route=lambda problem: True)
+    vendor = Route("blas", build=blas.build, refuse=blas.refuse, configure=blas.configure, probe=blas.probe)
+    plain = Route("torch", build=build_reference)
+    routes = [replace(route, build=partial(_build_allocating, route)) for route in (TRITON, vendor, plain)]
+    return ranked_op(name, routes, "our kernel takes all experts in one launch, whatever the sizes")
 
 
 GROUPED_MM = _op("grouped_mm", reference.build_mm)
