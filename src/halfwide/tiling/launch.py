@@ -10,6 +10,10 @@ from halfwide.tiling.operands import Matrix
 MAX_AMD_THREADS = 2**32 - 1  # HIP counts a grid in threads, and in 32 bits
 
 
+def refuse_size(limit: int, *dimensions: int) -> str | None:
+    return f"a dimension is over {limit}; split the call" if max(dimensions) > limit else None
+
+
 def refuse_grid(hardware: Hardware, programs: int, config: Config) -> str | None:
     if hardware.vendor == "amd":
         fits = programs * config.num_warps * hardware.wave_size <= MAX_AMD_THREADS
@@ -25,6 +29,25 @@ def launch_options(hardware: Hardware, config: Config) -> dict[str, Any]:
         options["matrix_instr_nonkdim"] = 16  # one instruction for every tile, or a row's bits would depend on it
         options["waves_per_eu"] = 2  # caps a wave at 256 registers, so that a second can hide its loads
     return options
+
+
+def tile_arguments(hardware: Hardware, config: Config) -> dict[str, Any]:
+    """A portable kernel's constants that follow from its config. Each kernel gets those of them that it names."""
+    return {
+        "BLOCK_M": config.block_m,
+        "BLOCK_N": config.block_n,
+        "BLOCK_K": config.block_k,
+        "K_CHUNK": config.k_chunk,
+        "SPLIT_K": config.split_k,
+        "SWAP_AB": config.swap_ab,
+        "NUM_XCDS": hardware.xcds,
+    }
+
+
+def stride_arguments(**matrices: Matrix) -> dict[str, int]:
+    """For a matrix given as `a`, a kernel's `a_row_stride` and `a_column_stride`."""
+    rows = {f"{name}_row_stride": matrix.row_stride for name, matrix in matrices.items()}
+    return rows | {f"{name}_column_stride": matrix.column_stride for name, matrix in matrices.items()}
 
 
 def index_type(matrices: Iterable[Matrix], config: Config) -> Any:

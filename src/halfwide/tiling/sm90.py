@@ -1,6 +1,7 @@
 """The host's side of the Gluon kernels for Hopper: where they run, their tiles, and each tile's measured speed."""
 
 from dataclasses import dataclass
+from typing import Any, Self
 
 from halfwide.dispatch.toolchain import refuse_gluon
 from halfwide.hardware import Hardware
@@ -29,15 +30,16 @@ class Sm90Tile:
     add_in_registers: bool = False
     swizzle_n: int = 0  # columns in 128 bytes, if the output's descriptor splits each row into such runs
 
+    @classmethod
+    def of(cls, config: Config, **fields: Any) -> Self:
+        """The config's sizes and stages, with its `block_n` cut into a power of two and the edge."""
+        block_n = 1 << config.block_n.bit_length() - 1
+        widths = {"block_n": block_n, "edge_n": config.block_n - block_n}
+        return cls(block_m=config.block_m, block_k=config.block_k, num_stages=config.num_stages, **widths, **fields)
+
 
 def sm90(block_m: int, block_n: int, block_k: int, num_warps: int, num_stages: int) -> Config:
     return Config("sm90", block_m, block_n, block_k, num_warps, num_stages)
-
-
-def split_edge(width: int) -> tuple[int, int]:
-    """A config's `block_n` as a tile's `block_n` and `edge_n`."""
-    block_n = 1 << width.bit_length() - 1
-    return block_n, width - block_n
 
 
 # Nanoseconds for each step of K on an H100, by (block_m, block_n).

@@ -8,7 +8,7 @@ from halfwide.dispatch.launcher import make_launcher
 from halfwide.gemm.configs import split_count, tile_count
 from halfwide.gemm.problem import Problem
 from halfwide.tiling.configs import Config
-from halfwide.tiling.launch import index_type, launch_options
+from halfwide.tiling.launch import index_type, launch_options, stride_arguments, tile_arguments
 from halfwide.tiling.operands import Matrix
 
 
@@ -52,23 +52,12 @@ def bind(problem: Problem, config: Config) -> Callable[..., None]:
         "M": problem.m,
         "N": problem.n,
         "K": problem.k,
-        "a_row_stride": a.row_stride,
-        "a_column_stride": a.column_stride,
-        "b_row_stride": b.row_stride,
-        "b_column_stride": b.column_stride,
-        "out_row_stride": out.row_stride,
-        "out_column_stride": out.column_stride,
+        **stride_arguments(a=a, b=b, out=out),
         "bias_stride": problem.bias_stride,
-        "BLOCK_M": config.block_m,
-        "BLOCK_N": config.block_n,
-        "BLOCK_K": config.block_k,
-        "K_CHUNK": config.k_chunk,
-        "SPLIT_K": config.split_k,
-        "SWAP_AB": config.swap_ab,
+        **tile_arguments(problem.hardware, config),
         "EVEN_K": problem.k % config.block_k == 0,
         "MULTIPLE_OF": _divisors(problem),
         "INDEX": index_type((a, b, out, bias), config),
-        "NUM_XCDS": problem.hardware.xcds,
     }
     options = launch_options(problem.hardware, config)
     kernel = make_launcher(portable.matmul, problem.device, fixed, options, grid_rows=split_count(problem, config))

@@ -17,7 +17,7 @@ from halfwide.gemm import configs
 from halfwide.gemm.launch import portable, sm90
 from halfwide.gemm.problem import Launch, Problem, Request
 from halfwide.tiling.configs import Config
-from halfwide.tiling.launch import refuse_grid
+from halfwide.tiling.launch import refuse_grid, refuse_size, stride_arguments
 from halfwide.tiling.operands import Matrix
 
 MAX_DIMENSION = 2**31 - 2**12  # sizes and loop counters are 32-bit, with room to round up to a tile
@@ -25,12 +25,6 @@ REDUCE_BLOCK = 256  # small, so that a small result still spreads over the card
 
 # A backend's `bind` gives a function of (a, b, out, bias, alpha, beta, scale, softcap).
 Bind = Callable[[Problem, Config], Callable[..., None]]
-
-
-def _refuse_size(problem: Problem) -> str | None:
-    if max(problem.m, problem.n, problem.k) > MAX_DIMENSION:
-        return f"a dimension is over {MAX_DIMENSION}; split the call"
-    return None
 
 
 def _refuse_portable(problem: Problem) -> str | None:
@@ -52,8 +46,7 @@ def _bind_split_k(bind: Bind, problem: Problem, config: Config) -> Callable[...,
         "M": m,
         "N": n,
         "splits": splits,
-        "out_row_stride": problem.out.row_stride,
-        "out_column_stride": problem.out.column_stride,
+        **stride_arguments(out=problem.out),
         "bias_stride": problem.bias_stride,
         "BLOCK": REDUCE_BLOCK,
         "USE_PDL": use_pdl,
@@ -104,5 +97,5 @@ TRITON = triton_route(
         alternatives=configs.portable_alternatives,
         build=functools.partial(_build, portable.bind),
     ),
-    refuse=_refuse_size,
+    refuse=lambda problem: refuse_size(MAX_DIMENSION, problem.m, problem.n, problem.k),
 )

@@ -10,7 +10,7 @@ from halfwide.gemm.problem import Problem
 from halfwide.tiling.configs import Config
 from halfwide.tiling.launch import launch_options
 from halfwide.tiling.operands import Matrix
-from halfwide.tiling.sm90 import Sm90Tile, split_edge
+from halfwide.tiling.sm90 import Sm90Tile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,14 +32,9 @@ def _describer(matrix: Matrix, block_rows: int, block_columns: int) -> Describer
 
 def _tile(problem: Problem, config: Config) -> Tile:
     out = problem.out
-    block_n, edge_n = split_edge(config.block_n)
     has_wide_stores = out.aligned and problem.n % 16 == 0 and out.row_stride % 16 == 0
-    return Tile(
-        block_m=config.block_m,
-        block_n=block_n,
-        edge_n=edge_n,
-        block_k=config.block_k,
-        num_stages=config.num_stages,
+    return Tile.of(
+        config,
         a_k_major=problem.a.column_stride == 1,
         b_k_major=problem.b.column_stride != 1,
         subtile_n=32,  # 128 rows of these fit in the shared memory that the pipeline leaves

@@ -7,7 +7,7 @@ from halfwide.dispatch.launcher import make_launcher
 from halfwide.grouped.configs import most_tiles
 from halfwide.grouped.problem import Kernel, Problem
 from halfwide.tiling.configs import Config
-from halfwide.tiling.launch import index_type, launch_options
+from halfwide.tiling.launch import index_type, launch_options, stride_arguments, tile_arguments
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,7 @@ def layout_arguments(problem: Problem) -> dict[str, Any]:
     values = {
         "N": problem.y.columns,
         "K": problem.x.columns,
-        "x_row_stride": problem.x.row_stride,
-        "x_column_stride": problem.x.column_stride,
-        "y_row_stride": problem.y.row_stride,
-        "y_column_stride": problem.y.column_stride,
+        **stride_arguments(x=problem.x, y=problem.y),
         "expert_stride": experts.stride or 0,
         "row_stride": 1 if experts.mixed else experts.matrix.row_stride,
         "column_stride": 1 if experts.mixed else experts.matrix.column_stride,
@@ -60,14 +57,9 @@ def bind(problem: Problem, config: Config) -> Kernel:
 
     matrices = problem.x, problem.y, problem.experts.matrix, problem.bias or problem.x
     fixed = layout_arguments(problem) | {
-        "BLOCK_M": config.block_m,
-        "BLOCK_N": config.block_n,
-        "BLOCK_K": config.block_k,
-        "K_CHUNK": config.k_chunk,
-        "SWAP_AB": config.swap_ab,
+        **tile_arguments(problem.hardware, config),
         "EVEN_K": problem.x.columns % config.block_k == 0,
         "INDEX": tl.int64 if problem.experts.mixed else index_type(matrices, config),
-        "NUM_XCDS": problem.hardware.xcds,
     }
     kernel = portable.grouped_wgrad if problem.wgrad else portable.grouped_matmul
     launch = make_launcher(kernel, problem.device, fixed, launch_options(problem.hardware, config))

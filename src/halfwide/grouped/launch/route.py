@@ -13,15 +13,9 @@ from halfwide.grouped.launch import portable, sm90, split_k
 from halfwide.grouped.problem import Bind, Launch, Matrices, Problem
 from halfwide.grouped.sizes import Sizes
 from halfwide.tiling.configs import Config
-from halfwide.tiling.launch import refuse_grid
+from halfwide.tiling.launch import refuse_grid, refuse_size
 
 MAX_DIMENSION = 2**30  # sizes and loop counters are 32-bit, with room to round up to a tile
-
-
-def _refuse_size(problem: Problem) -> str | None:
-    if max(problem.x.rows, problem.x.columns, problem.y.columns) > MAX_DIMENSION:
-        return f"a dimension is over {MAX_DIMENSION}; split the call"
-    return None
 
 
 def _refuse_tiles(problem: Problem, config: Config) -> str | None:
@@ -74,5 +68,5 @@ TRITON = triton_route(
         configure=configs.configure_portable,
         build=functools.partial(_build, portable.bind),
     ),
-    refuse=_refuse_size,
+    refuse=lambda problem: refuse_size(MAX_DIMENSION, problem.x.rows, problem.x.columns, problem.y.columns),
 )

@@ -36,11 +36,8 @@ def _tile(problem: Problem, config: Config) -> Tile:
     subtile_n = 2 * swizzle_n if has_wide_subtiles else swizzle_n
     pipeline_bytes = config.num_stages * (config.block_m + config.block_n) * config.block_k * 2
     free_bytes = problem.hardware.shared_memory - _RESERVED_BYTES - pipeline_bytes
-    return Tile(
-        block_m=config.block_m,
-        block_n=config.block_n,
-        block_k=config.block_k,
-        num_stages=config.num_stages,
+    return Tile.of(
+        config,
         k_chunk=config.k_chunk,
         a_k_major=not problem.wgrad,
         b_k_major=not problem.wgrad and problem.experts.matrix.column_stride == 1,

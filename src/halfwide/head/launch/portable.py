@@ -9,7 +9,7 @@ from halfwide.dispatch.launcher import ceil_div, make_launcher
 from halfwide.head.problem import ALIGN, Problem
 from halfwide.head.steps import Panel
 from halfwide.tiling.configs import Config
-from halfwide.tiling.launch import index_type, launch_options
+from halfwide.tiling.launch import index_type, launch_options, stride_arguments, tile_arguments
 from halfwide.tiling.operands import Matrix
 
 THREADS = 128
@@ -42,13 +42,11 @@ def bind_logits(problem: Problem, config: Config, rank: int) -> Callable[..., No
         "RANK": rank,
         "row_stride": weight.row_stride,
         "column_stride": weight.column_stride,
-        "BLOCK_M": config.block_m,
-        "BLOCK_K": config.block_k,
+        **tile_arguments(problem.hardware, config),
         "EVEN_K": weight.columns % config.block_k == 0,
         "DIVISOR": _divisor(weight.columns, weight.row_stride),
         "FLAGS": problem.flags,
         "INDEX": index_type((weight, by_token, _rows(weight.rows, rank, problem)), config),
-        "NUM_XCDS": problem.hardware.xcds,
     }
     kernel = make_launcher(logit_tiles, problem.device, fixed, launch_options(problem.hardware, config))
 
@@ -65,18 +63,12 @@ def bind_gemm(problem: Problem, config: Config, b: Matrix, out: Matrix, is_wgrad
 
     fixed = {
         "N": out.columns,
-        "b_row_stride": b.row_stride,
-        "b_column_stride": b.column_stride,
-        "out_row_stride": out.row_stride,
-        "out_column_stride": out.column_stride,
+        **stride_arguments(b=b, out=out),
         "WGRAD": is_wgrad,
         "ACCUMULATE": out.dtype.itemsize == 4,
-        "BLOCK_M": config.block_m,
-        "BLOCK_N": config.block_n,
-        "BLOCK_K": config.block_k,
+        **tile_arguments(problem.hardware, config),
         "DIVISOR": _divisor(out.columns, b.row_stride, out.row_stride),
         "INDEX": index_type((_rows(problem.tokens, problem.weight.rows + ALIGN, problem), b, out), config),
-        "NUM_XCDS": problem.hardware.xcds,
     }
     kernel = make_launcher(gradient_gemm, problem.device, fixed, launch_options(problem.hardware, config))
 

@@ -14,21 +14,15 @@ from halfwide.head.steps import Panel
 from halfwide.tiling.configs import Config
 from halfwide.tiling.launch import launch_options
 from halfwide.tiling.operands import Matrix
-from halfwide.tiling.sm90 import Sm90Tile, split_edge
+from halfwide.tiling.sm90 import Sm90Tile
 
 _ROWS = 4  # of a tile, in one program of `reduce_tail`
-
-
-def _tile(config: Config, **layout: Any) -> Sm90Tile:
-    block_n, edge_n = split_edge(config.block_n)
-    layout |= {"block_m": config.block_m, "block_n": block_n, "edge_n": edge_n, "block_k": config.block_k}
-    return Sm90Tile(num_stages=config.num_stages, **layout)
 
 
 def bind_logits(problem: Problem, config: Config, rank: int) -> Callable[..., None]:
     from halfwide.head.kernels.sm90 import logit_tiles
 
-    tile = _tile(config, a_k_major=True, b_k_major=True, subtile_n=64)
+    tile = Sm90Tile.of(config, a_k_major=True, b_k_major=True, subtile_n=64)
     a, b = Describer((tile.block_m, tile.block_k)), Describer((tile.block_n, tile.block_k))
     describers = a, b, a, b, Describer((tile.block_m, tile.subtile_n))
     fixed = {"K": problem.weight.columns, "RANK": rank, "FLAGS": problem.flags, "TILE": tile}
@@ -47,8 +41,9 @@ def bind_gemm(problem: Problem, config: Config, b: Matrix, out: Matrix, is_wgrad
     from halfwide.head.kernels.sm90 import gradient_gemm
     from halfwide.head.kernels.stream_k import reduce_tail
 
-    itemsize = out.dtype.itemsize
-    tile = _tile(config, a_k_major=not is_wgrad, b_k_major=False, subtile_n=128 // itemsize, add_in_l2=itemsize == 4)
+    subtile_n = 128 // out.dtype.itemsize
+    is_fp32 = out.dtype.itemsize == 4
+    tile = Sm90Tile.of(config, a_k_major=not is_wgrad, b_k_major=False, subtile_n=subtile_n, add_in_l2=is_fp32)
     a_blocks = Describer((tile.block_k, tile.block_m) if is_wgrad else (tile.block_m, tile.block_k))
     b_blocks = Describer((tile.block_k, tile.block_n))
     edge_blocks = Describer((tile.block_k, tile.edge_n)) if tile.edge_n else b_blocks
