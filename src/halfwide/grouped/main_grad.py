@@ -255,16 +255,12 @@ def record(x: Tensor, weight: Matrices, sizes: Sizes, bias: Tensor | None, main_
     weights = [weight] if isinstance(weight, Tensor) else list(weight)
     if not any(member.requires_grad for member in weights):
         raise ValueError("main_grad is given, but weight does not require a gradient")
-    if autocast_dtype(x, weights[0]) is None:
+    if x.dtype not in HALF_TYPES and autocast_dtype(x, weights[0]) is None:
         check_half("x", x)
     buffers = None
     if main_grad is not True:
         check_tensor("main_grad", main_grad)
-        if main_grad.dtype != torch.float32:
-            raise TypeError(f"main_grad must be float32, got {main_grad.dtype}")
-        wanted = stacked_shape("weight", weight), weights[0].device
-        if (got := (tuple(main_grad.shape), main_grad.device)) != wanted:
-            raise ValueError("main_grad must have the weight's shape {} on {}, got {} on {}".format(*wanted, *got))
+        protocol.check_main_grad(main_grad, stacked_shape("weight", weight), weights[0].device)
         if computes(main_grad, x):
             check_no_alias("main_grad", main_grad, {"x": x, "weight": weights, "bias": bias})
         buffers = [main_grad] if stacked else main_grad.unbind()

@@ -14,6 +14,7 @@ from halfwide.dispatch.library import computes
 from halfwide.head.lora import LoRA
 from halfwide.head.problem import MAX_SIZE, Operands, Request
 from halfwide.head.statistics import OPTIONAL, TokenStatistics
+from halfwide.tiling.main_grad import check_main_grad
 from halfwide.tiling.operands import HALF_TYPES, OUTPUT_TYPES, check_half
 
 
@@ -107,18 +108,10 @@ def as_buffer(main_grad: Any, weight: Tensor) -> Tensor | None:
     """The tensor that `main_grad` is, or None if it is True."""
     if main_grad is not True:
         check_tensor("main_grad", main_grad)
-        check_main_grad(main_grad, weight)
+        check_main_grad(main_grad, weight.shape, weight.device)
     if torch.is_grad_enabled() and not weight.requires_grad:
         raise ValueError("main_grad is given, but weight does not require a gradient")
     return None if main_grad is True else main_grad
-
-
-def check_main_grad(buffer: Tensor, weight: Tensor) -> None:
-    if buffer.dtype != torch.float32:
-        raise TypeError(f"main_grad must be float32, got {buffer.dtype}")
-    if (buffer.shape, buffer.device) != (weight.shape, weight.device):
-        wanted, got = (f"shape {tuple(tensor.shape)} on {tensor.device}" for tensor in (weight, buffer))
-        raise ValueError(f"main_grad must have the weight's {wanted}, got {got}")
 
 
 def check_writable(buffer: Tensor, weight: Tensor, operands: Operands, temperatures: Tensor) -> None:

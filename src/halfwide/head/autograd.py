@@ -13,12 +13,12 @@ from halfwide.dispatch.derivatives import first_order
 from halfwide.dispatch.library import outside_graph
 from halfwide.dispatch.transforms import ReverseOnly
 from halfwide.head import ops
-from halfwide.head.arguments import check_main_grad, check_writable
+from halfwide.head.arguments import check_writable
 from halfwide.head.ops import Shards
 from halfwide.head.problem import Operands, Request
 from halfwide.head.schedule import Wanted
 from halfwide.head.steps import Saved
-from halfwide.tiling.main_grad import adding_to, begin_use, buffer_of, check_outside_ddp, missing_buffer, writing
+from halfwide.tiling import main_grad as protocol
 
 
 class MainGrad(NamedTuple):
@@ -46,14 +46,14 @@ def _backward(ctx: Any, tensors: Sequence[Any], upstream: list[Tensor]) -> list[
         gradients = ops.backward(operands, ctx.request, saved, upstream, wanted)
     else:
         weight, buffer = ctx.main_grad
-        protocol: Any = contextlib.nullcontext([False])  # a buffer that the caller gave is always added to
+        write: Any = contextlib.nullcontext([False])  # a buffer that the caller gave is always added to
         if buffer is None:
-            if (buffer := buffer_of(weight)) is None:
-                raise missing_buffer("main_grad=True", "weight")
-            check_main_grad(buffer, weight)
+            if (buffer := protocol.buffer_of(weight)) is None:
+                raise protocol.missing_buffer("main_grad=True", "weight")
+            protocol.check_main_grad(buffer, weight.shape, weight.device)
             check_writable(buffer, weight, operands, saved.temperatures)
-            protocol = writing([weight], [buffer])
-        with adding_to([weight], large=True) as (dummy,), protocol as (overwrite,):
+            write = protocol.writing([weight], [buffer])
+        with protocol.adding_to([weight], large=True) as (dummy,), write as (overwrite,):
             others = wanted._replace(weight=False)
             grad_hidden, _, *rest = ops.backward(operands, ctx.request, saved, upstream, others, buffer, overwrite)
         gradients = [grad_hidden, dummy, *rest]
@@ -88,9 +88,9 @@ class Statistics(ReverseOnly):
 
 def _with_main_grad(operands: Operands, request: Request, temperatures: Tensor, shards: Shards, into: MainGrad) -> Any:
     """The parameter itself is the Function's input, since the dummy gradient can't go back through autocast's cast."""
-    check_outside_ddp("main_grad", [into.weight])
+    protocol.check_outside_ddp("main_grad", [into.weight])
     if into.buffer is None:
-        begin_use([into.weight])
+        protocol.begin_use([into.weight])
     cast = None if operands.weight.dtype == into.weight.dtype else operands.weight
     return Statistics.apply(*operands._replace(weight=into.weight), request, temperatures, shards, into, cast)
 
