@@ -1,12 +1,13 @@
 """What the oracles of all ops share: float64 matmuls, errors, and the verdict on a case."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import halfwide as hw
+from halfwide.testing.estimates import Estimate
 
 _PANEL_ELEMENTS = 2**25
 
@@ -17,6 +18,33 @@ class Verdict(NamedTuple):
     calls: list[hw.Call]  # its trace
     error: float  # the worst element's, as a share of its bound
     fault: str | None  # what is wrong, or None if all is right
+
+
+class Finding(NamedTuple):
+    """A part of a `Verdict`, on one result or one property."""
+
+    error: float
+    fault: str | None
+
+
+def combined(findings: Sequence[Finding]) -> Finding:
+    """The worst error, and the first fault."""
+    fault = next((finding.fault for finding in findings if finding.fault), None)
+    return Finding(max((finding.error for finding in findings), default=0.0), fault)
+
+
+def compared(name: str, result: Tensor, wanted: Estimate, labels: Tensor | None = None) -> Finding:
+    """Hold each element to its own bound. `labels` are the numbers by which a reader knows the rows of `result`."""
+    shares = wanted.share_used(result)
+    largest = float(shares.max()) if shares.numel() else 0.0
+    if largest <= 1:
+        return Finding(largest, None)
+    place = [int(index) for index in torch.unravel_index(shares.argmax(), shares.shape)]
+    got, value, bound = (float(tensor[tuple(place)]) for tensor in (result, wanted.value, wanted.error))
+    if labels is not None:
+        place[0] = int(labels[place[0]])
+    extent = f"{int((shares > 1).sum())} of {shares.numel()} elements are wrong"
+    return Finding(largest, f"{name} {place} is {got:.9g}, where float64 gives {value:.9g} +- {bound:.1e}; {extent}")
 
 
 def bits(tensor: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ The oracle starts from the module's own state, so that errors don't build up ove
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,14 +12,9 @@ import halfwide as hw
 from halfwide.testing.embedding import oracle
 from halfwide.testing.embedding.oracle import Batch, Lookups, Model
 from halfwide.testing.estimates import Estimate
-from halfwide.testing.judging import Verdict, bits
+from halfwide.testing.judging import Finding, Verdict, bits, combined, compared
 
 Passes = Sequence[tuple[Batch, Tensor]]  # each batch with the gradient of its output
-
-
-class _Finding(NamedTuple):
-    error: float
-    fault: str | None
 
 
 def train(bags: hw.nn.EmbeddingBags, passes: Passes) -> list[Tensor]:
@@ -39,21 +33,8 @@ def _same_bits(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
     return all(map(torch.equal, map(bits, first), map(bits, second)))
 
 
-def _holds(condition: bool, fault: str) -> _Finding:
-    return _Finding(0.0, None if condition else fault)
-
-
-def _compared(name: str, result: Tensor, wanted: Estimate, labels: Tensor | None = None) -> _Finding:
-    """`labels` are the numbers by which a reader knows the rows of `result`."""
-    shares = wanted.share_used(result)
-    worst = float(shares.max()) if shares.numel() else 0.0
-    if worst <= 1:
-        return _Finding(worst, None)
-    row, column = divmod(int(shares.argmax()), shares.shape[1])
-    got, value, bound = (float(tensor[row, column]) for tensor in (result, wanted.value, wanted.error))
-    place = f"[{row if labels is None else int(labels[row])}, {column}]"
-    extent = f"{int((shares > 1).sum())} of {shares.numel()} elements are wrong"
-    return _Finding(worst, f"{name} {place} is {got:.9g}, where float64 gives {value:.9g} +- {bound:.1e}; {extent}")
+def _holds(condition: bool, fault: str) -> Finding:
+    return Finding(0.0, None if condition else fault)
 
 
 def _columns(tensor: Tensor) -> Tensor:
@@ -71,28 +52,28 @@ def _state(bags: hw.nn.EmbeddingBags, table: int) -> list[Tensor]:
 
 def _judge_pass(
     model: Model, found: Lookups, old: Tensor, batch: Batch, gradient: Tensor, output: Tensor
-) -> Iterator[_Finding]:
+) -> Iterator[Finding]:
     wanted = oracle.forward(found, old).stored(output.dtype)
-    yield _compared("the output of bag", output.flatten()[found.places], wanted)
+    yield compared("the output of bag", output.flatten()[found.places], wanted)
     if batch.per_sample_weights is not None and batch.per_sample_weights.requires_grad:
         result = batch.per_sample_weights.grad
         if result is None:
-            yield _Finding(0.0, "the per-sample weights got no gradient")
+            yield Finding(0.0, "the per-sample weights got no gradient")
             return
         wanted = oracle.sample_gradient(found, old, gradient, model.max_gradient).stored(result.dtype)
-        yield _compared("the gradient of per-sample weight", result[found.position, None], wanted, found.position)
+        yield compared("the gradient of per-sample weight", result[found.position, None], wanted, found.position)
         yield _holds(bool((result[found.skipped] == 0).all()), "a skipped lookup's weight got a gradient")
 
 
-def _judge_rows(name: str, old: Tensor, new: Tensor, rows: Tensor, wanted: Estimate) -> Iterator[_Finding]:
-    yield _compared(name, oracle.read_rows(new, rows).value, wanted, rows)
+def _judge_rows(name: str, old: Tensor, new: Tensor, rows: Tensor, wanted: Estimate) -> Iterator[Finding]:
+    yield compared(name, oracle.read_rows(new, rows).value, wanted, rows)
     strays = (bits(old) != bits(new)).any(1).index_fill_(0, rows, False).nonzero()[:4, 0].tolist()
     yield _holds(not strays, f"{name} changed in rows that no bag reads, such as {strays}")
 
 
 def _judge_update(
     bags: hw.nn.EmbeddingBags, model: Model, table: int, old: list[Tensor], rows: Tensor, summed: Estimate, step: int
-) -> Iterator[_Finding]:
+) -> Iterator[Finding]:
     assert bags.optimizer is not None
     line_dtype = model.line_dtype(table)
     weights, *moments = old
@@ -109,14 +90,14 @@ def _judge_update(
 
 def _judge_gradient(
     bags: hw.nn.EmbeddingBags, model: Model, table: int, old: Tensor, rows: Tensor, summed: Estimate
-) -> Iterator[_Finding]:
+) -> Iterator[Finding]:
     yield _holds(torch.equal(bits(old), bits(bags.table_weights()[table])), "the weights changed with no optimizer")
     if (gradient := _parameter(bags).grad) is None:
-        yield _Finding(0.0, "the weights got no gradient")
+        yield Finding(0.0, "the weights got no gradient")
         return
     start = sum(count * width for count, width in model.tables[:table])
     result = gradient.to_dense().flatten()[start : start + old.numel()].view(old.shape)
-    yield _compared("the gradient", result[rows], summed.stored(result.dtype), rows)
+    yield compared("the gradient", result[rows], summed.stored(result.dtype), rows)
     yield _holds(not result.index_fill(0, rows, 0).any(), "rows that no bag reads got a gradient")
 
 
@@ -142,7 +123,7 @@ def judge_step(bags: hw.nn.EmbeddingBags, model: Model, passes: Passes, tables: 
     for table, state in old.items():
         found = [(oracle.lookups(model, batch, table), gradient) for batch, gradient in passes]
         faults += sum(lookups.bad_indices for lookups, _ in found)
-        own: list[_Finding] = []
+        own: list[Finding] = []
         for (lookups, gradient), (batch, _), output in zip(found, passes, outputs, strict=True):
             own += _judge_pass(model, lookups, state[0], batch, gradient, output)
         rows, summed = oracle.row_gradients(found, model.max_gradient)
@@ -150,13 +131,12 @@ def judge_step(bags: hw.nn.EmbeddingBags, model: Model, passes: Passes, tables: 
             own += _judge_update(bags, model, table, state, rows, summed, steps + 1)
         else:
             own += _judge_gradient(bags, model, table, state[0], rows, summed)
-        findings += [_Finding(error, fault and f"in table {table}, {fault}") for error, fault in own]
+        findings += [Finding(error, fault and f"in table {table}, {fault}") for error, fault in own]
     if bags.optimizer:
         findings.append(_holds(int(bags.steps) == steps + 1, f"steps went from {steps} to {int(bags.steps)}"))
     if len(old) == len(model.tables):
         findings.append(_holds(int(bags.faults) == faults, f"it counted {int(bags.faults)} faults, not {faults}"))
-    fault = next((finding.fault for finding in findings if finding.fault), None)
-    return Verdict(calls, max(finding.error for finding in findings), fault)
+    return Verdict(calls, *combined(findings))
 
 
 def judge_pipeline(bags: hw.nn.EmbeddingBags, twin: hw.nn.EmbeddingBags, steps: Sequence[Passes]) -> str | None:

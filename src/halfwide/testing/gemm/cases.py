@@ -120,8 +120,8 @@ GPU_CASES = (
 )
 
 
-def _laid_out(rows: int, columns: int, layout: Layout, dtype: torch.dtype, device: torch.device | str) -> Tensor:
-    """A matrix of NaN inside a storage of NaN, so that a stray read shows in the result."""
+def pattern(rows: int, columns: int, layout: Layout) -> tuple[tuple[int, int], int, int]:
+    """The strides of a matrix in a layout, its offset, and the elements that it spans after that."""
     padded = (columns + 15) // 8 * 8
     row_stride, column_stride, offset = {
         "rows": (columns, 1, 0),
@@ -130,9 +130,14 @@ def _laid_out(rows: int, columns: int, layout: Layout, dtype: torch.dtype, devic
         "shifted": (columns, 1, 1),
         "strided": (3 * columns + 1, 3, 2),
     }[layout]
-    size = offset + max(rows * row_stride, columns * column_stride)
-    storage = torch.full((size,), torch.nan, dtype=dtype, device=device)
-    return storage.as_strided((rows, columns), (row_stride, column_stride), offset)
+    return (row_stride, column_stride), offset, max(rows * row_stride, columns * column_stride)
+
+
+def _laid_out(rows: int, columns: int, layout: Layout, dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """A matrix of NaN inside a storage of NaN, so that a stray read shows in the result."""
+    strides, offset, span = pattern(rows, columns, layout)
+    storage = torch.full((offset + span,), torch.nan, dtype=dtype, device=device)
+    return storage.as_strided((rows, columns), strides, offset)
 
 
 def randomise(tensor: Tensor, deviation: float = 1.0, generator: torch.Generator | None = None) -> Tensor:

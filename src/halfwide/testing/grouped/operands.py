@@ -1,6 +1,5 @@
 """One call of `grouped_mm` or `grouped_wgrad`, and its tensors, each between guard zones."""
 
-import functools
 import itertools
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, Literal, NamedTuple
@@ -9,8 +8,7 @@ import torch
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.testing.gemm import cases
-from halfwide.testing.gemm.cases import Layout, randomise
+from halfwide.testing.gemm.cases import Layout, pattern, randomise
 from halfwide.testing.judging import bits
 
 GUARD = 2048  # elements on each side of a tensor: room for a stray row, and a multiple of 8 to keep its alignment
@@ -79,13 +77,6 @@ class Operands(NamedTuple):
     buffers: list[Tensor]  # all of the above, with their padding and guard zones
 
 
-@functools.lru_cache(maxsize=256)
-def _pattern(rows: int, columns: int, layout: Layout) -> tuple[tuple[int, ...], int, int]:
-    """The strides of a matrix in a layout, its offset, and the elements that it spans after that."""
-    model = cases.make(cases.Case(rows, 1, columns, a=layout), "meta").a
-    return model.stride(), int(model.storage_offset()), max(rows * model.stride(0), columns * model.stride(1))
-
-
 class Allocator:
     """Hands out tensors of signalling NaN: a stray read shows in the result, and adding even zero changes the bits."""
 
@@ -99,7 +90,7 @@ class Allocator:
         return self.buffers[-1]
 
     def matrix(self, rows: int, columns: int, layout: Layout, dtype: torch.dtype) -> Tensor:
-        strides, offset, span = _pattern(rows, columns, layout)
+        strides, offset, span = pattern(rows, columns, layout)
         return self._buffer(offset + span, dtype).as_strided((rows, columns), strides, GUARD + offset)
 
     def experts(self, case: ExpertCase, rows: int, columns: int, dtype: torch.dtype) -> Experts:
@@ -110,10 +101,10 @@ class Allocator:
         if case.storage == "interleaved":
             return self.matrix(rows * count, columns, layouts[0], dtype).view(rows, count, columns).transpose(0, 1)
         if case.storage == "stacked":
-            strides, offset, span = _pattern(rows, columns, layouts[0])
+            strides, offset, span = pattern(rows, columns, layouts[0])
             buffer = self._buffer(offset + count * span, dtype)
             return buffer.as_strided((count, rows, columns), (span, *strides), GUARD + offset)
-        patterns = [_pattern(rows, columns, layout) for layout in layouts]
+        patterns = [pattern(rows, columns, layout) for layout in layouts]
         step = (max(offset + span for _, offset, span in patterns) // GUARD + 2) * GUARD
         buffer = self._buffer(count * step, dtype)
         return [

@@ -1,7 +1,6 @@
 """Running a grouped GEMM, and judging each expert's result against float64."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,15 +9,10 @@ import halfwide as hw
 from halfwide.testing.estimates import ULP, Estimate, last_place
 from halfwide.testing.gemm import cases
 from halfwide.testing.grouped.operands import ExpertCase, Operands, run
-from halfwide.testing.judging import Verdict, bits
+from halfwide.testing.judging import Finding, Verdict, bits, combined, compared
 
 
-class _Finding(NamedTuple):
-    error: float  # as a share of its bound
-    fault: str | None
-
-
-def _compare(name: str, result: Tensor, a: Tensor, b: Tensor, addend: Tensor | None, precise: bool) -> _Finding:
+def _compare(name: str, result: Tensor, a: Tensor, b: Tensor, addend: Tensor | None, precise: bool) -> Finding:
     """Judge `result` as `a @ b + addend`, by two bounds.
 
     Each element has one that no right result can pass: an addition loses at most one place of the terms' total size,
@@ -29,27 +23,24 @@ def _compare(name: str, result: Tensor, a: Tensor, b: Tensor, addend: Tensor | N
     value = a @ b + offset
     finite = value.isfinite()
     if result[~finite].isfinite().any():
-        return _Finding(torch.inf, f"{name} is finite where its inputs are not")
+        return Finding(torch.inf, f"{name} is finite where its inputs are not")
     if not finite.any():
-        return _Finding(0.0, None)
+        return Finding(0.0, None)
 
     wanted = Estimate(value, (len(b) + 1) * ULP * (a.abs() @ b.abs() + offset.abs())).stored(result.dtype)
-    shares = torch.where(finite, wanted.share_used(result), 0)
-    if (worst := float(shares.max())) > 1:
-        row, column = divmod(int(shares.argmax()), shares.shape[1])
-        got, right, bound = (float(tensor[row, column]) for tensor in (result, value, wanted.error))
-        found = f"{name} [{row}, {column}] is {got:.9g}, where float64 gives {right:.9g} +- {bound:.1e}"
-        return _Finding(worst, f"{found}; {int((shares > 1).sum())} of {shares.numel()} elements are wrong")
+    each = compared(name, result.where(finite, 0), Estimate(value.where(finite, 0), wanted.error))
+    if each.fault:
+        return each
 
     # Relative to the size that such terms usually add up to: a few elements may all happen to cancel.
     usual = (a.square() @ b.square() + offset.square()).sqrt()
     allowed = cases.tolerance(cases.Case(0, 0, len(b), precise=precise), "triton") * usual
     rounding = last_place(value.abs(), result.dtype) / 2
     share = float((result - value)[finite].norm() / (allowed + rounding)[finite].norm())
-    return _Finding(max(worst, share), None if share <= 1 else f"{name} has {share:.3g} times the L2 error allowed")
+    return Finding(max(each.error, share), None if share <= 1 else f"{name} has {share:.3g} times the L2 error allowed")
 
 
-def _judge_matmul(case: ExpertCase, operands: Operands, result: Tensor) -> Iterator[_Finding]:
+def _judge_matmul(case: ExpertCase, operands: Operands, result: Tensor) -> Iterator[Finding]:
     for expert, rows in enumerate(case.groups):
         if rows.start < rows.stop:
             weight = operands.matrices[expert] if case.op == "dgrad" else operands.matrices[expert].t()
@@ -58,19 +49,19 @@ def _judge_matmul(case: ExpertCase, operands: Operands, result: Tensor) -> Itera
                 f"the output of expert {expert}", result[rows], operands.x[rows], weight, bias, precise=False
             )
     if (result[case.groups[-1].stop :] != 0).any():
-        yield _Finding(torch.inf, "rows past the last group are not zero")
+        yield Finding(torch.inf, "rows past the last group are not zero")
 
 
-def _judge_wgrad(case: ExpertCase, operands: Operands, old: list[Tensor]) -> Iterator[_Finding]:
+def _judge_wgrad(case: ExpertCase, operands: Operands, old: list[Tensor]) -> Iterator[Finding]:
     assert operands.y is not None
     for expert, (rows, result, was) in enumerate(zip(case.groups, operands.matrices, old, strict=True)):
         if rows.start < rows.stop:
             terms = operands.y[rows].t(), operands.x[rows], was if case.accumulate else None
             yield _compare(f"the gradient of expert {expert}", result, *terms, case.precise)
         elif case.accumulate and not torch.equal(bits(result), bits(was)):
-            yield _Finding(torch.inf, f"the gradient of idle expert {expert} changed")
+            yield Finding(torch.inf, f"the gradient of idle expert {expert} changed")
         elif not case.accumulate and (result != 0).any():
-            yield _Finding(torch.inf, f"the gradient of idle expert {expert} is not zero")
+            yield Finding(torch.inf, f"the gradient of idle expert {expert} is not zero")
 
 
 def _swap(tensors: list[Tensor], values: list[Tensor]) -> list[Tensor]:
@@ -100,5 +91,4 @@ def judge(case: ExpertCase, operands: Operands) -> Verdict:
     if not intact:
         return Verdict(calls, torch.nan, "it wrote somewhere other than its output")
     findings = list(_judge_wgrad(case, operands, old) if case.op == "wgrad" else _judge_matmul(case, operands, result))
-    fault = next((finding.fault for finding in findings if finding.fault), None)
-    return Verdict(calls, max((finding.error for finding in findings), default=0.0), fault)
+    return Verdict(calls, *combined(findings))

@@ -14,7 +14,7 @@ import halfwide as hw
 from halfwide.testing.estimates import Estimate
 from halfwide.testing.head.operands import LogprobCase, Operands, make, run
 from halfwide.testing.head.oracle import expected
-from halfwide.testing.judging import Verdict, bits
+from halfwide.testing.judging import Finding, Verdict, bits, combined, compared
 
 OP = "logprobs"
 
@@ -90,25 +90,18 @@ GPU_CASES = (
 )
 
 
-def _compared(name: str, result: Tensor, wanted: Estimate, dtype: torch.dtype) -> tuple[float, str | None]:
+def _compared(name: str, result: Tensor, wanted: Estimate, dtype: torch.dtype) -> Finding:
     if (result.shape, result.dtype) != (wanted.value.shape, dtype):
-        return torch.inf, f"{name} is {tuple(result.shape)} {result.dtype}"
-    shares = wanted.share_used(result)
-    if (worst := float(shares.max()) if shares.numel() else 0.0) <= 1:
-        return worst, None
-    place = tuple(int(index) for index in torch.unravel_index(shares.argmax(), shares.shape))
-    got, right, bound = (float(tensor[place]) for tensor in (result, wanted.value, wanted.error))
-    found = f"{name} {list(place)} is {got:.9g}, where float64 gives {right:.9g} +- {bound:.1e}"
-    return worst, f"{found}; {int((shares > 1).sum())} of {shares.numel()} elements are wrong"
+        return Finding(torch.inf, f"{name} is {tuple(result.shape)} {result.dtype}")
+    return compared(name, result, wanted)
 
 
-def compare(results: dict[str, Tensor], wanted: dict[str, Estimate], operands: Operands) -> tuple[float, str | None]:
+def compare(results: dict[str, Tensor], wanted: dict[str, Estimate], operands: Operands) -> Finding:
     """The worst error as a share of its bound, and the first fault."""
     if set(results) != set(wanted):
-        return torch.nan, f"it gave {sorted(results)}, where {sorted(wanted)} are due"
+        return Finding(torch.nan, f"it gave {sorted(results)}, where {sorted(wanted)} are due")
     types = {f"grad_{name}": tensor.dtype for name, tensor in operands.inputs.items()} | {"is_top": torch.bool}
-    findings = [_compared(name, results[name], wanted[name], types.get(name, _FP32)) for name in wanted]
-    return max(error for error, _ in findings), next((fault for _, fault in findings if fault), None)
+    return combined([_compared(name, results[name], wanted[name], types.get(name, _FP32)) for name in wanted])
 
 
 def judge(case: LogprobCase, operands: Operands) -> Verdict:
