@@ -31,16 +31,7 @@ def explain_linear(
 
 
 def _report(call: hw.Call) -> dict[str, Any]:
-    return {
-        "op": call.op,
-        "problem": str(call.problem),
-        "route": call.route,
-        "why": call.why,
-        "config": None if call.config is None else asdict(call.config),
-        "refused": dict(call.refused),
-        "backend": call.backend,
-        "other_backends": dict(call.other_backends),
-    }
+    return vars(call) | {"problem": str(call.problem), "config": None if call.config is None else asdict(call.config)}
 
 
 def explain(
