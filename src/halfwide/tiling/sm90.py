@@ -34,7 +34,7 @@ class Sm90Tile:
     def of(cls, config: Config, **fields: Any) -> Self:
         """The config's sizes and stages, with its `block_n` cut into a power of two and the edge."""
         block_n = 1 << config.block_n.bit_length() - 1
-        widths = {"block_n": block_n, "edge_n": config.block_n - block_n}
+        widths: dict[str, Any] = {"block_n": block_n, "edge_n": config.block_n - block_n}
         return cls(block_m=config.block_m, block_k=config.block_k, num_stages=config.num_stages, **widths, **fields)
 
 
