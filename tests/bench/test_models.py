@@ -11,6 +11,7 @@ import torch
 import halfwide as hw
 from halfwide import hardware
 from halfwide.bench.models import curves, decode, dlrm, moe, policy, prompt, qwen, rows
+from halfwide.grouped import ops as grouped_ops
 from halfwide.testing import judging
 from tests.support.commands import run
 
@@ -49,8 +50,10 @@ def with_gradient_times(factor):
 
 
 def overwrite_main_grad(monkeypatch):
-    sound = hw.grouped_wgrad
-    monkeypatch.setattr(hw, "grouped_wgrad", lambda *args, **kwargs: sound(*args, **kwargs | {"accumulate": False}))
+    write = grouped_ops.write_wgrad
+    monkeypatch.setattr(
+        grouped_ops, "write_wgrad", lambda operands, request: write(operands, request._replace(accumulate=False))
+    )
 
 
 def scale_the_tables_rate(monkeypatch, factor):

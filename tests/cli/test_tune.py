@@ -120,7 +120,7 @@ def test_a_saved_trace_gives_back_its_problems(tmp_path):
     [
         ('"calls"', '"call"', '"calls" must be a list'),
         ('"rows": 5', '"rows": "5"', "call 1: rows must be a whole number, got '5'"),
-        ('"rows": 32', '"rows": 31', "call 1: the shapes of a, b and out do not make a product"),
+        ('"rows": 32', '"rows": 31', "call 1: the shapes of a, b and out do not make a GEMM"),
         ('"float16"', '"int8"', "call 2: dtype 'int8'"),
         ('"capped"', '"caped"', "call 1 lacks 'capped'"),
         ('"precise": true', '"precise": "no"', "call 2: precise must be true or false"),
