@@ -184,6 +184,13 @@ def without_subclasses(function: Callable[..., Any], args: Any = (), kwargs: Any
         return function(*args, **(kwargs or {}))
 
 
+def reattach_hooks(tensor: Tensor) -> None:
+    """After `torch.utils.swap_tensors`, a tensor that ever had hooks still takes new ones, but never calls them."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(tensor, name, None)) is not None:
+            setattr(tensor, name, hooks)
+
+
 def has_live_views(tensor: Tensor) -> bool:
     """Whether another tensor may share the storage. The tensor and its storage's Python object are two users."""
     return not (_storage_users and _storage_address and _storage_users(_storage_address(tensor.untyped_storage())) <= 2)

@@ -1,5 +1,6 @@
 """Fused tables under what trainers do: several optimizers, split passes, checkpoint libraries and threads."""
 
+import copy
 import gc
 import threading
 
@@ -201,3 +202,29 @@ def test_a_second_order_term_over_all_parameters_leaves_a_waiting_gradient_as_it
     sum(parameter.square().sum() for parameter in model.parameters()).backward(create_graph=True)
     tables.step()
     assert rows(model.bags) == (UNTRAINED if is_dropped else STEPPED)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
+@pytest.mark.parametrize("between", [lambda bags: bags.to(bags.anchor.device), copy.copy], ids=["swap", "shallow copy"])
+def test_second_order_passes_add_up_after_a_swap_or_a_copy(between, routed):
+    bags = ones_table(routed, accumulate=True)
+
+    def backward(scale):
+        penalty = bags.anchor.square().sum()
+        (bags(*one_lookup(routed)).sum() * scale + penalty).backward(create_graph=True)
+
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        backward(0.0)
+        bags.step()
+        backward(0.25)
+        between(bags)
+        gc.collect()
+        backward(0.25)
+        backward(0.5)
+        bags.step()
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    plain = ones_table(routed)
+    plain(*one_lookup(routed)).sum().backward()
+    assert rows(bags) == rows(plain) != UNTRAINED

@@ -167,3 +167,37 @@ def test_other_derivatives_are_refused():
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="grouped_mm has no forward-mode"):
         step.forward(forward_ad.make_dual(step.x, torch.ones_like(step.x)))
     assert step.buffer.eq(START).all()
+
+
+@LISTED
+def test_a_given_buffer_that_moves_before_the_backward_pass_still_gets_the_gradient(listed):
+    step = Step(listed=listed, given=True)
+    out = step.forward(step.x)
+    step.buffer.data = torch.zeros_like(step.buffer)
+    out.backward(step.upstream)
+    assert_exact(step.buffer, step.grad_weight)
+
+
+@LISTED
+def test_a_weight_that_is_its_own_main_grad_is_refused(listed):
+    step = Step(dtype=torch.float32, listed=listed)
+    before = [member.detach().clone() for member in step.members]
+    for member in step.members:
+        member.main_grad = member.data
+    with torch.autocast("cpu", torch.bfloat16), pytest.raises(ValueError, match="main_grad shares memory with weight"):
+        step.run()
+    assert all(map(torch.equal, step.members, before))
+
+
+def test_a_given_buffer_takes_weights_of_mixed_types_under_autocast():
+    step = Step(listed=True, given=True)
+    step.weight[1] = step.weight[1].detach().float().requires_grad_()
+    with torch.autocast("cpu", torch.bfloat16):
+        step.run()
+    assert_exact(step.buffer, START + step.grad_weight)
+
+
+def test_a_given_buffer_is_refused_under_vmap():
+    step = Step(given=True)
+    with pytest.raises(NotImplementedError, match=r"inside a torch\.func transform"):
+        torch.vmap(step.forward)(step.x[None])

@@ -25,10 +25,10 @@ from halfwide.dispatch.arguments import check_tensor
 from halfwide.dispatch.derivatives import first_order
 from halfwide.dispatch.library import computes
 from halfwide.dispatch.options import active
-from halfwide.dispatch.transforms import ReverseOnly
+from halfwide.dispatch.transforms import ReverseOnly, check_no_func_transform
 from halfwide.grouped import full_precision, ops
 from halfwide.grouped.autograd import bias_gradient, save, saved
-from halfwide.grouped.problem import Matrices, Operands, Request, stacked_shape
+from halfwide.grouped.problem import Matrices, Operands, Request
 from halfwide.grouped.sizes import Sizes, row_ranges, tensor_of
 from halfwide.tiling import main_grad as protocol
 from halfwide.tiling.autocast import autocast, autocast_dtype
@@ -48,7 +48,7 @@ class Job(NamedTuple):
     queue: "deque[Delayed] | None" = None  # None computes the gradients at once
     out: Tensor | None = None
     dgrad_out: Tensor | None = None
-    buffers: Sequence[Tensor] | None = None  # the caller's, one for each weight; None is each one's `.main_grad`
+    buffer: Tensor | None = None  # the caller's, for all experts; None is each weight's `.main_grad`
     transposed: bool = False  # only when fused
 
 
@@ -102,9 +102,12 @@ def _main_grad_of(weight: Any, job: Job) -> Tensor:
 def _add_to_main_grad(wgrad: Wgrad) -> None:
     job, trained, x, grad, sizes, origin = wgrad
     # The protocol governs only the weights' own buffers. The caller's are always added to.
-    weights = [] if job.buffers else list(itertools.compress(job.weights, trained))
-    own_buffers = [_main_grad_of(weight, job) for weight in weights]
-    buffers = list(itertools.compress(job.buffers, trained)) if job.buffers else own_buffers
+    weights = list(itertools.compress(job.weights, trained)) if job.buffer is None else []
+    buffers = own_buffers = [_main_grad_of(weight, job) for weight in weights]
+    if job.buffer is not None:
+        buffers = [job.buffer] if job.stacked else list(itertools.compress(job.buffer, trained))
+    elif weights[0].dtype == buffers[0].dtype and computes(buffers[0], x):  # only then can one be the other
+        check_no_alias("main_grad", buffers, {"weight": weights})
     if not all(trained):
         x, grad, sizes = _without_frozen_experts(wgrad)
     operands = Operands(*((grad, x) if job.transposed else (x, grad)), buffers[0] if job.stacked else buffers, sizes)
@@ -257,13 +260,14 @@ def record(x: Tensor, weight: Matrices, sizes: Sizes, bias: Tensor | None, main_
         raise ValueError("main_grad is given, but weight does not require a gradient")
     if x.dtype not in HALF_TYPES and autocast_dtype(x, weights[0]) is None:
         check_half("x", x)
-    buffers = None
-    if main_grad is not True:
-        check_tensor("main_grad", main_grad)
-        protocol.check_main_grad(main_grad, stacked_shape("weight", weight), weights[0].device)
-        if computes(main_grad, x):
-            check_no_alias("main_grad", main_grad, {"x": x, "weight": weights, "bias": bias})
-        buffers = [main_grad] if stacked else main_grad.unbind()
+    buffer = None if main_grad is True else main_grad
+    if buffer is not None:
+        check_tensor("main_grad", buffer)
+        check_no_func_transform(GroupedGemm.op)
+        shape = weights[0].shape if stacked else (len(weights), *weights[0].shape)
+        protocol.check_main_grad(buffer, shape, weights[0].device)
+        if computes(buffer, x):
+            check_no_alias("main_grad", buffer, {"x": x, "weight": weights, "bias": bias})
     check_gradients_arrive(weights, fused=True)
-    job = Job(weights, stacked, active.key, buffers=buffers, transposed=transposed)
+    job = Job(weights, stacked, active.key, buffer=buffer, transposed=transposed)
     return GroupedGemm.apply(x, bias, sizes, job, *weights)

@@ -175,12 +175,10 @@ def _outlast_accumulation(anchor: Tensor, kept: Kept) -> None:
 
     The anchor gets such a gradient from any loss term over all parameters. It is empty, so the old `.grad` is the sum.
     """
-    owner = kept.ledger.module
     before: list[Tensor | None] = []
 
     def remember(_: Tensor) -> None:
-        module = owner()
-        before[:] = [module._anchor.grad] if module is not None and torch.is_grad_enabled() else []
+        before[:] = [anchor.grad] if torch.is_grad_enabled() else []
 
     def restore(own: Tensor) -> None:
         if before and isinstance(gradient := before.pop(), TableGradient):
@@ -190,6 +188,7 @@ def _outlast_accumulation(anchor: Tensor, kept: Kept) -> None:
     anchor.requires_grad_()  # only then does torch take hooks
     hooks = anchor.register_hook(remember), anchor.register_post_accumulate_grad_hook(restore)
     anchor.requires_grad_(is_trained)
+    _compat.reattach_hooks(anchor)
     for hook in hooks:
         weakref.finalize(kept, hook.remove)
 
