@@ -1,6 +1,7 @@
 """Finding every kernel of every op."""
 
 import importlib
+import inspect
 from pathlib import Path
 
 import triton
@@ -17,10 +18,17 @@ def _jit_functions():
                 yield value
 
 
+def _named_in(function):
+    """The globals that it names, and what it names within those that are modules."""
+    names = function.__code__.co_names
+    found = [function.__globals__.get(name) for name in names]
+    return found + [vars(module).get(name) for module in found if inspect.ismodule(module) for name in names]
+
+
 def launchable_kernels():
     """Triton and Gluon functions with public names that no other one calls."""
     functions = list(_jit_functions())
-    called = [function.fn.__globals__.get(name) for function in functions for name in function.fn.__code__.co_names]
+    called = [callee for function in functions for callee in _named_in(function.fn)]
     return [f for f in functions if f.__name__[0] != "_" and not any(f is callee for callee in called)]
 
 

@@ -20,7 +20,7 @@ from halfwide.dispatch.buffers import Part
 
 _ROCM = torch.version.hip is not None
 
-_Direct = tuple[_compat.DirectLaunch, Callable[[Sequence[Any]], list[Any]] | None]  # with the encoder of descriptors
+_Direct = tuple[Any, ...]  # a `DirectLaunch` and the encoder of descriptors, as a plain tuple, which unpacks faster
 
 
 def ceil_div(count: int, block: int) -> int:
@@ -43,7 +43,7 @@ def _prepare_direct(binary: Any, describers: Sequence[descriptors.Describer]) ->
     if release > toolchain.NEWEST_KNOWN_TRITON:
         return None
     launch = _compat.direct_launch(binary, release, encoded=bool(describers))
-    return launch and (launch, descriptors.make_encoder(binary, describers) if describers else None)
+    return launch and (*launch, descriptors.make_encoder(binary, describers) if describers else None)
 
 
 def make_launcher(
@@ -91,7 +91,7 @@ def make_launcher(
         large = may_be_amd and tuple([_is_large(value) for value in leading if isinstance(value, Tensor)])
         if not (known := direct.get(large)):
             return launch_through_triton(programs, leading, large)
-        (run, head, get_stream, triton_device, knobs), encode = known
+        run, head, get_stream, triton_device, knobs, encode = known
         hook = knobs.launch_enter_hook
         if getattr(hook, "calls", hook):  # a profiler is listening
             return launch_through_triton(programs, leading, large)

@@ -6,6 +6,7 @@ parameter. For ordinary tables the update kernels make the gradient: their optim
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -127,7 +128,8 @@ class TracedLookUp(ReverseOnly):
         return None, sample_grad, None, None, None
 
 
-class _Prepared(NamedTuple):
+@dataclass(slots=True)
+class _Prepared:
     update: calls.Update
     lookups: Lookups
 

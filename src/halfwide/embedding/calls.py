@@ -39,7 +39,7 @@ class Request(NamedTuple):
 
 def _ceiling(lookups: int) -> int:
     """The `most_lookups` of the plan that serves this many."""
-    return 1 << max(lookups - 1, 1023).bit_length()
+    return 1 << (lookups - 1).bit_length() if lookups > 1024 else 1024
 
 
 def _describe(weights: Tensor, request: Request, lookups: int, **traits: Any) -> Problem:
@@ -151,24 +151,35 @@ def _aligned(values: Tensor) -> Tensor:
     return values.clone() if values.data_ptr() % 16 else values
 
 
+@functools.lru_cache(maxsize=256)
+def _rule_key(encoded: str) -> str:
+    """All of a rule that a plan depends on. Of most settings, that is only whether they are set."""
+    rule = optimizers.decode(encoded)
+    unset = rule.max_gradient is None, not rule.decay, not rule.l2, not rule.max_norm
+    return str((rule.name, rule.stochastic, unset))
+
+
+def _update_problem(state: State, request: Request, lookups: int) -> Problem:
+    rule = optimizers.decode(request.rule)
+    problem.check_moments(layout.decode(request.layout), rule.name, state)
+    clips = rule.max_gradient is not None
+    return _problem(
+        state.weights, state.host, request, lookups, rule=rule.name, clips=clips, stochastic=rule.stochastic
+    )
+
+
 def prepare_update(
     state: State, metadata: Tensor, lookups: Lookups, request: Request, scratch: Allocator | None = None
 ) -> Update:
     """Do all that needs no gradient. The result takes the gradient, and updates."""
     weights, first, second, _, _, host = state
-    rule, count = optimizers.decode(request.rule), lookups.order.numel()
-
-    def describe() -> Problem:
-        problem.check_moments(layout.decode(request.layout), rule.name, state)
-        clips = rule.max_gradient is not None
-        return _problem(weights, host, request, count, rule=rule.name, clips=clips, stochastic=rule.stochastic)
-
+    rule = optimizers.decode(request.rule)
+    count = lookups.order.shape[0]
     moments = first is not None and tensor_key(first), second is not None and tensor_key(second)
-    absent = lookups.scales is None, lookups.halt is None, rule.max_gradient is None
-    zeros = not rule.decay, not rule.l2, not rule.max_norm
+    absent = lookups.scales is None, lookups.halt is None
     tables = request.layout, tensor_key(weights), host and _host_key(host)
-    key = tables, _ceiling(count), rule.name, rule.stochastic, lookups.sources.dtype, moments, absent, zeros
-    call, prepare = plans.lookup(UPDATE, key, request.options, weights, describe)
+    key = tables, _ceiling(count), _rule_key(request.rule), lookups.sources.dtype, moments, absent
+    call, prepare = plans.lookup(UPDATE, key, request.options, weights, _update_problem, state, request, count)
     # Launchers and allocators find their own device. Only the code for host tables goes by the current one.
     if host is None:
         update = prepare(state, metadata, lookups, rule, scratch)

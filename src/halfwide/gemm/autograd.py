@@ -122,17 +122,14 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Ten
     if ctx.dtype == torch.bfloat16 or grad.numel() == 0:  # BF16 has FP32's range, so rounding is enough
         grad = grad.to(ctx.dtype)
 
-    shared: dict[str, Any] = {
-        "precise": forward.precise,
-        "options": forward.options,
-        "alpha": forward.alpha * forward.scale,
-    }
+    precise, options = forward.precise, forward.options
+    alpha = forward.alpha * forward.scale
     if b is not None:
-        request = Request(ctx.grad_a_dtype, not forward.transpose_b, batch_invariant=forward.batch_invariant, **shared)
+        request = Request(ctx.grad_a_dtype, not forward.transpose_b, precise, forward.batch_invariant, options, alpha)
         grad_a = _gradient_matmul(grad, b, request)
     if a is not None:
         # The weight's gradient sums over the batch, so there is no invariance to keep.
-        request = Request(ctx.grad_b_dtype, transpose_b=False, batch_invariant=False, **shared)
+        request = Request(ctx.grad_b_dtype, precise=precise, options=options, alpha=alpha)
         if forward.transpose_b:
             grad_b = _gradient_matmul(grad.t(), a, request)
         elif grad.dtype == a.dtype:
@@ -142,7 +139,9 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Ten
     return grad_a, grad_b, grad_bias, None
 
 
-class _Matmul(torch.autograd.Function):
+class _Matmul(transforms.ReverseOnly):
+    op = "mm"
+
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, request: Request) -> Tensor:
         out = ops.multiply(a, b, bias, None, request)

@@ -1,7 +1,7 @@
 """Launching the repair of a call's offsets, and the listing of its lookups."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,22 +19,20 @@ FEW_SPANS = 4  # up to here each program reads all earlier offsets, which saves 
 LISTED = 256  # lookups that a program lists at a time
 
 
-class Repaired(NamedTuple):
-    offsets: Tensor
-    learning_rate: Tensor | None  # a copy
-    halt: Tensor | None  # the faults in each span, which `list_lookups` gathers in the first entry
-
-
 def _spans(batch: Batch) -> int:
     return batch.bags // SPAN + 1
 
 
-def make_repairer(bind: Binder) -> Callable[[Inputs, Batch, Faults, Allocator], Repaired]:
+def make_repairer(bind: Binder) -> Callable[[Inputs, Batch, Faults, Allocator], tuple[Tensor, Any, Any]]:
+    """The result returns the repaired offsets, a copy of the learning rate, and `halt`. The last two may be None.
+
+    `halt` counts the faults in each span, which `list_lookups` gathers in its first entry.
+    """
     from halfwide.embedding.kernels.bounds import repair_offsets, span_maxima
 
     find_maxima, repair = (bind(kernel, 512, SPAN=SPAN) for kernel in (span_maxima, repair_offsets))
 
-    def repaired(inputs: Inputs, batch: Batch, faults: Faults, new: Allocator) -> Repaired:
+    def repaired(inputs: Inputs, batch: Batch, faults: Faults, new: Allocator) -> tuple[Tensor, Any, Any]:
         given, spans = inputs.offsets.contiguous(), _spans(batch)
         offsets = new((batch.bags + 1,), (1,), torch.int32)
         maxima, per_span = given, SPAN
@@ -45,7 +43,7 @@ def make_repairer(bind: Binder) -> Callable[[Inputs, Batch, Faults, Allocator], 
         halt = new((spans,), (1,), torch.int32) if faults.halts else None
         side_jobs = faults.total, faults.alarm, halt, inputs.learning_rate, rate
         repair(spans, given, offsets, maxima, *side_jobs, per_span, batch.bags, batch.lookups)
-        return Repaired(offsets, rate, halt)
+        return offsets, rate, halt
 
     return repaired
 
@@ -72,7 +70,7 @@ def make_key_lister(bind: Binder) -> Callable[[Inputs, Batch], Tensor]:
     repair, list_all, new = make_repairer(bind), make_lister(bind), make_allocator(device)
 
     def list_keys(inputs: Inputs, batch: Batch) -> Tensor:
-        offsets = repair(inputs._replace(learning_rate=None), batch, Faults(), new).offsets
+        offsets, _, _ = repair(inputs._replace(learning_rate=None), batch, Faults(), new)
         keys = new((batch.lookups,), (1,), layout.key_dtype)
         variable = variable_batch(layout, batch, device)
         sample_weights = sources = scales = faults = alarm = halt = None

@@ -26,7 +26,7 @@ def _merge_sort(bind: Binder) -> Sort:
     merge = bind(merge_tiles, 256, LEVELS=TILE_LEVELS, MOST_TILES=MOST_SMALL // tile, PAIRS=MERGED_PAIRS, FAN=16)
 
     def sort(keys: Tensor, new: Allocator) -> tuple[Tensor, Tensor]:
-        count = keys.numel()
+        count = keys.shape[0]
         padded = ceil_div(count, tile) * tile
         tiles = new((padded,), (1,), torch.int64)
         sorted_keys, order = new((count,), (1,), keys.dtype), new((count,), (1,), torch.int64)
@@ -49,7 +49,7 @@ def _radix_sort(bind: Binder) -> Sort:
     ]
 
     def sort(keys: Tensor, new: Allocator) -> tuple[Tensor, Tensor]:
-        count = keys.numel()
+        count = keys.shape[0]
         tiles = ceil_div(count, RADIX_ITEMS * threads)
         counts = new(((tiles + 1) * digits,), (1,), torch.int32)
         sorted_keys = new((count,), (1,), keys.dtype)

@@ -102,9 +102,9 @@ def build_update(problem: Problem, config: UpdateConfig) -> Callable[..., Callab
     ) -> Callable[[Tensor], None]:
         """All scratch comes before the first launch, so running out of memory leaves the tables whole."""
         keys, order, sources, scales, rate, halt = lookups
-        count = order.numel()
+        count = order.shape[0]
         sides = _sides(state, find_lines(state.host, metadata, keys))
-        blocks = max(1, ceil_div(count, block_size))
+        blocks = ceil_div(count, block_size) or 1
         sums = 2 * blocks * stride
         new = new or scratch(4 * sums + count * (4 + sources.dtype.itemsize + 4 * (scales is not None)), BUFFERS)
         partials = new((sums,), (1,), torch.float32)

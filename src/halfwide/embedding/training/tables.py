@@ -8,8 +8,8 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -34,7 +34,8 @@ MAX_DROPPED = 3  # gradients in a row that outlived another optimizer's step, an
 _STEP_LATER = "let the update wait for hw.optim.TableOptimizer(model).step()"
 
 
-class ForwardCall(NamedTuple):
+@dataclass(slots=True)
+class ForwardCall:
     """What the backward of an eager call needs to know of its forward pass."""
 
     ticket: Ticket

@@ -49,7 +49,8 @@ def _build(bind: Bind, problem: Problem, config: Config, dynamic_wgrad: bool = F
             uploaded = upload(values, problem.device)
             addresses = uploaded if sizes_start else None
             sizes = sizes if isinstance(sizes, Tensor) else uploaded[sizes_start:]
-            tile_counter = uploaded[-1:] if needs_counter else None
+            if needs_counter:
+                tile_counter = uploaded if len(values) == 1 else uploaded[-1:]  # a view costs microseconds
         kernel(*((x, y) if oriented is problem else (y, x)), base, addresses, sizes, bias, tile_counter)
 
     return launch
