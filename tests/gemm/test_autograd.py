@@ -123,3 +123,15 @@ def test_input_gradient_is_batch_invariant(dtype, device):
         for rows in (20, 3)
     )
     assert torch.equal(whole[:3], alone[:3])
+
+
+@pytest.mark.parametrize("records", [False, True])
+def test_the_function_that_vjp_returns_runs_after_its_transform(records, device):
+    x, weight = (torch.randint(-2, 3, (rows, 8), device=device).bfloat16().requires_grad_() for rows in (4, 6))
+    _, pull_back = torch.func.vjp(hw.linear, x, weight)
+    upstream = torch.randint(-2, 3, (4, 6), device=device).float()
+    with torch.set_grad_enabled(records):
+        grad_x, grad_weight = pull_back(upstream)
+    assert torch.equal(grad_x.float(), upstream @ weight.float())
+    assert torch.equal(grad_weight.float(), upstream.t() @ x.float())
+    assert grad_x.requires_grad == records

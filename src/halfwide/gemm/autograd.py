@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -110,8 +111,8 @@ def _through_cap(values: Tensor, capped: Tensor, masked: Tensor | None, softcap:
     return sloped if masked is None else sloped.masked_fill_(masked, 0)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None, None]:
-    a, b, capped, masked = ctx.saved_tensors
+def _backward(ctx: Any, grad: Tensor, saved: Sequence[Any]) -> tuple[Tensor | None, ...]:
+    a, b, capped, masked = saved
     forward: Request = ctx.request
     if forward.softcap is not None:
         grad = _through_cap(grad, capped, masked, forward.softcap)
@@ -150,7 +151,7 @@ class _Matmul(transforms.ReverseOnly):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return _backward(ctx, grad)
+        return _backward(ctx, grad, ctx.saved_tensors)
 
 
 # An operator of its own: Inductor drops a `clone`, and then does not notice that a saved output was changed.
@@ -184,7 +185,9 @@ class _TransformedMatmul(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
-        return (None,) * 4 if grad is None else _backward(ctx, grad)
+        # The function that `vjp` returns runs after its transform has ended. A view sheds that transform's wrapper.
+        saved = [None if tensor is None else tensor.view_as(tensor) for tensor in ctx.saved_tensors]
+        return (None,) * 4 if grad is None else _backward(ctx, grad, saved)
 
     @staticmethod
     def jvp(ctx: Any, a_dot: Tensor | None, b_dot: Tensor | None, bias_dot: Tensor | None, _: None) -> Tensor:

@@ -3,7 +3,7 @@
 Nearly always a step has one call, and that call's backward updates at once. Where the pass may hold another call,
 or a checkpoint may read the rows again, the gradients are gathered until the pass ends.
 
-A module's `Ledger` tells the two cases apart. It has a `Ticket` out for each lookup whose backward is yet to run, and
+A module's `Ledger` tells the two cases apart. It has a `Ticket` out for each call whose backward is yet to run, and
 holds each gathered gradient as an `Arrival`.
 """
 

@@ -104,7 +104,7 @@ def check_index_type(argument: str, dtype: object) -> None:
 
 
 def locations_of(embedding_specs: Sequence[Sequence[Any]]) -> Locations:
-    homes = set()
+    devices = set()
     locations = []
     for table, spec in enumerate(embedding_specs):
         name = f"embedding_specs[{table}]"
@@ -117,13 +117,13 @@ def locations_of(embedding_specs: Sequence[Sequence[Any]]) -> Locations:
         if location is not home and location not in _MANAGED:
             needed = f"{home.name}, MANAGED or MANAGED_CACHING"
             raise ValueError(f"{name}: ComputeDevice.{compute.name} needs location {needed}, got {location.name}")
-        homes.add(home)
+        devices.add(home)
         locations.append(location)
     if not locations:
         raise ValueError("embedding_specs must hold at least one table")
-    if len(homes) > 1:
+    if len(devices) > 1:
         raise ValueError("embedding_specs mixes ComputeDevice.CPU and ComputeDevice.CUDA; make a module for each")
-    return Locations(homes.pop(), locations, names=[_MANAGED.get(location, "device") for location in locations])
+    return Locations(devices.pop(), locations, names=[_MANAGED.get(location, "device") for location in locations])
 
 
 def cache_metrics(metrics: Any) -> RecordCacheMetrics:
