@@ -16,6 +16,7 @@ from halfwide import hardware
         ("gfx1032", "rdna2", 32, 64),
         ("gfx1151", "rdna3", 32, 64),
         ("gfx1200", "rdna4", 32, 64),
+        ("gfx1250", "cdna5", 32, 320),
         ("sm_75", "turing", 32, 64),
         ("sm_80", "ampere", 32, 163),
         ("sm_89", "ampere", 32, 99),

@@ -14,6 +14,7 @@ from halfwide import hardware
 from halfwide.cli.explain import explain_linear
 from halfwide.dispatch import tables
 from halfwide.gemm.records import tuning_key
+from tests.support.vendor import as_rocm_build
 
 SAMPLE = (Path(__file__).parents[1] / "data" / "tuning-v1.json").read_text()
 CARD = hardware.from_target("gfx1100")
@@ -24,6 +25,12 @@ BF16 = torch.bfloat16
 def table(tmp_path, monkeypatch):
     monkeypatch.setenv("HALFWIDE_TUNING", str(tmp_path / "table.json"))
     return tmp_path / "table.json"
+
+
+@pytest.fixture(autouse=True)
+def _with_hipblaslt(monkeypatch):
+    """The rule then picks `blas`, which no entry of the sample does."""
+    as_rocm_build(monkeypatch, "Cublaslt")
 
 
 def plan(rows, n=4096, k=4096, target="gfx1100", **arguments):

@@ -12,7 +12,7 @@ from halfwide.dispatch import plans, toolchain
 from halfwide.gemm.blas import probe_out_dtype
 from halfwide.testing.gemm.cases import Case
 from tests.support.checks import check_case, rand
-from tests.support.vendor import stand_in_vendor
+from tests.support.vendor import as_rocm_build, stand_in_vendor
 
 BF16, FP16 = torch.bfloat16, torch.float16
 PROMPT, DECODE = (8192, 10240, 2560), (8, 151936, 4096)
@@ -28,14 +28,62 @@ def plan(target, shape, dtype=BF16, **arguments):
         return explain_linear(*shape, dtype, **arguments)
 
 
-@pytest.mark.parametrize(
-    "target", ["gfx908", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201", "sm_80", "sm_90", "sm_120"]
-)
+@pytest.mark.parametrize("target", ["gfx908", "gfx942", "gfx950", "gfx1201", "sm_80", "sm_90", "sm_120"])
 def test_gpus_with_matrix_cores(target):
     assert plan(target, PROMPT).route == "blas"
     assert plan(target, DECODE).route == "triton"
     assert plan(target, PROMPT, precise=True).route == "triton"
     assert plan(target, PROMPT, batch_invariant=True).route == "triton"
+
+
+@pytest.mark.parametrize(
+    ("target", "library", "dtype", "route"),
+    [
+        ("gfx1100", None, BF16, "triton"),
+        ("gfx1151", None, FP16, "triton"),
+        ("gfx1100", "Cublas", BF16, "triton"),
+        ("gfx1100", "Cublaslt", BF16, "blas"),
+        ("gfx1201", "Cublas", FP16, "triton"),
+        ("gfx1201", "Cublaslt", FP16, "blas"),
+        ("gfx90a", None, BF16, "triton"),
+        ("gfx90a", None, FP16, "blas"),
+        ("gfx90a", "Cublas", BF16, "blas"),
+        ("gfx942", "Cublas", BF16, "blas"),
+        ("gfx1010", None, FP16, "widen"),
+        ("gfx1012", "Cublas", BF16, "widen"),
+        ("gfx906", None, BF16, "widen"),
+        ("gfx906", None, FP16, "blas"),
+    ],
+)
+def test_no_prompt_lands_on_a_generic_rocm_kernel(target, library, dtype, route, monkeypatch):
+    if library:
+        as_rocm_build(monkeypatch, library)
+    with hw.options(strict=True):
+        call = plan(target, PROMPT, dtype)
+    assert call.route == route
+    assert route == "blas" or f"has no tuned {str(dtype)[6:]} -> float32 kernel for {target}" in call.why
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "route"),
+    [("gfx1100", BF16, "blas"), ("gfx90a", BF16, "blas"), ("gfx906", FP16, "blas"), ("gfx906", BF16, "widen")],
+)
+def test_a_16_bit_result_keeps_the_vendor_where_it_is_tuned(target, dtype, route):
+    assert plan(target, PROMPT, dtype, out_dtype=dtype).route == route
+
+
+def test_without_triton_only_large_gemms_are_widened_around_a_generic_kernel(monkeypatch):
+    monkeypatch.setattr(toolchain, "triton_version", lambda: None)
+    for target in ("gfx1100", "gfx1010"):
+        routes = [plan(target, shape).route for shape in (PROMPT, DECODE, (8192, 63, 2560))]
+        assert routes == ["widen", "blas", "blas"]
+
+
+def test_gfx1250_gets_kernels_only_where_they_use_its_matrix_cores(monkeypatch):
+    assert plan("gfx1250", PROMPT).route == plan("gfx1250", DECODE).route == "blas"
+    assert "matrix cores" in plan("gfx1250", PROMPT, precise=True).refused["triton"]
+    monkeypatch.setattr(toolchain, "triton_version", lambda: "3.8.0")
+    assert plan("gfx1250", PROMPT, precise=True).route == "triton"
 
 
 @pytest.mark.parametrize("target", ["gfx1030", "gfx1031", "gfx1036"])

@@ -14,7 +14,7 @@ from halfwide.testing.gemm.cases import Case
 from halfwide.testing.judging import relative_error
 from halfwide.tiling import vendor
 from tests.support.checks import TorchCalls, check_case, rand, runs_on
-from tests.support.vendor import stand_in_vendor
+from tests.support.vendor import as_rocm_build, stand_in_vendor
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -109,7 +109,7 @@ def test_fp16_accumulation_may_be_switched_at_any_time(out_dtype, device, sum_in
 
 
 def test_the_ck_backend_gets_no_gemm(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda, "preferred_blas_library", lambda: torch._C._BlasBackend.Ck)
+    as_rocm_build(monkeypatch, "Ck")
     x = rand(512, 512, device="meta")
     with hw.options(target="gfx942", strict=True):
         call = hw.explain(hw.mm, x, x)

@@ -1,4 +1,4 @@
-"""Which route each grouped op takes. A call that leaves the kernels on any GPU fails here."""
+"""Which route each grouped op takes."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from halfwide.testing.grouped.operands import make, run
 from tests.support.checks import rand, runs_on
 from tests.support.experts import check_operands
 
-TARGETS = "gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"
+TARGETS = "gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201", "sm_80", "sm_86", "sm_90", "sm_120"
 BOTH = pytest.mark.parametrize("case", [forward(FEW, *ALIGNED), add_wgrad(FEW, *ALIGNED)], ids=OPS)
 
 
@@ -46,6 +46,39 @@ def test_every_gpu_plans_the_kernels_for_every_kind_of_call(target, dtype):
                     ]
     assert {(call.op, call.route) for call in calls} == {(op, "triton") for op in OPS}
     assert target == "sm_90" or {call.backend for call in calls} == {"portable"}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "out_dtype", "form", "route"),
+    [
+        (torch.bfloat16, torch.bfloat16, lambda stacked: stacked, "blas"),
+        (torch.bfloat16, torch.bfloat16, list, "triton"),
+        (torch.bfloat16, torch.float32, lambda stacked: stacked, "triton"),
+        (torch.float16, torch.float16, lambda stacked: stacked, "triton"),
+    ],
+)
+def test_sm_100_takes_the_vendor_where_that_is_one_kernel(dtype, out_dtype, form, route):
+    x, grad, weight = (on_meta(*shape, dtype=dtype) for shape in ((4096, 256), (4096, 512), (8, 512, 256)))
+    sizes = on_meta(8, dtype=torch.int32)
+    with hw.options(target="sm_100", strict=True):
+        assert hw.explain(hw.grouped_mm, x, form(weight), sizes, out_dtype=out_dtype).route == route
+        assert hw.explain(hw.grouped_mm, grad, form(weight), sizes, out_dtype=out_dtype, transposed=True).route == route
+        assert hw.explain(hw.grouped_wgrad, grad, x, sizes, out=form(weight.to(out_dtype))).route == "triton"
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "tokens_each", "route"),
+    [
+        ("gfx906", torch.bfloat16, 512, "torch"),
+        ("gfx906", torch.bfloat16, 8, "blas"),
+        ("gfx906", torch.float16, 512, "blas"),
+        ("gfx1010", torch.float16, 512, "torch"),
+    ],
+)
+def test_large_experts_fall_back_past_a_generic_rocm_kernel(target, dtype, tokens_each, route):
+    x, weight = on_meta(8 * tokens_each, 256, dtype=dtype), on_meta(8, 512, 256, dtype=dtype)
+    with hw.options(target=target):
+        assert hw.explain(hw.grouped_mm, x, weight, [tokens_each] * 8, out_dtype=torch.float32).route == route
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -37,3 +37,9 @@ def stand_in_vendor():
             yield
         finally:
             probe_out_dtype.cache_clear()
+
+
+def as_rocm_build(monkeypatch, library):
+    """Have torch claim to be a ROCm build whose GEMMs go to `library`: "Cublas", "Cublaslt" or "Ck"."""
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.backends.cuda, "preferred_blas_library", lambda: getattr(torch._C._BlasBackend, library))

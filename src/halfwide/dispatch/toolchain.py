@@ -72,6 +72,8 @@ def refuse_triton(planned: Hardware, device: torch.device) -> str | None:
         return f"the wave size and matrix instructions of {planned.arch} are not known to halfwide's kernels"
     if planned.family == "rdna2" and release == (3, 9):  # the probe would find this too, but prints a page of errors
         return f"Triton {version} compiles nothing for {planned.arch}; install 3.6 to 3.8"
+    if planned.family == "cdna5" and release == (3, 6):
+        return f"Triton {version} leaves the matrix cores of {planned.arch} unused; install 3.8 or newer"
     return None
 
 

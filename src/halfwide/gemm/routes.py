@@ -6,13 +6,11 @@ from collections.abc import Callable
 import torch
 
 from halfwide.dispatch.routes import Op, Preference, Route
-from halfwide.gemm import blas, configs, records, widen
+from halfwide.gemm import blas, configs, records, rocm, widen
 from halfwide.gemm.launch import route
 from halfwide.gemm.problem import HEAD_COLUMNS, Problem
 from halfwide.tiling import vendor
 from halfwide.tiling.operands import DECODE_ROWS
-
-WIDEN_MIN_COLUMNS = 64
 
 _BLAS = ("blas", "triton", "widen")
 _TRITON = ("triton", "blas", "widen")
@@ -22,8 +20,8 @@ def _prefer_on_rdna2(problem: Problem) -> Preference:
     """rocBLAS has tuned kernels here for FP32 and for FP16 to FP16, and runs the rest at a third of SGEMM's rate."""
     if problem.batch_invariant:
         return Preference(("triton", "widen", "blas"), "widen keeps batch_invariant only one row at a time")
-    if problem.n < WIDEN_MIN_COLUMNS:
-        why = f"widening does not pay below {WIDEN_MIN_COLUMNS} output features"
+    if problem.n < rocm.WIDEN_MIN_COLUMNS:
+        why = f"widening does not pay below {rocm.WIDEN_MIN_COLUMNS} output features"
         return Preference(_TRITON if problem.precise else _BLAS, why)
     if problem.a.dtype == torch.float16 and blas.stays_narrow(problem) and not problem.precise:
         return Preference(("blas", "widen", "triton"), "the vendor has tuned FP16 to FP16 kernels for gfx103x")
@@ -56,21 +54,34 @@ def _why_triton_on_hopper(problem: Problem) -> str | None:
     return None
 
 
+def _prefer_around_a_generic_kernel(problem: Problem, why: str) -> Preference:
+    widening_pays = rocm.widening_pays(problem.m, problem.n)
+    if problem.hardware.family != "unknown":
+        return Preference(("triton", "widen", "blas") if widening_pays else _TRITON, why)
+    if widening_pays:
+        return Preference(("widen", "blas", "triton"), why)
+    return Preference(_BLAS, f"{why}, but widening would cost more at this size")
+
+
 def _prefer_blas_unless(why_triton: Callable[[Problem], str | None], problem: Problem) -> Preference:
     """`why_triton` knows on which aligned operands our kernels beat the vendor's."""
     if problem.precise or problem.batch_invariant:
         return Preference(("triton", "widen", "blas"), "our kernels keep precise and batch_invariant on tensor cores")
+    if why := rocm.why_untuned(problem):
+        return _prefer_around_a_generic_kernel(problem, why)
     if problem.a.vectorized and problem.b.vectorized and (why := why_triton(problem)):
         return Preference(_TRITON, why)
     return Preference(_BLAS, "the vendor's GEMM is not known to be slower on this problem")
 
 
 _DEFAULT_RULE = functools.partial(_prefer_blas_unless, _why_triton_with_matrix_cores)
+_VENDOR_RULE = functools.partial(_prefer_blas_unless, lambda problem: None)  # where we have no tile for decoding
 _RULES: dict[str, Callable[[Problem], Preference]] = {  # by the GPU's family
     "rdna2": _prefer_on_rdna2,
     "hopper": functools.partial(_prefer_blas_unless, _why_triton_on_hopper),
-    "turing": functools.partial(_prefer_blas_unless, lambda problem: None),
-    "unknown": functools.partial(_prefer_blas_unless, lambda problem: None),
+    "cdna5": _VENDOR_RULE,
+    "turing": _VENDOR_RULE,
+    "unknown": _VENDOR_RULE,
 }
 
 

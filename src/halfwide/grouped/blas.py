@@ -9,7 +9,7 @@ from torch import Tensor
 
 from halfwide import _compat
 from halfwide.dispatch.buffers import upload
-from halfwide.gemm import blas
+from halfwide.gemm import blas, rocm
 from halfwide.gemm import problem as gemm
 from halfwide.grouped.problem import Launch, Matrices, Problem
 from halfwide.grouped.sizes import Sizes, row_ranges
@@ -82,6 +82,12 @@ def refuse(problem: Problem) -> str | None:
     if problem.sizes_on_device and problem.hardware.is_gpu and problem.device.type != "cpu":
         return "the vendor has no grouped kernel for this, and a call for each expert needs the sizes as a list"
     return next(filter(None, (blas.refuse(_one_gemm(problem, one)) for one in problem.experts.layouts)), None)
+
+
+def loses_to_widening(problem: Problem) -> bool:
+    """Whether the experts are large, and each would get one of ROCm's generic kernels."""
+    tokens_per_expert = problem.x.rows // max(problem.experts.count, 1)
+    return rocm.widening_pays(tokens_per_expert, problem.y.columns) and bool(rocm.why_untuned(_as_launched(problem)))
 
 
 def probe(problem: Problem) -> str | None:

@@ -1,4 +1,4 @@
-"""The routes of `grouped_mm` and `grouped_wgrad`. Our kernels are the fastest wherever they can run."""
+"""The routes of `grouped_mm` and `grouped_wgrad`, and the rule for which is fastest."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from halfwide.dispatch.buffers import make_allocator
-from halfwide.dispatch.routes import Op, Route, ranked_op
+from halfwide.dispatch.routes import Op, Preference, Route
 from halfwide.grouped import blas, reference
 from halfwide.grouped.launch.route import TRITON
 from halfwide.grouped.problem import Launch, Problem
@@ -28,11 +28,22 @@ def _build_allocating(route: Route[Problem], problem: Problem, config: Any) -> C
     return into_new if problem.allocates_y else launch
 
 
+def _prefer(problem: Problem) -> Preference:
+    hardware = problem.hardware
+    if not hardware.is_gpu:
+        return Preference(("torch", "blas", "triton"), f"torch is the route for the {hardware.name}")
+    if hardware.family == "blackwell" and blas.configure(problem).grouped:
+        why = f"the vendor's grouped kernel is tuned for {hardware.arch}, where ours has not been timed"
+        return Preference(("blas", "triton", "torch"), why)
+    fallbacks = ("torch", "blas") if blas.loses_to_widening(problem) else ("blas", "torch")
+    return Preference(("triton", *fallbacks), "our kernel takes all experts in one launch, whatever the sizes")
+
+
 def _op(name: str, build_reference: Callable[[Problem, None], Launch]) -> Op[Problem]:
     vendor = Route("blas", build=blas.build, refuse=blas.refuse, configure=blas.configure, probe=blas.probe)
     plain = Route("torch", build=build_reference)
-    routes = [replace(route, build=partial(_build_allocating, route)) for route in (TRITON, vendor, plain)]
-    return ranked_op(name, routes, "our kernel takes all experts in one launch, whatever the sizes")
+    routes = {route.name: replace(route, build=partial(_build_allocating, route)) for route in (TRITON, vendor, plain)}
+    return Op(name, routes, _prefer, tuning_key=str, keeps_route=lambda problem: True)
 
 
 GROUPED_MM = _op("grouped_mm", reference.build_mm)

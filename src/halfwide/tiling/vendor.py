@@ -1,5 +1,6 @@
 """What `torch.mm` and `torch.addmm` must not be trusted with: torch's global switches, and odd layouts."""
 
+import re
 from collections.abc import Callable, Hashable
 
 import torch
@@ -9,22 +10,33 @@ from torch import Tensor
 from halfwide._compat import blas_sums_in_fp16
 from halfwide.hardware import Hardware
 
+ROCBLAS = "rocBLAS"
+HIPBLASLT = "hipBLASLt"
+CK = "Composable Kernel"
 
-def _prefers_ck() -> bool:
-    return str(torch.backends.cuda.preferred_blas_library()).endswith(".Ck")
+_ROCM_LIBRARIES = {"_BlasBackend.Cublaslt": HIPBLASLT, "_BlasBackend.Ck": CK}  # by torch's names for them
+_HIPBLASLT_BY_DEFAULT = "gfx90a|gfx942|gfx950|gfx120."
 
-
-# A switch may be flipped at any time, so a plan that rests on `refuse_switches` has this in its key.
+# A switch may be flipped at any time, so a plan that rests on one has this in its key.
 switches: Callable[[], Hashable] = (
-    (lambda: (blas_sums_in_fp16(), _prefers_ck())) if torch.version.hip else blas_sums_in_fp16
+    (lambda: (blas_sums_in_fp16(), torch.backends.cuda.preferred_blas_library()))
+    if torch.version.hip
+    else blas_sums_in_fp16
 )
+
+
+def rocm_library(hardware: Hardware) -> str:
+    """The library behind `torch.mm` on an AMD GPU. Another build of torch can only tell ROCm's default."""
+    if not torch.version.hip:
+        return HIPBLASLT if re.fullmatch(_HIPBLASLT_BY_DEFAULT, hardware.arch) else ROCBLAS
+    return _ROCM_LIBRARIES.get(str(torch.backends.cuda.preferred_blas_library()), ROCBLAS)
 
 
 def refuse_switches(hardware: Hardware, dtype: torch.dtype) -> str | None:
     """Why the vendor's GEMM can't sum operands of `dtype` in FP32 as torch is now set, if there is a reason."""
     if hardware.is_gpu and dtype == torch.float16 and blas_sums_in_fp16():
         return "torch.backends.cuda.matmul.allow_fp16_accumulation is set, so the vendor would sum in FP16; unset it"
-    if hardware.vendor == "amd" and _prefers_ck():
+    if hardware.vendor == "amd" and rocm_library(hardware) == CK:
         return "torch's ck backend has no FP32 results; choose another with torch.backends.cuda.preferred_blas_library"
     return None
 
