@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from halfwide import hardware
 from halfwide.bench import timing
 from halfwide.bench.reports import Limits
 
@@ -21,12 +22,19 @@ class Trial(NamedTuple):
     error: float | None = None  # relative, in L2
 
 
+def _has_fast_bf16(device: torch.device) -> bool:
+    """On ROCm torch says yes of every card, even of those that emulate BF16 at a fraction of their FP16 rate."""
+    if torch.version.hip:
+        return hardware.from_device(device).family in ("cdna", "rdna3", "rdna4")
+    return torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def ceilings(device: torch.device, small: bool) -> Limits:
     """The device's own read bandwidth, and its matrix rate: in 16 bits on a GPU, in FP32 elsewhere."""
     data = torch.randn(2**25 if small else 2**29, device=device)
     side = 1024 if small else 8192
     square = torch.randn(side, side, device=device, dtype=torch.float16 if device.type == "cuda" else torch.float32)
-    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+    if device.type == "cuda" and _has_fast_bf16(device):
         square = square.bfloat16()
     times = timing.device_microseconds({"read": data.sum, "matrix": lambda: square @ square.t()}, device)
     return {"read_gb_per_s": data.nbytes / times["read"] / 1e3, "tflops": 2 * side**3 / times["matrix"] / 1e6}

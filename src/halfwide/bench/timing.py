@@ -1,4 +1,8 @@
-"""Timing the variants of one call fairly. Times are in microseconds."""
+"""Timing the variants of one call fairly. Times are in microseconds.
+
+A GPU is timed by its events. Some HIP runtimes give zero or negative times for short kernels, and their positive times
+are then no better. So after one such reading, this process times that GPU by the host's clock alone.
+"""
 
 import functools
 import math
@@ -10,6 +14,7 @@ from typing import TypeVar
 import torch
 
 from halfwide import _compat
+from halfwide.bench.progress import log
 
 Name = TypeVar("Name")
 Run = Callable[[], object]
@@ -18,6 +23,12 @@ Variants = Mapping[Name, Run]
 _FLUSH_BYTES = 256 * 2**20  # more than any card's last-level cache
 _QUEUED_CALLS = 8
 _HELD_CYCLES = 16_000_000  # for which the device first sleeps while the host queues calls
+_HELD_MICROSECONDS = 8000  # about how long that is on an H100
+_LONG_HOLD_SECONDS = 0.25  # a hold that may have lasted this long is not doubled: Windows resets a GPU after 2 s
+_PROBED_KERNELS = 128
+_HOST_RUN_MICROSECONDS = 10_000  # long enough to dwarf the cost of waiting for the device
+
+_false_events: set[torch.device] = set()  # the GPUs whose events have given an impossible time
 
 
 def _warm_up(variants: Variants[Name]) -> None:
@@ -46,10 +57,8 @@ def _on_host(call: Run, repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats * 1e6
 
 
-def _time_each(calls: list[Run], device: torch.device) -> list[float]:
-    """On a GPU, by events, with L2 flushed before each call."""
-    if device.type != "cuda":
-        return [_on_host(call) for call in calls]
+def _cold_by_events(calls: list[Run], device: torch.device) -> list[float]:
+    """With L2 flushed before each call."""
     flush = torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device=device)
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in calls]
     for _ in range(50):  # let the host get ahead, so that its time stays out of the events
@@ -64,10 +73,56 @@ def _time_each(calls: list[Run], device: torch.device) -> list[float]:
     return [start.elapsed_time(end) * 1e3 for start, end in events]
 
 
+def _are_possible(event_times: list[float], device: torch.device) -> bool:
+    """If one is not, the device's events are never used again."""
+    if all(0 < spent < math.inf for spent in event_times):
+        return True
+    _false_events.add(device)
+    log.warning(
+        "This GPU's events gave an impossible time, so the host's clock is used from here on. "
+        "Calls run back to back with warm caches, and a short one shows the time that it takes to launch."
+    )
+    return False
+
+
+@functools.cache
+def _probe_events(device: torch.device) -> None:
+    """Short kernels show the fault soonest. Find it before a false time that happens to be positive is believed."""
+    word = torch.zeros(1, device=device)
+    _are_possible(_cold_by_events([word.zero_] * _PROBED_KERNELS, device), device)
+
+
+def uses_events(device: torch.device) -> bool:
+    """Whether this device is timed by its events, and not by the host's clock."""
+    if device.type != "cuda":
+        return False
+    if torch.version.hip:
+        _probe_events(device)
+    return device not in _false_events
+
+
+def _back_to_back(call: Run, device: torch.device) -> float:
+    """By the host's clock. That is the device's time or the host's, whichever is longer."""
+    repeats = 1
+    while (spent := wall_microseconds(call, device, repeats)) * repeats < _HOST_RUN_MICROSECONDS:
+        repeats *= 4
+    return spent
+
+
+def _time_each(calls: list[Run], device: torch.device) -> list[float]:
+    if device.type != "cuda":
+        return [_on_host(call) for call in calls]
+    if uses_events(device) and _are_possible(times := _cold_by_events(calls, device), device):
+        return times
+    return [_back_to_back(call, device) for call in calls]
+
+
 def device_microseconds(variants: Variants[Name], device: torch.device, seconds: float = 0.2) -> dict[Name, float]:
     """Each variant's median time, over about `seconds` in all. On a GPU each call starts with a cold L2."""
     _warm_up(variants)
     one_round = sum(_time_each(list(variants.values()), device))
+    if device in _false_events:
+        one_round = max(one_round, len(variants) * _HOST_RUN_MICROSECONDS)
     order = _turns(variants, 2 * max(3, min(25, int(seconds * 5e5 / one_round))))
     return _medians(order, _time_each([variants[name] for name in order], device))
 
@@ -91,19 +146,38 @@ def sustained_microseconds(variants: Variants[Name], device: torch.device) -> di
     return _medians(order * 2, times[1::3] + times[2::3])
 
 
+@functools.cache
+def _first_hold_cycles(device: torch.device) -> int:
+    """What a cycle is differs among AMD's cards: on gfx11 it is a tick of a 100 MHz clock. So there it is measured."""
+    if not torch.version.hip:
+        return _HELD_CYCLES
+    cycles = 1000
+    while cycles < _HELD_CYCLES:
+        hold = functools.partial(_compat.spin_gpu, cycles)
+        if min(wall_microseconds(hold, device, 1) for _ in range(3)) >= _HELD_MICROSECONDS:
+            break
+        cycles *= 2
+    return cycles
+
+
 def _queued(call: Run, device: torch.device, repeats: int) -> float:
     """Hold the device until the host has queued every call, however slow the host is."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    for doublings in range(5):  # a call that waits for the device can never be queued ahead
-        _compat.spin_gpu(_HELD_CYCLES << doublings)
+    cycles = _first_hold_cycles(device)
+    for _ in range(5):  # a call that waits for the device can never be queued ahead
+        began = time.perf_counter()
+        _compat.spin_gpu(cycles)
         start.record()
         for _ in range(repeats):
             call()
         end.record()
         was_ahead = not start.query()
+        queueing_seconds = time.perf_counter() - began
         torch.cuda.synchronize(device)
         if was_ahead:
             break
+        if queueing_seconds < _LONG_HOLD_SECONDS:  # the hold ended first, so it was shorter still
+            cycles *= 2
     return float(start.elapsed_time(end)) * 1e3 / repeats
 
 
@@ -113,18 +187,22 @@ def queued_microseconds(
     """Each variant's median device time, for calls of many kernels. The gaps between its kernels count."""
     _warm_up(variants)
     order = _turns(variants, 6 if device.type == "cuda" else 2)
-    measure = functools.partial(_queued, device=device, repeats=repeats) if device.type == "cuda" else _on_host
-    return _medians(order, [measure(variants[name]) for name in order])
+    calls = [variants[name] for name in order]
+    if uses_events(device) and _are_possible(times := [_queued(call, device, repeats) for call in calls], device):
+        return _medians(order, times)
+    return _medians(order, _time_each(calls, device))
 
 
 def kernel_microseconds(call: Run, device: torch.device) -> float:
-    """The time of a call's kernels added up, without the gaps between them."""
+    """The time of a call's kernels added up, without the gaps between them. It is infinite if it can't be had."""
+    if device in _false_events:  # the profiler reads the same timestamps
+        return math.inf
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
         for _ in range(_QUEUED_CALLS):
             call()
         torch.cuda.synchronize(device)
     total: float = sum(event.device_time_total for event in profile.key_averages())
-    return total / _QUEUED_CALLS or math.inf  # where profiling is not allowed, it sees no kernel
+    return total / _QUEUED_CALLS if total > 0 else math.inf  # where profiling is not allowed, it sees no kernel
 
 
 def wall_microseconds(call: Run, device: torch.device, repeats: int, waits: bool = True) -> float:
