@@ -1,15 +1,22 @@
-"""How a long run tells its caller what it is doing: a `Track` function sees each step, and `log` what was left out."""
+"""How a long run tells its caller what it is doing.
+
+A `Track` function sees each step, `rows_to` each row as it is measured, and `log` what was left out.
+"""
 
 import contextlib
 import logging
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Protocol, TypeVar
 
 import torch
 
+from halfwide.bench.reports import Row
+
 T = TypeVar("T")
 
 log = logging.getLogger("halfwide.bench")
+
+_listeners: list[Callable[[Row], None]] = []
 
 
 class Track(Protocol):
@@ -20,6 +27,23 @@ class Track(Protocol):
 
 def untracked(items: Collection[T], title: str) -> Iterable[T]:
     return items
+
+
+@contextlib.contextmanager
+def rows_to(listener: Callable[[Row], None]) -> Iterator[None]:
+    """Give `listener` each row that is measured in the block."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+
+
+def measured(row: Row) -> Row:
+    """Announce a finished row, so that it is saved even if its suite never ends. Return it."""
+    for listener in _listeners:
+        listener(row)
+    return row
 
 
 def skip(what: str, reason: str, skipped: list[str]) -> None:

@@ -73,6 +73,11 @@ def _cold_by_events(calls: list[Run], device: torch.device) -> list[float]:
     return [start.elapsed_time(end) * 1e3 for start, end in events]
 
 
+def has_false_events(device: torch.device) -> bool:
+    """Whether this GPU's events have given an impossible time, so that the host's clock has taken over."""
+    return device in _false_events
+
+
 def _are_possible(event_times: list[float], device: torch.device) -> bool:
     """If one is not, the device's events are never used again."""
     if all(0 < spent < math.inf for spent in event_times):
@@ -92,13 +97,12 @@ def _probe_events(device: torch.device) -> None:
     _are_possible(_cold_by_events([word.zero_] * _PROBED_KERNELS, device), device)
 
 
-def uses_events(device: torch.device) -> bool:
-    """Whether this device is timed by its events, and not by the host's clock."""
+def _uses_events(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
     if torch.version.hip:
         _probe_events(device)
-    return device not in _false_events
+    return not has_false_events(device)
 
 
 def _back_to_back(call: Run, device: torch.device) -> float:
@@ -112,7 +116,7 @@ def _back_to_back(call: Run, device: torch.device) -> float:
 def _time_each(calls: list[Run], device: torch.device) -> list[float]:
     if device.type != "cuda":
         return [_on_host(call) for call in calls]
-    if uses_events(device) and _are_possible(times := _cold_by_events(calls, device), device):
+    if _uses_events(device) and _are_possible(times := _cold_by_events(calls, device), device):
         return times
     return [_back_to_back(call, device) for call in calls]
 
@@ -121,7 +125,7 @@ def device_microseconds(variants: Variants[Name], device: torch.device, seconds:
     """Each variant's median time, over about `seconds` in all. On a GPU each call starts with a cold L2."""
     _warm_up(variants)
     one_round = sum(_time_each(list(variants.values()), device))
-    if device in _false_events:
+    if has_false_events(device):
         one_round = max(one_round, len(variants) * _HOST_RUN_MICROSECONDS)
     order = _turns(variants, 2 * max(3, min(25, int(seconds * 5e5 / one_round))))
     return _medians(order, _time_each([variants[name] for name in order], device))
@@ -188,14 +192,14 @@ def queued_microseconds(
     _warm_up(variants)
     order = _turns(variants, 6 if device.type == "cuda" else 2)
     calls = [variants[name] for name in order]
-    if uses_events(device) and _are_possible(times := [_queued(call, device, repeats) for call in calls], device):
+    if _uses_events(device) and _are_possible(times := [_queued(call, device, repeats) for call in calls], device):
         return _medians(order, times)
     return _medians(order, _time_each(calls, device))
 
 
 def kernel_microseconds(call: Run, device: torch.device) -> float:
     """The time of a call's kernels added up, without the gaps between them. It is infinite if it can't be had."""
-    if device in _false_events:  # the profiler reads the same timestamps
+    if has_false_events(device):  # the profiler reads the same timestamps
         return math.inf
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
         for _ in range(_QUEUED_CALLS):

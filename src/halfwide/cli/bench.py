@@ -1,7 +1,7 @@
 """`halfwide bench`: its arguments, and the tables that each section of its report is printed as."""
 
+import functools
 import importlib.util
-import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -16,9 +16,10 @@ from halfwide.bench.gemm.workloads import SUITES
 from halfwide.bench.head.measure import EAGER, GEMM
 from halfwide.bench.models.prompt import OFF, ON
 from halfwide.bench.reports import OURS, Report, Row, describe_environment, mebibytes, microseconds
-from halfwide.bench.suites import rows_of, run
+from halfwide.bench.suites import FORMAT, REPORT_VERSION, rows_of, run
 from halfwide.cli import output
 from halfwide.cli.output import console, table
+from halfwide.dispatch import files
 
 _CLIFF = 0.9  # a shape on which we have less than this share of a baseline's speed is counted
 _NO_FBGEMM = "no peer, as FBGEMM is not installed for this device"
@@ -197,25 +198,32 @@ def _print(report: Report) -> None:
             for row in report["host"]:
                 times = map(microseconds, row["microseconds"].values())
                 add_row(row["call"], row["route"], *times, _speed(row["ratio"]))
+    if report["host_clock"]:
+        console.print(f"Timed by the host's clock, as the GPU's events were false: {', '.join(report['host_clock'])}")
+    for death in report["died"]:
+        kept = len(report["unfinished"].get(death["during"], ()))
+        console.print(f"DIED in {death['during']}: the process {death['how']}. Rows that were saved first: {kept}")
 
 
 def bench(
     suites: _Names = None,
     save: Annotated[Path, typer.Option(help="The JSON report; the plot goes beside it.")] = Path("halfwide-bench.json"),
     small: output.Small = False,
+    isolate: output.Isolate = None,
     as_json: output.AsJson = False,
 ) -> None:
-    """Time halfwide, its peers and the device's ceilings in one run. Exits with 1 if a result is wrong."""
+    """Time halfwide, its peers and the device's ceilings in one run. Exits with 1 on a wrong result or a crash."""
     with output.plain_errors():
         if save.suffix != ".json" or save.is_dir() or not os.access(save.parent, os.W_OK):
             raise ValueError(f"--save needs a .json file in a folder that can be written, got {save}")
-        report = run(suites, small, output.progress)
-        save.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+        write = functools.partial(files.write, save, FORMAT, REPORT_VERSION)
+        with output.runner(isolate) as runner:
+            report = run(suites, small, output.progress, write, runner)
     output.show(report, as_json, _print)
     if importlib.util.find_spec("matplotlib"):
         plot.draw(report).savefig(save.with_suffix(".png"), dpi=plot.DPI)
         output.messages.print(f"Saved {save} and {save.with_suffix('.png')}")
     else:
         output.messages.print(f"Saved {save}. The plot needs matplotlib: pip install matplotlib")
-    if not all(row["right"] for row in rows_of(report)):
+    if report["died"] or not all(row["right"] for row in rows_of(report)):
         raise typer.Exit(1)

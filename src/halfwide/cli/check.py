@@ -10,7 +10,7 @@ import typer
 from halfwide import hardware
 from halfwide.bench.reports import Report, Row, describe_environment, environment
 from halfwide.cli import output
-from halfwide.testing.outcomes import checks, outcome
+from halfwide.testing.outcomes import checks, failures, run, title
 
 _STATUSES = "right", "wrong", "crashed", "refused", "skipped"
 _COLUMNS = "op", "route", *_STATUSES, "worst error, of its bound"
@@ -26,14 +26,6 @@ def _summary(outcomes: list[Row]) -> list[list[str]]:
     return rows
 
 
-def _failures(outcomes: list[Row]) -> list[Row]:
-    return [row for row in outcomes if row["status"] in ("wrong", "crashed")]
-
-
-def _title(row: Row) -> str:
-    return f"{row['op']} on {row['route']}, {row['case']}"
-
-
 def _not_run(outcomes: list[Row]) -> list[str]:
     rows = [row for row in outcomes if row["status"] in ("refused", "skipped")]
     return list(dict.fromkeys(f"{row['op']} on {row['route']} {row['status']}: {row['detail']}" for row in rows))
@@ -45,8 +37,8 @@ def _markdown(report: Report) -> str:
     lines += ["", "```", *(f"{name}: {value}" for name, value in (report["hardware"] | report["environment"]).items())]
     lines += ["```", "", *(f"| {' | '.join(row)} |" for row in (_COLUMNS, ["-"] * len(_COLUMNS), *_summary(outcomes)))]
     lines += ["", *(f"- {line}" for line in _not_run(outcomes))]
-    for row in _failures(outcomes):
-        lines += ["", f"## {row['status']}: {_title(row)}", "", f"Config: {row['config']}"]
+    for row in failures(outcomes):
+        lines += ["", f"## {row['status']}: {title(row)}", "", f"Config: {row['config']}"]
         lines += ["", "```", row["detail"].strip(), "```"]
     return "\n".join(lines) + "\n"
 
@@ -58,12 +50,13 @@ def _print(report: Report) -> None:
             add_row(*cells)
     for line in _not_run(report["outcomes"]):
         output.console.print(line)
-    for row in _failures(report["outcomes"]):
-        output.console.print(f"{row['status'].upper()} {_title(row)}: {row['detail'].strip()}")
+    for row in failures(report["outcomes"]):
+        output.console.print(f"{row['status'].upper()} {title(row)}: {row['detail'].strip()}")
 
 
 def check(
     report_path: Annotated[Path, typer.Option("--report", help="Where the report goes.")] = Path("halfwide-check.md"),
+    isolate: output.Isolate = None,
     as_json: output.AsJson = False,
 ) -> None:
     """Run every route on this device against float64. Exits with 1 if a result is wrong or a kernel crashes."""
@@ -71,8 +64,9 @@ def check(
         if report_path.is_dir() or not os.access(report_path.parent, os.W_OK):
             raise ValueError(f"--report needs a file in a folder that can be written, got {report_path}")
     report = environment()
-    outcomes = [outcome(each) for each in output.progress(list(checks(hardware.default_device())), "Checking")]
-    report |= {"passed": not _failures(outcomes), "outcomes": outcomes}
+    with output.runner(isolate) as runner:
+        outcomes = list(run(output.progress(list(checks(hardware.default_device())), "Checking"), runner))
+    report |= {"passed": not failures(outcomes), "outcomes": outcomes}
     report_path.write_text(_markdown(report), encoding="utf-8")
     output.show(report, as_json, _print)
     output.messages.print(f"{'Passed' if report['passed'] else 'FAILED'}. The report is in {report_path}")

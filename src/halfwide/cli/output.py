@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Annotated, TypeVar
 
+import torch
 import typer
 from rich import box
 from rich.console import Console
@@ -15,11 +16,16 @@ from rich.table import Table
 import halfwide as hw
 from halfwide.bench.progress import is_out_of_memory, log
 from halfwide.bench.reports import Report
+from halfwide.testing.isolation import IN_PROCESS, Died, Runner, Worker
 
 T = TypeVar("T")
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
 Small = Annotated[bool, typer.Option("--small", help="Shrink the shapes, as is done on a CPU.")]
+Isolate = Annotated[
+    bool | None,
+    typer.Option("--isolate/--no-isolate", help="Work in a child process, and go on if it dies. Default: on ROCm."),
+]
 
 console = Console(markup=False, highlight=False)
 messages = Console(stderr=True, markup=False, highlight=False)
@@ -55,6 +61,12 @@ def progress(items: Collection[T], title: str) -> Iterable[T]:
     return track(list(items), title, console=messages, transient=True, disable=not messages.is_terminal)
 
 
+def runner(isolate: bool | None) -> Runner:
+    """On ROCm many faults end the process, where CUDA would raise."""
+    wanted = torch.version.hip is not None if isolate is None else isolate
+    return Worker() if wanted else IN_PROCESS
+
+
 @contextlib.contextmanager
 def plain_errors() -> Iterator[None]:
     """Bad input ends a command with its message and exit status 2, not with a traceback."""
@@ -63,6 +75,9 @@ def plain_errors() -> Iterator[None]:
     except (ValueError, TypeError, OSError, hw.RouteError) as error:
         messages.print(f"error: {error}", soft_wrap=True)
         raise typer.Exit(2) from error
+    except Died as death:
+        messages.print(f"error: nothing could be measured: {death}", soft_wrap=True)
+        raise typer.Exit(1) from death
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise

@@ -11,12 +11,11 @@ from halfwide.bench.gemm import search, workloads
 from halfwide.bench.reports import Report, describe_environment
 from halfwide.cli import output
 from halfwide.dispatch import tables
-from halfwide.testing.gemm import cases
 
 _Names = Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(workloads.SUITES)}. Default: all.")]
 
 
-def _destination(save: Path | None, card: hardware.Hardware) -> Path:
+def destination(save: Path | None, card: hardware.Hardware) -> Path:
     """Find out now, not after minutes of measuring, whether the table can be saved."""
     path = save or tables.user_path(card)
     if path is None:
@@ -44,7 +43,10 @@ def _print(report: Report) -> None:
     for row in rows:
         for candidate, reason in row["rejected"].items():
             output.console.print(f"Rejected for {row['key']}: {candidate}: {reason}")
-    skipped = f"; {len(report['skipped'])} did not fit in memory" if report["skipped"] else ""
+    for death in report["died"]:
+        output.console.print("DIED on {during}: the process {how}".format(**death))
+    left_out = {"skipped": "did not fit in memory", "untimed": "were too short to time", "died": "ended their process"}
+    skipped = "".join(f"; {len(report[name])} {words}" for name, words in left_out.items() if report[name])
     output.console.print(f"Beat the rule on {len(changed)} of {len(rows)} problems{skipped}.")
 
 
@@ -53,21 +55,27 @@ def tune(
     trace: Annotated[list[Path] | None, typer.Option(help="Tune the shapes in a file from hw.save_trace.")] = None,
     save: Annotated[Path | None, typer.Option(help="The table to add to. Default: the one that runs read.")] = None,
     small: output.Small = False,
+    isolate: output.Isolate = None,
     as_json: output.AsJson = False,
 ) -> None:
-    """Measure routes and tiles on this device, and save the fastest right ones for later runs."""
+    """Measure routes and tiles on this device, and save the fastest right ones for later runs.
+
+    Exits with 1 if a problem ended its process.
+    """
     device = hardware.default_device()
     card = hardware.from_device(device)
     with output.plain_errors():
         problems = [problem for path in trace or () for problem in saved_trace.load_problems(path, device)]
         if suites or not trace:
-            chosen = workloads.select(suites, small, device).values()
-            problems += [cases.problem(case, card, device) for suite in chosen for case in suite.cases]
+            problems += search.problems_of(suites, small, device)
         if not (by_key := search.distinct(problems)):
             raise ValueError("the trace holds no GEMM to tune")
-        path = _destination(save, card)
-        report = search.tune(by_key, path, output.progress)
+        path = destination(save, card)
+        with output.runner(isolate) as runner:
+            report = search.tune(by_key, path, output.progress, runner)
     output.show(report, as_json, _print)
     if report["problems"]:
         in_use = path == tables.user_path(card)
         output.messages.print(f"Saved {path}" + ("" if in_use else f". To use it, set HALFWIDE_TUNING={path}"))
+    if report["died"]:
+        raise typer.Exit(1)

@@ -16,7 +16,7 @@ from halfwide.bench import timing
 from halfwide.bench.embedding import measure, workloads
 from halfwide.bench.embedding.measure import PEER
 from halfwide.bench.embedding.workloads import Batch, Workload
-from halfwide.bench.progress import Track, unless_out_of_memory, untracked
+from halfwide.bench.progress import Track, measured, unless_out_of_memory, untracked
 from halfwide.bench.reports import OURS, Limits, Report, Row
 
 SHARE = 0.05  # of the rows that the cache holds
@@ -204,7 +204,7 @@ def run(device: torch.device, small: bool, limits: Limits, skipped: list[str], t
     rows = []
     for name in track(VARIANTS, "Tables in host memory"):
         with unless_out_of_memory(name, skipped):
-            rows.append(_measure(name, workload, drawn, device, bus))
+            rows.append(measured(_measure(name, workload, drawn, device, bus)))
     return {
         "fbgemm": measure.find_fbgemm(device).version,
         "lookups": workload.lookups,

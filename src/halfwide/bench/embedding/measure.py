@@ -18,7 +18,7 @@ from halfwide.bench import meters, timing
 from halfwide.bench.embedding import workloads
 from halfwide.bench.embedding.workloads import Batch, Workload
 from halfwide.bench.meters import Trial
-from halfwide.bench.progress import Track, unless_out_of_memory, untracked
+from halfwide.bench.progress import Track, measured, unless_out_of_memory, untracked
 from halfwide.bench.reports import OURS, Limits, Report, Row, route_and_config, summarise
 from halfwide.integrations import fbgemm as drop_in
 from halfwide.testing import estimates, judging
@@ -202,7 +202,7 @@ def run(device: torch.device, small: bool, limits: Limits, skipped: list[str], t
     growth: list[Row] = []
     for name, workload in track(chosen.items(), "Embedding bags"):
         with unless_out_of_memory(name, skipped):
-            rows.append(_measure(name, workload, device, limits))
+            rows.append(measured(_measure(name, workload, device, limits)))
             growth += _growth(name, workload, device) if name in workloads.GROWN else []
     steps = [row["step"] for row in rows if not chosen[row["workload"]].ragged]  # the summary is of fixed-length bags
     summary = summarise([step["speedup"] for step in steps if step["speedup"]])

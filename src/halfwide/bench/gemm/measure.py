@@ -10,7 +10,7 @@ from halfwide.bench import meters, timing
 from halfwide.bench.gemm import peers
 from halfwide.bench.gemm.workloads import Suite
 from halfwide.bench.meters import Trial
-from halfwide.bench.progress import Track, unless_out_of_memory
+from halfwide.bench.progress import Track, measured, unless_out_of_memory
 from halfwide.bench.reports import OURS, Limits, Report, Row, route_and_config, summarise
 from halfwide.testing.gemm import cases
 from halfwide.testing.gemm.cases import Case, Operands
@@ -75,7 +75,7 @@ def run(suite: Suite, device: torch.device, limits: Limits, skipped: list[str], 
     rows = []
     for case in track(suite.cases, suite.title):
         with unless_out_of_memory(str(case), skipped):
-            rows.append(_measure(case, suite, device, limits))
+            rows.append(measured(_measure(case, suite, device, limits)))
     return {"title": suite.title, **summarise([row["speedup"] for row in rows]), "rows": rows} if rows else None
 
 

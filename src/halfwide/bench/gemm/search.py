@@ -6,6 +6,7 @@ runs read without that setting.
 
 import functools
 import os
+import statistics
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from halfwide import hardware
 from halfwide.bench import timing
-from halfwide.bench.progress import Track, unless_out_of_memory, untracked
+from halfwide.bench.gemm import workloads
+from halfwide.bench.progress import Track, log, skip, unless_out_of_memory, untracked
 from halfwide.bench.reports import Report, Row, environment
 from halfwide.dispatch import tables
 from halfwide.dispatch.options import Options
@@ -25,11 +28,13 @@ from halfwide.gemm.problem import Problem
 from halfwide.gemm.routes import MM
 from halfwide.testing.gemm import cases
 from halfwide.testing.gemm.cases import Case, Operands
+from halfwide.testing.isolation import IN_PROCESS, Died, Runner
 from halfwide.testing.judging import relative_error
 from halfwide.tiling.operands import Matrix
 
 MIN_GAIN = 1.03  # under this, two runs disagree about the winner
 _FINALISTS = 3
+_MOST_LAUNCH_SHARE = 0.75  # of a time by the host's clock; above this, it may be the launch that was timed
 
 
 class Candidate(NamedTuple):
@@ -45,6 +50,10 @@ class Finding(NamedTuple):
     best: Candidate
     microseconds: dict[Candidate, float]  # of the finalists
     rejected: dict[Candidate, str]  # with the reasons
+
+
+class Untimeable(Exception):
+    """No candidate can be shown to beat the rule's choice on the device."""
 
 
 def _random(matrix: Matrix, deviation: float, device: torch.device) -> Tensor:
@@ -108,6 +117,14 @@ def _candidates(problem: Problem, default: Candidate) -> list[Candidate]:
     return list(dict.fromkeys([default, *found]))
 
 
+def _times_its_launch(call: timing.Run, spent: float, device: torch.device) -> bool:
+    """On a GPU that is timed by the host's clock, a call that is quicker to run than to launch shows the latter."""
+    if not timing.has_false_events(device):
+        return False
+    launch = statistics.median(timing.wall_microseconds(call, device, repeats=8, waits=False) for _ in range(5))
+    return launch > _MOST_LAUNCH_SHARE * spent
+
+
 def search(problem: Problem) -> Finding:
     """Check every candidate, time those that are right, and time the best few again beside the rule's choice."""
     _check_fits(problem)
@@ -139,10 +156,20 @@ def search(problem: Problem) -> Finding:
     times = timing.device_microseconds(calls, problem.device, seconds=0)
     finalists = [*sorted(times, key=times.__getitem__)[:_FINALISTS], *([default] if default in calls else [])]
     times = timing.device_microseconds({candidate: calls[candidate] for candidate in finalists}, problem.device)
+    # Any other candidate's time can only err on the long side, so a win over the default's true time is real.
+    if default in times and _times_its_launch(calls[default], times[default], problem.device):
+        raise Untimeable("this GPU's events give false times, and the call is too short for the host's clock")
     best = min(times, key=times.__getitem__)
     if default in times and times[default] < MIN_GAIN * times[best]:
         best = default
     return Finding(default, best, times, rejected)
+
+
+def problems_of(suites: list[str] | None, small: bool, device: torch.device) -> list[Problem]:
+    """Those of the named suites, or of all."""
+    card = hardware.from_device(device)
+    chosen = workloads.select(suites, small, device).values()
+    return [cases.problem(case, card, device) for suite in chosen for case in suite.cases]
 
 
 def distinct(problems: list[Problem]) -> dict[str, Problem]:
@@ -163,15 +190,39 @@ def _entry(finding: Finding) -> Row:
     return {"route": best.route, "config": config, "speedup": speedup}
 
 
-def tune(problems: dict[str, Problem], path: Path, track: Track = untracked) -> Report:
-    """Add each problem's winner to the table at `path` as it is found, so that an interrupted run keeps its work."""
-    report: Report = environment() | {"table": str(path), "problems": [], "skipped": []}
-    for key, problem in track(problems.items(), "Tuning"):
-        with unless_out_of_memory(key, report["skipped"]):
+def _tune_one(key: str, problem: Problem, path: Path, versions: Report) -> dict[str, list[Any]]:
+    """What this problem adds to each list of the report."""
+    added: dict[str, list[Any]] = {"problems": [], "skipped": [], "untimed": []}
+    try:
+        with unless_out_of_memory(key, added["skipped"]):
             finding = search(problem)
             entry = _entry(finding)
-            tables.merge(path, problem.hardware, {MM.name: {key: entry}}, report["versions"])
-            rejected = {str(candidate): reason for candidate, reason in finding.rejected.items()}
-            row = {"key": key, "default": str(finding.default), "best": str(finding.best), "rejected": rejected}
-            report["problems"].append(row | entry)
+            tables.merge(path, problem.hardware, {MM.name: {key: entry}}, versions)
+            row = {
+                "key": key,
+                "default": str(finding.default),
+                "best": str(finding.best),
+                "microseconds": {str(candidate): spent for candidate, spent in finding.microseconds.items()},
+                "host_clock": timing.has_false_events(problem.device),
+                "rejected": {str(candidate): reason for candidate, reason in finding.rejected.items()},
+            }
+            added["problems"].append(row | entry)
+    except Untimeable as reason:
+        skip(key, str(reason), added["untimed"])
+    return added
+
+
+def tune(problems: dict[str, Problem], path: Path, track: Track = untracked, runner: Runner = IN_PROCESS) -> Report:
+    """Add each problem's winner to the table at `path` as it is found, so that an interrupted run keeps its work.
+
+    With a `Worker`, a problem whose process dies is listed under "died", and the next one is still tuned.
+    """
+    report: Report = environment() | {"table": str(path), "problems": [], "skipped": [], "untimed": [], "died": []}
+    for key, problem in track(problems.items(), "Tuning"):
+        try:
+            for name, added in runner.call(_tune_one, key, problem, path, report["versions"]).items():
+                report[name] += added
+        except Died as death:
+            log.warning("Tuning %s did not finish: %s", key, death)
+            report["died"].append(death.record(key))
     return report

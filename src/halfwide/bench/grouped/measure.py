@@ -5,10 +5,10 @@ import torch
 import halfwide as hw
 from halfwide import _compat
 from halfwide.bench import meters, timing
-from halfwide.bench.grouped import trials, workloads
+from halfwide.bench.grouped import rehearsal, trials, workloads
 from halfwide.bench.grouped.trials import GROUPED, SEPARATE
 from halfwide.bench.grouped.workloads import Workload
-from halfwide.bench.progress import Track, unless_out_of_memory, untracked
+from halfwide.bench.progress import Track, measured, unless_out_of_memory, untracked
 from halfwide.bench.reports import OURS, Limits, Report, Row, route_and_config, summarise
 
 
@@ -51,6 +51,8 @@ def _summary(rows: list[Row]) -> dict[str, dict[str, float]]:
 
 def run(device: torch.device, small: bool, limits: Limits, skipped: list[str], track: Track = untracked) -> Report:
     """The report's "experts" section. Workloads that don't fit in the device's memory are added to `skipped`."""
+    if rehearsal.is_fatal(device):
+        skipped.append(f"{GROUPED}, which ends the process")
     parts = {}
     for part, (title, make_trial) in trials.PARTS.items():
         rows = []
@@ -58,7 +60,8 @@ def run(device: torch.device, small: bool, limits: Limits, skipped: list[str], t
         for name, workload in track(chosen.items(), title):
             own = workloads.shrunk(workload) if small or device.type != "cuda" else workload
             with unless_out_of_memory(f"{name}, {part}", skipped):
-                rows.append({"workload": name, **_measure(make_trial(trials.make_layer(own, device)), device, limits)})
+                row = _measure(make_trial(trials.make_layer(own, device)), device, limits)
+                rows.append(measured({"workload": name, "part": part, **row}))
         if rows:
             parts[part] = {"title": title, "against": _summary(rows), "rows": rows}
     return {"parts": parts, "host_microseconds": _host_times(device) if device.type == "cuda" else {}}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import halfwide as hw
 from halfwide import _compat
-from halfwide.bench.grouped import workloads
+from halfwide.bench.grouped import rehearsal, workloads
 from halfwide.bench.grouped.workloads import Workload
 from halfwide.bench.meters import Trial
 from halfwide.bench.progress import log
@@ -75,6 +75,8 @@ def working(makers: dict[str, Callable[[], Run]], device: torch.device) -> dict[
     """The peers that this GPU and this build of torch can run."""
     peers = {}
     for name, make in makers.items() if device.type == "cuda" else ():
+        if name.startswith(GROUPED) and rehearsal.is_fatal(device):
+            continue
         try:
             (run := make())()
             peers[name] = run

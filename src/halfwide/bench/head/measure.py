@@ -12,7 +12,7 @@ from torch import Tensor
 import halfwide as hw
 from halfwide.bench import meters, timing
 from halfwide.bench.gemm import peers
-from halfwide.bench.progress import Track, unless_out_of_memory, untracked
+from halfwide.bench.progress import Track, measured, unless_out_of_memory, untracked
 from halfwide.bench.reports import OURS, Limits, Report, Row, installed_version, route_and_config
 from halfwide.testing import judging
 
@@ -177,5 +177,5 @@ def run(device: torch.device, small: bool, limits: Limits, skipped: list[str], t
     for name, shape in track(WORKLOADS.items(), "Log-probs"):
         own = shrunk(shape, most_tokens=32) if small or device.type != "cuda" else shape
         with unless_out_of_memory(name, skipped):
-            rows.append({"workload": name, **_measure(own, device, limits, varied=not rows)})
+            rows.append(measured({"workload": name, **_measure(own, device, limits, varied=not rows)}))
     return {"liger": _liger_version(device), "rows": rows, "host": _host_times(device) if device.type == "cuda" else []}

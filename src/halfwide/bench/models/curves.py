@@ -14,6 +14,7 @@ from torch import Tensor
 
 import halfwide as hw
 from halfwide._compat import tree_map
+from halfwide.bench.grouped import rehearsal
 from halfwide.bench.models import dlrm, mixed, qwen, rows
 from halfwide.bench.progress import Track, untracked
 from halfwide.bench.reports import OURS, Limits, Report, Row
@@ -79,6 +80,8 @@ def _language(workload: str, device: torch.device, shrunk: bool, skipped: list[s
     if has_experts:
         use_experts(ours, fuse_wgrad_accumulation=True)
         models[REFERENCE].set_experts_implementation("eager")
+        if rehearsal.is_fatal(device):  # transformers calls it by default
+            stock.set_experts_implementation("eager")
     batches = _sentences(stock.config.vocab_size, STEPS, 1 + has_experts, 4, 16).to(device)
     description = f"{qwen.describe('Qwen3' + '-MoE' * has_experts, stock, shrunk=False)}, learning a Markov chain"
     yield _compare(workload, description, {name: _language_learner(own) for name, own in models.items()}, [*batches])

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halfwide.bench.grouped import rehearsal
 from halfwide.bench.models import mixed, qwen, rows
 from halfwide.bench.reports import OURS, Row
 from halfwide.integrations.transformers import use_experts, use_fused_loss
@@ -56,13 +57,14 @@ def _check(model: Any, optimizer: torch.optim.Optimizer, microbatches: Tensor) -
 def measure(device: torch.device, shrunk: bool, skipped: list[str]) -> Iterator[Row]:
     stock = qwen.build(qwen.QWEN3_MOE, shrunk, device)
     count, length = (3, 32) if shrunk else (8, 4096)
-    stock.set_experts_implementation(STOCK)
+    baseline = "eager" if rehearsal.is_fatal(device) else STOCK
+    stock.set_experts_implementation(baseline)
     masters = mixed.make_masters(stock)
     microbatches = qwen.random_tokens(stock, count, 1, length)
     optimizer = torch.optim.AdamW(masters, lr=1e-6, fused=True)  # so low that the routing stays as it is
     held = rows.bytes_of(stock) + 4 * rows.bytes_of(masters)  # with their gradients and AdamW's two moments
     ours = use_fused_loss(use_experts(qwen.twin(stock), fuse_wgrad_accumulation=True))
-    given = {OURS: (ours, optimizer, microbatches), STOCK: (stock, optimizer, microbatches)}
+    given = {OURS: (ours, optimizer, microbatches), baseline: (stock, optimizer, microbatches)}
     variants = {name: rows.variant_of(mixed.step, _check, own, held) for name, own in given.items()}
     config = stock.config
     description = (

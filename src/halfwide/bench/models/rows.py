@@ -13,7 +13,7 @@ from torch.torch_version import TorchVersion
 
 import halfwide as hw
 from halfwide.bench import meters, timing
-from halfwide.bench.progress import Track, skip, unless_out_of_memory
+from halfwide.bench.progress import Track, measured, skip, unless_out_of_memory
 from halfwide.bench.reports import OURS, Report, Row, installed_version
 
 Errors = dict[str, float]
@@ -89,7 +89,7 @@ def section(
             skip(name, f'it needs pip install "transformers>={_OLDEST_TRANSFORMERS}"', skipped)
             continue
         with unless_out_of_memory(name, skipped):
-            rows += workload(device, small or device.type != "cuda", skipped)
+            rows += map(measured, workload(device, small or device.type != "cuda", skipped))
         gc.collect()  # a model's hooks hold it in a cycle, and the next model needs its memory
         torch.cuda.empty_cache()
     return {"transformers": version, "rows": rows}

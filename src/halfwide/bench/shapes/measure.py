@@ -18,7 +18,7 @@ from halfwide.bench.grouped.workloads import Workload as Experts
 from halfwide.bench.grouped.workloads import shrunk as shrunk_experts
 from halfwide.bench.head import measure as head
 from halfwide.bench.meters import Trial
-from halfwide.bench.progress import Track, unless_out_of_memory, untracked
+from halfwide.bench.progress import Track, measured, unless_out_of_memory, untracked
 from halfwide.bench.reports import OURS, Limits, Report, Row, route_and_config
 from halfwide.bench.shapes import workloads
 from halfwide.testing.gemm import cases
@@ -124,8 +124,9 @@ def run(device: torch.device, small: bool, limits: Limits, skipped: list[str], t
         for name, shape in track(family.shapes.items(), f"Other shapes: {title}"):
             own = family.shrunk(shape) if small or device.type != "cuda" else shape
             with unless_out_of_memory(name, skipped):
-                rows += (  # a generator, so that no variable here keeps a shape's tensors while the next is made
+                found = (  # a generator, so that no variable here keeps a shape's tensors while the next is made
                     {"family": title, "workload": workload, **_measure(trial, family.many_kernels, device, limits)}
                     for workload, trial in family.trials(name, own, device)
                 )
+                rows += map(measured, found)
     return {"rows": rows}
