@@ -16,12 +16,12 @@ body:
         Shapes and dtypes usually matter more than values. If you can, run it with `HALFWIDE_LOG=1`, which prints the
         kernel that each call takes, and add that output.
   - type: textarea
-    id: check
+    id: report
     attributes:
-      label: The report of `halfwide check`
+      label: The file from `halfwide report`
       description: >-
-        Run `halfwide check` on the same machine, and paste or attach the `halfwide-check.md` that it writes, even if it
-        passes. It names your card and versions. A first run takes minutes. If it can't run, give the output of
-        `halfwide doctor`, or the error.
+        Run `halfwide report` on the same machine, and attach the `halfwide-report.json` that it writes, even if it
+        passes, crashes or is interrupted. It names your card and versions, and leaves out user names, paths and host
+        names. If it can't run, give the output of `halfwide doctor`, or the error.
     validations:
       required: true

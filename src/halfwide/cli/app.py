@@ -2,7 +2,7 @@
 
 import typer
 
-from halfwide.cli import bench, check, demo, doctor, explain, tune
+from halfwide.cli import bench, check, demo, doctor, explain, report, tune
 
 app = typer.Typer(
     help="16-bit in, FP32 out, on the fast path of every GPU.",
@@ -10,5 +10,5 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo.demo, doctor.doctor, explain.explain, check.check, bench.bench, tune.tune):
+for command in (demo.demo, doctor.doctor, explain.explain, check.check, bench.bench, tune.tune, report.report):
     app.command()(command)

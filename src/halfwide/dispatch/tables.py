@@ -36,6 +36,11 @@ def _file_name(hardware: Hardware) -> str:
     return f"{hardware.arch}-{hardware.compute_units}.json"
 
 
+def path_in(folder: Path, hardware: Hardware) -> Path:
+    """Where a folder of tables keeps the one for this device."""
+    return folder / _file_name(hardware)
+
+
 def _setting() -> str:
     return os.environ.get("HALFWIDE_TUNING", "").strip()
 
@@ -45,7 +50,7 @@ def user_path(hardware: Hardware) -> Path | None:
     if _setting().lower() in ("off", "0"):
         return None
     place = Path(os.path.expanduser(_setting() or "~/.halfwide"))  # unlike Path's, this allows a user with no home
-    return place if place.suffix.lower() == ".json" else place / _file_name(hardware)
+    return place if place.suffix.lower() == ".json" else path_in(place, hardware)
 
 
 def _is_entry(entry: Any) -> bool:
@@ -56,17 +61,23 @@ def _is_entry(entry: Any) -> bool:
 
 def read(path: Path, hardware: Hardware) -> Entries:
     """Raise a `ValueError` that names the file and the cause, unless it is a sound table for this device."""
-    document = files.read(path, FORMAT, VERSION)
+    return entries_of(files.read(path, FORMAT, VERSION), str(path), hardware)
+
+
+def entries_of(document: Any, source: str, hardware: Hardware) -> Entries:
+    """As `read`, for a table that has been parsed. Errors name it as `source`."""
+    if not isinstance(document, dict) or (document.get("format"), document.get("version")) != (FORMAT, VERSION):
+        raise ValueError(f"{source} is not a tuning table of version {VERSION}")
     device, wanted = document.get("device"), _device(hardware)
     if not isinstance(device, dict) or {name: device.get(name) for name in wanted} != wanted:
-        raise ValueError(f"{path} was measured on another device: it has {device}, and this is {wanted}")
+        raise ValueError(f"{source} was measured on another device: it has {device}, and this is {wanted}")
     entries = document.get("entries")
     if not isinstance(entries, dict) or not all(isinstance(by_key, dict) for by_key in entries.values()):
-        raise ValueError(f'{path} is corrupt: "entries" must hold an object for each op')
+        raise ValueError(f'{source} is corrupt: "entries" must hold an object for each op')
     for op, by_key in entries.items():
         for key, entry in by_key.items():
             if not _is_entry(entry):
-                raise ValueError(f"{path} is corrupt: {op}'s entry {key!r} is {entry!r}")
+                raise ValueError(f"{source} is corrupt: {op}'s entry {key!r} is {entry!r}")
     return entries
 
 
@@ -87,7 +98,7 @@ def merge(path: Path, hardware: Hardware, new: Entries, versions: Mapping[str, A
 @functools.cache
 def loaded(hardware: Hardware) -> tuple[tuple[str, Entries], ...]:
     """The tables in force, each with its description. They are read once in a process."""
-    own, shipped = user_path(hardware), SHIPPED / _file_name(hardware)
+    own, shipped = user_path(hardware), path_in(SHIPPED, hardware)
     if own is None:
         return ()
     found = []
