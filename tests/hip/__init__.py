@@ -1,0 +1,1 @@
+"""Our launches through Triton's own HIP driver, over a mock of the HIP runtime."""
