@@ -116,6 +116,7 @@ hw.logprobs(hidden, weight, targets, temperature=temperature).cpu()
 """
 
 
+@pytest.mark.skipif(bool(torch.version.hip), reason="on ROCm the assertion is deferred")
 @pytest.mark.parametrize("mistake", ["targets[149] = 601", "targets[3] = 5 - 2**32", "temperature[77] = 0"])
 def test_bad_values_trip_an_assertion_on_the_device(mistake):
     """It ends the context, so each takes a process."""

@@ -236,7 +236,8 @@ def logprobs(
     Raises:
         TypeError: An argument has the wrong type or dtype.
         ValueError: Shapes or devices don't fit, or a value is out of range. On a GPU, a bad value in `targets` or in
-            a tensor of temperatures is a device-side assertion instead.
+            a tensor of temperatures is a device-side assertion instead. On ROCm that call's results and gradients
+            are NaN, and a later call raises this error.
     """
     found = token_statistics(
         hidden, weight, targets, bias, outputs=("entropy",) if return_entropy else (),

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from halfwide import _compat
+from halfwide.dispatch import assertions
 from halfwide.dispatch.aliasing import check_no_alias
 from halfwide.dispatch.arguments import as_float, check_kind, check_tensor
 from halfwide.dispatch.library import computes
@@ -129,13 +130,18 @@ def value_rules(request: Request) -> tuple[str, str]:
     return target_rule, "temperature must be positive and finite"
 
 
-def check_values(targets: Tensor, temperatures: Tensor, request: Request) -> None:
-    """Reading a GPU's answer would wait for it. There a breach is a device-side assertion, as in torch's own loss."""
+def check_values(targets: Tensor, temperatures: Tensor, request: Request, exp2_scales: Tensor) -> None:
+    """Reading a GPU's answer would wait for it. There a breach is a device-side assertion, as in torch's own loss.
+
+    On ROCm it is a deferred one, which spoils `exp2_scales`, and with them every result.
+    """
     ignored = targets == request.ignore_index
     in_range = targets.clamp(0, request.vocab_size - 1) == targets
     valid = ignored | in_range, ignored | (temperatures.log().abs() < math.inf)
     for is_valid, values, rule in zip(valid, (targets, temperatures), value_rules(request), strict=True):
-        if not is_valid.is_cpu:
+        if not is_valid.is_cpu and assertions.DEFERRED:
+            assertions.defer(is_valid.all(), rule, exp2_scales)
+        elif not is_valid.is_cpu:
             _compat.assert_async(is_valid.all(), rule)
         elif not is_valid.all():
             token = int(is_valid.int().argmin())

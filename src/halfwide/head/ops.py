@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from halfwide import _compat
-from halfwide.dispatch import library, plans
+from halfwide.dispatch import assertions, library, plans
 from halfwide.dispatch.launcher import tensor_key
 from halfwide.dispatch.trace import Call, open_traces, record
 from halfwide.head import schedule, sharding, statistics
@@ -40,6 +40,8 @@ def _request_key(request: Request) -> Request:
 
 def _run(backward: bool, operands: Operands, request: Request, *arguments: Any) -> list[Tensor]:
     """`schedule.forward` or `schedule.backward`, on the steps of the planned route."""
+    if backward and assertions.pending:  # on ROCm: spare the gradients, if a bad target is known by now
+        assertions.report()
     hidden, weight, bias, _, lora_b, _ = operands
     lora_key = None if lora_b is None else (lora_b.shape[1], lora_b.dtype)
     key = backward, rounded_rows(hidden.shape[0]), tensor_key(weight), bias is None, lora_key, _request_key(request)

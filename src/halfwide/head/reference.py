@@ -36,11 +36,12 @@ def _live_rows(live_count: Tensor, rows: int) -> int:
 
 
 def pack(targets: Tensor, temperatures: Tensor, request: Request, check: bool) -> Tokens:
+    exp2_scales = statistics.exp2_scales(temperatures)
     if check:
-        check_values(targets, temperatures, request)
+        check_values(targets, temperatures, request, exp2_scales)
     ignored, order = (targets == request.ignore_index).to(torch.uint8).sort(stable=True)
     live_count = (ignored == 0).sum(0, keepdim=True, dtype=torch.int32)
-    return Tokens(order, targets[order].int(), statistics.exp2_scales(temperatures)[order], live_count)
+    return Tokens(order, targets[order].int(), exp2_scales[order], live_count)
 
 
 def gather(source: Tensor, tokens: Tokens, scales: Tensor | None, out: Tensor) -> None:

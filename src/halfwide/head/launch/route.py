@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from halfwide import _compat
+from halfwide.dispatch import assertions
 from halfwide.dispatch.backends import triton_route
 from halfwide.dispatch.buffers import make_allocator
 from halfwide.dispatch.launcher import ceil_div
@@ -72,9 +73,12 @@ class TritonSteps:
         self.pack_tokens(targets.dtype)(1, *dense, *tokens, *valid, count, request.ignore_index, request.vocab_size)
         if check and not targets.is_cpu:
             for is_valid, rule in zip(valid, arguments.value_rules(request), strict=True):
-                _compat.assert_async(is_valid, rule)
+                if assertions.DEFERRED:
+                    assertions.defer(is_valid, rule, exp2_scales)
+                else:
+                    _compat.assert_async(is_valid, rule)
         elif check and not all(valid):
-            arguments.check_values(targets, temperatures, request)  # it names the token
+            arguments.check_values(targets, temperatures, request, exp2_scales)  # it names the token
         return tokens
 
     def _move(
