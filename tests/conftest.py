@@ -8,7 +8,7 @@ from torch.utils._device import _device_constructors
 
 import halfwide as hw
 from halfwide import _compat
-from halfwide.dispatch import plans, routes, tables, toolchain
+from halfwide.dispatch import plans, races, routes, tables, toolchain
 from tests.support.vendor import stand_in_vendor
 
 if toolchain.interpreting():
@@ -35,6 +35,7 @@ def fresh_state(monkeypatch, tmp_path):
     routes._warned.clear()
     monkeypatch.setenv("HALFWIDE_TUNING", str(tmp_path / "tables"))  # never the user's own
     tables.loaded.cache_clear()
+    races.known.cache_clear()
     toolchain.probe_triton.cache_clear()
     stock_empty = torch.empty
 

@@ -87,6 +87,7 @@ class Op(Generic[P]):
     prefer: Callable[[P], Preference]
     tuning_key: Callable[[P], str]
     keeps_route: Callable[[P], bool]  # a table may change this problem's config, but not its route
+    calibrated: Callable[[P, Preference], Preference] = lambda problem, rule: rule  # where no table has an entry
 
 
 def ranked_op(name: str, routes: Sequence[Route[P]], why: str) -> Op[P]:
@@ -103,7 +104,12 @@ def ranked_op(name: str, routes: Sequence[Route[P]], why: str) -> Op[P]:
 
 def _preference(op: Op[P], problem: P, measured: tables.Tuned | None) -> Preference:
     rule = op.prefer(problem)
-    if measured is None or measured.route not in op.routes or op.keeps_route(problem):
+    if op.keeps_route(problem):
+        return rule
+    if measured is None:
+        calibrated = op.calibrated(problem, rule)
+        return rule if op.routes[calibrated.order[0]].refuse(problem) else calibrated
+    if measured.route is None or measured.route not in op.routes:
         return rule
     if op.routes[measured.route].refuse(problem):  # measured with another build, or edited
         return rule
@@ -161,7 +167,7 @@ def choose(
     """
     failed = failed or {}
     measured = tables.lookup(problem.hardware, op.name, op.tuning_key(problem)) if tuned else None
-    order, why = _preference(op, problem, measured)
+    order, why = _preference(op, problem, measured) if tuned else op.prefer(problem)
     avoided = [route for name, route in options.avoid if name == op.name]
     refused = dict.fromkeys(avoided, "it is avoided by the avoid option or HALFWIDE_AVOID")
     refused |= {name: reason for name in order if (reason := failed.get(name) or op.routes[name].refuse(problem))}

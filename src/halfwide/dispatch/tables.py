@@ -22,7 +22,7 @@ class TuningWarning(UserWarning):
 
 
 class Tuned(NamedTuple):
-    route: str
+    route: str | None  # None says that nothing beat the rule
     config: Mapping[str, Any] | None
     source: str
 
@@ -113,8 +113,8 @@ def loaded(hardware: Hardware) -> tuple[tuple[str, Entries], ...]:
 
 
 def lookup(hardware: Hardware, op: str, key: str) -> Tuned | None:
-    """An entry with no route says that nothing beat the rule, and hides the shipped table's entry."""
+    """Even an entry with no route hides the shipped table's."""
     for source, entries in loaded(hardware):
         if entry := entries.get(op, {}).get(key):
-            return Tuned(entry["route"], entry.get("config"), source) if entry["route"] else None
+            return Tuned(entry["route"], entry.get("config"), source)
     return None

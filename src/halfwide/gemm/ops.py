@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from halfwide.dispatch import library, plans
 from halfwide.dispatch.aliasing import check_no_alias
 from halfwide.dispatch.launcher import tensor_key
 from halfwide.dispatch.trace import Call, open_traces, record
+from halfwide.gemm import race
 from halfwide.gemm.problem import Problem, Request, describe, validate
 from halfwide.gemm.routes import MM
 from halfwide.tiling import vendor
@@ -20,6 +22,12 @@ REQUEST_SCHEMA = (
 
 def _problem(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: Request) -> Problem:
     return describe(a, b, bias, out, request, plans.planned_hardware(a.device, request.options))
+
+
+def _problem_to_run(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: Request) -> Problem:
+    problem = _problem(a, b, bias, out, request)
+    race.run_if_due(problem, request.options)
+    return problem
 
 
 def run(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: Request, traced: bool = True) -> Tensor:
@@ -36,8 +44,9 @@ def run(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, request: 
         request.beta == 0,
         request.softcap is None,
         vendor.switches(),
+        torch.are_deterministic_algorithms_enabled(),  # it turns calibration off
     )
-    call, launch = plans.lookup(MM, key, request.options, a, _problem, a, b, bias, out, request)
+    call, launch = plans.lookup(MM, key, request.options, a, _problem_to_run, a, b, bias, out, request)
     if out is not None:
         check_no_alias("out", out, {"a": a, "b": b, "bias": bias})
     try:

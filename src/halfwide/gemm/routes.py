@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from halfwide.dispatch.routes import Op, Preference, Route
-from halfwide.gemm import blas, configs, records, rocm, widen
+from halfwide.gemm import blas, calibration, configs, records, rocm, widen
 from halfwide.gemm.launch import route
 from halfwide.gemm.problem import HEAD_COLUMNS, Problem
 from halfwide.tiling import vendor
@@ -105,4 +105,5 @@ MM: Op[Problem] = Op(
     prefer,
     records.tuning_key,
     keeps_route=lambda problem: problem.batch_invariant,  # routes differ in their bits
+    calibrated=calibration.overrule,
 )
