@@ -5,9 +5,10 @@
     copy_rows   out[i, :] = table[indices[i], :], without pooling
 
 Under mean pooling the first two divide by the bag's length. One program takes a few neighbouring bags of one feature,
-and loads their rows as a tile of [accumulators, unroll, chunks, chunk]. An accumulator sums one bag, or its share of a
-long one, and has `unroll` rows in flight; a row is [chunks, chunk]. Lanes lie along a chunk and then across
-accumulators, so the sum over `unroll` stays within each lane.
+and loads their rows as a tile with the axes accumulators, unroll, chunks and chunk. An accumulator sums one bag, or its
+share of a long one, and has `unroll` rows in flight; a row is [chunks, chunk]. Lanes lie along a chunk and then across
+accumulators, so the sum over `unroll` stays within each lane. Shapes are given in that order here, but from Triton 3.7
+on the axes before `chunk` are reversed: see `axes.py`.
 
 The work is random reads from memory, so the schedule keeps many wide loads in flight and pads little. A tile's sizes
 are powers of two, so a row that would leave much of one empty goes in two: a head and a shorter tail. A wide row is cut
@@ -19,11 +20,22 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from halfwide.embedding.kernels.axes import along, axis_for
 from halfwide.embedding.kernels.bounds import check_index, report_faults
 from halfwide.embedding.kernels.common import clipped, load_line_ids, load_rows, pdl_wait, program_id, tile_at, unsigned
 from halfwide.embedding.kernels.metadata import Bags, BatchShape, Metadata, Table, find_bags, row_start, tables_of
 from halfwide.kernels.common import assume_multiple
 from halfwide.kernels.workarounds import widened
+
+# The axes of the sums [accumulators, chunks, chunk]. A tile of rows is the same with UNROLL_AXIS put in.
+ACCUMULATOR_AXIS = axis_for(0, tied=2)
+CHUNKS_AXIS = axis_for(1, tied=2)
+COLUMN_AXIS = tl.constexpr(2)
+UNROLL_AXIS = axis_for(1, tied=3)
+# The other axis of the lookups [accumulators, unroll], beside ACCUMULATOR_AXIS.
+STEP_AXIS = axis_for(1, tied=2)
+# Where a tile of rows has its chunks.
+TILE_CHUNKS_AXIS = axis_for(2, tied=3)
 
 
 class Rows(NamedTuple):
@@ -67,16 +79,28 @@ class Columns(NamedTuple):
 def _columns(BLOCK_D: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
     """A padded row as [1, chunks, CHUNK].
 
-    Triton lays lanes along the last axis and then the first, and keeps the middle one in registers. So with chunks of
+    Lanes lie along a chunk and then across accumulators, and each keeps its chunks in registers. So with chunks of
     128 bytes, a load covers whole memory transactions of several rows, and a lane computes the address of few rows.
     """
-    return tl.arange(0, BLOCK_D // CHUNK)[None, :, None] * CHUNK + tl.arange(0, CHUNK)[None, None, :]
+    return along(tl.arange(0, BLOCK_D // CHUNK), CHUNKS_AXIS, 3) * CHUNK + along(tl.arange(0, CHUNK), COLUMN_AXIS, 3)
 
 
 @triton.jit
 def _steps(ACCUMULATORS: tl.constexpr, UNROLL: tl.constexpr) -> tl.tensor:
     """[ACCUMULATORS, UNROLL] consecutive positions within a bag."""
-    return tl.arange(0, ACCUMULATORS)[:, None] * UNROLL + tl.arange(0, UNROLL)[None, :]
+    return _for_each_step(tl.arange(0, ACCUMULATORS)) * UNROLL + along(tl.arange(0, UNROLL), STEP_AXIS, 2)
+
+
+@triton.jit
+def _for_each_step(values: tl.tensor) -> tl.tensor:
+    """[accumulators] as [accumulators, 1]."""
+    return along(values, ACCUMULATOR_AXIS, 2)
+
+
+@triton.jit
+def _for_each_column(values: tl.tensor) -> tl.tensor:
+    """[accumulators, unroll] as [accumulators, unroll, 1, 1]."""
+    return tl.expand_dims(values, (TILE_CHUNKS_AXIS, -1))
 
 
 @triton.jit
@@ -91,16 +115,16 @@ def _extents(offsets: tl.tensor, bags: Bags, BAGS: tl.constexpr) -> tl.tuple:
 def _gather(rows: Rows, table: Table, row: tl.tensor, line: tl.tensor, live: tl.tensor, column: tl.tensor) -> tl.tensor:
     """The FP32 tile of these [accumulators, unroll] rows."""
     starts = rows.weights + table.base + unsigned(row) * unsigned(table.width)
-    columns = column[None, :, :, :]
-    mask = live[:, :, None, None] & (columns < table.width)
-    starts, line = starts[:, :, None, None], line[:, :, None, None]
+    columns = tl.expand_dims(column, UNROLL_AXIS)
+    mask = _for_each_column(live) & (columns < table.width)
+    starts, line = _for_each_column(starts), _for_each_column(line)
     return widened(load_rows(starts, columns, mask, rows.lines, line, columns, rows.line_width, ""))
 
 
 @triton.jit
 def _outputs(out: tl.tensor, table: Table, bags: Bags, column: tl.tensor, BAGS: tl.constexpr) -> tl.tuple:
     """Pointers to the bags' rows of the output or of its gradient, and their mask."""
-    bag = tl.arange(0, BAGS)[:, None, None]
+    bag = along(tl.arange(0, BAGS), ACCUMULATOR_AXIS, 3)
     pointers = out + bags.out_start + bag.to(tl.int64) * bags.out_stride + column
     return pointers, (bag < bags.count) & (column < table.width)
 
@@ -109,15 +133,16 @@ def _outputs(out: tl.tensor, table: Table, bags: Bags, column: tl.tensor, BAGS: 
 def _zero_sums(at: tl.tensor, column: tl.tensor) -> tl.tensor:
     sums = 0.0
     if column is not None:
-        sums = tl.zeros((at.shape[0], column.shape[1], column.shape[2]), tl.float32)
+        accumulator = along(tl.arange(0, at.shape[ACCUMULATOR_AXIS]), ACCUMULATOR_AXIS, 3)
+        sums = tl.zeros((accumulator + column).shape, tl.float32)
     return sums
 
 
 @triton.jit
 def _weighted_sum(job: PoolJob, rows: tl.tensor, at: tl.tensor, live: tl.tensor) -> tl.tensor:
     if job.sample_weights is not None:
-        rows *= tl.load(job.sample_weights + at, live, 0.0)[:, :, None, None]
-    return tl.sum(rows, 1)
+        rows *= _for_each_column(tl.load(job.sample_weights + at, live, 0.0))
+    return tl.sum(rows, UNROLL_AXIS)
 
 
 @triton.jit
@@ -159,8 +184,8 @@ def _store_sums(
     head, tail = sums
     for is_tail in tl.static_range(1 + (columns.tail is not None)):
         total = tail if is_tail else head
-        if total.shape[0] > BAGS:
-            total = tl.sum(total, 0, keep_dims=True)
+        if total.shape[ACCUMULATOR_AXIS] > BAGS:
+            total = tl.sum(total, ACCUMULATOR_AXIS, keep_dims=True)
         if TILE.mean:
             total = tl.div_rn(total, tl.maximum(length, 1).to(tl.float32))
         pointers, mask = _outputs(job.out, table, bags, columns.tail if is_tail else columns.head, BAGS)
@@ -196,8 +221,9 @@ def _pool(job: PoolJob, table: Table, bags: Bags, columns: Columns, TILE: tl.con
         _pool_in_turn(job, table, bags, columns, TILE)
     else:
         step = _steps(1, UNROLL)
-        sums = _sum_rows(job, table, start[:, None] + step, length[:, None] - step, longest, columns, UNROLL)
-        _store_sums(job, table, bags, columns, sums, length[:, None, None], TILE)
+        at, left = _for_each_step(start) + step, _for_each_step(length) - step
+        sums = _sum_rows(job, table, at, left, longest, columns, UNROLL)
+        _store_sums(job, table, bags, columns, sums, along(length, ACCUMULATOR_AXIS, 3), TILE)
 
 
 @triton.jit
@@ -207,14 +233,15 @@ def _dot(job: DotJob, table: Table, bags: Bags, columns: Columns, TILE: tl.const
     pointers, mask = _outputs(job.gradient, table, bags, columns.head, TILE.bags)
     upstream = clipped(tl.load(pointers, mask, 0.0), job.limit)
     step = _steps(TILE.accumulators // TILE.bags, TILE.unroll)
-    at, left = start[:, None] + step, length[:, None] - step
+    at, left = _for_each_step(start) + step, _for_each_step(length) - step
     for done in range(0, tl.max(length), TILE.accumulators // TILE.bags * TILE.unroll):
         row = tl.load(job.keys + at + done, left > done, 0) - table.first_key
         live = (left > done) & (row < table.rows)
         line = load_line_ids(job.rows.line_ids, at + done, left > done)
-        dot = tl.sum(tl.sum(_gather(job.rows, table, row, line, live, columns.head) * upstream[:, None, :, :], 2), 2)
+        products = _gather(job.rows, table, row, line, live, columns.head) * tl.expand_dims(upstream, UNROLL_AXIS)
+        dot = tl.sum(tl.sum(products, TILE_CHUNKS_AXIS), COLUMN_AXIS)
         if TILE.mean:
-            dot = tl.div_rn(dot, tl.maximum(length, 1).to(tl.float32)[:, None])
+            dot = tl.div_rn(dot, _for_each_step(tl.maximum(length, 1).to(tl.float32)))
         tl.store(job.dots + at + done, dot, live)
 
 

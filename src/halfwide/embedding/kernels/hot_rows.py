@@ -16,6 +16,7 @@ block's place, and `update_hot_rows` reads only that one.
 import triton
 import triton.language as tl
 
+from halfwide.embedding.kernels.axes import ROW_AXIS, UNROLL_AXIS
 from halfwide.embedding.kernels.common import load_line_ids, pdl_wait, tile_at
 from halfwide.embedding.kernels.metadata import Metadata, Table, table_of
 from halfwide.embedding.kernels.optimizers import Settings, make_step
@@ -94,8 +95,9 @@ def _sum_partials(
         part = done + axes.unroll * TILE.rows + axes.row
         at = block + part + tl.minimum(tl.maximum(part - leading, 0), superblocks) * (FLAGS.superblock - 1)
         pointers = partials + (2 * at + (part == 0).to(tl.int32)).to(tl.int64) * FLAGS.partial_stride + axes.column
-        g += tl.sum(widened(tl.load(pointers, (part < parts) & (axes.column < tile.width), 0.0)), 2, keep_dims=True)
-    return tl.broadcast_to(tl.sum(g, 1, keep_dims=True), g.shape)
+        sums = widened(tl.load(pointers, (part < parts) & (axes.column < tile.width), 0.0))
+        g += tl.sum(sums, UNROLL_AXIS, keep_dims=True)
+    return tl.broadcast_to(tl.sum(g, ROW_AXIS, keep_dims=True), g.shape)
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from halfwide.embedding.kernels.axes import CHUNK_AXIS, LANE_AXIS, VECTOR_AXIS
 from halfwide.embedding.kernels.rounding import salt_of
 
 
@@ -49,7 +50,8 @@ def _safe_div(numerator: tl.tensor, denominator: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _sum_squares(rows: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.sum(tl.sum(rows * rows, 3, keep_dims=True), 4, keep_dims=True), 0, keep_dims=True)
+    in_lane = tl.sum(tl.sum(rows * rows, CHUNK_AXIS, keep_dims=True), VECTOR_AXIS, keep_dims=True)
+    return tl.sum(in_lane, LANE_AXIS, keep_dims=True)
 
 
 @triton.jit

@@ -1,9 +1,10 @@
 """A tile of table rows in registers: loading it with its moments, applying an optimizer, and storing it.
 
-Every tensor here is [lanes, rows, unroll, chunks, vector], with 1 where it doesn't vary. A row of the table is spread
-over [lanes, chunks, vector], and `unroll` counts the gradients of one row that are in flight. Triton deals threads
-along the first two axes and keeps the rest in registers. A value that belongs to a row, such as its key, is repeated
-for each of the row's lanes: all tensors then share one layout, and nothing is shuffled or loaded twice.
+Every tensor here has the axes lanes, rows, unroll, chunks and vector, with size 1 where it doesn't vary. A row of the
+table is spread over lanes, chunks and vector, and `unroll` counts the gradients of one row that are in flight. Threads
+lie along lanes and then rows, and the rest stays in registers: `axes.py` puts the axes in the order that gives this.
+A value that belongs to a row, such as its key, is repeated for each of the row's lanes. All tensors then share one
+layout, and nothing is shuffled or loaded twice.
 
 FLAGS is a `launch.update.KernelFlags`, and TILE a `configs.update.RowTile`.
 """
@@ -14,6 +15,7 @@ import triton
 import triton.language as tl
 
 from halfwide.embedding.host import settings as cache
+from halfwide.embedding.kernels.axes import CHUNK_AXIS, LANE_AXIS, ROW_AXIS, UNROLL_AXIS, VECTOR_AXIS, along
 from halfwide.embedding.kernels.common import load_rows
 from halfwide.embedding.kernels.metadata import Table, row_start
 from halfwide.embedding.kernels.optimizers import Step
@@ -55,11 +57,11 @@ class Tile(NamedTuple):
 
 @triton.jit
 def make_axes(TILE: tl.constexpr) -> Axes:
-    lane = tl.arange(0, TILE.lanes)[:, None, None, None, None]
-    row = tl.arange(0, TILE.rows)[None, :, None, None, None] + tl.zeros_like(lane)
-    chunk = tl.arange(0, TILE.block_d // (TILE.lanes * TILE.vector))[None, None, None, :, None]
-    column = (chunk * TILE.lanes + lane) * TILE.vector + tl.arange(0, TILE.vector)[None, None, None, None, :]
-    return Axes(row, tl.arange(0, TILE.unroll)[None, None, :, None, None], column, lane == 0)
+    lane = along(tl.arange(0, TILE.lanes), LANE_AXIS, 5)
+    row = along(tl.arange(0, TILE.rows), ROW_AXIS, 5) + tl.zeros_like(lane)
+    chunk = along(tl.arange(0, TILE.block_d // (TILE.lanes * TILE.vector)), CHUNK_AXIS, 5)
+    column = (chunk * TILE.lanes + lane) * TILE.vector + along(tl.arange(0, TILE.vector), VECTOR_AXIS, 5)
+    return Axes(row, along(tl.arange(0, TILE.unroll), UNROLL_AXIS, 5), column, lane == 0)
 
 
 @triton.jit

@@ -23,6 +23,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from halfwide.embedding.kernels.axes import ROW_AXIS, UNROLL_AXIS
 from halfwide.embedding.kernels.common import clipped, larger, load_line_ids, pdl_wait, program_id, tile_at, unsigned
 from halfwide.embedding.kernels.metadata import Metadata, Table, table_of
 from halfwide.embedding.kernels.optimizers import Settings, Step, make_step
@@ -116,7 +117,7 @@ def _weighted_sum(block: Block, rows: tl.tensor, at: tl.tensor, live: tl.tensor)
     rows = clipped(rows, block.max_gradient)
     if block.scales is not None:
         rows *= tl.load(block.scales + at, live, 0.0)
-    return tl.sum(rows, 2, keep_dims=True)
+    return tl.sum(rows, UNROLL_AXIS, keep_dims=True)
 
 
 @triton.jit
@@ -125,8 +126,8 @@ def _tile_segments(block: Block, segments: Segments, tile_id: tl.tensor, row: tl
 
     The first tiles have a short segment in each row. Each later tile has one long segment in all its rows.
     """
-    long_id = tile_id - tl.cdiv(segments.short, row.shape[1])
-    at = tl.where(long_id < 0, tile_id * row.shape[1] + row, segments.short + long_id)
+    long_id = tile_id - tl.cdiv(segments.short, row.shape[ROW_AXIS])
+    at = tl.where(long_id < 0, tile_id * row.shape[ROW_AXIS] + row, segments.short + long_id)
     segment = tl.load(segments.packed + at, at < tl.where(long_id < 0, segments.short, segments.count), 0)
     skipped = tl.where(long_id < 0, 0, row)
     source = tl.load(block.sources + (segment & MASK) + skipped, skipped < (segment >> BITS & MASK), 0)
@@ -175,7 +176,7 @@ def _update_segments(
                 g += _weighted_sum(block, more, start + at, at < length)
                 at += stride * TILE.unroll
         if is_long:
-            g = tl.broadcast_to(tl.sum(g, 1, keep_dims=True), g.shape)
+            g = tl.broadcast_to(tl.sum(g, ROW_AXIS, keep_dims=True), g.shape)
         if cuts == 0:
             apply_optimizer(state, tile, old, g, step, FLAGS, OPTIMIZER)
         else:  # a hot row
