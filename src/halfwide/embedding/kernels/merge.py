@@ -10,7 +10,12 @@ That is more work than a radix sort does. But a small batch's time goes to launc
 import triton
 import triton.language as tl
 
+from halfwide.embedding.kernels.axes import along, axis_for
 from halfwide.embedding.kernels.common import pdl_wait
+
+# The axes of the searches. Neighbouring lanes take neighbouring pairs, whose searches of a tile read the same words.
+PAIR_AXIS = axis_for(0, tied=2)
+FAN_AXIS = axis_for(1, tied=2)
 
 
 @triton.jit(do_not_specialize=["lookups"])
@@ -52,14 +57,15 @@ def merge_tiles(
     wholly_below = (tile < count) & below & ((tile < first) | (tile > last))
     place = tl.sum(wholly_below.to(tl.int32)) * TILE + tl.zeros((PAIRS,), tl.int32)
     for done in range(0, last + 1 - first, FAN):
-        other = first + done + tl.arange(0, FAN)[None, :]
+        other = first + done + along(tl.arange(0, FAN), FAN_AXIS, 2)
         searched = tiles + tl.minimum(other, last) * TILE
-        smaller = tl.zeros((PAIRS, FAN), tl.int32)
+        sought = along(pair, PAIR_AXIS, 2)
+        smaller = tl.zeros((sought + other).shape, tl.int32)
         for level in tl.static_range(LEVELS):
             further = smaller + (TILE >> (level + 1))
-            smaller = tl.where(tl.load(searched + further - 1) < pair[:, None], further, smaller)
-        smaller += (tl.load(searched + smaller) < pair[:, None]).to(tl.int32)
-        place += tl.sum(tl.where(other <= last, smaller, 0), 1)
+            smaller = tl.where(tl.load(searched + further - 1) < sought, further, smaller)
+        smaller += (tl.load(searched + smaller) < sought).to(tl.int32)
+        place += tl.sum(tl.where(other <= last, smaller, 0), FAN_AXIS)
     # The padding sits just after the last lookup's pair, so every larger key has counted it.
     place -= tl.where(pair >> 32 > tl.load(keys + lookups - 1), count * TILE - lookups, 0)
     real = pair.to(tl.int32) < lookups
