@@ -18,15 +18,15 @@ def salt_of(seed: tl.tensor, step: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def round_stochastically(
-    rows: tl.tensor, key: tl.tensor, column: tl.tensor, salt: tl.tensor, DTYPE: tl.constexpr
+    rows: tl.tensor, key: tl.tensor, octet: tl.tensor, place: tl.tensor, salt: tl.tensor, DTYPE: tl.constexpr
 ) -> tl.tensor:
     """Round up with a chance equal to the fraction that is dropped. The result converts to DTYPE exactly.
 
     The noise is cheap: one hash for a row, a square for each eight columns, and one multiplication for an element.
-    The last two permute the 32-bit words, so the noise stays uniform.
+    The last two permute the 32-bit words, so the noise stays uniform. An element's column is 8 * `octet` + `place`.
     """
-    word = mix(key.to(tl.uint32) ^ salt) + (column >> 3).to(tl.uint32) * 0x9E3779B1
-    noise = word * (2 * word + 1) * (mix(column & 7 | 8) | 1)
+    word = mix(key.to(tl.uint32) ^ salt) + octet.to(tl.uint32) * 0x9E3779B1
+    noise = word * (2 * word + 1) * (mix(place | 8) | 1)
     if tl.float16 == DTYPE:  # scaled so that FP16's subnormals are FP32's, and lose 13 bits like all other values
         words = (rows * 2.0**-112).to(tl.uint32, bitcast=True) + (noise >> 19)
         result = (words & 0xFFFFE000).to(tl.float32, bitcast=True) * 2.0**112
@@ -48,6 +48,6 @@ def to_table_type(
     if lines.dtype != DTYPE:
         wide = lines.to(tl.float32)
         if seed is not None and tl.float32 != DTYPE:
-            wide = round_stochastically(wide, key, column, salt_of(seed, -tl.abs(mark)), DTYPE)
+            wide = round_stochastically(wide, key, column >> 3, column & 7, salt_of(seed, -tl.abs(mark)), DTYPE)
         rows = wide.to(DTYPE)
     return rows

@@ -40,6 +40,8 @@ class Axes(NamedTuple):
     row: tl.tensor
     unroll: tl.tensor
     column: tl.tensor
+    vector_start: tl.tensor  # the column of the first element of its vector
+    in_chunk: tl.tensor  # the column, counted from its chunk's first
     is_first_lane: tl.tensor  # of its row; that lane stores what a row has only one of
 
 
@@ -60,8 +62,10 @@ def make_axes(TILE: tl.constexpr) -> Axes:
     lane = along(tl.arange(0, TILE.lanes), LANE_AXIS, 5)
     row = along(tl.arange(0, TILE.rows), ROW_AXIS, 5) + tl.zeros_like(lane)
     chunk = along(tl.arange(0, TILE.block_d // (TILE.lanes * TILE.vector)), CHUNK_AXIS, 5)
-    column = (chunk * TILE.lanes + lane) * TILE.vector + along(tl.arange(0, TILE.vector), VECTOR_AXIS, 5)
-    return Axes(row, along(tl.arange(0, TILE.unroll), UNROLL_AXIS, 5), column, lane == 0)
+    vector_start = (chunk * TILE.lanes + lane) * TILE.vector
+    element = along(tl.arange(0, TILE.vector), VECTOR_AXIS, 5)
+    unroll = along(tl.arange(0, TILE.unroll), UNROLL_AXIS, 5)
+    return Axes(row, unroll, vector_start + element, vector_start, lane * TILE.vector + element, lane == 0)
 
 
 @triton.jit
@@ -110,11 +114,26 @@ def load_state(state: State, tile: Tile, FLAGS: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _split_columns(axes: Axes) -> tl.tuple:
+    """Each column as column // 8 and column % 8, of which the rounding noise has a hash each.
+
+    The first is the same throughout a vector, and the second in every chunk. With short vectors the compiler misses
+    that, and keeps a register for each element's hashes, which spills.
+    """
+    if axes.column.shape[VECTOR_AXIS] < 8:
+        octet, place = axes.vector_start >> 3, axes.in_chunk & 7
+    else:
+        octet, place = axes.column >> 3, axes.column & 7
+    return octet, place
+
+
+@triton.jit
 def _store_rows(
     pointers: tl.tensor, mask: tl.tensor, w: tl.tensor, tile: Tile, step: Step, FLAGS: tl.constexpr
 ) -> None:
     if FLAGS.stochastic and pointers.dtype.element_ty != tl.float32:
-        w = round_stochastically(w, tile.key, tile.axes.column, step.salt, pointers.dtype.element_ty)
+        octet, place = _split_columns(tile.axes)
+        w = round_stochastically(w, tile.key, octet, place, step.salt, pointers.dtype.element_ty)
     tl.store(pointers, w, mask, eviction_policy="evict_first")
 
 
