@@ -89,3 +89,11 @@ def test_a_kernel_costs_about_what_it_does_on_triton_3_6(target, step, kernel):
     assert not exceeding(costs, recorded), f"{costs}, against {recorded}"
     if triton_release() == (3, 6):
         assert not exceeding(recorded, costs), f"the record is too generous: {costs}"
+
+
+@pytest.mark.parametrize(("target", "hint"), [("sm_90", "evict_first"), ("gfx942", " nt"), ("gfx1100", " slc dlc")])
+def test_the_update_streams_its_rows_and_nothing_else(target, hint):
+    """A lane has two vectors of a row, which it loads and stores once. The gradient should stay in L2."""
+    hinted = [line for line in compile_kernel(target, "large", "update_blocks").assembly.splitlines() if hint in line]
+    assert sum("ld.global" in line or "global_load" in line for line in hinted) == 2
+    assert sum("st.global" in line or "global_store" in line for line in hinted) == 2

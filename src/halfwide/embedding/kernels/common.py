@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from halfwide.kernels.workarounds import widened
+from halfwide.kernels.workarounds import _compiles_for_amd, widened
 
 
 @triton.constexpr_function
@@ -47,6 +47,15 @@ def mix(word: tl.tensor) -> tl.tensor:
     return word ^ word >> 16
 
 
+@triton.constexpr_function
+def modifier_for(policy: str, access: str) -> str:
+    """The cache modifier to give a "load" or a "store" beside this eviction policy.
+
+    For AMD, Triton ignores eviction policies, and these two modifiers make an access non-temporal.
+    """
+    return {"load": ".cg", "store": ".cs"}[access] if policy == "evict_first" and _compiles_for_amd() else ""
+
+
 @triton.jit
 def load_rows(
     weights: tl.tensor,
@@ -60,7 +69,9 @@ def load_rows(
 ) -> tl.tensor:
     """Each row from its cache line, if there is a cache and `line` is not -1, and else from its table."""
     if lines is None:
-        rows = tl.load(weights + offsets, mask, 0.0, eviction_policy=POLICY)
+        rows = tl.load(
+            weights + offsets, mask, 0.0, cache_modifier=modifier_for(POLICY, "load"), eviction_policy=POLICY
+        )
     else:
         cached = tl.load(lines + line.to(tl.int64) * line_width + column, mask & (line >= 0), 0.0)
         stored = tl.load(weights + offsets, mask & (line < 0), 0.0)

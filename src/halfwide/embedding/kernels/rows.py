@@ -16,7 +16,7 @@ import triton.language as tl
 
 from halfwide.embedding.host import settings as cache
 from halfwide.embedding.kernels.axes import CHUNK_AXIS, LANE_AXIS, ROW_AXIS, UNROLL_AXIS, VECTOR_AXIS, along
-from halfwide.embedding.kernels.common import load_rows
+from halfwide.embedding.kernels.common import load_rows, modifier_for
 from halfwide.embedding.kernels.metadata import Table, row_start
 from halfwide.embedding.kernels.optimizers import Step
 from halfwide.embedding.kernels.rounding import round_stochastically
@@ -134,7 +134,7 @@ def _store_rows(
     if FLAGS.stochastic and pointers.dtype.element_ty != tl.float32:
         octet, place = _split_columns(tile.axes)
         w = round_stochastically(w, tile.key, octet, place, step.salt, pointers.dtype.element_ty)
-    tl.store(pointers, w, mask, eviction_policy="evict_first")
+    tl.store(pointers, w, mask, cache_modifier=modifier_for("evict_first", "store"), eviction_policy="evict_first")
 
 
 @triton.jit
