@@ -19,7 +19,7 @@ from halfwide.bench.embedding.workloads import WORKLOADS
 from halfwide.dispatch.launcher import make_launcher
 from halfwide.dispatch.toolchain import triton_release
 from tests.support.checks import runs_on
-from tests.support.costs import Costs, costs_of
+from tests.support.costs import Costs, costs_of, load_bursts
 from tests.support.stand_in import stand_in_gpu
 
 pytestmark = [pytest.mark.compiler, pytest.mark.usefixtures("stock_torch")]
@@ -30,6 +30,7 @@ _LARGE = replace(WORKLOADS["uniform fp16/bf16"], rows=2**18 + 1)  # just over 2 
 STEPS = {
     "large": (_LARGE, False),
     "weighted": (_LARGE, True),
+    "mixed": (replace(WORKLOADS["zipf mixed dims"], rows=2**18), False),
     "small": (WORKLOADS["small batch"], False),
 }
 # Registers, shuffles, LDS operations, barriers, spills and global accesses.
@@ -89,6 +90,11 @@ def test_a_kernel_costs_about_what_it_does_on_triton_3_6(target, step, kernel):
     assert not exceeding(costs, recorded), f"{costs}, against {recorded}"
     if triton_release() == (3, 6):
         assert not exceeding(recorded, costs), f"the record is too generous: {costs}"
+
+
+def test_pooling_of_mixed_widths_issues_an_iteration_s_loads_before_it_uses_any():
+    """Its tiles have 6 or 8 loads in a lane. ptxas is free to interleave them with their uses, which no count shows."""
+    assert set(load_bursts(compile_kernel("sm_90", "mixed", "pool_bags"))) == {6, 8}
 
 
 @pytest.mark.parametrize(("target", "hint"), [("sm_90", "evict_first"), ("gfx942", " nt"), ("gfx1100", " slc dlc")])

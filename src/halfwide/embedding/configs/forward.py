@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from halfwide.dispatch.launcher import ceil_div
+from halfwide.dispatch.toolchain import triton_release
 from halfwide.embedding.configs import common
 from halfwide.embedding.configs.common import LOAD_BYTES, TRANSACTION_BYTES, Config, Group, Widths
 from halfwide.embedding.layout import next_power_of_2
@@ -138,6 +139,10 @@ def _group(problem: Problem, widths: Widths, whole_rows: bool) -> Group[BagTile]
         tile = BagTile(block_d, chunk, bags, accumulators, unroll, widths.features[padded], layout.pooling == "mean")
         tiles.append(tile if whole_rows else _fitted(tile, widest[padded]))
     registers = max(filter(None, (_registers(own, layout.vector) for own in loads.values())), default=None)
+    # From Triton 3.9 on, NVIDIA's compiler must also be told for several widths of 16-bit rows, 8 elements to a load.
+    pools_several = len(tiles) > 1 and not whole_rows and one_load == 8 * threads
+    if pools_several and Loads(4, 2) in loads.values() and triton_release() >= (3, 9):
+        registers = 128
     return widths.group(problem, threads, tiles, None if needs_many_waves else registers)
 
 
