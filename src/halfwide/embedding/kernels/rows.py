@@ -1,9 +1,10 @@
 """A tile of table rows in registers: loading it with its moments, applying an optimizer, and storing it.
 
-Every tensor here is [lanes, rows, unroll, chunks, vector], with 1 where it doesn't vary. A row of the table is spread
-over [lanes, chunks, vector], and `unroll` counts the gradients of one row that are in flight. Triton deals threads
-along the first two axes and keeps the rest in registers. A value that belongs to a row, such as its key, is repeated
-for each of the row's lanes: all tensors then share one layout, and nothing is shuffled or loaded twice.
+Every tensor here has the axes lanes, rows, unroll, chunks and vector, with size 1 where it doesn't vary. A row of the
+table is spread over lanes, chunks and vector, and `unroll` counts the gradients of one row that are in flight. Threads
+lie along lanes and then rows, and the rest stays in registers: `axes.py` puts the axes in the order that gives this.
+A value that belongs to a row, such as its key, is repeated for each of the row's lanes. All tensors then share one
+layout, and nothing is shuffled or loaded twice.
 
 FLAGS is a `launch.update.KernelFlags`, and TILE a `configs.update.RowTile`.
 """
@@ -14,7 +15,8 @@ import triton
 import triton.language as tl
 
 from halfwide.embedding.host import settings as cache
-from halfwide.embedding.kernels.common import load_rows
+from halfwide.embedding.kernels.axes import CHUNK_AXIS, LANE_AXIS, ROW_AXIS, UNROLL_AXIS, VECTOR_AXIS, along
+from halfwide.embedding.kernels.common import load_rows, modifier_for
 from halfwide.embedding.kernels.metadata import Table, row_start
 from halfwide.embedding.kernels.optimizers import Step
 from halfwide.embedding.kernels.rounding import round_stochastically
@@ -38,6 +40,8 @@ class Axes(NamedTuple):
     row: tl.tensor
     unroll: tl.tensor
     column: tl.tensor
+    vector_start: tl.tensor  # the column of the first element of its vector
+    in_chunk: tl.tensor  # the column, counted from its chunk's first
     is_first_lane: tl.tensor  # of its row; that lane stores what a row has only one of
 
 
@@ -55,11 +59,13 @@ class Tile(NamedTuple):
 
 @triton.jit
 def make_axes(TILE: tl.constexpr) -> Axes:
-    lane = tl.arange(0, TILE.lanes)[:, None, None, None, None]
-    row = tl.arange(0, TILE.rows)[None, :, None, None, None] + tl.zeros_like(lane)
-    chunk = tl.arange(0, TILE.block_d // (TILE.lanes * TILE.vector))[None, None, None, :, None]
-    column = (chunk * TILE.lanes + lane) * TILE.vector + tl.arange(0, TILE.vector)[None, None, None, None, :]
-    return Axes(row, tl.arange(0, TILE.unroll)[None, None, :, None, None], column, lane == 0)
+    lane = along(tl.arange(0, TILE.lanes), LANE_AXIS, 5)
+    row = along(tl.arange(0, TILE.rows), ROW_AXIS, 5) + tl.zeros_like(lane)
+    chunk = along(tl.arange(0, TILE.block_d // (TILE.lanes * TILE.vector)), CHUNK_AXIS, 5)
+    vector_start = (chunk * TILE.lanes + lane) * TILE.vector
+    element = along(tl.arange(0, TILE.vector), VECTOR_AXIS, 5)
+    unroll = along(tl.arange(0, TILE.unroll), UNROLL_AXIS, 5)
+    return Axes(row, unroll, vector_start + element, vector_start, lane * TILE.vector + element, lane == 0)
 
 
 @triton.jit
@@ -108,12 +114,27 @@ def load_state(state: State, tile: Tile, FLAGS: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _split_columns(axes: Axes) -> tl.tuple:
+    """Each column as column // 8 and column % 8, of which the rounding noise has a hash each.
+
+    The first is the same throughout a vector, and the second in every chunk. With short vectors the compiler misses
+    that, and keeps a register for each element's hashes, which spills.
+    """
+    if axes.column.shape[VECTOR_AXIS] < 8:
+        octet, place = axes.vector_start >> 3, axes.in_chunk & 7
+    else:
+        octet, place = axes.column >> 3, axes.column & 7
+    return octet, place
+
+
+@triton.jit
 def _store_rows(
     pointers: tl.tensor, mask: tl.tensor, w: tl.tensor, tile: Tile, step: Step, FLAGS: tl.constexpr
 ) -> None:
     if FLAGS.stochastic and pointers.dtype.element_ty != tl.float32:
-        w = round_stochastically(w, tile.key, tile.axes.column, step.salt, pointers.dtype.element_ty)
-    tl.store(pointers, w, mask, eviction_policy="evict_first")
+        octet, place = _split_columns(tile.axes)
+        w = round_stochastically(w, tile.key, octet, place, step.salt, pointers.dtype.element_ty)
+    tl.store(pointers, w, mask, cache_modifier=modifier_for("evict_first", "store"), eviction_policy="evict_first")
 
 
 @triton.jit
