@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from halfwide import _compat
+from halfwide.dispatch import assertions, library
 from halfwide.embedding import layout, ops, optimizers
 from halfwide.embedding.batch import MAX_LOOKUPS
 from halfwide.embedding.calls import Request
@@ -152,5 +153,9 @@ def sparse(
     entries = min(len(keys), shape.no_key)
     if unique_rows is not None and unique_rows < entries:
         entries = unique_rows
-        _compat.assert_async(~(live & (places >= entries)).any(), f"the batch has more rows than unique_rows={entries}")
+        fits, message = ~(live & (places >= entries)).any(), f"the batch has more rows than unique_rows={entries}"
+        if assertions.DEFERRED and not fits.is_cpu and library.computes(fits, fits):
+            assertions.defer(fits, message, summed[:entries])
+        else:
+            _compat.assert_async(fits, message)
     return torch.sparse_coo_tensor(rows[None, :entries], summed[:entries], weights.shape, check_invariants=False)
