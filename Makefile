@@ -15,9 +15,11 @@ INSTALL := $(RUN) pip install --quiet --no-compile --no-deps
 PARALLEL := $(RUN) pytest -q -n $(JOBS) --dist worksteal
 # Targets that the simulator leaves out, as in `make test-simulator WITHOUT="gfx90a gfx950"`. They are still compiled for.
 WITHOUT ?=
-SIMULATED := -k "compiler or (simulator$(foreach target,$(WITHOUT), and not $(target)))"
+SIMULATED := (simulator$(foreach target,$(WITHOUT), and not $(target)))
 
 NEWEST_TRITON := 3.9.0
+# The one that ships with ROCm's torch, and on Windows.
+ROCM_TRITON := 3.8.0
 FBGEMM := 1.8.0
 TORCHREC := 1.8.0
 MEGATRON ?= 0.21.0
@@ -35,7 +37,7 @@ MEGATRON_READY := .venv/python3.12/ready
 MEGATRON_RUN := .venv/python3.12/bin/python -m
 endif
 
-.PHONY: demo docs test lint test-interpreter test-compiler test-stress test-simulator test-newest-triton test-fbgemm test-torchrec test-megatron test-vllm test-trl test-install
+.PHONY: demo docs test lint test-interpreter test-compiler test-stress test-simulator test-newest-triton test-rocm-triton test-fbgemm test-torchrec test-megatron test-vllm test-trl test-install
 
 demo: .venv/plot.ready
 	$(RUN) halfwide demo
@@ -71,11 +73,15 @@ test-stress: .venv/test.ready
 
 # Each AMD target's own assembly, run on the CPU.
 test-simulator: .venv/test.ready
-	$(PARALLEL) -m simulator $(SIMULATED)
+	$(PARALLEL) -m simulator -k "$(SIMULATED)"
 
 # The tests that depend on the compiler, again with another Triton first on the path.
 test-newest-triton: .venv/triton-$(NEWEST_TRITON)/triton
-	PYTHONPATH=$(<D) $(PARALLEL) -m "simulator or compiler" $(SIMULATED)
+	PYTHONPATH=$(<D) $(PARALLEL) -m "simulator or compiler" -k "compiler or $(SIMULATED)"
+
+# The simulator, the bars on compiled code, and the HIP launcher, on the Triton that most AMD users have.
+test-rocm-triton: .venv/triton-$(ROCM_TRITON)/triton
+	PYTHONPATH=$(<D) $(PARALLEL) -m "simulator or compiler" -k "test_main_loops or test_compiled_costs or test_launches or $(SIMULATED)"
 
 .venv/triton-%/triton: | .venv/test.ready
 	$(INSTALL) --target $(@D) triton==$*
