@@ -18,8 +18,6 @@ from halfwide.head.kernels import epilogues
 from halfwide.head.kernels.epilogues import ALIGN, MIN_EXPONENT, Epilogue, Tile, align_up, load_coefficients
 from halfwide.kernels.common import assume_multiple, main_loop, remap_xcd, tile_position
 
-BLOCK_V = ALIGN  # the classes in a tile of logits
-
 
 @triton.jit
 def _matmul_tile(
@@ -67,6 +65,7 @@ def logit_tiles(
     row_stride: tl.tensor,
     column_stride: tl.tensor,
     BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr,
     DIVISOR: tl.constexpr,
@@ -78,14 +77,14 @@ def logit_tiles(
     num_live = tl.load(live_count)
     K, row_stride = assume_multiple(K, DIVISOR), assume_multiple(row_stride, DIVISOR)
     M = tl.minimum(align_up(num_live), tokens) if FLAGS.backward else num_live  # wgrad reads whole blocks of rows
-    tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(classes, BLOCK_V)
+    tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(classes, BLOCK_N)
     epilogue = Epilogue(
         bias, targets, row_params, num_live, tile_sums, target_logits, saved_max, scale, softcap, classes, vocab_start
     )
     if tl.program_id(0) < tiles_m * tiles_n:
         tile_m, tile_n = tile_position(remap_xcd(tl.program_id(0), tiles_m * tiles_n, NUM_XCDS), tiles_m, tiles_n)
         rows = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
-        columns = tile_n * BLOCK_V + tl.arange(0, BLOCK_V)
+        columns = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
         m, n = rows.to(INDEX), columns.to(INDEX)  # wide enough to multiply by a stride
         k_stride = tl.cast(column_stride, INDEX)
         acc = _matmul_tile(hidden, weight, m, n, epilogue, K, row_stride, k_stride, BLOCK_K, EVEN_K)
@@ -100,7 +99,7 @@ def logit_tiles(
             result = epilogues.gradient_tile(logits, tile, is_edge=True, coeffs=coeffs, epilogue=epilogue, FLAGS=FLAGS)
         else:
             exp2_scale = tl.load(row_params + rows, rows < num_live, other=1.0)
-            tile = Tile(rows, tile_n * BLOCK_V, tl.arange(0, BLOCK_V), target)
+            tile = Tile(rows, tile_n * BLOCK_N, tl.arange(0, BLOCK_N), target)
             result = epilogues.write_tile_sums(logits, tile, exp2_scale, epilogue, FLAGS)
         if FLAGS.backward or FLAGS.saves_exp:
             pointers = out + m[:, None] * assume_multiple(out_stride, ALIGN) + columns[None, :]

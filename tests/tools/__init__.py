@@ -1,0 +1,1 @@
+"""Tests of the tools, other than the simulator."""

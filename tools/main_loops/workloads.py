@@ -1,0 +1,75 @@
+"""Calls at the shapes of real models, and the GEMM-shaped kernels that they compile.
+
+The tensors are never touched, so they take no memory.
+"""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+import halfwide as hw
+from tests.support.stand_in import Launch, stand_in_gpu
+
+KERNELS = "matmul", "logit_tiles", "gradient_gemm", "grouped_matmul", "grouped_wgrad"
+
+
+def _empty(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype)
+
+
+def _logits(tokens: int, features: int, classes: int, dtype: torch.dtype = torch.bfloat16) -> None:
+    hw.logits(_empty(tokens, features, dtype=dtype), _empty(classes, features, dtype=dtype))
+
+
+def _logprobs(tokens: int, features: int, classes: int) -> None:
+    hidden = _empty(tokens, features).requires_grad_()
+    weight = _empty(classes, features).requires_grad_()
+    logprobs = hw.logprobs(hidden, weight, torch.zeros(tokens, dtype=torch.int64))
+    torch.autograd.grad(logprobs.sum(), (hidden, weight))
+
+
+def _experts(experts: int, tokens: int, features_in: int, features_out: int) -> None:
+    x = _empty(tokens, features_in)
+    y = _empty(tokens, features_out)
+    weight = _empty(experts, features_out, features_in)
+    sizes = torch.full((experts,), tokens // experts)
+    hw.grouped_mm(x, weight, sizes)
+    hw.grouped_mm(y, weight, sizes, transposed=True)
+    hw.grouped_wgrad(y, x, sizes, out=_empty(*weight.shape, dtype=torch.float32))
+
+
+WORKLOADS: dict[str, Callable[[], None]] = {
+    "decode": functools.partial(_logits, tokens=1, features=4096, classes=151936),
+    "gemm": functools.partial(_logits, tokens=8192, features=2560, classes=10240),
+    "gemm_fp16": functools.partial(_logits, tokens=8192, features=2560, classes=10240, dtype=torch.float16),
+    "logprobs": functools.partial(_logprobs, tokens=8192, features=4096, classes=151936),
+    "qwen3": functools.partial(_experts, experts=128, tokens=65536, features_in=2048, features_out=1536),
+    "deepseek": functools.partial(_experts, experts=32, tokens=32768, features_in=7168, features_out=4096),
+}
+
+
+def argument(launch: Launch, name: str) -> object:
+    return launch.arguments[launch.kernel.arg_names.index(name)]
+
+
+def role_of(launch: Launch) -> str:
+    """Which of its op's GEMMs a launch makes."""
+    if launch.name == "logit_tiles":
+        return "dlogits" if argument(launch, "FLAGS").backward else "forward"
+    if launch.name == "gradient_gemm":
+        return "wgrad" if argument(launch, "WGRAD") else "dgrad"
+    if launch.name == "grouped_matmul":
+        return "forward" if argument(launch, "column_stride") == 1 else "dgrad"
+    return "wgrad" if launch.name == "grouped_wgrad" else "forward"
+
+
+def tile_of(launch: Launch) -> str:
+    return "x".join(str(argument(launch, name)) for name in ("BLOCK_M", "BLOCK_N", "BLOCK_K"))
+
+
+def compile_workload(name: str, target: str) -> list[Launch]:
+    """One launch of each binary, on the `triton` route."""
+    with stand_in_gpu(target) as gpu:
+        WORKLOADS[name]()
+    return list({launch.binary: launch for launch in gpu.launches if launch.name in KERNELS}.values())
