@@ -12,15 +12,16 @@ import torch
 from triton.runtime import driver
 
 from halfwide import hardware
-from halfwide.grouped.configs import SplitKConfig
+from halfwide.grouped.configs import ROWS_FOR_LARGE_TILES, SplitKConfig
 from halfwide.testing.grouped import cases
 from halfwide.testing.grouped.cases import add_wgrad, dgrad, forward, wgrad
 from halfwide.testing.grouped.operands import ExpertCase, Operands, make
-from halfwide.tiling.configs import PRECISE_CHUNK, Config, has_registers, tiles_for
-from tests.amd.targets import TARGETS, simulate, tensor_accesses
+from halfwide.tiling.configs import PRECISE_CHUNK, Config, has_registers, large_tiles, tiles_for
+from tests.amd.targets import TARGETS, preferring, simulate, tensor_accesses
 from tests.support.checks import moved
 from tests.support.experts import check_operands, in_large_storages
 from tests.support.stand_in import Launch
+from tools.main_loops import spills_in_main_loop
 
 LONG = 10**7  # multiplications; such cases are there to cross tiles, as the tiles' own cases do
 
@@ -51,6 +52,17 @@ def tile_cases(target: str) -> Iterator[tuple[ExpertCase, Config]]:
         fewer = most
 
 
+def large_tile_cases(target: str) -> Iterator[tuple[ExpertCase, Config]]:
+    """The gradient's experts have no rows, less than a block of them, whole blocks, and whole blocks and a tail."""
+    for tile in large_tiles(hardware.from_target(target)):
+        deep = (tile.num_stages + 1) * tile.block_k + 8
+        sizes, tokens = (tile.block_m + 3, 5), ROWS_FOR_LARGE_TILES + 1  # plans round that up, to twice as many
+        yield forward(sizes, tile.block_n - 8, deep, tokens, bias=torch.bfloat16), tile
+        yield dgrad(sizes, tile.block_n - 8, deep, tokens, torch.float16, fp32=True, storage="reversed"), tile
+        if tile.block_n < 256 or target != "gfx942":
+            yield add_wgrad((0, 5, tile.block_k, deep), tile.block_m - 8, tile.block_n - 8), tile
+
+
 def shared_cases(target: str) -> list[ExpertCase]:
     """Cases that differ only in their sizes go together, since they can share a binary."""
     owners: dict[ExpertCase, str] = {}
@@ -76,7 +88,12 @@ def _check(case: ExpertCase, target: str, tile: Config | None = None) -> None:
     assert tile in (None, config)
     assert isinstance(config, SplitKConfig) == (case in cases.SPLIT_K)
     assert len(launches) <= (3 if case in cases.SPLIT_K else 1)
-    assert not tile or ".vgpr_spill_count: 0\n" in launches[0].assembly
+    assert not tile or not spills_in_main_loop(launches[0].assembly)
+
+
+def _check_large_tile(case: ExpertCase, target: str, tile: Config) -> None:
+    with preferring(tile):
+        _check(case, target, tile)
 
 
 def _check_large(case: ExpertCase, target: str) -> None:
@@ -99,5 +116,7 @@ def checks_for(target: str) -> dict[str, Callable[[], None]]:
     tiles = {f"experts {case}": functools.partial(_check, case, target, tile) for case, tile in tile_cases(target)}
     large = {f"experts over 2 GiB {case}": functools.partial(_check_large, case, target) for case in LARGE}
     large |= {f"experts far apart {case}": functools.partial(_check_far_apart, case, target) for case in FAR_APART}
+    for case, tile in large_tile_cases(target):
+        tiles[f"experts large tile {tile}: {case}"] = functools.partial(_check_large_tile, case, target, tile)
     others = cases.SPLIT_K[0], *shared_cases(target)
     return large | tiles | {f"experts {case}": functools.partial(_check, case, target) for case in others}

@@ -11,13 +11,15 @@ import torch
 from triton.runtime import driver
 
 from halfwide import hardware
+from halfwide.head.configs import LARGE_WMMA_TILE
 from halfwide.testing.head.cases import ALIGNED, ENTROPY, ODD, features, logprobs, statistics
 from halfwide.testing.head.operands import LogprobCase, make
-from halfwide.tiling.configs import tiles_for
+from halfwide.tiling.configs import Config, large_tiles, tiles_for
 from halfwide.tiling.operands import DECODE_ROWS
-from tests.amd.targets import TARGETS, tensor_accesses
+from tests.amd.targets import TARGETS, preferring, tensor_accesses
 from tests.support.checks import moved
 from tests.support.logprobs import check_invariance, check_logprob_case, check_operands, fused_on
+from tools.main_loops.workloads import role_of, tile_of
 
 # Logits have a tile for few tokens and one for many. The tile of each gradient GEMM goes by its rows.
 TILES = (
@@ -37,6 +39,26 @@ def _check_tiles(target: str) -> None:
     assert few != many
     heights = {_block_rows(launch) for launch in driver.active.launches if launch.name == "gradient_gemm"}
     assert heights == {tile.block_m for _, tile in tiles_for(hardware.from_target(target))}
+
+
+def _large_tiles(target: str) -> list[Config]:
+    card = hardware.from_target(target)
+    return [LARGE_WMMA_TILE] if card.family in ("rdna3", "rdna4") else large_tiles(card)
+
+
+def _check_large_tile(target: str, tile: Config) -> None:
+    """A tile of 256 classes ends past the padding of dlogits. Each GEMM has whole blocks of K, and a tail."""
+    shape = tile.block_m // 2 + 12, tile.block_n + 12, 80
+    recomputing = logprobs(*shape, outputs=ENTROPY)
+    saving = statistics(*shape, torch.float16, softcap=16.0, bias=torch.float16, recompute=False, frozen=("weight",))
+    with preferring(tile):
+        for case in (recomputing, saving):
+            assert check_logprob_case(case, "cpu", "triton")[0].config == tile
+    name = f"{tile.block_m}x{tile.block_n}x{tile.block_k}"
+    gemms = [launch for launch in driver.active.launches if launch.name in ("logit_tiles", "gradient_gemm")]
+    roles = {role_of(launch) for launch in gemms if tile_of(launch) == name}
+    assert roles >= {"forward", "dlogits", "dgrad"}
+    assert "wgrad" in roles or (target, tile.block_n) == ("gfx942", 256)
 
 
 def _check_invariance() -> None:
@@ -62,4 +84,5 @@ def shared_cases(target: str) -> list[LogprobCase]:
 def checks_for(target: str) -> dict[str, Callable[[], None]]:
     shared = {str(case): functools.partial(check_logprob_case, case, "cpu", "triton") for case in shared_cases(target)}
     own = {"every tile": functools.partial(_check_tiles, target), "invariance": _check_invariance}
+    own |= {f"large tile {tile}": functools.partial(_check_large_tile, target, tile) for tile in _large_tiles(target)}
     return {f"head {name}": check for name, check in (own | {"far apart": _check_far_apart} | shared).items()}

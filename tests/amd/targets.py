@@ -3,12 +3,15 @@
 import contextlib
 import re
 from collections.abc import Iterator, Sequence
+from unittest import mock
 
 import pytest
 import torch
 
 from halfwide import hardware
+from halfwide.dispatch import plans
 from halfwide.dispatch.toolchain import refuse_triton
+from halfwide.tiling import configs
 from tests.support.stand_in import Driver, Launch
 from tools.simulator import simulated_gpu
 
@@ -22,6 +25,14 @@ def simulate(target: str, reachable: Sequence[torch.Tensor] = ()) -> Iterator[Dr
         if target == "gfx1030" and (reason := refuse_triton(hardware.from_target(target), torch.device("cpu"))):
             pytest.skip(reason)
         yield gpu
+
+
+@contextlib.contextmanager
+def preferring(tile: configs.Config) -> Iterator[None]:
+    """A problem that may have this large tile gets it, though it fills no card. One that did would take hours."""
+    only_this = mock.patch.object(configs, "large_tiles", return_value=[tile])
+    with only_this, mock.patch.object(configs, "_GAIN_PER_DOUBLING", 4), mock.patch.dict(plans.cache, clear=True):
+        yield
 
 
 def tensor_accesses(launch: Launch) -> set[str]:

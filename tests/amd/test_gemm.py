@@ -14,8 +14,9 @@ import triton.language as tl
 from halfwide.testing.gemm import cases
 from halfwide.testing.gemm.cases import Case
 from halfwide.testing.judging import relative_error
-from tests.amd.gemm_cases import cases_for, config_table, planned
-from tests.amd.targets import TARGETS, simulate, tensor_accesses
+from halfwide.tiling.operands import HALF_TYPES
+from tests.amd.gemm_cases import cases_for, config_table, large_cases, large_table, planned
+from tests.amd.targets import TARGETS, preferring, simulate, tensor_accesses
 from tests.support.checks import check_case, moved, runs_on
 
 pytestmark = pytest.mark.simulator
@@ -26,17 +27,19 @@ def form(config):
     return replace(config, k_chunk=min(config.k_chunk, 1))
 
 
+def is_ragged(case, tile):
+    """A tile of one or two rows is never part empty."""
+    return (case.m % tile.block_m or tile.block_m <= 2) and case.n % tile.block_n and case.k > tile.block_k
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_no_tile_is_left_out_in_any_form(target):
     rows = {1, 2**14, *(rows for rows, _ in config_table(target))}
-    sweep = itertools.product(rows, (8, 320, 50000), (64, 4096, 2**16), (False, True))
-    shipped = {form(planned(Case(m, n, k, precise=precise), target)) for m, n, k, precise in sweep}
+    sweep = itertools.product(rows, (8, 320, 50000), (64, 4096, 2**16), (False, True), HALF_TYPES)
+    shipped = {form(planned(Case(m, n, k, dtype, precise=precise), target)) for m, n, k, precise, dtype in sweep}
     assert shipped >= {tile for _, tile in config_table(target)}
-    simulated = {
-        form(config)
-        for case in cases_for(target)
-        if case.m % (config := planned(case, target)).block_m and case.n % config.block_n and case.k > config.block_k
-    }
+    simulated = {form(config) for case in cases_for(target) if is_ragged(case, config := planned(case, target))}
+    simulated |= {tile for case, tile in large_cases(target) if is_ragged(case, tile)}
     assert not shipped - simulated
 
 
@@ -95,6 +98,20 @@ def test_a_row_has_the_same_bits_in_every_batch(target, precise):
     assert len({call.config for call in calls}) > 1
     assert relative_error(whole, cases.exact(case, operands)) <= cases.tolerance(case, "triton")
     assert all(torch.equal(batch, whole[-len(batch) :]) for batch in batches)
+
+
+@pytest.mark.parametrize(("target", "tile"), [(t, tile) for t in TARGETS for tile in large_table(t)], ids=str)
+def test_a_large_tile_gives_a_row_the_bits_that_it_has_alone_even_from_storages_over_2_gib(target, tile):
+    case = Case(tile.block_m - 5, tile.block_n - 16, 3 * tile.block_k + 16, torch.float16, batch_invariant=True)
+    operands = cases.make(case, "cpu")
+    a, b = (moved(matrix, matrix.stride(), 2**30) for matrix in (operands.a, operands.b))
+    with simulate(target) as gpu, preferring(tile), runs_on("triton") as calls:
+        whole = cases.run(case, operands._replace(a=a, b=b))
+        alone = cases.run(case, operands._replace(a=operands.a[-1:]))
+    assert calls[0].config == tile != calls[1].config
+    assert "global" in tensor_accesses(gpu.launches[0])
+    assert relative_error(whole, cases.exact(case, operands)) <= cases.tolerance(case, "triton")
+    assert torch.equal(alone, whole[-1:])
 
 
 @pytest.mark.parametrize("target", TARGETS)

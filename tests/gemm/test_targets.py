@@ -19,8 +19,11 @@ from halfwide.gemm.problem import Request
 from halfwide.testing.gemm import cases
 from halfwide.testing.gemm.cases import Case
 from halfwide.tiling import configs as tiles
+from tests.amd.gemm_cases import large_table
+from tests.amd.targets import TARGETS, preferring
 from tests.support.checks import check_case, runs_on
 from tests.support.stand_in import Driver, stand_in_gpu
+from tools.main_loops import spills_in_main_loop
 
 pytestmark = pytest.mark.compiler
 
@@ -59,7 +62,7 @@ def test_every_tile_uses_one_matrix_instruction_and_wide_loads(target, precise):
         assert re.search(INSTRUCTIONS[target], launch.assembly)
         used |= set(re.findall(INSTRUCTIONS[target], launch.assembly))
         assert re.search(r"(buffer|global)_load_(dwordx4|b128)|cp\.async\.cg|cp\.async\.bulk", launch.assembly)
-        assert not re.search(r"\.vgpr_spill_count:\s+[1-9]", launch.assembly)
+        assert target.startswith("sm_") or not spills_in_main_loop(launch.assembly)
     assert len(used) == 1 or target == "gfx1030"  # its epilogue has multiply-adds too
 
 
@@ -71,11 +74,54 @@ def test_split_ragged_and_transposed_forms(target):
         assert [launch.name for launch in compile_case(case, target)] == ["matmul"]
 
 
-@pytest.mark.parametrize("target", ["gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201"])
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("layouts", [{"b": "rows"}, {"a": "columns", "b": "rows", "out": "rows", "beta": 1.0}])
-def test_the_largest_amd_tile_spills_nothing_in_backward_layouts(layouts, target):
-    (launch,) = compile_case(Case(1024, 1024, 512, **layouts), target)
-    assert re.search(r"\.vgpr_spill_count:\s+0\b", launch.assembly)
+def test_amd_main_loops_spill_nothing_in_backward_layouts(layouts, target):
+    case = Case(1024, 1024, 512, torch.float16, **layouts)
+    launches = compile_case(case, target)
+    for tile in large_table(target):
+        with preferring(tile):
+            launches += compile_case(case, target)
+    assert not any(spills_in_main_loop(launch.assembly) for launch in launches)
+
+
+def planned_tile(target, m, n, k=4096, **details):
+    problem = cases.problem(Case(m, n, k, **details), hardware.from_target(target), torch.device("meta"))
+    tile = route.TRITON.configure(problem)
+    return tile.block_m, tile.block_n
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "details", "tile"),
+    [
+        (8192, 8192, {}, (256, 256)),
+        (256, 151936, {}, (256, 256)),
+        (128, 151936, {}, (128, 128)),  # half of a taller tile would be padding
+        (2048, 4096, {}, (256, 128)),  # 128 of the widest would leave most of 304 compute units idle
+        (1024, 4096, {}, (128, 128)),
+        (8192, 8192, {"a": "columns"}, (256, 128)),
+        (8192, 8192, {"k": 4097}, (128, 128)),
+        (8192, 8192, {"precise": True}, (128, 128)),
+    ],
+    ids=str,
+)
+def test_gfx942_takes_a_large_tile_only_where_it_fills_the_card_and_has_the_registers(m, n, details, tile):
+    assert planned_tile("gfx942", m, n, **details) == tile
+
+
+@pytest.mark.parametrize(
+    ("target", "released"),
+    [
+        ("gfx90a", [(256, 128, 64, 8, 2)]),
+        ("gfx942", [(256, 128, 64, 8, 2), (256, 256, 64, 8, 2)]),
+        ("gfx950", [(256, 128, 64, 8, 3)]),
+        ("gfx1100", [(16, 64, 64, 4, 1), (64, 64, 64, 4, 1), (128, 128, 32, 8, 1), (128, 128, 32, 8, 2)]),
+        ("gfx1201", [(16, 64, 64, 4, 1), (64, 64, 64, 4, 1), (128, 128, 64, 8, 1), (128, 128, 32, 8, 2)]),
+    ],
+    ids=str,
+)
+def test_a_tuning_table_may_still_name_a_tile_that_is_no_default(target, released):
+    assert {tiles.portable(*tile) for tile in released} <= set(tiles.tiles_to_try(hardware.from_target(target)))
 
 
 @pytest.mark.parametrize("target", ["gfx942", "gfx1100", "sm_80"])

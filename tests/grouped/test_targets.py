@@ -13,11 +13,12 @@ from halfwide import hardware
 from halfwide.dispatch.toolchain import refuse_triton
 from halfwide.testing.grouped.cases import ALIGNED, ODD, OPS, SPLIT_K, UNEVEN, add_wgrad, dgrad, forward, wgrad
 from halfwide.testing.grouped.operands import make, run
-from halfwide.tiling.configs import tiles_for
-from tests.amd.targets import TARGETS
+from halfwide.tiling.configs import large_tiles, tiles_for
+from tests.amd.targets import TARGETS, preferring
 from tests.gemm.test_targets import INSTRUCTIONS
 from tests.support.checks import rand, runs_on
 from tests.support.stand_in import stand_in_gpu
+from tools.main_loops import spills_in_main_loop
 
 pytestmark = pytest.mark.compiler
 
@@ -48,12 +49,21 @@ def launches(target, *cases):
     ids=str,
 )
 @pytest.mark.parametrize("target", [*TARGETS, *NVIDIA])
-def test_the_largest_tiles_use_matrix_instructions_and_wide_loads_and_spill_nothing(target, case):
+def test_main_loops_use_matrix_instructions_and_wide_loads_and_spill_nothing(target, case):
     (launch,) = launches(target, case)
     assert re.search(INSTRUCTIONS[target], launch.assembly)
     assert re.search(WIDE_LOAD, launch.assembly)
     assert not re.search(NARROW_LOAD, launch.assembly)
-    assert target in NVIDIA or re.search(r"\.vgpr_spill_count:\s+0\b", launch.assembly)
+    assert target in NVIDIA or not spills_in_main_loop(launch.assembly)
+
+
+@pytest.mark.parametrize("target", ["gfx90a", "gfx942", "gfx950"])
+def test_the_largest_tile_spills_nothing_in_its_main_loop_with_separate_matrices(target):
+    """Their addresses take two registers each."""
+    sizes = 600, 600
+    with preferring(large_tiles(hardware.from_target(target))[-1]):
+        found = launches(target, *(op(sizes, 520, 520, storage="separate") for op in (forward, dgrad, add_wgrad)))
+    assert not any(spills_in_main_loop(launch.assembly) for launch in found)
 
 
 @pytest.mark.parametrize("target", NVIDIA)

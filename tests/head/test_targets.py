@@ -11,13 +11,16 @@ pytest.importorskip("triton")
 import halfwide as hw
 from halfwide import hardware
 from halfwide.dispatch.toolchain import refuse_triton
+from halfwide.head.configs import LARGE_WMMA_TILE
 from halfwide.testing.head.cases import ALIGNED, ENTROPY, EVERY, ODD, logprobs, statistics
 from halfwide.testing.head.operands import forward, make, run
-from tests.amd.targets import TARGETS
+from halfwide.tiling.configs import large_tiles
+from tests.amd.targets import TARGETS, preferring
 from tests.gemm.test_targets import INSTRUCTIONS
 from tests.grouped.test_targets import NVIDIA, WIDE_LOAD
 from tests.support.logprobs import fused_on
 from tests.support.stand_in import stand_in_gpu
+from tools.main_loops import spills_in_main_loop
 
 pytestmark = pytest.mark.compiler
 
@@ -37,7 +40,9 @@ def launches(target, *cases):
 
 
 def spilling(found):
-    return {launch.name for launch in found if re.search(r"\.vgpr_spill_count:\s+[1-9]", launch.assembly)}
+    """A GEMM may spill outside its main loop. No other kernel may at all."""
+    spilled = [launch for launch in found if re.search(r"\.vgpr_spill_count:\s+[1-9]", launch.assembly)]
+    return {launch.name for launch in spilled if launch.name not in GEMMS or spills_in_main_loop(launch.assembly)}
 
 
 @pytest.mark.parametrize("target", [*TARGETS, *NVIDIA])
@@ -54,6 +59,28 @@ def test_gemms_use_matrix_instructions_and_wide_loads_and_nothing_spills(target)
 @pytest.mark.parametrize("target", [*TARGETS, "sm_90"])
 def test_every_feature_at_once_fits_and_spills_nothing(target):
     assert not spilling(launches(target, replace(LOADED, frozen=("hidden", "weight", "a", "b"))))
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx950", "gfx1100"])
+def test_the_largest_tile_has_room_for_every_statistic_and_a_cap(target):
+    tile = [LARGE_WMMA_TILE, *large_tiles(hardware.from_target(target))][-1]
+    with preferring(tile), hw.trace() as calls:
+        assert not spilling(launches(target, replace(LOADED, rank=0, frozen=("hidden", "weight"))))
+    assert {call.config for call in calls} == {tile}
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx950", "gfx1100", "gfx1201"])
+def test_batch_invariance_takes_one_tile_for_any_batch(target):
+    weight = torch.empty(151936, 4096, dtype=torch.bfloat16, device="meta")
+
+    def tile(tokens, **keywords):
+        operands = weight.new_empty(tokens, 4096), weight, torch.empty(tokens, dtype=torch.int64, device="meta")
+        with hw.options(target=target):
+            return hw.explain(hw.logprobs, *operands, **keywords).config
+
+    batches = 1, 100, 8192
+    assert len({tile(tokens) for tokens in batches}) > 1
+    assert len({tile(tokens, batch_invariant=True) for tokens in batches}) == 1
 
 
 @pytest.mark.parametrize("target", NVIDIA)
@@ -109,7 +136,7 @@ def test_the_forced_sm90_backend_says_why_it_refuses(target, case, reason):
 def test_other_tokens_and_numbers_compile_nothing_new(target):
     """Triton specialises on an integer that is 1 or a multiple of 16, unless it is told not to."""
     case = logprobs(1, 130, 64, scale=2.0, recompute=False)
-    for batches in ((2, 1, 16, 17, 64), (100, 65, 128, 129, 1000, 4096, 4097)):
+    for batches in ((2, 1, 16, 17, 32), (33, 48, 64), (100, 65, 128, 129, 1000, 4096, 4097)):
         first, *others = (replace(case, tokens=n, scale=1 + n / 8, temperature=1 / n) for n in batches)
         compiled = {launch.binary for launch in launches(target, first)}
         assert {launch.binary for launch in launches(target, *others)} == compiled

@@ -7,13 +7,17 @@ import functools
 from collections.abc import Iterable
 from dataclasses import replace
 
+import torch
+
 from halfwide.dispatch.launcher import ceil_div
 from halfwide.gemm.problem import HEAD_COLUMNS, Problem
 from halfwide.tiling.configs import (
     PRECISE_CHUNK,
     SAFE_TILE,
     Config,
+    fastest_tile,
     has_registers,
+    large_tiles_for,
     portable,
     tile_for_rows,
     tiles_for,
@@ -43,6 +47,16 @@ SM90_TILES = (
     sm90(128, 96, 64, 8, 7),
     sm90(128, 320, 32, 8, 7),
 )
+
+# Without matrix cores a row of padding costs as much as a real one, so a few rows get a tile that is no taller. Each
+# thread still walks K in order for its own columns, and a row has the same bits as in a taller tile.
+RDNA2_DECODE_TILES = (
+    portable(1, 64, 64, 2, 1),
+    portable(2, 64, 64, 2, 1),
+    portable(4, 64, 64, 4, 1),
+    portable(8, 64, 64, 4, 1),
+)
+RDNA2_FP16_TILE = portable(128, 128, 16, 8, 2)  # `v_dot2` takes FP16 in pairs, in half the registers that BF16 needs
 
 # The rest of the cost model, measured on an H100.
 _BYTES_PER_NS = 2900
@@ -138,16 +152,41 @@ def _portable_tile_that_beats_tma(problem: Problem) -> Config | None:
     return None
 
 
+def _decode_tiles(problem: Problem) -> list[Config]:
+    if problem.hardware.family != "rdna2":
+        return []
+    return [tile for tile in RDNA2_DECODE_TILES if problem.m <= tile.block_m]
+
+
+def _large_tiles(problem: Problem) -> list[Config]:
+    if k_chunk(problem):  # none has room for a second accumulator
+        return []
+    if problem.hardware.family == "rdna2":
+        suits = problem.a.dtype == torch.float16 and problem.a.vectorized and problem.b.vectorized
+        return [RDNA2_FP16_TILE] if suits else []
+    return large_tiles_for(problem.hardware, problem.a, problem.b)
+
+
+def _portable_tile(problem: Problem) -> Config:
+    if decode_tiles := _decode_tiles(problem):
+        return replace(decode_tiles[0], k_chunk=k_chunk(problem))
+    tile = tile_for_rows(problem.hardware, problem.m, k_chunk(problem))
+    if problem.m <= DECODE_ROWS:
+        return tile
+    return fastest_tile(problem.hardware, [tile, *_large_tiles(problem)], problem.m, problem.n)
+
+
 def configure_portable(problem: Problem) -> Config:
     if measured := _portable_tile_that_beats_tma(problem):
         return replace(measured, k_chunk=k_chunk(problem))
-    tile = tile_for_rows(problem.hardware, problem.m, k_chunk(problem))
+    tile = _portable_tile(problem)
     leaves_half_idle = 2 * tile_count(problem, tile) <= problem.hardware.compute_units
     return replace(tile, split_k=leaves_half_idle and _may_split(problem))
 
 
 def portable_alternatives(problem: Problem) -> list[Config]:
-    return _worth_timing(problem, configure_portable(problem), _variants(problem, tiles_to_try(problem.hardware)))
+    tiles = *tiles_to_try(problem.hardware), *_decode_tiles(problem)[:1], *_large_tiles(problem)
+    return _worth_timing(problem, configure_portable(problem), _variants(problem, tiles))
 
 
 # The sm90 backend

@@ -6,10 +6,12 @@ import torch
 
 from halfwide.dispatch.launcher import ceil_div
 from halfwide.grouped.problem import Problem
-from halfwide.tiling.configs import PRECISE_CHUNK, Config, portable, tile_for_rows
+from halfwide.tiling.configs import PRECISE_CHUNK, Config, fastest_tile, large_tiles_for, portable, tile_for_rows
+from halfwide.tiling.operands import DECODE_ROWS
 from halfwide.tiling.sm90 import refuse_sm90, sm90
 
 LONG_EXPERT = 8192  # rows, from which split-K's two extra launches may pay
+ROWS_FOR_LARGE_TILES = 512  # of the average expert. Each ends in a part-empty tile, which is more than a shorter gains.
 _SHORTEST_SPLIT = 2048  # rows
 
 # By family, where one was measured. Two such programs fit on a multiprocessor, and hide each other's stores.
@@ -58,6 +60,19 @@ def _split_k(problem: Problem, tile: Config) -> SplitKConfig | None:
     return SplitKConfig(**vars(tile), splits=min(splits, experts + problem.x.rows // _SHORTEST_SPLIT))
 
 
+def _enlarged(problem: Problem, tile: Config) -> Config:
+    """A large tile in place of `tile`, if the experts together have enough of those to fill the card."""
+    hardware, experts = problem.hardware, problem.experts
+    if problem.wgrad:
+        large = large_tiles_for(hardware, problem.y.transposed, problem.x)
+        return fastest_tile(hardware, [tile, *large], problem.y.columns, problem.x.columns, experts.count)
+    rows = _tokens_per_expert(problem)
+    if experts.mixed or rows < ROWS_FOR_LARGE_TILES:
+        return tile
+    large = large_tiles_for(hardware, problem.x, experts.matrix.transposed)
+    return fastest_tile(hardware, [tile, *large], rows, problem.y.columns, experts.count)
+
+
 def configure_portable(problem: Problem) -> Config:
     """The tiles of `mm`. A weight gradient's rows are features, so its tile goes by the weight's shape."""
     problem = oriented(problem)
@@ -65,6 +80,8 @@ def configure_portable(problem: Problem) -> Config:
     tile = tile_for_rows(problem.hardware, rows, PRECISE_CHUNK if problem.precise else 0)
     if problem.wgrad and not problem.precise:
         tile = _PORTABLE_WGRAD_TILES.get(problem.hardware.family, tile)
+    if not problem.precise and rows > DECODE_ROWS:
+        tile = _enlarged(problem, tile)
     return _split_k(problem, tile) or tile
 
 

@@ -1,35 +1,56 @@
 """Which tile each backend uses for the logits, and which backend and tile a gradient GEMM takes.
 
-A token's bits follow the backend and the tile's width, and neither follows the batch.
+A token's bits follow the backend and the tile. With `batch_invariant`, nothing that they follow depends on the batch.
 """
 
 from halfwide.dispatch.launcher import ceil_div
-from halfwide.head.problem import Problem
-from halfwide.tiling.configs import Config, portable, tile_for_rows
+from halfwide.head.problem import ALIGN, Problem
+from halfwide.tiling.configs import Config, fastest_tile, is_widest, large_tiles_for, portable, tile_for_rows
 from halfwide.tiling.operands import DECODE_ROWS, Matrix
 from halfwide.tiling.sm90 import refuse_sm90, sm90, step_nanoseconds
 
-# By family: the tile for up to DECODE_ROWS tokens, and that for more. Each is ALIGN wide, and spills no registers on
-# aligned operands, though the epilogue holds a tile of logits and one of exponentials.
+# By family: the tile for up to DECODE_ROWS tokens, and that for more. A tile's width is a multiple of ALIGN. Its
+# epilogue holds a tile of logits and one of exponentials.
 _PORTABLE_TILES = {
     "cdna": (portable(32, 128, 64, 4, 2), portable(128, 128, 64, 8, 2)),
     "rdna2": (portable(16, 128, 16, 4, 1), portable(32, 128, 16, 8, 1)),
-    "rdna3": (portable(16, 128, 32, 4, 1), portable(64, 128, 32, 8, 1)),
-    "rdna4": (portable(16, 128, 64, 4, 1), portable(64, 128, 64, 8, 1)),
+    "rdna3": (portable(16, 128, 32, 4, 2), portable(64, 128, 32, 8, 2)),
+    "rdna4": (portable(16, 128, 64, 4, 2), portable(64, 128, 64, 8, 2)),
     "ampere": (portable(32, 128, 64, 4, 4), portable(128, 128, 32, 8, 4)),
     "hopper": (portable(64, 128, 64, 4, 4), portable(128, 128, 64, 8, 3)),
     "blackwell": (portable(64, 128, 64, 4, 4), portable(128, 128, 64, 8, 3)),
 }
 _SAFE_TILE = portable(32, 128, 32, 4, 2)  # fits in 48 KiB
+LARGE_WMMA_TILE = portable(128, 128, 32, 8, 2)
 
 _SM90_GEMM_TILES = sm90(128, 256, 64, 8, 4), sm90(128, 192, 64, 8, 4), sm90(128, 128, 64, 8, 6)
 MAX_TAIL_WAVES = 2  # that the splits of dgrad's stream-K tail may fill
 
 
+def _dense(rows: int, columns: int, problem: Problem) -> Matrix:
+    """The layout of a scratch buffer."""
+    return Matrix(rows, columns, row_stride=columns, column_stride=1, dtype=problem.weight.dtype, aligned=True)
+
+
+def _large_logit_tiles(problem: Problem) -> list[Config]:
+    hidden = _dense(problem.tokens, problem.weight.columns, problem)
+    if problem.hardware.family in ("rdna3", "rdna4"):
+        return [LARGE_WMMA_TILE] if hidden.vectorized and problem.weight.vectorized else []
+    tiles = large_tiles_for(problem.hardware, hidden, problem.weight.transposed)
+    return [tile for tile in tiles if not (problem.rank and is_widest(tile))]  # a LoRA has an accumulator of its own
+
+
 def configure_portable(problem: Problem) -> Config:
-    """Here a tile's height changes how a row is summed, so batch invariance takes the tall one for any batch."""
+    """Here a tile's shape changes how a row is summed, so batch invariance takes one tile for any batch.
+
+    That is the tall one, and no larger, since a sampler's few tokens pay for all of its rows.
+    """
     short, tall = _PORTABLE_TILES.get(problem.hardware.family, (_SAFE_TILE, _SAFE_TILE))
-    return short if problem.tokens <= DECODE_ROWS and not problem.batch_invariant else tall
+    if problem.batch_invariant:
+        return tall
+    if problem.tokens <= DECODE_ROWS:
+        return short
+    return fastest_tile(problem.hardware, [tall, *_large_logit_tiles(problem)], problem.tokens, problem.weight.rows)
 
 
 def refuse_sm90_logits(problem: Problem) -> str | None:
@@ -47,10 +68,18 @@ def _allows_sm90_gemms(problem: Problem) -> bool:
     return problem.forced_backend in (None, "sm90") and not refuse_sm90(problem.hardware)
 
 
+def _portable_gemm_tile(problem: Problem, b: Matrix, out: Matrix, is_wgrad: bool) -> Config:
+    if min(out.rows, out.columns) <= DECODE_ROWS:
+        return tile_for_rows(problem.hardware, out.rows if out.columns > DECODE_ROWS else DECODE_ROWS)
+    dlogits = _dense(problem.tokens, ALIGN, problem)
+    large = large_tiles_for(problem.hardware, dlogits.transposed if is_wgrad else dlogits, b)
+    return fastest_tile(problem.hardware, [tile_for_rows(problem.hardware, out.rows), *large], out.rows, out.columns)
+
+
 def configure_gemm(problem: Problem, b: Matrix, out: Matrix, is_wgrad: bool) -> Config:
     """A gradient GEMM takes sm90 where its own operands suit TMA, whichever backend makes the logits."""
     if not (_allows_sm90_gemms(problem) and b.suits_tma and out.suits_tma):
-        return tile_for_rows(problem.hardware, out.rows if out.columns > 64 else 64)
+        return _portable_gemm_tile(problem, b, out, is_wgrad)
     if out.columns <= 64:
         return sm90(64, 64, 128, 4, 6)
     if out.rows <= DECODE_ROWS:

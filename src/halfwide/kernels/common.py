@@ -6,6 +6,8 @@ Sharing it is what keeps a row's bits equal from kernel to kernel.
 import triton
 import triton.language as tl
 
+from halfwide.kernels.workarounds import schedule_fence, true_after_barrier
+
 GROUP_M = tl.constexpr(8)  # the default: the tiles in flight then cover about 8 rows of tiles by 16
 
 
@@ -32,6 +34,12 @@ def tile_position(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, GROUP
 
 
 @triton.jit
+def _multiply(a: tl.tensor, b: tl.tensor, acc: tl.tensor, SWAP_AB: tl.constexpr) -> tl.tensor:
+    """WGMMA reads shared memory directly, but needs 64 rows on the left. At decode only the weight has them."""
+    return tl.dot(b.T, a.T, acc) if SWAP_AB else tl.dot(a, b, acc)
+
+
+@triton.jit
 def main_loop(
     a: tl.tensor,
     b: tl.tensor,
@@ -43,34 +51,41 @@ def main_loop(
     k_length: tl.tensor,
     PROMOTE_EVERY: tl.constexpr,
     EVEN_K: tl.constexpr,
-    SWAP_AB: tl.constexpr,
+    LOOP: tl.constexpr,
+    A_PADDED: tl.constexpr = False,
 ) -> tl.tensor:
     """The FP32 [BLOCK_M, BLOCK_N] sum over `k_length` steps of K from `k_start` on.
 
     `a` is [BLOCK_M, BLOCK_K] pointers and `b` is [BLOCK_K, BLOCK_N], both at K = 0. Tensor cores truncate as they add,
     so after each PROMOTE_EVERY steps their accumulator is added to a second one and cleared. 0 is never.
+
+    LOOP is a `tiling.schedule.LoopFlags`, none of which changes the order of the sum. With A_PADDED, A has zeros up to
+    the end of the last block, and so needs no mask along K, which could narrow its loads.
     """
     BLOCK_K: tl.constexpr = a.shape[1]
+    HAS_TAIL: tl.constexpr = LOOP.peel_tail and not EVEN_K
     steps = tl.arange(0, BLOCK_K)
     a += k_start * a_k_stride
     b += k_start * b_k_stride
-    if SWAP_AB:
+    if LOOP.swap_ab:
         acc = tl.zeros((b.shape[1], a.shape[0]), tl.float32)
     else:
         acc = tl.zeros((a.shape[0], b.shape[1]), tl.float32)
     acc_promoted = tl.zeros_like(acc)
-    for k in range(0, k_length, BLOCK_K):
-        if EVEN_K:
-            a_block = tl.load(a, row_mask, other=0.0)
-            b_block = tl.load(b, column_mask, other=0.0)
+    k_end = k_length // BLOCK_K * BLOCK_K if HAS_TAIL else k_length
+    for k in range(0, k_end, BLOCK_K):
+        a_mask = row_mask & true_after_barrier(k) if LOOP.barrier_first else row_mask
+        if EVEN_K or HAS_TAIL:
+            a_block = tl.load(a, a_mask, other=0.0)
+            b_block = tl.load(b, column_mask, other=0.0, cache_modifier=LOOP.b_cache)
         else:
-            a_block = tl.load(a, row_mask & (steps[None, :] < k_length - k), other=0.0)
-            b_block = tl.load(b, column_mask & (steps[:, None] < k_length - k), other=0.0)
-        # WGMMA reads shared memory directly, but needs 64 rows on the left. At decode only the weight has them.
-        if SWAP_AB:
-            acc = tl.dot(b_block.T, a_block.T, acc)
-        else:
-            acc = tl.dot(a_block, b_block, acc)
+            a_block = tl.load(a, a_mask if A_PADDED else a_mask & (steps[None, :] < k_length - k), other=0.0)
+            b_block = tl.load(b, column_mask & (steps[:, None] < k_length - k), other=0.0, cache_modifier=LOOP.b_cache)
+        if LOOP.fence_loads:
+            schedule_fence(k, 1)
+        acc = _multiply(a_block, b_block, acc, LOOP.swap_ab)
+        if LOOP.fence_stores:
+            schedule_fence(k, 2)
         # In the one loop, because a loop for each chunk would drain the pipeline of loads each time.
         if PROMOTE_EVERY:
             if (k + BLOCK_K) % PROMOTE_EVERY == 0:
@@ -78,11 +93,22 @@ def main_loop(
                 acc = tl.zeros_like(acc)
         a += BLOCK_K * a_k_stride
         b += BLOCK_K * b_k_stride
+    if HAS_TAIL:
+        if k_end < k_length:
+            a_tail = tl.load(a, row_mask if A_PADDED else row_mask & (steps[None, :] < k_length - k_end), other=0.0)
+            b_tail = tl.load(b, column_mask & (steps[:, None] < k_length - k_end), other=0.0)
+            acc = _multiply(a_tail, b_tail, acc, LOOP.swap_ab)
     if PROMOTE_EVERY:
         acc += acc_promoted
-    if SWAP_AB:
+    if LOOP.swap_ab:
         acc = acc.T
     return acc
+
+
+@triton.jit
+def column_halves(tile: tl.tensor) -> tl.tuple:
+    """The left and right halves of a tile. A matrix core's result has both in the same lanes, so nothing moves."""
+    return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
 
 
 @triton.jit

@@ -1,9 +1,14 @@
 """A GEMM kernel's config, and the table of portable configs for each GPU."""
 
+import math
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from halfwide.dispatch.launcher import ceil_div
+from halfwide.dispatch.toolchain import triton_release
 from halfwide.hardware import Hardware
+from halfwide.tiling.operands import Matrix
 
 ANY_ROWS = sys.maxsize
 
@@ -11,6 +16,7 @@ ANY_ROWS = sys.maxsize
 # when no term is negative, where the errors all point one way.
 PRECISE_CHUNK = 256
 MAX_PROMOTED_TILE = 128 * 192  # two accumulators of this size take 192 of a thread's 240 registers
+WIDEST_TILE = 256 * 256  # one accumulator of this size takes half of a CDNA wave's registers
 
 _STORED_BACKENDS = {"sm90": "hopper"}  # as version 1 of the tuning table spells them
 
@@ -73,22 +79,28 @@ def has_registers(tile: Config, k_chunk: int) -> bool:
 ConfigTable = tuple[tuple[int, Config], ...]  # (the most rows, the tile for them), in rising order
 
 # Narrow tiles stream a weight with enough programs to fill the card. Wide ones reuse what they load.
-_CDNA = ((16, portable(16, 64, 128, 4, 2)), (64, portable(64, 64, 128, 4, 2)), (512, portable(128, 128, 64, 8, 2)))
-_WMMA = ((16, portable(16, 64, 64, 4, 1)), (64, portable(64, 64, 64, 4, 1)))
+_WMMA = (
+    (16, portable(16, 64, 64, 4, 2)),
+    (64, portable(64, 64, 64, 4, 2)),
+    (ANY_ROWS, portable(128, 128, 32, 8, 2)),
+)
 
-# By architecture, else by family. One table's tiles all compile to the same matrix instruction, which is what batch
-# invariance rests on. Each is the largest that spills no registers on any supported Triton.
+# By family. A family's tiles, its large ones included, all compile to the same matrix instruction, which is what batch
+# invariance rests on. None spills registers inside its main loop, on any supported Triton.
 _TABLES: dict[str, ConfigTable] = {
-    "cdna": (*_CDNA, (ANY_ROWS, portable(256, 128, 64, 8, 2))),
-    "gfx950": (*_CDNA, (ANY_ROWS, portable(256, 128, 64, 8, 3))),  # its 160 KiB hold a third stage
+    "cdna": (
+        (16, portable(16, 64, 128, 4, 2)),
+        (64, portable(64, 64, 128, 4, 2)),
+        (ANY_ROWS, portable(128, 128, 64, 8, 2)),
+    ),
     # No matrix cores: operands sit in registers as FP32, so K is walked in short steps.
     "rdna2": (
         (16, portable(16, 64, 32, 4, 1)),
         (64, portable(32, 64, 16, 4, 1)),
         (ANY_ROWS, portable(128, 64, 16, 8, 1)),
     ),
-    "rdna3": (*_WMMA, (ANY_ROWS, portable(128, 128, 32, 8, 1))),  # its WMMA holds each operand twice
-    "rdna4": (*_WMMA, (ANY_ROWS, portable(128, 128, 64, 8, 1))),
+    "rdna3": _WMMA,
+    "rdna4": _WMMA,
     "ampere": (
         (16, portable(16, 64, 128, 4, 4)),
         (64, portable(64, 64, 64, 4, 4)),
@@ -104,14 +116,26 @@ _TABLES: dict[str, ConfigTable] = {
 }
 SAFE_TILE = portable(64, 64, 32, 4, 2)  # fits in 48 KiB
 
+# By architecture, else by family: tiles for an output that has enough of them to fill the card. On CDNA a 128 x 128
+# tile keeps LDS as busy as the matrix cores, and each doubling of its area reads less for each multiply.
+_LARGE_TILES = {
+    "cdna": (portable(256, 128, 64, 8, 2),),
+    "gfx90a": (portable(256, 128, 32, 8, 2),),  # from a K of 64, Triton 3.6 moves B's load in among the multiplies
+    "gfx942": (portable(256, 128, 64, 8, 2), portable(256, 256, 64, 8, 2)),
+    "gfx950": (portable(256, 128, 64, 8, 3), portable(256, 256, 32, 8, 3)),  # its 160 KiB hold a third stage
+}
+# What a tile of twice the area is taken to gain. No card has been timed. AMD's model, Origami, gives 1.1 to 1.5.
+_GAIN_PER_DOUBLING = 1.25
+
 # What `halfwide tune` tries besides the tiles above. Tuning tables name these, so a tile that was released stays.
 _WMMA_EXTRAS = (
+    portable(16, 64, 64, 4, 1),
+    portable(64, 64, 64, 4, 1),
     portable(16, 32, 128, 2, 2),
     portable(16, 64, 128, 4, 2),
     portable(32, 64, 64, 4, 2),
     portable(64, 128, 64, 8, 1),
     portable(128, 64, 32, 4, 2),
-    portable(128, 128, 32, 8, 2),
 )
 _EXTRAS = {
     "cdna": (
@@ -121,11 +145,12 @@ _EXTRAS = {
         portable(64, 128, 128, 4, 2),
         portable(128, 128, 128, 8, 2),
         portable(128, 256, 64, 8, 2),
+        portable(256, 128, 64, 8, 2),
         portable(256, 256, 64, 8, 2),
     ),
     "rdna2": (portable(16, 32, 64, 2, 1), portable(16, 128, 16, 4, 1), portable(64, 64, 16, 4, 1)),
-    "rdna3": _WMMA_EXTRAS,
-    "rdna4": _WMMA_EXTRAS,
+    "rdna3": (*_WMMA_EXTRAS, portable(128, 128, 32, 8, 1)),
+    "rdna4": (*_WMMA_EXTRAS, portable(128, 128, 64, 8, 1), portable(128, 128, 64, 8, 2)),
     "ampere": (
         portable(16, 16, 256, 2, 4),
         portable(16, 32, 256, 4, 3),
@@ -155,14 +180,53 @@ def _fits(tile: Config, hardware: Hardware) -> bool:
 
 def tiles_for(hardware: Hardware) -> ConfigTable:
     """An unknown GPU, or one with less shared memory than its kin, gets the safe tile alone."""
-    table = _TABLES.get(hardware.arch) or _TABLES.get(hardware.family)
+    table = _TABLES.get(hardware.family)
     return table if table and all(_fits(tile, hardware) for _, tile in table) else ((ANY_ROWS, SAFE_TILE),)
+
+
+def has_async_copy(hardware: Hardware) -> bool:
+    """Whether Triton's pipeline loads straight to LDS."""
+    return hardware.arch == "gfx950" and triton_release() >= (3, 8)
+
+
+def _listed_large_tiles(hardware: Hardware) -> list[Config]:
+    tiles = _LARGE_TILES.get(hardware.arch) or _LARGE_TILES.get(hardware.family, ())
+    return [tile for tile in tiles if _fits(tile, hardware)]
+
+
+def large_tiles(hardware: Hardware) -> list[Config]:
+    """Without async copy a third stage keeps no more loads in flight, and only costs registers."""
+    return [tile if has_async_copy(hardware) else replace(tile, num_stages=2) for tile in _listed_large_tiles(hardware)]
+
+
+def large_tiles_for(hardware: Hardware, a: Matrix, b: Matrix) -> list[Config]:
+    """Those that have the registers for these operands of `a @ b`. Narrow loads need an address for each element."""
+    if not (a.vectorized and b.vectorized):
+        return []
+    transposes_a_in_registers = hardware.arch == "gfx942" and a.column_stride != 1
+    return [tile for tile in large_tiles(hardware) if not (transposes_a_in_registers and is_widest(tile))]
+
+
+def is_widest(tile: Config) -> bool:
+    return tile.block_m * tile.block_n >= WIDEST_TILE
+
+
+def fastest_tile(hardware: Hardware, tiles: Sequence[Config], rows: int, columns: int, outputs: int = 1) -> Config:
+    """For so many `outputs` of one shape. A larger tile wins unless padding and idle compute units cost it its gain."""
+
+    def time(tile: Config) -> float:
+        count = outputs * ceil_div(rows, tile.block_m) * ceil_div(columns, tile.block_n)
+        area = tile.block_m * tile.block_n
+        return ceil_div(count, hardware.compute_units) * area / math.pow(_GAIN_PER_DOUBLING, math.log2(area))
+
+    return min(tiles, key=time)
 
 
 def tiles_to_try(hardware: Hardware) -> list[Config]:
     """The portable kernel's tiles for tuning."""
     extras = [tile for tile in _EXTRAS.get(hardware.family, ()) if _fits(tile, hardware)]
-    return [tile for _, tile in tiles_for(hardware)] + extras
+    table = [tile for _, tile in tiles_for(hardware)]
+    return list(dict.fromkeys(table + large_tiles(hardware) + _listed_large_tiles(hardware) + extras))
 
 
 def tile_for_rows(hardware: Hardware, rows: int, k_chunk: int = 0) -> Config:

@@ -6,6 +6,7 @@ from typing import Any
 from halfwide.hardware import Hardware
 from halfwide.tiling.configs import Config
 from halfwide.tiling.operands import Matrix
+from halfwide.tiling.schedule import loop_flags
 
 MAX_AMD_THREADS = 2**32 - 1  # HIP counts a grid in threads, and in 32 bits
 
@@ -31,7 +32,7 @@ def launch_options(hardware: Hardware, config: Config) -> dict[str, Any]:
     return options
 
 
-def tile_arguments(hardware: Hardware, config: Config) -> dict[str, Any]:
+def tile_arguments(hardware: Hardware, config: Config, reads_b_once: bool = False) -> dict[str, Any]:
     """A portable kernel's constants that follow from its config. Each kernel gets those of them that it names."""
     return {
         "BLOCK_M": config.block_m,
@@ -39,7 +40,7 @@ def tile_arguments(hardware: Hardware, config: Config) -> dict[str, Any]:
         "BLOCK_K": config.block_k,
         "K_CHUNK": config.k_chunk,
         "SPLIT_K": config.split_k,
-        "SWAP_AB": config.swap_ab,
+        "LOOP": loop_flags(hardware, config, reads_b_once),
         "NUM_XCDS": hardware.xcds,
     }
 

@@ -41,7 +41,7 @@ def matmul(
     BLOCK_K: tl.constexpr,
     K_CHUNK: tl.constexpr,
     SPLIT_K: tl.constexpr,
-    SWAP_AB: tl.constexpr,
+    LOOP: tl.constexpr,
     EVEN_K: tl.constexpr,
     MULTIPLE_OF: tl.constexpr,
     INDEX: tl.constexpr,
@@ -71,10 +71,10 @@ def matmul(
     if SPLIT_K:
         k_start = tl.program_id(1) * K_CHUNK
         k_length = tl.minimum(K - k_start, K_CHUNK)
-        acc = main_loop(a, b, row_mask, column_mask, a_k_stride, b_k_stride, k_start, k_length, 0, EVEN_K, SWAP_AB)
+        acc = main_loop(a, b, row_mask, column_mask, a_k_stride, b_k_stride, k_start, k_length, 0, EVEN_K, LOOP)
         rows += tl.program_id(1) * M
     else:
-        acc = main_loop(a, b, row_mask, column_mask, a_k_stride, b_k_stride, 0, K, K_CHUNK, EVEN_K, SWAP_AB)
+        acc = main_loop(a, b, row_mask, column_mask, a_k_stride, b_k_stride, 0, K, K_CHUNK, EVEN_K, LOOP)
 
     out += rows * out_row_stride + columns * out_column_stride
     store_result(acc, out, bias, row_mask, column_mask, columns * bias_stride, alpha, beta, scale, softcap)

@@ -9,7 +9,7 @@ from halfwide.gemm.configs import split_count, tile_count
 from halfwide.gemm.problem import Problem
 from halfwide.tiling.configs import Config
 from halfwide.tiling.launch import index_type, launch_options, stride_arguments, tile_arguments
-from halfwide.tiling.operands import Matrix
+from halfwide.tiling.operands import DECODE_ROWS, Matrix
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,14 @@ def bind(problem: Problem, config: Config) -> Callable[..., None]:
 
     a, b, out = problem.a, problem.b, problem.out
     bias = Matrix(1, problem.n, row_stride=0, column_stride=problem.bias_stride, dtype=out.dtype, aligned=True)
+    is_decode = problem.m <= min(config.block_m, DECODE_ROWS)
     fixed = {
         "M": problem.m,
         "N": problem.n,
         "K": problem.k,
         **stride_arguments(a=a, b=b, out=out),
         "bias_stride": problem.bias_stride,
-        **tile_arguments(problem.hardware, config),
+        **tile_arguments(problem.hardware, config, reads_b_once=is_decode and b.vectorized),
         "EVEN_K": problem.k % config.block_k == 0,
         "MULTIPLE_OF": _divisors(problem),
         "INDEX": index_type((a, b, out, bias), config),

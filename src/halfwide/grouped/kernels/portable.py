@@ -12,7 +12,10 @@ import triton
 import triton.language as tl
 
 from halfwide.grouped.kernels.common import find_matrix, pick, row_bounds
-from halfwide.kernels.common import assume_multiple, main_loop, remap_xcd, store_result, tile_position
+from halfwide.kernels.common import assume_multiple, column_halves, main_loop, remap_xcd, store_result, tile_position
+from halfwide.tiling import configs
+
+WIDEST_TILE = tl.constexpr(configs.WIDEST_TILE)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -38,7 +41,7 @@ def grouped_matmul(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    SWAP_AB: tl.constexpr,
+    LOOP: tl.constexpr,
     EVEN_K: tl.constexpr,
     FLAGS: tl.constexpr,
     INDEX: tl.constexpr,
@@ -71,7 +74,7 @@ def grouped_matmul(
         a = x + start * x_row + (rows * x_row + tl.arange(0, BLOCK_K)[None, :] * x_step)
         b = weight + (tl.arange(0, BLOCK_K)[:, None] * w_step + columns * w_row)
         k_length = assume_multiple(tl.where(is_expert, K, 0), FLAGS.k_divisor)
-        acc = main_loop(a, b, row_mask, column_mask, x_step, w_step, 0, k_length, 0, EVEN_K, SWAP_AB)
+        acc = main_loop(a, b, row_mask, column_mask, x_step, w_step, 0, k_length, 0, EVEN_K, LOOP)
         if bias is not None:
             bias_row = bias + expert.to(tl.int64) * bias_row_stride
             acc += tl.load(bias_row + columns * bias_column_stride, column_mask & is_expert, other=0.0).to(tl.float32)
@@ -101,6 +104,7 @@ def grouped_wgrad(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     K_CHUNK: tl.constexpr,
+    LOOP: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     FLAGS: tl.constexpr,
     INDEX: tl.constexpr,
@@ -125,7 +129,14 @@ def grouped_wgrad(
         x_step = tl.cast(assume_multiple(x_row_stride, FLAGS.x_row_divisor), INDEX)
         a = y + start * y_step + (rows * y_column_stride + tl.arange(0, BLOCK_K)[None, :] * y_step)
         b = x + start * x_step + (tl.arange(0, BLOCK_K)[:, None] * x_step + columns * x_column_stride)
-        acc = main_loop(a, b, row_mask, column_mask, y_step, x_step, 0, count, K_CHUNK, EVEN_K=False, SWAP_AB=False)
+        acc = main_loop(a, b, row_mask, column_mask, y_step, x_step, 0, count, K_CHUNK, EVEN_K=False, LOOP=LOOP)
         out, out_row, out_column = find_matrix(base, addresses, expert, expert_stride, row_stride, column_stride, FLAGS)
-        out += rows * out_row + columns * out_column
-        store_result(acc, out, None, row_mask, column_mask, 0, 1.0, 1.0 if ACCUMULATE else None, 1.0, None)
+        if ACCUMULATE and BLOCK_M * BLOCK_N >= WIDEST_TILE:  # the old values and the new would fill every register
+            halves = column_halves(acc)
+            for half in tl.static_range(2):
+                own = tile_n.to(INDEX) * BLOCK_N + half * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
+                pointers = out + (rows * out_row + own * out_column)
+                store_result(halves[half], pointers, None, row_mask, own < K, 0, 1.0, 1.0, 1.0, None)
+        else:
+            out += rows * out_row + columns * out_column
+            store_result(acc, out, None, row_mask, column_mask, 0, 1.0, 1.0 if ACCUMULATE else None, 1.0, None)

@@ -9,6 +9,8 @@ from halfwide.grouped.problem import Kernel, Problem
 from halfwide.tiling.configs import Config
 from halfwide.tiling.launch import index_type, launch_options, stride_arguments, tile_arguments
 
+_DECODE_BLOCK_M = 16  # where the average expert gets this tile, few have rows for a second one
+
 
 @dataclass(frozen=True)
 class Flags:
@@ -56,8 +58,9 @@ def bind(problem: Problem, config: Config) -> Kernel:
     from halfwide.grouped.kernels import portable
 
     matrices = problem.x, problem.y, problem.experts.matrix, problem.bias or problem.x
+    is_decode = config.block_m <= _DECODE_BLOCK_M and not problem.wgrad
     fixed = layout_arguments(problem) | {
-        **tile_arguments(problem.hardware, config),
+        **tile_arguments(problem.hardware, config, reads_b_once=is_decode and problem.experts.matrix.vectorized),
         "EVEN_K": problem.x.columns % config.block_k == 0,
         "INDEX": tl.int64 if problem.experts.mixed else index_type(matrices, config),
     }

@@ -31,13 +31,14 @@ def _matmul_tile(
     b_k_stride: tl.tensor,
     BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr,
+    LOOP: tl.constexpr,
 ) -> tl.tensor:
     """a[rows, :K] @ b[columns, :K].T in FP32, for a dense `a`."""
     steps = tl.arange(0, BLOCK_K)
     a += rows[:, None] * K + steps[None, :]
     b += steps[:, None] * b_k_stride + columns[None, :] * b_row_stride
     a_mask, b_mask = rows[:, None] < epilogue.num_live, columns[None, :] < epilogue.classes
-    return main_loop(a, b, a_mask, b_mask, 1, b_k_stride, 0, K, PROMOTE_EVERY=0, EVEN_K=EVEN_K, SWAP_AB=False)
+    return main_loop(a, b, a_mask, b_mask, 1, b_k_stride, 0, K, PROMOTE_EVERY=0, EVEN_K=EVEN_K, LOOP=LOOP)
 
 
 @triton.jit(do_not_specialize=["tokens", "classes", "vocab_start", "out_stride"])
@@ -68,6 +69,7 @@ def logit_tiles(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr,
+    LOOP: tl.constexpr,
     DIVISOR: tl.constexpr,
     FLAGS: tl.constexpr,
     INDEX: tl.constexpr,
@@ -87,9 +89,9 @@ def logit_tiles(
         columns = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
         m, n = rows.to(INDEX), columns.to(INDEX)  # wide enough to multiply by a stride
         k_stride = tl.cast(column_stride, INDEX)
-        acc = _matmul_tile(hidden, weight, m, n, epilogue, K, row_stride, k_stride, BLOCK_K, EVEN_K)
+        acc = _matmul_tile(hidden, weight, m, n, epilogue, K, row_stride, k_stride, BLOCK_K, EVEN_K, LOOP)
         if RANK:
-            acc += _matmul_tile(lora_xa, lora_b, m, n, epilogue, RANK, RANK, 1, BLOCK_K, RANK % BLOCK_K == 0)
+            acc += _matmul_tile(lora_xa, lora_b, m, n, epilogue, RANK, RANK, 1, BLOCK_K, RANK % BLOCK_K == 0, LOOP)
         bias_values = tl.load(bias + columns, columns < classes, other=0.0) if FLAGS.biased else 0.0
         logits = epilogues.transform_logits(acc, bias_values, epilogue, FLAGS)
         target = tl.load(targets + rows, rows < num_live, other=-1) - vocab_start
@@ -103,7 +105,11 @@ def logit_tiles(
             result = epilogues.write_tile_sums(logits, tile, exp2_scale, epilogue, FLAGS)
         if FLAGS.backward or FLAGS.saves_exp:
             pointers = out + m[:, None] * assume_multiple(out_stride, ALIGN) + columns[None, :]
-            tl.store(pointers, result.to(out.dtype.element_ty), rows[:, None] < M)
+            result = result.to(out.dtype.element_ty)
+            mask = rows[:, None] < M
+            if BLOCK_N > ALIGN:  # the rows of `out` are padded only to ALIGN
+                mask &= columns[None, :] < align_up(classes)
+            tl.store(pointers, result, mask)
 
 
 @triton.jit(
@@ -170,6 +176,7 @@ def gradient_gemm(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    LOOP: tl.constexpr,
     DIVISOR: tl.constexpr,
     INDEX: tl.constexpr,
     NUM_XCDS: tl.constexpr,
@@ -187,13 +194,20 @@ def gradient_gemm(
         b_k_stride = tl.cast(assume_multiple(b_row_stride, DIVISOR), INDEX)
         a_pointers = dlogits + (rows + steps[None, :] * a_stride if WGRAD else rows * a_stride + steps[None, :])
         b_pointers = b + (steps[:, None] * b_k_stride + columns * b_column_stride)
-        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for k in range(0, K, BLOCK_K):
-            a_mask = (rows < align_up(M)) & (steps[None, :] < K - k) if WGRAD else rows < M
-            a_block = tl.load(a_pointers, a_mask, other=0.0)
-            acc = tl.dot(a_block, tl.load(b_pointers, (steps[:, None] < K - k) & (columns < N), other=0.0), acc)
-            a_pointers += BLOCK_K * a_stride if WGRAD else BLOCK_K
-            b_pointers += BLOCK_K * b_k_stride
+        if LOOP.peel_tail or LOOP.fence_stores:
+            a_mask = rows < (align_up(M) if WGRAD else M)
+            a_k_stride = a_stride if WGRAD else 1
+            acc = main_loop(
+                a_pointers, b_pointers, a_mask, columns < N, a_k_stride, b_k_stride, 0, K, 0, False, LOOP, not WGRAD
+            )
+        else:  # the same sum, in the form that was timed on NVIDIA: `main_loop` compiles to other machine code
+            acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+            for k in range(0, K, BLOCK_K):
+                a_mask = (rows < align_up(M)) & (steps[None, :] < K - k) if WGRAD else rows < M
+                a_block = tl.load(a_pointers, a_mask, other=0.0)
+                acc = tl.dot(a_block, tl.load(b_pointers, (steps[:, None] < K - k) & (columns < N), other=0.0), acc)
+                a_pointers += BLOCK_K * a_stride if WGRAD else BLOCK_K
+                b_pointers += BLOCK_K * b_k_stride
         if inv_scale is not None:
             acc *= tl.load(inv_scale)
         pointers = out + rows * assume_multiple(out_row_stride, DIVISOR) + columns * out_column_stride

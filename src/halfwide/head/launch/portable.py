@@ -10,7 +10,7 @@ from halfwide.head.problem import ALIGN, Problem
 from halfwide.head.steps import Panel
 from halfwide.tiling.configs import Config
 from halfwide.tiling.launch import index_type, launch_options, stride_arguments, tile_arguments
-from halfwide.tiling.operands import Matrix
+from halfwide.tiling.operands import DECODE_ROWS, Matrix
 
 THREADS = 128
 
@@ -37,12 +37,13 @@ def bind_logits(problem: Problem, config: Config, rank: int) -> Callable[..., No
     weight = problem.weight
     out_stride = weight.rows + ALIGN if problem.backward or problem.flags.saves_exp else 0
     by_token = _rows(problem.tokens, max(weight.columns, rank, out_stride), problem)
+    is_decode = problem.tokens <= config.block_m <= DECODE_ROWS and not problem.backward
     fixed = {
         "K": weight.columns,
         "RANK": rank,
         "row_stride": weight.row_stride,
         "column_stride": weight.column_stride,
-        **tile_arguments(problem.hardware, config),
+        **tile_arguments(problem.hardware, config, reads_b_once=is_decode and weight.vectorized),
         "EVEN_K": weight.columns % config.block_k == 0,
         "DIVISOR": _divisor(weight.columns, weight.row_stride),
         "FLAGS": problem.flags,
