@@ -16,7 +16,7 @@ from halfwide.grouped.configs import ROWS_FOR_LARGE_TILES, SplitKConfig
 from halfwide.testing.grouped import cases
 from halfwide.testing.grouped.cases import add_wgrad, dgrad, forward, wgrad
 from halfwide.testing.grouped.operands import ExpertCase, Operands, make
-from halfwide.tiling.configs import PRECISE_CHUNK, Config, has_registers, large_tiles, tiles_for
+from halfwide.tiling.configs import PRECISE_CHUNK, Config, has_registers, large_tiles, tile_for_rows, tiles_for
 from tests.amd.targets import TARGETS, preferring, simulate, tensor_accesses
 from tests.support.checks import moved
 from tests.support.experts import check_operands, in_large_storages
@@ -48,7 +48,7 @@ def tile_cases(target: str) -> Iterator[tuple[ExpertCase, Config]]:
             yield add_wgrad((0, deep), side, side, deep + 3, storage="reversed"), tile
             if has_registers(tile, PRECISE_CHUNK):
                 case = add_wgrad((PRECISE_CHUNK + 9,), side, side, dtype=torch.float16, precise=True)
-                yield case, replace(tile, k_chunk=PRECISE_CHUNK)
+                yield case, tile_for_rows(hardware.from_target(target), side, PRECISE_CHUNK)
         fewer = most
 
 
@@ -58,7 +58,7 @@ def large_tile_cases(target: str) -> Iterator[tuple[ExpertCase, Config]]:
         deep = (tile.num_stages + 1) * tile.block_k + 8
         sizes, tokens = (tile.block_m + 3, 5), ROWS_FOR_LARGE_TILES + 1  # plans round that up, to twice as many
         yield forward(sizes, tile.block_n - 8, deep, tokens, bias=torch.bfloat16), tile
-        yield dgrad(sizes, tile.block_n - 8, deep, tokens, torch.float16, fp32=True, storage="reversed"), tile
+        yield dgrad(sizes, tile.block_n - 8, deep - 8, tokens, torch.float16, fp32=True, storage="reversed"), tile
         if tile.block_n < 256 or target != "gfx942":
             yield add_wgrad((0, 5, tile.block_k, deep), tile.block_m - 8, tile.block_n - 8), tile
 

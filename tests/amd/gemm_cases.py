@@ -38,13 +38,13 @@ def large_table(target: str) -> list[Config]:
 
 
 def large_cases(target: str) -> Iterator[tuple[Case, Config]]:
-    """Each large tile with a K of whole blocks, with a tail, and with only a tail; and in the backward layouts."""
+    """Each large tile with a tail of K, with none, and with nothing else; and in the backward layouts."""
     for tile in large_table(target):
         whole = (tile.num_stages + 1) * tile.block_k
         dtype = torch.float16 if target == "gfx1030" else torch.bfloat16
-        yield Case(tile.block_m - 5, tile.block_n + 16, whole, dtype, bias=dtype), tile
-        yield Case(tile.block_m + 5, tile.block_n - 16, whole + 16, torch.float16, b="rows"), tile
-        yield Case(tile.block_m - 5, tile.block_n - 8, 8, torch.float16, b="rows"), tile
+        yield Case(tile.block_m - 5, tile.block_n + 16, whole + 16, dtype, bias=dtype), tile
+        yield Case(tile.block_m + 5, tile.block_n - 16, whole, torch.float16, b="rows"), tile
+        yield Case(tile.block_m - 5, tile.block_n - 8, 8, torch.float16), tile
         if tile.block_n < 256 or target != "gfx942":
             shape = tile.block_m - 16, tile.block_n - 16, whole + 3
             yield Case(*shape, dtype, a="columns", b="rows", out="rows", beta=1.0), tile

@@ -61,8 +61,9 @@ def test_main_loops_use_matrix_instructions_and_wide_loads_and_spill_nothing(tar
 def test_the_largest_tile_spills_nothing_in_its_main_loop_with_separate_matrices(target):
     """Their addresses take two registers each."""
     sizes = 600, 600
+    cases = [op(sizes, 520, k, storage="separate") for op, k in ((forward, 520), (dgrad, 512), (add_wgrad, 520))]
     with preferring(large_tiles(hardware.from_target(target))[-1]):
-        found = launches(target, *(op(sizes, 520, 520, storage="separate") for op in (forward, dgrad, add_wgrad)))
+        found = launches(target, *cases)
     assert not any(spills_in_main_loop(launch.assembly) for launch in found)
 
 

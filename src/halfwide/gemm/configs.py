@@ -18,6 +18,7 @@ from halfwide.tiling.configs import (
     fastest_tile,
     has_registers,
     large_tiles_for,
+    loads_wide,
     portable,
     tile_for_rows,
     tiles_for,
@@ -162,7 +163,7 @@ def _large_tiles(problem: Problem) -> list[Config]:
     if k_chunk(problem):  # none has room for a second accumulator
         return []
     if problem.hardware.family == "rdna2":
-        suits = problem.a.dtype == torch.float16 and problem.a.vectorized and problem.b.vectorized
+        suits = problem.a.dtype == torch.float16 and loads_wide(problem.a) and loads_wide(problem.b)
         return [RDNA2_FP16_TILE] if suits else []
     return large_tiles_for(problem.hardware, problem.a, problem.b)
 

@@ -5,7 +5,15 @@ A token's bits follow the backend and the tile. With `batch_invariant`, nothing 
 
 from halfwide.dispatch.launcher import ceil_div
 from halfwide.head.problem import ALIGN, Problem
-from halfwide.tiling.configs import Config, fastest_tile, is_widest, large_tiles_for, portable, tile_for_rows
+from halfwide.tiling.configs import (
+    Config,
+    fastest_tile,
+    is_widest,
+    large_tiles_for,
+    loads_wide,
+    portable,
+    tile_for_rows,
+)
 from halfwide.tiling.operands import DECODE_ROWS, Matrix
 from halfwide.tiling.sm90 import refuse_sm90, sm90, step_nanoseconds
 
@@ -35,7 +43,7 @@ def _dense(rows: int, columns: int, problem: Problem) -> Matrix:
 def _large_logit_tiles(problem: Problem) -> list[Config]:
     hidden = _dense(problem.tokens, problem.weight.columns, problem)
     if problem.hardware.family in ("rdna3", "rdna4"):
-        return [LARGE_WMMA_TILE] if hidden.vectorized and problem.weight.vectorized else []
+        return [LARGE_WMMA_TILE] if loads_wide(hidden) and loads_wide(problem.weight) else []
     tiles = large_tiles_for(problem.hardware, hidden, problem.weight.transposed)
     return [tile for tile in tiles if not (problem.rank and is_widest(tile))]  # a LoRA has an accumulator of its own
 

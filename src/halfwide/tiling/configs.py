@@ -199,12 +199,24 @@ def large_tiles(hardware: Hardware) -> list[Config]:
     return [tile if has_async_copy(hardware) else replace(tile, num_stages=2) for tile in _listed_large_tiles(hardware)]
 
 
+def loads_wide(matrix: Matrix) -> bool:
+    """Whether it is all whole, aligned runs of 16 bytes. Narrower loads need a register for each element's address."""
+    run = matrix.columns if matrix.column_stride == 1 else matrix.rows
+    return matrix.vectorized and run % 8 == 0
+
+
+def _spills(hardware: Hardware, tile: Config, a: Matrix, b: Matrix) -> bool:
+    """gfx942 transposes in registers an operand whose K is not dense. The widest tile has room for B with no tail."""
+    if hardware.arch != "gfx942" or not is_widest(tile):
+        return False
+    return a.column_stride != 1 or (b.row_stride != 1 and b.rows % tile.block_k != 0)
+
+
 def large_tiles_for(hardware: Hardware, a: Matrix, b: Matrix) -> list[Config]:
-    """Those that have the registers for these operands of `a @ b`. Narrow loads need an address for each element."""
-    if not (a.vectorized and b.vectorized):
+    """Those that have the registers for these operands of `a @ b`."""
+    if not (loads_wide(a) and loads_wide(b)):
         return []
-    transposes_a_in_registers = hardware.arch == "gfx942" and a.column_stride != 1
-    return [tile for tile in large_tiles(hardware) if not (transposes_a_in_registers and is_widest(tile))]
+    return [tile for tile in large_tiles(hardware) if not _spills(hardware, tile, a, b)]
 
 
 def is_widest(tile: Config) -> bool:
@@ -233,4 +245,7 @@ def tile_for_rows(hardware: Hardware, rows: int, k_chunk: int = 0) -> Config:
     """The table's tile for an output of this many rows, among those that have room for promotion."""
     table = [(most_rows, tile) for most_rows, tile in tiles_for(hardware) if has_registers(tile, k_chunk)]
     _, largest = table[-1]
-    return replace(next((tile for most_rows, tile in table if rows <= most_rows), largest), k_chunk=k_chunk)
+    tile = next((tile for most_rows, tile in table if rows <= most_rows), largest)
+    if k_chunk and tile == largest and hardware.family == "rdna3":
+        tile = replace(tile, num_stages=1)  # its WMMA holds each operand twice, which leaves no room to prefetch too
+    return replace(tile, k_chunk=k_chunk)

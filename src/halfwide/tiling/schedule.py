@@ -51,6 +51,8 @@ def loop_flags(hardware: Hardware, config: Config, reads_b_once: bool) -> LoopFl
         return LoopFlags(config.swap_ab, peel_tail=True, b_cache=b_cache)
     if hardware.family == "cdna":
         return LoopFlags(config.swap_ab, fence_loads=True, fence_stores=True, b_cache=b_cache)
+    if hardware.family not in ("rdna2", "rdna3", "rdna4"):
+        return LoopFlags(config.swap_ab, b_cache=b_cache)
     release = triton_release()
     # The first fence makes a wave hold a whole block of each operand at once, so it goes only where loads do sink.
     loads_sink = release >= (3, 9) or (release == (3, 7) and hardware.family == "rdna4" and not config.k_chunk)
