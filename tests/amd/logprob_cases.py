@@ -48,7 +48,7 @@ def _large_tiles(target: str) -> list[Config]:
 
 def _check_large_tile(target: str, tile: Config) -> None:
     """A tile of 256 classes ends past the padding of dlogits. Each GEMM has whole blocks of K, and a tail."""
-    shape = tile.block_m // 2 + 12, tile.block_n + 12, 80
+    shape = tile.block_m // 2 + 12, tile.block_n + 12, tile.block_n // 2 + 16
     recomputing = logprobs(*shape, outputs=ENTROPY)
     saving = statistics(*shape, torch.float16, softcap=16.0, bias=torch.float16, recompute=False, frozen=("weight",))
     with preferring(tile):

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.compiler
 ROLES = {
     "gemm": ["forward"],
     "logprobs": ["forward", "dlogits", "dgrad", "wgrad"],
+    "logprobs_large": ["forward", "dlogits", "dgrad", "wgrad"],
     "qwen3": ["forward", "dgrad", "wgrad"],
     "deepseek": ["forward", "dgrad", "wgrad"],
 }
@@ -48,7 +49,7 @@ def test_gfx90a(workload):
         assert loop.cover >= 0.5, role
 
 
-@pytest.mark.parametrize("workload", [*LARGE, "deepseek"])
+@pytest.mark.parametrize("workload", [*LARGE, "deepseek", "logprobs_large"])
 def test_gfx942(workload):
     for role, loop in loops_of(workload, "gfx942"):
         assert loop.lds_percent <= (69 if role == "wgrad" else 50), role

@@ -11,7 +11,7 @@ from halfwide.dispatch.toolchain import refuse_triton
 from tools.main_loops.measures import CHIPS, MainLoop, measure
 from tools.main_loops.workloads import WORKLOADS, compile_workload, role_of, tile_of
 
-_LABEL_WIDTH = 38
+_LABEL_WIDTH = 44
 
 
 def row(label: str, loop: MainLoop) -> str:

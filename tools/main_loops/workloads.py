@@ -44,6 +44,8 @@ WORKLOADS: dict[str, Callable[[], None]] = {
     "gemm": functools.partial(_logits, tokens=8192, features=2560, classes=10240),
     "gemm_fp16": functools.partial(_logits, tokens=8192, features=2560, classes=10240, dtype=torch.float16),
     "logprobs": functools.partial(_logprobs, tokens=8192, features=4096, classes=151936),
+    # Gemma 3's head, whose weight passes 2 GiB and whose offsets take 64 bits.
+    "logprobs_large": functools.partial(_logprobs, tokens=8192, features=5376, classes=262144),
     "qwen3": functools.partial(_experts, experts=128, tokens=65536, features_in=2048, features_out=1536),
     "deepseek": functools.partial(_experts, experts=32, tokens=32768, features_in=7168, features_out=4096),
 }

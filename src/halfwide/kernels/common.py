@@ -73,6 +73,7 @@ def main_loop(
         acc = tl.zeros((a.shape[0], b.shape[1]), tl.float32)
     acc_promoted = tl.zeros_like(acc)
     k_end = k_length // BLOCK_K * BLOCK_K if HAS_TAIL else k_length
+    a_first, b_first = a, b  # if the tail took the loop's pointers, each trip could have to advance them all
     for k in range(0, k_end, BLOCK_K):
         a_mask = row_mask & true_after_barrier(k) if LOOP.barrier_first else row_mask
         if EVEN_K or HAS_TAIL:
@@ -95,20 +96,16 @@ def main_loop(
         b += BLOCK_K * b_k_stride
     if HAS_TAIL:
         if k_end < k_length:
-            a_tail = tl.load(a, row_mask if A_PADDED else row_mask & (steps[None, :] < k_length - k_end), other=0.0)
-            b_tail = tl.load(b, column_mask & (steps[:, None] < k_length - k_end), other=0.0)
+            in_tail = steps < k_length - k_end
+            a_tail_mask = row_mask if A_PADDED else row_mask & in_tail[None, :]
+            a_tail = tl.load(a_first + k_end * a_k_stride, a_tail_mask, other=0.0)
+            b_tail = tl.load(b_first + k_end * b_k_stride, column_mask & in_tail[:, None], other=0.0)
             acc = _multiply(a_tail, b_tail, acc, LOOP.swap_ab)
     if PROMOTE_EVERY:
         acc += acc_promoted
     if LOOP.swap_ab:
         acc = acc.T
     return acc
-
-
-@triton.jit
-def column_halves(tile: tl.tensor) -> tl.tuple:
-    """The left and right halves of a tile. A matrix core's result has both in the same lanes, so nothing moves."""
-    return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
 
 
 @triton.jit
@@ -154,3 +151,25 @@ def store_result(
     else:
         result *= scale
     tl.store(out, result.to(out.dtype.element_ty), mask)
+
+
+@triton.jit
+def add_in_halves(
+    acc: tl.tensor,
+    out: tl.tensor,
+    row_offsets: tl.tensor,
+    row_mask: tl.tensor,
+    n_start: tl.tensor,
+    N: tl.tensor,
+    column_stride: tl.tensor,
+) -> None:
+    """out += acc, for a tile so wide that its old and new values together would fill every register.
+
+    `out` is the matrix's address. A matrix core's result has both halves in the same lanes, so the split moves nothing.
+    """
+    WIDTH: tl.constexpr = acc.shape[1] // 2
+    halves = acc.reshape(acc.shape[0], 2, WIDTH).permute(0, 2, 1).split()
+    for half in tl.static_range(2):
+        columns = n_start + half * WIDTH + tl.arange(0, WIDTH)[None, :]
+        pointers = out + (row_offsets + columns * column_stride)
+        store_result(halves[half], pointers, None, row_mask, columns < N, 0, 1.0, 1.0, 1.0, None)

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from halfwide.grouped.kernels.common import find_matrix, pick, row_bounds
-from halfwide.kernels.common import assume_multiple, column_halves, main_loop, remap_xcd, store_result, tile_position
+from halfwide.kernels.common import add_in_halves, assume_multiple, main_loop, remap_xcd, store_result, tile_position
 from halfwide.tiling import configs
 
 WIDEST_TILE = tl.constexpr(configs.WIDEST_TILE)
@@ -131,12 +131,8 @@ def grouped_wgrad(
         b = x + start * x_step + (tl.arange(0, BLOCK_K)[:, None] * x_step + columns * x_column_stride)
         acc = main_loop(a, b, row_mask, column_mask, y_step, x_step, 0, count, K_CHUNK, EVEN_K=False, LOOP=LOOP)
         out, out_row, out_column = find_matrix(base, addresses, expert, expert_stride, row_stride, column_stride, FLAGS)
-        if ACCUMULATE and BLOCK_M * BLOCK_N >= WIDEST_TILE:  # the old values and the new would fill every register
-            halves = column_halves(acc)
-            for half in tl.static_range(2):
-                own = tile_n.to(INDEX) * BLOCK_N + half * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
-                pointers = out + (rows * out_row + own * out_column)
-                store_result(halves[half], pointers, None, row_mask, own < K, 0, 1.0, 1.0, 1.0, None)
+        if ACCUMULATE and BLOCK_M * BLOCK_N >= WIDEST_TILE:
+            add_in_halves(acc, out, rows * out_row, row_mask, tile_n.to(INDEX) * BLOCK_N, K, out_column)
         else:
             out += rows * out_row + columns * out_column
             store_result(acc, out, None, row_mask, column_mask, 0, 1.0, 1.0 if ACCUMULATE else None, 1.0, None)

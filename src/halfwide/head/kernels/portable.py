@@ -16,7 +16,10 @@ import triton.language as tl
 
 from halfwide.head.kernels import epilogues
 from halfwide.head.kernels.epilogues import ALIGN, MIN_EXPONENT, Epilogue, Tile, align_up, load_coefficients
-from halfwide.kernels.common import assume_multiple, main_loop, remap_xcd, tile_position
+from halfwide.kernels.common import add_in_halves, assume_multiple, main_loop, remap_xcd, tile_position
+from halfwide.tiling import configs
+
+WIDEST_TILE = tl.constexpr(configs.WIDEST_TILE)
 
 
 @triton.jit
@@ -210,8 +213,13 @@ def gradient_gemm(
                 b_pointers += BLOCK_K * b_k_stride
         if inv_scale is not None:
             acc *= tl.load(inv_scale)
-        pointers = out + rows * assume_multiple(out_row_stride, DIVISOR) + columns * out_column_stride
-        mask = (rows < M) & (columns < N)
-        if ACCUMULATE:
-            acc += tl.load(pointers, mask)
-        tl.store(pointers, acc.to(out.dtype.element_ty), mask)
+        # After a peeled tail, the halves can move a spill into the loop.
+        if ACCUMULATE and BLOCK_M * BLOCK_N >= WIDEST_TILE and not LOOP.peel_tail:
+            row_offsets = rows * assume_multiple(out_row_stride, DIVISOR)
+            add_in_halves(acc, out, row_offsets, rows < M, tile_n.to(INDEX) * BLOCK_N, N, out_column_stride)
+        else:
+            pointers = out + rows * assume_multiple(out_row_stride, DIVISOR) + columns * out_column_stride
+            mask = (rows < M) & (columns < N)
+            if ACCUMULATE:
+                acc += tl.load(pointers, mask)
+            tl.store(pointers, acc.to(out.dtype.element_ty), mask)
