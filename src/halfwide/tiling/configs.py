@@ -114,6 +114,8 @@ _TABLES: dict[str, ConfigTable] = {
     # Under 64 rows Triton would drop to Ampere's instruction.
     "blackwell": ((64, portable(64, 64, 128, 4, 4)), (ANY_ROWS, portable(128, 128, 64, 8, 4))),
 }
+# In place of the largest tile, where a second accumulator leaves no registers for a prefetch.
+_PROMOTED_TILES = {"rdna3": portable(128, 128, 32, 8, 1), "rdna4": portable(128, 128, 64, 8, 1)}
 SAFE_TILE = portable(64, 64, 32, 4, 2)  # fits in 48 KiB
 
 # By architecture, else by family: tiles for an output that has enough of them to fill the card. On CDNA a 128 x 128
@@ -246,6 +248,6 @@ def tile_for_rows(hardware: Hardware, rows: int, k_chunk: int = 0) -> Config:
     table = [(most_rows, tile) for most_rows, tile in tiles_for(hardware) if has_registers(tile, k_chunk)]
     _, largest = table[-1]
     tile = next((tile for most_rows, tile in table if rows <= most_rows), largest)
-    if k_chunk and tile == largest and hardware.family == "rdna3":
-        tile = replace(tile, num_stages=1)  # its WMMA holds each operand twice, which leaves no room to prefetch too
+    if k_chunk and tile == largest:
+        tile = _PROMOTED_TILES.get(hardware.family, tile)
     return replace(tile, k_chunk=k_chunk)

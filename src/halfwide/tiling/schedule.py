@@ -55,11 +55,11 @@ def loop_flags(hardware: Hardware, config: Config, reads_b_once: bool) -> LoopFl
         return LoopFlags(config.swap_ab, b_cache=b_cache)
     release = triton_release()
     # The first fence makes a wave hold a whole block of each operand at once, so it goes only where loads do sink.
-    loads_sink = release >= (3, 9) or (release == (3, 7) and hardware.family == "rdna4" and not config.k_chunk)
+    loads_sink = release >= (3, 9) or (release == (3, 7) and hardware.family == "rdna4")
     return LoopFlags(
         config.swap_ab,
         barrier_first=release != (3, 8),  # in every other release an RDNA barrier waits for all loads
-        fence_loads=loads_sink,
+        fence_loads=loads_sink and not config.k_chunk,
         fence_stores=True,
         b_cache=b_cache,
     )
