@@ -6,7 +6,7 @@ from triton.language.target_info import is_hip
 
 
 @triton.constexpr_function
-def _compiles_for_amd() -> bool:
+def compiles_for_amd() -> bool:
     return not triton.knobs.runtime.interpret and bool(is_hip())
 
 
@@ -17,7 +17,7 @@ def widened(rows: tl.tensor) -> tl.tensor:
     For AMD, the vectoriser of Triton 3.8 and 3.9 can crash on a sum of values that come straight from loads. Empty
     assembly hides where they come from, and adds no instruction.
     """
-    if _compiles_for_amd() and rows.dtype == tl.float32:
+    if compiles_for_amd() and rows.dtype == tl.float32:
         rows = tl.inline_asm_elementwise("", "=v,0", [rows], tl.float32, True, 1)
     return rows.to(tl.float32)
 
@@ -29,7 +29,7 @@ def exchange(words: tl.tensor, at: tl.tensor, values: tl.tensor, mask: tl.tensor
     For AMD, Triton would emit a buffer atomic that LLVM doesn't have. Computing the address as an integer hides the
     base pointer, so that it emits a global atomic.
     """
-    places = (words.to(tl.int64) + 4 * at.to(tl.int64)).to(words.dtype) if _compiles_for_amd() else words + at
+    places = (words.to(tl.int64) + 4 * at.to(tl.int64)).to(words.dtype) if compiles_for_amd() else words + at
     return tl.atomic_xchg(places, values, mask, "relaxed")
 
 
@@ -41,7 +41,7 @@ def schedule_fence(counter: tl.tensor, NUMBER: tl.constexpr) -> None:
     the start. It works on one basic block at a time, so this ends the block with a branch that is never taken. The
     assembly hides that from the compiler. Each fence of a loop needs its own NUMBER, from 1 up, or they are merged.
     """
-    if _compiles_for_amd():
+    if compiles_for_amd():
         if counter == tl.inline_asm_elementwise(f"s_mov_b32 $0, -{NUMBER}", "=s", [], tl.int32, True, 1):
             tl.inline_asm_elementwise("s_mov_b32 $0, 0", "=s", [], tl.int32, False, 1)
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from halfwide.kernels.workarounds import _compiles_for_amd, widened
+from halfwide.kernels.workarounds import compiles_for_amd, widened
 
 
 @triton.constexpr_function
@@ -53,7 +53,7 @@ def modifier_for(policy: str, access: str) -> str:
 
     For AMD, Triton ignores eviction policies, and these two modifiers make an access non-temporal.
     """
-    return {"load": ".cg", "store": ".cs"}[access] if policy == "evict_first" and _compiles_for_amd() else ""
+    return {"load": ".cg", "store": ".cs"}[access] if policy == "evict_first" and compiles_for_amd() else ""
 
 
 @triton.jit
