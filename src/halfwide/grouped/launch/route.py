@@ -2,6 +2,7 @@
 
 import functools
 
+import torch
 from torch import Tensor
 
 from halfwide.dispatch.backends import triton_route
@@ -43,14 +44,14 @@ def _build(bind: Bind, problem: Problem, config: Config, dynamic_wgrad: bool = F
                 values += [stride for member in matrices for stride in member.stride()[::stride_order]]
         sizes_start = len(values)
         values += () if isinstance(sizes, Tensor) else sizes
-        values += [0] * needs_counter
         addresses = tile_counter = None
         if values:
-            uploaded = upload(values, problem.device)
+            uploaded = upload(values + [0] * needs_counter, problem.device)
             addresses = uploaded if sizes_start else None
             sizes = sizes if isinstance(sizes, Tensor) else uploaded[sizes_start:]
-            if needs_counter:
-                tile_counter = uploaded if len(values) == 1 else uploaded[-1:]  # a view costs microseconds
+            tile_counter = uploaded[-1:] if needs_counter else None
+        elif needs_counter:
+            tile_counter = torch.zeros(1, dtype=torch.int64, device=problem.device)
         kernel(*((x, y) if oriented is problem else (y, x)), base, addresses, sizes, bias, tile_counter)
 
     return launch
