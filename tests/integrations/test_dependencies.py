@@ -250,7 +250,7 @@ def read(name):
 
 
 def test_the_table_has_the_versions_that_ci_installs():
-    variables = re.findall(r"\b(?:NEWEST_)?([A-Z]+) ?[:?]?= ?(\d[\d.]*\d)\s", read("Makefile") + read(".ci/run"))
+    variables = re.findall(r"\b(?:NEWEST_|ROCM_)?([A-Z]+) ?[:?]?= ?(\d[\d.]*\d)\s", read("Makefile") + read(".ci/run"))
     pins = re.findall(r'"(\w+)==([\d.]+)"', read("pyproject.toml") + read("scripts/make_venv.py"))
     installed = {(name.upper(), version) for name, version in variables + pins if name not in ("mypy", "ruff")}
     named = {name: dependency for name, dependency in vars(dependencies).items() if isinstance(dependency, Dependency)}

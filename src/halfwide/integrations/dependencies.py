@@ -94,7 +94,7 @@ class Dependency(NamedTuple):
 
 # A test holds these equal to the Makefile, pyproject.toml and docs/install.md.
 TORCH = Dependency("torch", "torch", in_ci=("2.13.0",), once=("2.11.0",))
-TRITON = Dependency("Triton", "triton", in_ci=("3.6.0", "3.9.0"))
+TRITON = Dependency("Triton", "triton", in_ci=("3.6.0", "3.8.0", "3.9.0"), once=("3.7.1",))
 TRANSFORMERS = Dependency("transformers", "transformers", in_ci=("5.27.1",), once=("5.7.0", "5.17.0"))
 PEFT = Dependency("PEFT", "peft", in_ci=("0.22.0",))
 ACCELERATE = Dependency("accelerate", "accelerate", in_ci=("1.16.0",))
