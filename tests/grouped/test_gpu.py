@@ -209,7 +209,9 @@ def test_a_weight_gradient_is_one_kernel(widths, storage):
         run(case, operands)
         torch.cuda.synchronize()
     names = [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    assert len([name for name in names if not name.startswith("Memcpy")]) == 1, names
+    # Besides it there may be one copy or fill of integers: the sizes, the addresses, and the tile counter's zero.
+    kernels = [name for name in names if not (name.startswith("Memcpy") or "FillFunctor<long>" in name)]
+    assert kernels == ["grouped_wgrad"], names
 
 
 @EACH_OP
