@@ -204,11 +204,14 @@ def test_a_race_without_memory_is_given_up_and_not_saved(card):
     assert not races.path_for(call.problem.hardware).exists()
 
 
-def test_a_race_counts_where_it_cannot_be_saved(card, monkeypatch, tmp_path):
+@pytest.mark.parametrize("folder", ["file/folder", "~no-such-user/folder"])
+def test_a_race_counts_where_it_cannot_be_saved(folder, card, monkeypatch, tmp_path):
     (tmp_path / "file").touch()
-    monkeypatch.setenv("HALFWIDE_TUNING", str(tmp_path / "file" / "folder"))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HALFWIDE_TUNING", folder)
     card.slow_the_vendor()
     assert card.linear().why.startswith("calibration found")
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 
 @pytest.mark.gpu

@@ -53,6 +53,8 @@ def save(path: Path, setup: str, race: Race) -> None:
 
     in_force = known(path)
     in_force[setup] = race
+    if str(path).startswith("~"):  # the user has no home, and would get a folder named "~" in the working directory
+        return
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{path.resolve()}.lock", timeout=_LOCK_SECONDS):
