@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
@@ -214,8 +213,7 @@ def bench(
 ) -> None:
     """Time halfwide, its peers and the device's ceilings in one run. Exits with 1 on a wrong result or a crash."""
     with output.plain_errors():
-        if save.suffix != ".json" or save.is_dir() or not os.access(save.parent, os.W_OK):
-            raise ValueError(f"--save needs a .json file in a folder that can be written, got {save}")
+        output.check_save(save)
         write = functools.partial(files.write, save, FORMAT, REPORT_VERSION)
         with output.runner(isolate) as runner:
             report = run(suites, small, output.progress, write, runner)

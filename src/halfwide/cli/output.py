@@ -3,7 +3,9 @@
 import contextlib
 import json
 import logging
+import os
 from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
 from typing import Annotated, TypeVar
 
 import torch
@@ -59,6 +61,12 @@ def table(title: str, *columns: str) -> Iterator[Callable[..., None]]:
 
 def progress(items: Collection[T], title: str) -> Iterable[T]:
     return track(list(items), title, console=messages, transient=True, disable=not messages.is_terminal)
+
+
+def check_save(save: Path) -> None:
+    """Find out before a long run that its report can be saved."""
+    if save.suffix != ".json" or save.is_dir() or not os.access(save.parent, os.W_OK):
+        raise ValueError(f"--save needs a .json file in a folder that can be written, got {save}")
 
 
 def runner(isolate: bool | None) -> Runner:

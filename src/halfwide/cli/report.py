@@ -1,7 +1,6 @@
 """`halfwide report`."""
 
 import collections
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -67,8 +66,7 @@ def report(
             raise ValueError("HALFWIDE_TUNING is off, so there is no table for --keep-table to add to")
         own_table = tune.destination(None, card) if keep_table else None
         if not load:
-            if save.suffix != ".json" or save.is_dir() or not os.access(save.parent, os.W_OK):
-                raise ValueError(f"--save needs a .json file in a folder that can be written, got {save}")
+            output.check_save(save)
             if save.exists():  # it may be a tuning table
                 try:
                     card_report.read(save)

@@ -4,6 +4,7 @@ import json
 import os
 import tempfile
 import time
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,14 @@ def read(path: Path, kind: str, version: int) -> dict[str, Any]:
     if document.get("version") != version:
         raise ValueError(f"{path} has version {document.get('version')!r}, and this halfwide reads version {version}")
     return document
+
+
+def locked(path: Path, seconds: float) -> AbstractContextManager[Any]:
+    """Hold this to read a file and replace it, so that no other process's write is lost. It makes the file's folder."""
+    from filelock import FileLock
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(f"{path.resolve()}.lock", timeout=seconds)
 
 
 def write(path: Path, kind: str, version: int, contents: dict[str, Any]) -> None:

@@ -49,15 +49,12 @@ def known(path: Path) -> dict[str, Race]:
 
 def save(path: Path, setup: str, race: Race) -> None:
     """If another process has saved this set-up since, adopt its times, so that the ranks of a job take one route."""
-    from filelock import FileLock
-
     in_force = known(path)
     in_force[setup] = race
     if str(path).startswith("~"):  # the user has no home, and would get a folder named "~" in the working directory
         return
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{path.resolve()}.lock", timeout=_LOCK_SECONDS):
+        with files.locked(path, _LOCK_SECONDS):
             saved = _read(path) if path.exists() else {}
             in_force[setup] = saved.setdefault(setup, race)
             files.write(path, FORMAT, VERSION, {"races": saved})

@@ -83,10 +83,7 @@ def entries_of(document: Any, source: str, hardware: Hardware) -> Entries:
 
 def merge(path: Path, hardware: Hardware, new: Entries, versions: Mapping[str, Any]) -> None:
     """Add entries to a table. Processes that do so at once each keep the others' entries."""
-    from filelock import FileLock
-
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{path.resolve()}.lock", timeout=120):
+    with files.locked(path, seconds=120):
         entries = read(path, hardware) if path.exists() else {}
         for op, by_key in new.items():
             entries[op] = dict(sorted((entries.get(op, {}) | by_key).items()))

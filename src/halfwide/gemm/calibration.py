@@ -8,6 +8,7 @@ from halfwide.dispatch import races, toolchain
 from halfwide.dispatch.routes import Preference
 from halfwide.gemm.blas import stays_narrow
 from halfwide.gemm.problem import Problem
+from halfwide.gemm.records import type_name
 from halfwide.tiling import vendor
 
 MIN_WIN = 1.3  # one shape stands for all, so only a gap that no shape would close counts
@@ -27,10 +28,6 @@ def file_for(problem: Problem) -> Path | None:
     if not _is_like_the_race(problem) or torch.are_deterministic_algorithms_enabled():
         return None
     return races.path_for(problem.hardware)
-
-
-def type_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def setup_of(problem: Problem) -> str:

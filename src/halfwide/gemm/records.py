@@ -12,7 +12,7 @@ from halfwide.tiling.operands import HALF_TYPES, OUTPUT_TYPES, Matrix
 _FLAGS = ("accumulate", "capped", "precise", "batch_invariant")
 
 
-def _name(dtype: torch.dtype) -> str:
+def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
@@ -31,25 +31,25 @@ def tuning_key(problem: Problem) -> str:
     """Problems with one key are alike enough to share a route and a tile."""
     shape = f"{_row_class(problem.m)}x{problem.n}x{problem.k}"
     layouts = ",".join(_layout(matrix) for matrix in (problem.a, problem.b, problem.out))
-    bias = [f"bias={_name(problem.bias_dtype)}"] if problem.bias_dtype else []
+    bias = [f"bias={type_name(problem.bias_dtype)}"] if problem.bias_dtype else []
     flags = [flag for flag in _FLAGS if getattr(problem, flag)]
-    return " ".join([shape, f"{_name(problem.a.dtype)}->{_name(problem.out.dtype)}", layouts, *bias, *flags])
+    return " ".join([shape, f"{type_name(problem.a.dtype)}->{type_name(problem.out.dtype)}", layouts, *bias, *flags])
 
 
 def to_record(problem: Problem) -> dict[str, Any]:
     matrices = {name: getattr(problem, name) for name in ("a", "b", "out")}
     return {
-        **{name: asdict(matrix) | {"dtype": _name(matrix.dtype)} for name, matrix in matrices.items()},
-        "bias": problem.bias_dtype and _name(problem.bias_dtype),
+        **{name: asdict(matrix) | {"dtype": type_name(matrix.dtype)} for name, matrix in matrices.items()},
+        "bias": problem.bias_dtype and type_name(problem.bias_dtype),
         **{flag: bool(getattr(problem, flag)) for flag in _FLAGS},
     }
 
 
 def _dtype(name: Any, allowed: tuple[torch.dtype, ...]) -> torch.dtype:
     for dtype in allowed:
-        if _name(dtype) == name:
+        if type_name(dtype) == name:
             return dtype
-    raise ValueError(f"dtype {name!r} is not one of {', '.join(map(_name, allowed))}")
+    raise ValueError(f"dtype {name!r} is not one of {', '.join(map(type_name, allowed))}")
 
 
 def _flag(fields: dict[str, Any], name: str) -> bool:
