@@ -289,13 +289,14 @@ def run_without(tmp_path_factory):
 
 
 @pytest.mark.parametrize("path", TORCH_PATHS)
+@pytest.mark.stress
 def test_without_a_name_of_torch_each_feature_is_right_or_names_it(path, run_without):
     report = run_without(path)
     assert set(report.failures) == LOST.get(last_name(path), set()), "\n".join(report.failures.values())
     for message in report.failures.values():
         assert f"needs {path}, which torch" in message
     is_unused = path == ONLY_IN_GPU_BUILDS and not torch.backends.cuda.is_built()
-    assert report.missing == ([] if is_unused or "._composable_state." in path else [path])
+    assert report.missing == ([] if is_unused or path.startswith("torch.distributed.") else [path])  # looked up on use
 
 
 def test_importing_halfwide_loads_no_compiler_and_no_triton():
@@ -339,6 +340,28 @@ def test_fallbacks_that_no_feature_above_reaches():
     assert _compat.forward_hooks(layer, before=True) == []
 
 
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "backward_pre", "backward"])
+@pytest.mark.parametrize("for_all_modules", [False, True])
+def test_each_kind_of_hook_is_listed_or_else_assumed(kind, for_all_modules, monkeypatch):
+    from halfwide import _compat
+
+    monkeypatch.setattr(_compat, "missing", set())
+    layer, shared = torch.nn.SiLU(), torch.nn.modules.module
+    monkeypatch.setattr(shared, "_global_is_full_backward_hook", None)  # registering one sets this for good
+    hook_name = kind.replace("backward", "full_backward") + "_hook"
+    if for_all_modules:
+        owner, table, register = shared, f"_global_{kind}_hooks", f"register_module_{hook_name}"
+    else:
+        owner, table, register = layer, f"_{kind}_hooks", f"register_{hook_name}"
+    with getattr(owner, register)(print):
+        assert _compat.all_hooks(layer) == [print]
+    assert _compat.all_hooks(layer) == []
+    with monkeypatch.context() as patch:
+        patch.delitem(vars(owner), table)
+        assert _compat.all_hooks(layer)
+    assert _compat.missing == {f"Module.{table}"}
+
+
 # Triton
 
 
@@ -363,6 +386,7 @@ def hopper_backend():
 
 @pytest.mark.parametrize("path", [path for path in PATHS if re.search("gluon|libtriton|nvidia", path)])
 def test_without_a_name_that_gluon_needs_the_portable_kernel_is_planned(path, compat, monkeypatch):
+    from triton.experimental.gluon.language import shared_memory_descriptor
     from triton.experimental.gluon.language.nvidia.hopper import tma
 
     from halfwide.dispatch import toolchain
@@ -370,7 +394,10 @@ def test_without_a_name_that_gluon_needs_the_portable_kernel_is_planned(path, co
     if toolchain.refuse_gluon():
         pytest.skip(toolchain.refuse_gluon())
     assert hopper_backend() == "sm90"
+    assert not compat.missing  # or `halfwide doctor` would warn of a Triton that has all we need
     monkeypatch.delattr(tma, "async_atomic_add", raising=False)  # as before Triton 3.8
+    monkeypatch.setattr(shared_memory_descriptor, "_reinterpret", compat.gluon_reinterpret(), raising=False)
+    monkeypatch.delattr(shared_memory_descriptor, "reinterpret", raising=False)  # as before Triton 3.9
     if path == tma.__name__:
         monkeypatch.setitem(sys.modules, path, None)
     if "GluonSemantic" in path:

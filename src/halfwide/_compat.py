@@ -378,6 +378,39 @@ def forward_hooks(module: nn.Module, before: bool) -> list[tuple[Callable[..., A
     return [(hook, key in _member(module, f"{name}_with_kwargs", feature)) for key, hook in hooks.items()]
 
 
+def _unknown_hook(*args: Any) -> None:
+    """Stands for hooks that can't be listed."""
+
+
+def all_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """The forward and backward hooks that a call of the module would run, with those that are set for all modules.
+
+    Where they can't be listed, every module seems to have one, so that no caller skips its call.
+    """
+    shared = nn.modules.module
+    try:
+        tables = (
+            shared._global_forward_pre_hooks,
+            shared._global_forward_hooks,
+            shared._global_backward_pre_hooks,
+            shared._global_backward_hooks,
+            module._forward_pre_hooks,
+            module._forward_hooks,
+            module._backward_pre_hooks,
+            module._backward_hooks,
+        )
+    except AttributeError as error:
+        missing.add(f"Module.{error.name}")
+        return [_unknown_hook]
+    return [hook for table in tables if table for hook in table.values()]
+
+
+def group_named(name: str) -> Any:
+    """The process group with this `group_name`. An operator can take a name, but no group."""
+    path = "torch.distributed.distributed_c10d._resolve_process_group"
+    return _needed(path, "tracing a sharded sample, or sharded log-probs at listed ids")(name)
+
+
 def fsdp_policies() -> list[tuple[nn.Module, Any]]:
     """Each unit of FSDP2 in this process, with its `MixedPrecisionPolicy`."""
     unit_class = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
@@ -406,6 +439,8 @@ def sharded_like(other: Any, vector: Tensor, group: Any) -> Any:
 
 # Triton
 
+_SHARED_MEMORY = "triton.experimental.gluon.language.shared_memory_descriptor"
+_REINTERPRET = "triton.experimental.gluon.language.shared_memory_descriptor._reinterpret"
 _ENCODE_DESCRIPTOR = "triton.backends.nvidia.driver.make_tensordesc_arg"
 
 
@@ -496,7 +531,14 @@ def missing_for_gluon() -> list[str]:
             "triton._C.libtriton.gluon_ir.GluonOpBuilder.create_async_tma_reduce",
             "triton._C.libtriton.ir.DESCRIPTOR_REDUCE_KIND",
         ]
+    if not hasattr(_find(_SHARED_MEMORY), "reinterpret"):
+        paths.append(_REINTERPRET)
     return [path for path in paths if _find(path) is None]
+
+
+def gluon_reinterpret() -> Any:
+    """Gluon's view of shared memory under another shape and layout. It is public from Triton 3.9."""
+    return getattr(_find(_SHARED_MEMORY), "reinterpret", None) or _find(_REINTERPRET)
 
 
 def gluon_reduce_add() -> Any:

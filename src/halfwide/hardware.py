@@ -29,6 +29,11 @@ class Hardware:
         return self.family == "hopper"
 
     @property
+    def is_h200(self) -> bool:
+        """An H100 with 1.4 times the memory bandwidth, which only its name tells apart. A GH200 counts too."""
+        return self.has_wgmma and "H200" in self.name
+
+    @property
     def has_pdl(self) -> bool:
         """Programmatic dependent launch."""
         return self.vendor == "nvidia" and int(self.arch.removeprefix("sm_")) >= 90

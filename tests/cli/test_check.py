@@ -10,6 +10,7 @@ from halfwide.testing.embedding import cases as bag_cases
 from halfwide.testing.gemm import cases
 from halfwide.testing.grouped import cases as expert_cases
 from halfwide.testing.head import cases as logprob_cases
+from halfwide.testing.moe import cases as layer_cases
 from tests.support.commands import forcing_backend, run, run_json
 
 
@@ -21,6 +22,8 @@ def _small_cases_only(monkeypatch):
     monkeypatch.setattr(expert_cases, "CASES", expert_cases.CASES[:13])  # tests/grouped runs them all
     monkeypatch.setattr(logprob_cases, "GPU_CASES", ())
     monkeypatch.setattr(logprob_cases, "CASES", logprob_cases.CASES[:2])  # and tests/head these
+    monkeypatch.setattr(layer_cases, "GPU_CASES", ())
+    monkeypatch.setattr(layer_cases, "CASES", ())
 
 
 @pytest.fixture
@@ -126,6 +129,14 @@ def test_a_weight_gradient_that_is_not_added_fails_it(tmp_path, monkeypatch):
     text = (tmp_path / "report.md").read_text()
     assert "## wrong: grouped_wgrad on torch, wgrad" in text
     assert "## wrong: grouped_mm" not in text
+
+
+@pytest.mark.usefixtures("_gemms_only")
+def test_an_expert_layer_is_checked_on_each_route(tmp_path, monkeypatch):
+    monkeypatch.setattr(cases, "CASES", ())
+    monkeypatch.setattr(layer_cases, "CASES", [layer_cases.LayerCase(9, 24, 16)])
+    statuses = {row["route"]: row["status"] for row in run_json("check", "--report", tmp_path / "r.md")["outcomes"]}
+    assert statuses == {"triton": "right" if torch.cuda.is_available() else "refused", "composed": "right"}
 
 
 def test_logprobs_rounded_to_16_bits_fail_it(tmp_path, monkeypatch):

@@ -28,6 +28,7 @@ def test_demo():
 
 
 @pytest.mark.usefixtures("stock_torch")
+@pytest.mark.stress
 def test_demo_on_a_checkpoint_and_from_its_saved_head(tmp_path):
     first = run_json("demo", "--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--save", tmp_path / "head.pt")
     again = run_json("demo", "--load", tmp_path / "head.pt")
@@ -47,7 +48,7 @@ def test_doctor():
     report = run_json("doctor")
     states = {(state["op"], state["route"], state["dtype"]): state["refusal"] for state in report["routes"]}
     assert report["versions"]["torch"] == torch.__version__
-    assert (len(states), states["mm", "widen", "bfloat16"]) == (30, None)
+    assert (len(states), states["mm", "widen", "bfloat16"]) == (34, None)
     assert torch.cuda.is_available() or "GPU" in states["mm", "triton", "float16"]
     assert "Typical calls" in run("doctor").stdout
 
@@ -100,6 +101,7 @@ def test_explain_names_the_backend_and_says_why_not_the_others():
         assert "forced to the sm90 backend" in run(*ON_AN_H100[:-1], "gfx942", status=2).stderr
 
 
+@pytest.mark.stress
 def test_explain_follows_the_backend_variable():
     command = [sys.executable, "-m", "halfwide", *ON_AN_H100, "--json"]
     report = json.loads(subprocess.check_output(command, env=os.environ | {"HALFWIDE_BACKEND": "portable"}))

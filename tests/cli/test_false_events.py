@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from halfwide import hardware
-from halfwide.bench import timing
-from halfwide.bench.gemm import search
+from halfwide.bench import search, timing
 from halfwide.dispatch import tables
+from halfwide.gemm.routes import MM
 from halfwide.testing.gemm import cases
 from tests.bench.fake_gpu import FALSE_EVENTS, GPU, FakeGpu
 from tests.support.commands import run, run_json
@@ -64,14 +64,14 @@ def test_bench_shows_true_times_and_names_its_clock(tmp_path, monkeypatch):
 def tune(gpu, monkeypatch, path, **kernels):
     """Each route's call takes (microseconds on the device, microseconds to launch)."""
     for name, times in kernels.items():
-        route = search.MM.routes[name]
+        route = MM.routes[name]
 
         def build(problem, config, route=route, kernel=gpu.kernel(name, *times)):  # noqa: B008
             launch = route.build(problem, config)
             return lambda *arguments: kernel() or launch(*arguments)
 
-        monkeypatch.setitem(search.MM.routes, name, replace(route, build=build))
-    return search.tune(search.distinct([cases.problem(NARROW, hardware.CPU, CPU)]), path)
+        monkeypatch.setitem(MM.routes, name, replace(route, build=build))
+    return search.tune(search.distinct([("mm", cases.problem(NARROW, hardware.CPU, CPU))]), path)
 
 
 @pytest.mark.parametrize(("blas", "winner"), [(450, "blas"), (550, None)])

@@ -33,6 +33,7 @@ def chatter(count, emit):
     return os.getpid(), os.environ["HALFWIDE_TUNING"]
 
 
+@pytest.mark.stress
 def test_a_worker_lasts_until_it_dies_and_then_says_how(capsys):
     emitted = []
     with Worker({"HALFWIDE_TUNING": "off"}) as worker:
@@ -142,6 +143,7 @@ app(sys.argv[1:])
 
 
 @pytest.mark.parametrize(("command", "lives"), [("bench", 3), ("tune", 4)])
+@pytest.mark.stress
 def test_what_was_measured_outlives_the_command_itself(command, lives, tmp_path):
     program = KILLED_IN_THE_THIRD_ROW.format(lives=lives)
     arguments = command, "invariant-heads", "--small", "--no-isolate", "--save", tmp_path / "saved.json"
@@ -192,6 +194,7 @@ def _forget_rehearsals():
 
 @pytest.mark.usefixtures("_forget_rehearsals")
 @pytest.mark.parametrize(("grouped_mm", "is_kept"), [(crashes.segfault, False), (F.grouped_mm, True)])
+@pytest.mark.stress
 def test_on_rocm_the_grouped_peer_is_called_only_if_it_survives_elsewhere(grouped_mm, is_kept, monkeypatch):
     """`F.grouped_mm` takes other arguments, and so stands for a build that refuses the call."""
     monkeypatch.setattr(torch.version, "hip", "7.2")

@@ -11,9 +11,8 @@ import pytest
 import torch
 
 from halfwide import hardware
-from halfwide.bench import card_report, suites
+from halfwide.bench import card_report, search, suites
 from halfwide.bench.anonymity import anonymous
-from halfwide.bench.gemm import search
 from halfwide.bench.progress import measured
 from halfwide.dispatch import tables
 from halfwide.testing import outcomes
@@ -24,6 +23,7 @@ from tests.support.commands import run
 CPU = torch.device("cpu")
 SAMPLE = Path(__file__).parents[1] / "data" / "report-v1.json"
 STEPS = "check", "tune", "bench"
+EVERY_PROBLEM = search.problems_of(None, True, CPU)
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +69,7 @@ def plant_a_crash_in_every_step(monkeypatch):
     monkeypatch.setitem(suites.SECTIONS, "bags", one_row)
 
 
+@pytest.mark.stress
 def test_it_survives_a_crash_in_every_step(tmp_path, monkeypatch):
     plant_a_crash_in_every_step(monkeypatch)
     printed = run("report", "--save", tmp_path / "report.json", status=1).stdout
@@ -96,7 +97,8 @@ def shape_of(value):
     """The fields that version 1 promises."""
     steps = {name: sorted(step) for name, step in value["steps"].items()}
     check, tune, _ = (value["steps"][name]["results"] for name in STEPS)
-    return [*map(sorted, (value, value["table"], tune, tune["problems"][0], check["outcomes"][-1])), steps]
+    row = tune["problems"][0].keys() - {"op"}  # a report from before other ops were tuned has none
+    return [*map(sorted, (value, value["table"], tune, row, check["outcomes"][-1])), steps]
 
 
 @pytest.mark.usefixtures("_no_children")
@@ -129,6 +131,16 @@ def test_a_wrong_result_fails_its_step_alone(tmp_path, monkeypatch):
     assert statuses(tmp_path / "report.json") == ["passed", "passed", "failed"]
 
 
+@pytest.mark.usefixtures("_no_children")
+def test_it_tunes_every_gemm_and_a_few_problems_of_each_other_op(tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "problems_of", lambda *arguments: EVERY_PROBLEM)
+    monkeypatch.setattr(search, "search", lambda *task: search.Finding("the rule", "the rule", {}, {}))
+    monkeypatch.delitem(card_report._STEPS, "bench")
+    card_report.write(tmp_path / "report.json", small=True)
+    counts = {op: len(own) for op, own in card_report.read(tmp_path / "report.json")["table"]["entries"].items()}
+    assert counts == dict.fromkeys(search.PARTS, 3) | {"mm": len(search.distinct(EVERY_PROBLEM, ["mm"]))}
+
+
 def throw(error, *arguments):
     raise error
 
@@ -143,7 +155,7 @@ def test_an_error_in_the_command_itself_costs_one_step(tmp_path, monkeypatch):
 @pytest.mark.usefixtures("_no_children")
 def test_ctrl_c_leaves_a_whole_file_with_the_table_so_far(tmp_path, monkeypatch):
     searches = iter([search.search, functools.partial(throw, KeyboardInterrupt)])
-    monkeypatch.setattr(search, "search", lambda problem: next(searches)(problem))
+    monkeypatch.setattr(search, "search", lambda *task: next(searches)(*task))
     with pytest.raises(KeyboardInterrupt):
         card_report.write(tmp_path / "report.json", small=True)
     assert statuses(tmp_path / "report.json") == ["passed", "unfinished", "not run"]

@@ -9,15 +9,17 @@ import torch
 
 import halfwide as hw
 from halfwide import hardware, saved_trace
-from halfwide.bench import timing
-from halfwide.bench.gemm import search
+from halfwide.bench import search
+from halfwide.bench.gemm import tuning
 from halfwide.dispatch import plans, tables
 from halfwide.gemm import blas
 from halfwide.gemm.records import tuning_key
+from halfwide.gemm.routes import MM
 from halfwide.testing.gemm import cases
 from halfwide.testing.gemm.cases import Case
 from tests.support.checks import check_case, rand, runs_on
 from tests.support.commands import forcing_backend, run, run_json
+from tests.support.tuning import pretend
 
 SAMPLE = Path(__file__).parents[1] / "data" / "trace-v1.json"
 CPU = torch.device("cpu")
@@ -27,12 +29,6 @@ NARROW = Case(5, 24, 32, out_dtype=torch.bfloat16)  # on a CPU both widen and bl
 @pytest.fixture(autouse=True)
 def _on_the_cpu(monkeypatch):
     monkeypatch.setattr(hardware, "default_device", lambda: CPU)
-
-
-def pretend(monkeypatch, time_of):
-    monkeypatch.setattr(
-        timing, "device_microseconds", lambda variants, *_, **__: {name: time_of(name) for name in variants}
-    )
 
 
 @pytest.mark.parametrize(("blas_time", "route"), [(0.5, "blas"), (0.99, "widen"), (2.0, "widen")])
@@ -55,7 +51,7 @@ def test_a_fast_wrong_route_is_rejected(monkeypatch):
     monkeypatch.setattr(
         torch, "addmm", lambda *args, **kwargs: stock_addmm(*args, **kwargs).mul_(1 + (args[1].dtype == torch.bfloat16))
     )
-    finding = search.search(cases.problem(NARROW, hardware.CPU, CPU))
+    finding = search.search("mm", cases.problem(NARROW, hardware.CPU, CPU))
     assert finding.best.route == "widen"
     assert "wrong result" in finding.rejected[search.Candidate("blas", None)]
 
@@ -63,16 +59,16 @@ def test_a_fast_wrong_route_is_rejected(monkeypatch):
 @pytest.mark.interpreter
 @pytest.mark.parametrize("bits_differ", [False, True])
 def test_a_tile_is_chosen_only_if_it_keeps_a_rows_bits(bits_differ, monkeypatch):
-    route = search.MM.routes["triton"]
+    route = MM.routes["triton"]
 
     def build(problem, config):
         launch = route.build(problem, replace(config, block_m=16, block_n=64, block_k=64))
         return lambda *args: launch(*args).mul_(1 + 2e-7 * (bits_differ and config.block_n == 32))
 
-    monkeypatch.setitem(search.MM.routes, "triton", replace(route, build=build))
+    monkeypatch.setitem(MM.routes, "triton", replace(route, build=build))
     pretend(monkeypatch, lambda candidate: candidate.config.block_n if candidate.route == "triton" else 0.1)
     problem = cases.problem(Case(4, 64, 128, batch_invariant=True), hardware.from_target("gfx1100"), CPU)
-    finding = search.search(problem)
+    finding = search.search("mm", problem)
     assert (finding.best.route, finding.best.config.block_n) == ("triton", 64 if bits_differ else 32)
     assert any("batch_invariant" in reason for reason in finding.rejected.values()) == bits_differ
 
@@ -80,15 +76,15 @@ def test_a_tile_is_chosen_only_if_it_keeps_a_rows_bits(bits_differ, monkeypatch)
 def test_a_forced_backend_does_not_change_the_table(tmp_path, monkeypatch):
     """An H100 whose launchers compute on the CPU, and on which the sm90 tiles of 64 rows are fastest."""
     card = hardware.from_target("sm_90")
-    widen, triton = search.MM.routes["widen"], search.MM.routes["triton"]
+    widen, triton = MM.routes["widen"], MM.routes["triton"]
 
     def build(problem, config):
         return widen.build(problem, widen.configure(problem))
 
     stand_in = replace(triton, refuse=lambda problem: None, probe=lambda problem: None, build=build)
-    monkeypatch.setitem(search.MM.routes, "triton", stand_in)
+    monkeypatch.setitem(MM.routes, "triton", stand_in)
     pretend(monkeypatch, lambda candidate: 1.0 if str(candidate).startswith("triton: sm90 64x") else 2.0)
-    problems = search.distinct([cases.problem(Case(8, 64, 128, precise=True), card, CPU)])
+    problems = search.distinct([("mm", cases.problem(Case(8, 64, 128, precise=True), card, CPU))])
     search.tune(problems, tmp_path / "free.json")
     with forcing_backend("portable"):
         (row,) = search.tune(problems, tmp_path / "forced.json")["problems"]
@@ -110,9 +106,9 @@ def test_a_saved_trace_gives_back_its_problems(tmp_path):
         for _ in range(2):
             hw.linear(rand(3, 8), rand(5, 8))
     hw.save_trace(calls, tmp_path / "trace.json")
-    loaded = saved_trace.load_problems(tmp_path / "trace.json", CPU)
+    loaded = [problem for _, problem in saved_trace.load_problems(tmp_path / "trace.json", CPU)]
     assert list(map(tuning_key, loaded)) == [tuning_key(call.problem) for call in (calls[-1], *calls[:-2])]
-    assert not any(search.search(problem).rejected for problem in loaded[:20])
+    assert not any(search.search("mm", problem).rejected for problem in loaded[:20])
 
 
 @pytest.mark.parametrize(
@@ -148,10 +144,10 @@ def test_a_shape_too_large_for_memory_is_skipped(rows, tmp_path, monkeypatch):
         trace["calls"][0]["problem"][name]["rows"] = rows
     (tmp_path / "huge.json").write_text(json.dumps(trace))
     result = run("tune", "--trace", tmp_path / "huge.json")
-    assert f"Skipped {rows}x24x32" in result.stderr
+    assert f"Skipped mm {rows}x24x32" in result.stderr
     assert "of 1 problems; 1 did not fit in memory" in result.stdout
 
 
 def test_a_shape_that_the_host_fails_to_allocate_is_skipped(monkeypatch):
-    monkeypatch.setattr(search, "_random", lambda *args: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(tuning, "random_matrix", lambda *args: torch.empty(2**60, dtype=torch.uint8))
     assert len(run_json("tune", "--trace", SAMPLE)["skipped"]) == 2

@@ -24,6 +24,15 @@ class Experts(torch.nn.Module):
         return hw.grouped_mm(x, self.weight, self.sizes)
 
 
+class ExpertLayer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.operands = rand(2, 8, 16), rand(2, 16, 4), torch.tensor([[0], [1], [1], [2]]), rand(4, 1)
+
+    def forward(self, x):
+        return hw.moe(x, *self.operands)
+
+
 class Head(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -38,14 +47,14 @@ def through_forward_ad(function, x):
         return function(forward_ad.make_dual(x, torch.ones_like(x)))
 
 
-@pytest.mark.parametrize("module", [Experts, Head])
+@pytest.mark.parametrize("module", [Experts, ExpertLayer, Head])
 @pytest.mark.parametrize("push", [through_forward_ad, lambda function, x: torch.func.jvp(function, (x,), (x,))])
 def test_forward_mode_is_refused(module, push):
     with pytest.raises(NotImplementedError, match=r"halfwide's \w+ has no"):
         push(module(), rand(4, 16))
 
 
-@pytest.mark.parametrize("module", [Experts, Head])
+@pytest.mark.parametrize("module", [Experts, ExpertLayer, Head])
 def test_an_op_that_no_tangent_reaches_runs_in_forward_mode(module):
     layer, x = module(), rand(4, 16)
     with forward_ad.dual_level():
@@ -53,7 +62,7 @@ def test_an_op_that_no_tangent_reaches_runs_in_forward_mode(module):
     assert torch.equal(result, layer(x))
 
 
-@pytest.mark.parametrize("module", [Experts, Head])
+@pytest.mark.parametrize("module", [Experts, ExpertLayer, Head])
 def test_an_exported_op_runs_forward_and_refuses_backward(module):
     layer, x = module(), rand(4, 16)
     result = torch.export.export(layer, (x,)).module()(x.requires_grad_())
@@ -62,7 +71,7 @@ def test_an_exported_op_runs_forward_and_refuses_backward(module):
         result.sum().backward()
 
 
-@pytest.mark.parametrize("module", [Experts, Head])
+@pytest.mark.parametrize("module", [Experts, ExpertLayer, Head])
 def test_vmap_runs_forward_and_refuses_backward(module):
     layer, x = module(), rand(3, 4, 16).requires_grad_()
     result = torch.vmap(layer)(x)

@@ -8,6 +8,7 @@ import halfwide as hw
 from halfwide.dispatch.options import Options, active, decode, from_environment
 
 WIDEN = (("mm", "widen"),)
+FUSED = ("moe", "triton")
 
 
 def for_the_others(route):
@@ -25,9 +26,12 @@ def current():
         ({}, Options()),
         ({"HALFWIDE_ROUTE": "", "HALFWIDE_STRICT": "0"}, Options()),
         ({"HALFWIDE_ROUTE": "widen"}, Options(route=WIDEN)),
-        ({"HALFWIDE_ROUTE": " mm = widen , triton,"}, Options(route=(*for_the_others("triton"), *WIDEN))),
+        ({"HALFWIDE_ROUTE": " mm = widen , triton,"}, Options(route=(*for_the_others("triton"), *WIDEN, FUSED))),
         ({"HALFWIDE_ROUTE": "torch"}, Options(route=for_the_others("torch"))),
-        ({"HALFWIDE_AVOID": "triton,mm=widen"}, Options(avoid=(*for_the_others("triton"), ("mm", "triton"), *WIDEN))),
+        (
+            {"HALFWIDE_AVOID": "triton,mm=widen"},
+            Options(avoid=(*for_the_others("triton"), ("mm", "triton"), *WIDEN, FUSED)),
+        ),
         ({"HALFWIDE_STRICT": "True", "HALFWIDE_LOG": "1"}, Options(strict=True, log=True)),
     ],
 )

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,11 @@ import torch
 
 import halfwide as hw
 from halfwide import hardware
+from halfwide.bench import search
 from halfwide.cli.explain import explain_linear
-from halfwide.dispatch import tables
+from halfwide.dispatch import races, tables
+from halfwide.dispatch.options import Options
+from halfwide.dispatch.routes import choose
 from halfwide.gemm.records import tuning_key
 from tests.support.vendor import as_rocm_build
 
@@ -100,9 +104,31 @@ def test_no_table_can_make_up_a_config(change):
     assert plan(300, precise=True).config == before.config
 
 
+def measured_on(name, sample=SAMPLE):
+    return sample.replace("a sample; nothing in it was measured", name)
+
+
+def test_a_shipped_table_serves_only_its_model_of_card_and_a_users_serves_any(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "SHIPPED", tmp_path)
+    (tmp_path / "gfx1100-48.json").write_text(measured_on("RX 7900 XTX"))
+    (tmp_path / "gfx1100-48-pro.json").write_text(measured_on("PRO W7900", SAMPLE.replace('"widen"', '"triton"')))
+    cards = [replace(CARD, name=name) for name in ("RX 7900 XTX", "PRO W7900", "RX 7900")]
+
+    def routes():
+        found = (tables.lookup(card, "mm", "384x4096x4096 bfloat16->float32 rows,columns,rows") for card in cards)
+        return [entry and entry.route for entry in found]
+
+    assert routes() == ["widen", "triton", None]
+    assert [races.path_for(card) is not None for card in cards] == [False, False, True]  # the last is calibrated
+    tables.user_path(CARD).parent.mkdir()
+    tables.user_path(CARD).write_text(SAMPLE)
+    tables.loaded.cache_clear()
+    assert routes() == ["widen"] * 3
+
+
 def test_the_users_table_outranks_the_shipped_one_and_off_drops_both(tmp_path, monkeypatch):
     monkeypatch.setattr(tables, "SHIPPED", tmp_path)
-    (tmp_path / "gfx1100-48.json").write_text(SAMPLE)
+    (tmp_path / "gfx1100-48.json").write_text(measured_on("AMD Radeon RX 7000"))
     shipped = plan(300)
     assert (shipped.route, "shipped" in shipped.why) == ("widen", True)
     with monkeypatch.context() as off:
@@ -113,20 +139,19 @@ def test_the_users_table_outranks_the_shipped_one_and_off_drops_both(tmp_path, m
     assert plan(300).route == "blas"
 
 
-def test_every_entry_of_the_shipped_table_takes_effect():
-    from halfwide.bench.gemm import workloads
-    from halfwide.testing.gemm import cases
-
-    card, applied = hardware.from_target("sm_90"), set()
-    entries = tables.read(tables.SHIPPED / "sm_90-132.json", card)["mm"]
-    for case in (case for suite in workloads.SUITES.values() for case in suite.cases):
-        with hw.options(target="sm_90"):
-            call = hw.explain(cases.run, case, cases.make(case, "meta"))
-        entry = entries[key := tuning_key(call.problem)]
-        applied.add(key)
-        if entry["route"]:
-            assert (call.route, call.config and call.config.tunable()) == (entry["route"], entry["config"])
-    assert applied == set(entries)
+@pytest.mark.parametrize("path", sorted(tables.SHIPPED.glob("*.json")), ids=lambda path: path.stem)
+def test_every_entry_of_a_shipped_table_takes_effect(path):
+    device = json.loads(path.read_text())["device"]
+    card = replace(hardware.from_target(device["arch"]), compute_units=device["compute_units"], name=device["name"])
+    for op, entries in tables.read(path, card).items():
+        part = search.PARTS[op]
+        problems = [problem for suite in part.suites.values() for problem in suite(False, card, torch.device("meta"))]
+        assert set(entries) <= set(map(part.op.tuning_key, problems))
+        for problem in problems:
+            if (entry := entries.get(part.op.tuning_key(problem))) and entry["route"]:
+                call, _ = choose(part.op, problem, Options())
+                config = call.config.tunable() if call.route == "triton" else None
+                assert (call.route, config) == (entry["route"], entry["config"])
 
 
 def test_a_failed_write_leaves_the_old_table(table, monkeypatch):
@@ -143,6 +168,7 @@ def test_a_failed_write_leaves_the_old_table(table, monkeypatch):
 
 RANK = """
 import sys
+from dataclasses import replace
 from pathlib import Path
 from halfwide import hardware
 from halfwide.dispatch import tables
@@ -156,6 +182,7 @@ for index in range(15):
 """
 
 
+@pytest.mark.stress
 def test_eight_ranks_write_at_once_and_lose_nothing(table):
     table.write_text(SAMPLE.replace('"mm": {', '"later_op": {"x": {"route": "torch"}}, "mm": {'))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

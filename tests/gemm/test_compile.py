@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 import halfwide as hw
 from halfwide.dispatch.options import active
@@ -59,6 +60,19 @@ def test_one_graph_serves_every_batch_size():
         x = rand(2, tokens, 16)
         assert torch.equal(head(x, 0.5), hw.logits(x, weight, scale=0.5, softcap=9.0))
     assert counter.frame_count == compiled
+
+
+def test_a_dynamic_graph_trains_through_several_calls():
+    def model(x, weight):
+        for _ in range(2):
+            x = hw.mm(x, weight).to(x.dtype)
+            x = checkpoint(hw.linear, x, weight, use_reentrant=False).to(x.dtype)
+        return x
+
+    operands = rand(5, 16).requires_grad_(), rand(16, 16).requires_grad_()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    found, wanted = (torch.autograd.grad(run(*operands).sum(), operands) for run in (compiled, model))
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
 
 
 def test_options_reach_a_function_that_is_already_compiled():

@@ -60,5 +60,6 @@ def worker(rank, scenario, store):
 
 
 @pytest.mark.parametrize("scenario", [uneven_shards, tied_model_under_fsdp2])
+@pytest.mark.stress
 def test_on_two_ranks(scenario, tmp_path):
     mp.spawn(worker, (scenario, (tmp_path / "store").as_uri()), nprocs=2)

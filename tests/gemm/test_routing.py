@@ -2,11 +2,13 @@
 
 import threading
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
 
 import halfwide as hw
+from halfwide import hardware
 from halfwide.cli.explain import explain_linear
 from halfwide.dispatch import plans, toolchain
 from halfwide.gemm.blas import probe_out_dtype
@@ -133,6 +135,19 @@ def test_hopper_takes_odd_vocabularies_and_epilogues():
     assert plan("sm_90", (4096, 50257, 768)).route == "triton"
     assert plan("sm_90", PROMPT, bias=True).route == "triton"
     assert plan("sm_90", PROMPT, bias=True, out_dtype=BF16).route == "blas"
+
+
+@pytest.mark.parametrize(
+    ("tokens", "on_h100", "on_h200"),
+    [(1, "portable 16x64x256", "portable 16x64x128"), (48, "sm90 64x", "portable 64x64x128"), (128, "sm90", None)],
+)
+def test_an_h200_has_its_own_choices_for_a_head(tokens, on_h100, on_h200, monkeypatch):
+    shape = tokens, 128256, 8192
+    assert str(plan("sm_90", shape).config).startswith(on_h100)
+    h200 = replace(hardware.from_target("sm_90"), name="NVIDIA H200")
+    monkeypatch.setattr(hardware, "to_plan_for", lambda device, target: h200)
+    call = plan("sm_90", shape)
+    assert str(call.config).startswith(on_h200) if on_h200 else call.route == "blas"
 
 
 def test_the_vendor_never_gets_rows_2_to_the_30_apart():

@@ -12,9 +12,8 @@ from tempfile import TemporaryDirectory
 import torch
 
 from halfwide import hardware
-from halfwide.bench import suites
+from halfwide.bench import search, suites
 from halfwide.bench.anonymity import anonymous
-from halfwide.bench.gemm import search
 from halfwide.bench.progress import Track, untracked
 from halfwide.bench.reports import Report, environment
 from halfwide.dispatch import files, tables
@@ -23,6 +22,7 @@ from halfwide.testing.isolation import Died, Worker
 
 FORMAT, VERSION = "halfwide-report", 1
 SHORT_BENCH = ["heads", "gemms", "logprobs", "experts", "bags"]
+TUNED_OF_EACH_OP = 3  # problems. Those of `mm` are quick, and are all tuned.
 
 # A step's status is one of these, or "not run", or "unfinished" if this process itself was stopped.
 PASSED, FAILED, DIED = "passed", "failed", "died"
@@ -56,7 +56,8 @@ class _Run:
         return not outcomes.failures(rows)
 
     def tune(self, step: Report, worker: Worker) -> bool:
-        problems = search.distinct(search.problems_of(None, self.small, self.device))
+        every = search.problems_of(None, self.small, self.device)
+        problems = search.distinct(every, ops=["mm"]) | search.distinct(every, first=TUNED_OF_EACH_OP)
         try:
             found = search.tune(problems, self.table, self.track, worker)
         finally:

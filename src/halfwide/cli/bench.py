@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
@@ -13,12 +14,16 @@ from halfwide.bench.embedding.measure import PEER
 from halfwide.bench.gemm.peers import CAST, VENDOR
 from halfwide.bench.gemm.workloads import SUITES
 from halfwide.bench.head.measure import EAGER, GEMM
+from halfwide.bench.head.schedules import LIGER_SM90, RECOMPUTING
+from halfwide.bench.layers.peers import STOCK
 from halfwide.bench.models.prompt import OFF, ON
 from halfwide.bench.reports import OURS, Report, Row, describe_environment, mebibytes, microseconds
 from halfwide.bench.suites import FORMAT, REPORT_VERSION, rows_of, run
+from halfwide.bench.variants import PORTABLE
 from halfwide.cli import output
 from halfwide.cli.output import console, table
 from halfwide.dispatch import files
+from halfwide.testing import judging
 
 _CLIFF = 0.9  # a shape on which we have less than this share of a baseline's speed is counted
 _NO_FBGEMM = "no peer, as FBGEMM is not installed for this device"
@@ -70,7 +75,7 @@ def _print_models(section: Report, figures: Callable[[Row], dict[str, str]] = _c
         columns = *figures(row["ways"][OURS]), *(f"error of {of}" for of in row["bounds"])
         with table(f"{row['workload']}: {_result(row)}", "", *columns, "routes") as add_row:
             for name, variant in row["ways"].items():
-                errors = [f"{variant['errors'][of]:.1e}" for of in row["bounds"]]
+                errors = [f"{variant['errors'][of]:.1e}" if of in variant["errors"] else "" for of in row["bounds"]]
                 routes = sorted({route for of_op in variant["routes"].values() for route in of_op})
                 add_row(name, *figures(variant).values(), *errors, ", ".join(routes))
         console.print(f"{row['description']}\n")
@@ -103,14 +108,36 @@ def _print_logprobs(section: Report) -> None:
         shape = "x".join(map(str, row["shape"]))
         _print_losses(f"Loss of {row['workload']}, {shape}, on {row['route']}: {verdict}", row["ways"])
         if GEMM in (times := row["forward_microseconds"]):
-            both = f"{microseconds(times[OURS])} beside {microseconds(times[GEMM])} for {GEMM}"
-            console.print(f"Forward: {both}, {times[GEMM] / times[OURS]:.2f}x its speed\n")
+            for name, title in ((OURS, "Forward"), (PORTABLE, "On the portable kernels")):
+                both = f"{microseconds(times[name])} beside {microseconds(times[GEMM])} for {GEMM}"
+                console.print(f"{title}: {both}, {times[GEMM] / times[name]:.2f}x its speed\n")
         if row["variants"]:
             _print_losses(f"halfwide on {row['workload']}, with other arguments", row["variants"])
     if section["host"]:
         with table("Host time of a loss", "", OURS, EAGER) as add_row:
             for row in section["host"]:
                 add_row(row["call"], *map(microseconds, row["microseconds"].values()))
+
+
+def _print_schedules(section: Report) -> None:
+    columns = "workload", "schedule", OURS, "in GEMMs", "beyond the gradients", RECOMPUTING, "peer", "speed", "error"
+    with table("The loss, with backward. Short ones are wall times.", *columns) as add_row:
+        for row in section["rows"]:
+            times, peak = row["microseconds"], row["peak_bytes"][OURS]
+            gemms = f"{times[OURS] / times[GEMM]:.2f}" if GEMM in times else ""
+            ours = microseconds(times[OURS]), gemms, mebibytes(peak and peak - row["gradient_bytes"])
+            peer = next((name for name in (LIGER_SM90, EAGER) if name in times), "")
+            others = microseconds(times[RECOMPUTING]), peer, _speed(times.get(peer, 0) / times[OURS])
+            add_row(row["workload"], row["schedule"], *ours, *others, _result(row))
+
+
+def _print_sampling(section: Report) -> None:
+    for (base, *others), rows in itertools.groupby(section["rows"], key=lambda row: list(row["microseconds"])):
+        with table(f"Time over that of {base} alone", "workload", "route", base, *others, "error") as add_row:
+            for row in rows:
+                times = row["microseconds"]
+                ratios = [f"{times[name] / times[base]:.2f}x" for name in others]
+                add_row(row["workload"], row["route"], microseconds(times[base]), *ratios, _result(row))
 
 
 def _print_experts(section: Report) -> None:
@@ -123,6 +150,25 @@ def _print_experts(section: Report) -> None:
                 add_row(row["workload"], row["route"], *_times_and_floor(row, timed), _result(row))
     if section["host_microseconds"]:
         _print_times("Host time a call, 128 experts", ("call", "time"), section["host_microseconds"])
+
+
+def _print_layers(section: Report) -> None:
+    for row in section["rows"]:
+        title = f"Expert layer of {row['workload']}, on {row['route']}: {_result(row)}"
+        with table(title, "", "forward and backward", "kept for backward", "largest error") as add_row:
+            for name, spent in row["microseconds"].items():
+                error = f"{judging.worst(row['errors'][name].values()):.1e}" if name in row["errors"] else ""
+                add_row(name, microseconds(spent), mebibytes(row["kept_bytes"].get(name)), error)
+            add_row("floor", microseconds(row["floor_microseconds"]), "", "")
+    for pair in section["against"]:
+        console.print(f"{pair['way']}: {_against(pair['rival'], pair)}")
+    timed = [(how, name) for how in ("eager", "graphed") for name in (OURS, STOCK)]
+    columns = [f"{name}, {how}" for how, name in timed]
+    with table("Expert layers, forward at decode size", "workload", "tokens", *columns, "error") as add_row:
+        for row in section["rows"]:
+            for batch in row["decode"]:
+                times = [microseconds(batch[f"{how}_microseconds"].get(name)) for how, name in timed]
+                add_row(row["workload"], str(batch["tokens"]), *times, f"{batch['errors'][OURS]:.1e}")
 
 
 def _print_beside_fbgemm(title: str, rows: list[Row], part: str) -> None:
@@ -176,7 +222,10 @@ _SECTIONS: dict[str, Callable[[Report], None]] = {
     "prompt": _print_prompt,
     "curves": _print_curves,
     "logprobs": _print_logprobs,
+    "schedules": _print_schedules,
+    "sampling": _print_sampling,
     "experts": _print_experts,
+    "layers": _print_layers,
     "bags": _print_bags,
     "cache": _print_cache,
     "shapes": _print_shapes,

@@ -7,12 +7,13 @@ from typing import Annotated
 import typer
 
 from halfwide import hardware, saved_trace
-from halfwide.bench.gemm import search, workloads
-from halfwide.bench.reports import Report, describe_environment
+from halfwide.bench import search
+from halfwide.bench.reports import Report, Row, describe_environment
 from halfwide.cli import output
 from halfwide.dispatch import tables
 
-_Names = Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(workloads.SUITES)}. Default: all.")]
+_Names = Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(search.SUITES)}. Default: all.")]
+_Ops = Annotated[list[str] | None, typer.Option("--op", help=f"Only this op: any of {', '.join(search.PARTS)}.")]
 
 
 def destination(save: Path | None, card: hardware.Hardware) -> Path:
@@ -32,6 +33,10 @@ def destination(save: Path | None, card: hardware.Hardware) -> Path:
     return path
 
 
+def _title(row: Row) -> str:
+    return f"{row['op']} {row['key']}"
+
+
 def _print(report: Report) -> None:
     rows = report["problems"]
     changed = [row for row in rows if row.get("route")]
@@ -39,10 +44,10 @@ def _print(report: Report) -> None:
     if changed:
         with output.table("Faster than the rule", "problem", "the rule", "now", "speed") as add_row:
             for row in changed:
-                add_row(row["key"], row["default"], row["best"], f"{row['speedup'] or float('nan'):.2f}x")
+                add_row(_title(row), row["default"], row["best"], f"{row['speedup'] or float('nan'):.2f}x")
     for row in rows:
         for candidate, reason in row["rejected"].items():
-            output.console.print(f"Rejected for {row['key']}: {candidate}: {reason}")
+            output.console.print(f"Rejected for {_title(row)}: {candidate}: {reason}")
     for death in report["died"]:
         output.console.print("DIED on {during}: the process {how}".format(**death))
     left_out = {"skipped": "did not fit in memory", "untimed": "were too short to time", "died": "ended their process"}
@@ -54,6 +59,8 @@ def tune(
     suites: _Names = None,
     trace: Annotated[list[Path] | None, typer.Option(help="Tune the shapes in a file from hw.save_trace.")] = None,
     save: Annotated[Path | None, typer.Option(help="The table to add to. Default: the one that runs read.")] = None,
+    ops: _Ops = None,
+    first: Annotated[int | None, typer.Option(min=1, help="Only the first so many problems of each op.")] = None,
     small: output.Small = False,
     isolate: output.Isolate = None,
     as_json: output.AsJson = False,
@@ -68,8 +75,8 @@ def tune(
         problems = [problem for path in trace or () for problem in saved_trace.load_problems(path, device)]
         if suites or not trace:
             problems += search.problems_of(suites, small, device)
-        if not (by_key := search.distinct(problems)):
-            raise ValueError("the trace holds no GEMM to tune")
+        if not (by_key := search.distinct(problems, ops, first)):
+            raise ValueError(f"there is no problem{' of ' + ' or '.join(ops) if ops else ''} to tune in what was given")
         path = destination(save, card)
         with output.runner(isolate) as runner:
             report = search.tune(by_key, path, output.progress, runner)

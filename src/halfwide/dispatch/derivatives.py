@@ -1,7 +1,7 @@
 """What every `autograd.Function` needs: a gradient's type, and an error for a second derivative that it lacks."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,12 @@ def gradient_dtype(tensor: Tensor) -> torch.dtype:
     if torch.compiler.is_compiling() or not tensor.is_leaf or tensor.grad_dtype in (tensor.dtype, None):
         return tensor.dtype
     return torch.float32
+
+
+def shared_gradient_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
+    """For tensors of one type whose gradients are made together. If any wants the FP32 sums, all get them."""
+    dtype = tensors[0].dtype
+    return dtype if all(gradient_dtype(tensor) == dtype for tensor in tensors) else torch.float32
 
 
 class _NoSecondDerivative(torch.autograd.Function):

@@ -67,12 +67,23 @@ def _write_through_copies(operator: Any, args: Sequence[Any], negated: list[Tens
     return result
 
 
+def with_static_floats(values: Sequence[Any]) -> list[Any]:
+    """While compiling, make each float a constant of the graph, as an operator's schema would in the end.
+
+    With `dynamic=True` Dynamo makes every float symbolic, defaults included. One that it first reads inside an autograd
+    Function or a checkpoint belongs to that subgraph, and Dynamo fails when a second call computes with it.
+    """
+    from torch.fx.experimental.symbolic_shapes import guard_scalar  # which imports SymPy
+
+    return [guard_scalar(value) if isinstance(value, float) else value for value in values]
+
+
 def _for_any_tensor(name: str, operator: Any, written: list[int]) -> Callable[..., Any]:
     """The operator, made to write to lazily negated views, and to name a tensor subclass that it can't take."""
 
     def call(*args: Any) -> Any:
         if _compiling():
-            return operator(*args)
+            return operator(*with_static_floats(args))
         if negated := [tensor for tensor in _tensors_in([args[index] for index in written]) if tensor.is_neg()]:
             return _write_through_copies(operator, args, negated)
         try:

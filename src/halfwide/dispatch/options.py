@@ -17,10 +17,11 @@ ROUTES_OF_OP = {
     "mm": ("triton", "blas", "widen"),
     "logprobs": ("triton", "torch"),
     **dict.fromkeys(_GROUPED_OPS, ("triton", "blas", "torch")),
+    "moe": ("triton", "composed"),
     **dict.fromkeys(_EMBEDDING_OPS, ("triton", "torch")),
 }
 BACKENDS_OF_OP = {
-    **dict.fromkeys(("mm", "logprobs", *_GROUPED_OPS), ("sm90", "portable")),
+    **dict.fromkeys(("mm", "logprobs", *_GROUPED_OPS, "moe"), ("sm90", "portable")),
     **dict.fromkeys(_EMBEDDING_OPS, ("nvidia", "portable")),
 }
 ROUTE_NAMES = {route for routes in ROUTES_OF_OP.values() for route in routes}

@@ -18,7 +18,7 @@ Race = dict[str, dict[str, float]]  # microseconds, by the result's type and the
 def path_for(hardware: Hardware) -> Path | None:
     """None where there is no calibration: tables are off, or halfwide ships one for this device."""
     table = tables.user_path(hardware)
-    if table is None or not hardware.is_gpu or tables.path_in(tables.SHIPPED, hardware).exists():
+    if table is None or not hardware.is_gpu or tables.has_shipped(hardware):
         return None
     return table.with_suffix(".calibration.json")
 

@@ -78,6 +78,7 @@ class Route(Generic[P]):
     probe: Callable[[P], str | None] = lambda problem: None
     alternatives: Callable[[P], Sequence[Any]] = lambda problem: ()  # the configs that a tuning table may name
     backends: Mapping[str, Backend[P]] = field(default_factory=dict)
+    table_may_choose: Callable[[P], bool] = lambda problem: True  # not where device time alone would misjudge it
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class Op(Generic[P]):
     calibrated: Callable[[P, Preference], Preference] = lambda problem, rule: rule  # where no table has an entry
 
 
-def ranked_op(name: str, routes: Sequence[Route[P]], why: str) -> Op[P]:
+def ranked_op(name: str, routes: Sequence[Route[P]], why: str, tuning_key: Callable[[P], str]) -> Op[P]:
     """An op whose `routes` go from fastest to slowest on any GPU, for the reason `why`, and the other way elsewhere."""
     order = tuple(route.name for route in routes)
 
@@ -99,7 +100,7 @@ def ranked_op(name: str, routes: Sequence[Route[P]], why: str) -> Op[P]:
             return Preference(order, why)
         return Preference(order[::-1], f"{order[-1]} is the route for the {problem.hardware.name}")
 
-    return Op(name, {route.name: route for route in routes}, prefer, tuning_key=str, keeps_route=lambda problem: True)
+    return Op(name, {route.name: route for route in routes}, prefer, tuning_key, keeps_route=lambda problem: True)
 
 
 def _preference(op: Op[P], problem: P, measured: tables.Tuned | None) -> Preference:
@@ -111,7 +112,8 @@ def _preference(op: Op[P], problem: P, measured: tables.Tuned | None) -> Prefere
         return rule if op.routes[calibrated.order[0]].refuse(problem) else calibrated
     if measured.route is None or measured.route not in op.routes:
         return rule
-    if op.routes[measured.route].refuse(problem):  # measured with another build, or edited
+    route = op.routes[measured.route]
+    if route.refuse(problem) or not route.table_may_choose(problem):  # measured with another build, or edited
         return rule
     others = (name for name in rule.order if name != measured.route)
     return Preference((measured.route, *others), f"{measured.route} measured fastest, says {measured.source}")

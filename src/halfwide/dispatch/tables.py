@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from halfwide.dispatch import files
 from halfwide.dispatch.options import ROUTE_NAMES
-from halfwide.hardware import Hardware
+from halfwide.hardware import Hardware, from_target
 
 FORMAT, VERSION = "halfwide-tuning", 1
 SHIPPED = Path(__file__).parent / "shipped"
+SHIPPED_SOURCE = "the shipped table"
 
 Entries = dict[str, dict[str, dict[str, Any]]]  # by op, then by the op's key for a problem
 
@@ -92,21 +93,38 @@ def merge(path: Path, hardware: Hardware, new: Entries, versions: Mapping[str, A
     loaded.cache_clear()
 
 
+def _shipped_path(hardware: Hardware) -> Path | None:
+    """The table that was measured on this model of card: an H100 and an H200 differ only in their memory.
+
+    Shipped tables are named ARCH-UNITS.json, or ARCH-UNITS-MODEL.json.
+    """
+    plain = path_in(SHIPPED, hardware)
+    for path in (*SHIPPED.glob(plain.name), *sorted(SHIPPED.glob(f"{plain.stem}-*.json"))):
+        measured_on = files.read(path, FORMAT, VERSION)["device"]["name"]
+        is_its_target = hardware.name in measured_on and hardware == from_target(hardware.arch)  # it has a short name
+        if hardware.name == measured_on or is_its_target:
+            return path
+    return None
+
+
 @functools.cache
 def loaded(hardware: Hardware) -> tuple[tuple[str, Entries], ...]:
     """The tables in force, each with its description. They are read once in a process."""
-    own, shipped = user_path(hardware), path_in(SHIPPED, hardware)
-    if own is None:
+    if (own := user_path(hardware)) is None:
         return ()
     found = []
-    for path, source in ((own, str(own)), (shipped, "the shipped table")):
+    for path, source in ((own, str(own)), (_shipped_path(hardware), SHIPPED_SOURCE)):
         named = path == own and _setting().lower().endswith(".json")
-        if named or os.path.exists(path):
+        if path and (named or os.path.exists(path)):
             try:
                 found.append((source, read(path, hardware)))
             except ValueError as error:
                 warnings.warn(f"ignoring a tuning table: {error}", TuningWarning, stacklevel=2)
     return tuple(found)
+
+
+def has_shipped(hardware: Hardware) -> bool:
+    return any(source == SHIPPED_SOURCE for source, _ in loaded(hardware))
 
 
 def lookup(hardware: Hardware, op: str, key: str) -> Tuned | None:

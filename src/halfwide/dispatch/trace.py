@@ -19,6 +19,8 @@ class Call:
         problem: The shapes, types and GPU that were planned for. Its fields may change too.
         backend: On the `triton` route, the family of kernels, such as "portable" or "sm90". Otherwise None.
         other_backends: For each other backend of the route, why it does not run.
+        schedule: For the head, the name of the schedule that fits `max_scratch`, such as "keep all". Otherwise None.
+        schedule_why: What that schedule does, and why it was taken.
     """
 
     op: str
@@ -29,6 +31,8 @@ class Call:
     problem: Any
     backend: str | None = None
     other_backends: Mapping[str, str] = field(default_factory=dict)
+    schedule: str | None = None
+    schedule_why: str | None = None
 
     def __str__(self) -> str:
         lines = [f"{self.op}: {self.problem}", f"  route   {self.route}: {self.why}"]
@@ -36,6 +40,8 @@ class Call:
             lines.append(f"  backend {self.backend}")
         if self.config is not None:
             lines.append(f"  config  {self.config}")
+        if self.schedule is not None:
+            lines.append(f"  schedule {self.schedule}: {self.schedule_why}")
         lines += [f"  not     {name}: {reason}" for name, reason in {**self.other_backends, **self.refused}.items()]
         return "\n".join(lines)
 

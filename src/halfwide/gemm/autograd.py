@@ -38,8 +38,10 @@ def _is_transformed() -> bool:
 
 
 def _recorded(a: Tensor, b: Tensor, bias: Tensor | None, request: Request) -> Tensor:
-    if _compiling() and transforms.in_strict_export():
-        return ops.multiply(a, b, bias, None, request)
+    if _compiling():
+        if transforms.in_strict_export():
+            return ops.multiply(a, b, bias, None, request)
+        request = Request(*library.with_static_floats(request))  # backward computes with them
     result: Tensor = (_TransformedMatmul if _is_transformed() else _Matmul).apply(a, b, bias, request)
     if request.softcap is None or _compat.in_export():  # an exported operator comes back here when it runs
         return result

@@ -5,10 +5,10 @@ from pathlib import Path
 import torch
 
 from halfwide.dispatch import races, toolchain
+from halfwide.dispatch.records import type_name
 from halfwide.dispatch.routes import Preference
 from halfwide.gemm.blas import stays_narrow
 from halfwide.gemm.problem import Problem
-from halfwide.gemm.records import type_name
 from halfwide.tiling import vendor
 
 MIN_WIN = 1.3  # one shape stands for all, so only a gap that no shape would close counts

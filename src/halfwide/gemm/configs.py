@@ -129,11 +129,14 @@ def _has_full_shared_memory(problem: Problem) -> bool:
 
 
 def _portable_tile_that_beats_tma(problem: Problem) -> Config | None:
-    """For the problems on which plain loads and stores were measured to win on an H100."""
+    """For the problems on which plain loads and stores were measured to win, on an H100 or an H200."""
     if not (problem.hardware.has_wgmma and _has_full_shared_memory(problem) and _suits_tma(problem)):
         return None
     m, n, k = problem.m, problem.n, problem.k
     is_chunked = k_chunk(problem) > 0
+    has_long_rows = k >= 2048 and not is_chunked
+    # An H200's memory is kept busy only if another program reads while one starts or ends.
+    needs_two_programs = problem.hardware.is_h200 and n >= HEAD_COLUMNS
     if DECODE_ROWS // 2 < m <= 2 * DECODE_ROWS and is_router(problem):
         return replace(portable(16 if m <= DECODE_ROWS else 32, 64, 128, 4, 4, swap_ab=True), split_k=True)
     # TMA is slow on a block that is mostly past the end.
@@ -144,9 +147,11 @@ def _portable_tile_that_beats_tma(problem: Problem) -> Config | None:
             return portable(16, 16, 256, 2, 6) if m <= 16 or n <= 2048 else portable(64, 32, 128, 4, 8)
         # Longer runs of the weight stream best, but only one such program fits on a multiprocessor.
         no_ragged_wave = n <= 64 * problem.hardware.compute_units or n >= HEAD_COLUMNS
-        if m <= 16 and k >= 2048 and no_ragged_wave and not is_chunked:
+        if m <= 16 and has_long_rows and no_ragged_wave and not needs_two_programs:
             return portable(16, 64, 256, 4, 3, swap_ab=True)
         return portable(16 if m <= 16 else 32, 64, 128, 4, 4, swap_ab=True)
+    if m <= DECODE_ROWS and has_long_rows and needs_two_programs:
+        return portable(64, 64, 128, 4, 3, swap_ab=True)
     # A row that starts mid-sector is best written in one piece, and not in the sm90 kernel's subtiles.
     if not problem.out.vectorized and m >= 256 and n >= 8192 and not is_chunked:
         return portable(128, 256, 64, 8, 4)

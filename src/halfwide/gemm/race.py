@@ -17,8 +17,9 @@ from halfwide.dispatch import races, toolchain
 from halfwide.dispatch.launcher import ceil_div
 from halfwide.dispatch.options import decode
 from halfwide.dispatch.plans import OutOfScratch
+from halfwide.dispatch.records import type_name
 from halfwide.dispatch.routes import Route
-from halfwide.gemm import calibration, records
+from halfwide.gemm import calibration
 from halfwide.gemm.problem import Problem, Request, describe
 from halfwide.gemm.routes import MM
 
@@ -101,7 +102,7 @@ def _race(dtype: torch.dtype, card: hardware.Hardware, device: torch.device) -> 
     generator = torch.Generator(device).manual_seed(0)
     x = torch.randn(rows, DEPTH, dtype=dtype, device=device, generator=generator)
     weight = torch.randn(COLUMNS, DEPTH, dtype=dtype, device=device, generator=generator)
-    return {records.type_name(result): _times(x, weight, result, card) for result in (torch.float32, dtype)}
+    return {type_name(result): _times(x, weight, result, card) for result in (torch.float32, dtype)}
 
 
 def run_if_due(problem: Problem, options_key: str) -> None:

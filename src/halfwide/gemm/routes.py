@@ -43,7 +43,8 @@ def _why_triton_with_matrix_cores(problem: Problem, decode_rows: int = DECODE_RO
 
 def _why_triton_on_hopper(problem: Problem) -> str | None:
     is_decode = problem.m <= 2 * DECODE_ROWS
-    if why := _why_triton_with_matrix_cores(problem, 2 * DECODE_ROWS):
+    # On an H200 a head stops being bound by memory sooner, and from there the vendor's kernel is as fast or faster.
+    if why := _why_triton_with_matrix_cores(problem, DECODE_ROWS if problem.hardware.is_h200 else 2 * DECODE_ROWS):
         return why
     if is_decode and configs.is_router(problem):
         return "a router at decode size is bound by latency, and our kernel splits K finely"

@@ -44,7 +44,7 @@ SUITES = {
 }
 
 
-def _shrunk(suite: Suite) -> Suite:
+def shrunk(suite: Suite) -> Suite:
     cases = (replace(case, m=min(case.m, 64), n=case.n // 16, k=case.k // 16) for case in suite.cases)
     return replace(suite, cases=tuple(dict.fromkeys(cases)))
 
@@ -54,4 +54,4 @@ def select(names: list[str] | None, small: bool, device: torch.device, also: Seq
     if unknown := [name for name in names or () if name not in SUITES]:
         known = ", ".join([*SUITES, *also])
         raise ValueError(f"no suite is named {unknown[0]!r}; the suites are {known}")
-    return {name: _shrunk(SUITES[name]) if small or device.type != "cuda" else SUITES[name] for name in names or SUITES}
+    return {name: shrunk(SUITES[name]) if small or device.type != "cuda" else SUITES[name] for name in names or SUITES}
