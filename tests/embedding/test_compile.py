@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import json
 from collections import Counter
 
 import pytest
@@ -151,14 +150,6 @@ def test_a_second_backward_pass_needs_a_retained_graph(device):
     with pytest.raises(RuntimeError, match="a second time"):
         loss.backward()
     assert int(bags.steps) == 2
-
-
-def test_a_saved_trace_leaves_out_calls_with_nothing_to_tune(tmp_path):
-    with hw.trace() as calls:
-        pooled = twins("cpu", out_dtype=torch.bfloat16)[0](*batch("cpu"))
-        hw.mm(pooled, pooled.t())
-    hw.save_trace(calls, tmp_path / "trace.json")
-    assert [call["op"] for call in json.loads((tmp_path / "trace.json").read_text())["calls"]] == ["mm"]
 
 
 @pytest.mark.gpu

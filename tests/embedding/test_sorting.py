@@ -37,6 +37,17 @@ def test_the_merge_sort_in_the_interpreter(rows, count):
     check("merge", "cpu", rows, count)
 
 
+@pytest.mark.interpreter
+@pytest.mark.parametrize("tiles", [1, 4, 9])
+def test_the_radix_sort_s_scan_carries_its_totals_from_trip_to_trip(tiles):
+    from halfwide.embedding.kernels.radix import DIGITS, scan_counts
+
+    counts = torch.randint(4096, (tiles + 1, DIGITS.value), dtype=torch.int32)  # the last row starts as garbage
+    wanted = counts.cumsum(0) - counts
+    scan_counts[(2,)](counts, tiles, TILES=4, COLUMNS=DIGITS.value // 2, USE_PDL=False)
+    assert torch.equal(counts.long(), wanted)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["merge", "radix"])
 def test_small_sorts(kind):

@@ -4,7 +4,7 @@ Both backends run the same lookup, update and cache kernels. `nvidia` adds what 
 radix sort, PDL, caps on registers, and the cache's programs of 1024 threads.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from halfwide.dispatch import toolchain
 from halfwide.dispatch.backends import triton_route
 from halfwide.dispatch.routes import Backend, Op, Route, ranked_op
+from halfwide.embedding import alternatives, records
 from halfwide.embedding.configs.cache import for_cache
 from halfwide.embedding.configs.common import NVIDIA, Config
 from halfwide.embedding.configs.forward import for_forward, for_sample_grad
@@ -40,13 +41,29 @@ def _refuse_nvidia(problem: Problem) -> str | None:
 
 
 def _op(
-    name: str, configure: Callable[..., Config], build: Callable[..., Any], in_torch: Callable[[Problem], Any]
+    name: str,
+    configure: Callable[..., Config],
+    build: Callable[..., Any],
+    in_torch: Callable[[Problem], Any],
+    to_try: Callable[[Problem, str], Sequence[Config]] = lambda problem, backend: (),
 ) -> Op[Problem]:
-    nvidia = Backend(NVIDIA, partial(configure, backend=NVIDIA), build, refuse=_refuse_nvidia)
-    portable: Backend[Problem] = Backend("portable", partial(configure, backend="portable"), build)
+    """Both backends have the same tiles, so only those of the first that can run are tuned."""
+    nvidia = Backend(
+        name=NVIDIA,
+        refuse=_refuse_nvidia,
+        configure=partial(configure, backend=NVIDIA),
+        alternatives=lambda problem: to_try(problem, NVIDIA),
+        build=build,
+    )
+    portable: Backend[Problem] = Backend(
+        name="portable",
+        configure=partial(configure, backend="portable"),
+        alternatives=lambda problem: to_try(problem, "portable") if _refuse_nvidia(problem) else (),
+        build=build,
+    )
     torch: Route[Problem] = Route("torch", build=lambda problem, config: in_torch(problem))
     routes = triton_route(nvidia, portable, refuse=_refuse_type), torch
-    return ranked_op(name, routes, "our kernels move each row once, and keep no copy of it")
+    return ranked_op(name, routes, "our kernels move each row once, and keep no copy of it", records.tuning_key)
 
 
 def _prepare_in_torch(
@@ -56,8 +73,20 @@ def _prepare_in_torch(
     return lambda values: bags.update(layout, state, metadata, Gradient(values, lookups.as_tensors()), rule)
 
 
-FORWARD = _op("embedding_forward", for_forward, build_forward, lambda p: partial(bags.forward, p.layout, p.training))
-UPDATE = _op("embedding_update", for_update, build_update, lambda p: partial(_prepare_in_torch, p.layout))
+FORWARD = _op(
+    "embedding_forward",
+    for_forward,
+    build_forward,
+    lambda p: partial(bags.forward, p.layout, p.training),
+    alternatives.for_forward,
+)
+UPDATE = _op(
+    "embedding_update",
+    for_update,
+    build_update,
+    lambda p: partial(_prepare_in_torch, p.layout),
+    alternatives.for_update,
+)
 SAMPLE_GRAD = _op(
     "embedding_sample_grad", for_sample_grad, build_sample_grad, lambda p: partial(bags.sample_grad, p.layout)
 )

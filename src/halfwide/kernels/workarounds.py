@@ -47,6 +47,17 @@ def schedule_fence(counter: tl.tensor, NUMBER: tl.constexpr) -> None:
 
 
 @triton.jit
+def opaque(value: tl.tensor, DIVISOR: tl.constexpr) -> tl.tensor:
+    """A scalar multiple of DIVISOR, of which AMD's compiler then knows only that.
+
+    So it can't count a loop's trips by it, and unroll the loop. Nor can it reuse what it has made of the same value.
+    """
+    if compiles_for_amd():
+        value += tl.inline_asm_elementwise("s_mov_b32 $0, 0", "=s", [], tl.int32, True, 1) * DIVISOR
+    return value
+
+
+@triton.jit
 def true_after_barrier(counter: tl.tensor) -> tl.tensor:
     """True, by way of a barrier. A prefetch whose mask needs this is issued after that barrier.
 

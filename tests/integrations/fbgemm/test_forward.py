@@ -25,6 +25,7 @@ from tests.integrations.fbgemm.support import (
     train,
 )
 from tests.support.checks import no_waiting, runs_on
+from tests.support.deferred import as_on_rocm
 
 WIDTHS = [TABLES[table][1] for table in SHARED]
 WANTED = [1, 0, 0, 1, 0, 1]
@@ -167,6 +168,24 @@ def test_a_bad_vbe_output_is_refused_unwritten(change, error, words):
     with pytest.raises(error, match=words):
         split()(*batch(batch_sizes=BATCH_SIZES), batch_size_per_feature_per_rank=BATCH_SIZES, **arguments)
     assert not buffer.any()
+
+
+@pytest.mark.parametrize("shift", [-1, 1])
+def test_on_rocm_a_block_outside_vbe_output_spoils_it_and_a_later_call_raises(shift):
+    lengths, (starts,) = merged_layout("cpu", modules=1)
+    module, inputs = split(), batch(batch_sizes=BATCH_SIZES)
+    want = module(*inputs, batch_size_per_feature_per_rank=BATCH_SIZES).detach()
+
+    def written(starts):
+        return chained([module], [inputs], [starts], int(lengths.sum()))
+
+    with as_on_rocm(), runs_on("torch"):
+        assert not written(starts + shift).isfinite().any()
+        with pytest.raises(ValueError, match="vbe_output_offsets puts a block outside"):
+            written(starts)
+        got = written(starts)
+        got.sum().backward()
+    assert_equal(got, want)
 
 
 @pytest.mark.parametrize("mode", ["WARNING", "V2_WARNING", "IGNORE", "V2_IGNORE", "NONE"])

@@ -16,7 +16,7 @@ import triton.language as tl
 
 from halfwide.dispatch.toolchain import triton_release
 
-TIES_GO_TO_LAST_AXIS = triton_release() >= (3, 7)
+TIES_GO_TO_LAST_AXIS = tl.constexpr(triton_release() >= (3, 7))
 
 
 def axis_for(turn: int, tied: int) -> tl.constexpr:

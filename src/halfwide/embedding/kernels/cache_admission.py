@@ -20,6 +20,7 @@ import triton
 import triton.language as tl
 
 from halfwide.embedding.host import settings
+from halfwide.embedding.kernels.axes import TIES_GO_TO_LAST_AXIS
 from halfwide.embedding.kernels.common import mix, pdl_wait
 from halfwide.embedding.kernels.metadata import Metadata, Table, tables_of
 from halfwide.embedding.layout import LOCATIONS
@@ -71,8 +72,13 @@ def _keys_at(keys: tl.tensor, at: tl.tensor, lookups: tl.tensor, no_key: tl.tens
 @triton.jit
 def _line(tags: tl.tensor, own_set: tl.tensor, key: tl.tensor, live: tl.tensor, WAYS: tl.constexpr) -> tl.tensor:
     """The line that holds each key, or -1."""
-    lines = own_set[:, None] * WAYS + tl.arange(0, WAYS)[None, :]
-    return tl.max(tl.where(tl.load(tags + lines, live[:, None], -1) == key[:, None], lines, -1), 1)
+    ways = tl.arange(0, WAYS)[None, :]
+    held = tl.load((tags + own_set * WAYS)[:, None] + ways, live[:, None], -1)
+    way = tl.max(tl.where(held == key[:, None], ways, -1), 1)
+    # This gather moves nothing but the layout, back to that of the keys. Without it Triton keeps what follows in the
+    # tile's layout, where every lane of a set repeats it.
+    way = tl.gather(way, tl.arange(0, way.shape[0]), 0)
+    return tl.where(way < 0, -1, own_set * WAYS + way)
 
 
 @triton.jit
@@ -216,15 +222,26 @@ def probe_rows(
 
 
 @triton.jit
+def _for_scatter(tile: tl.tensor) -> tl.tensor:
+    """[sets, ways] on three axes, so that a scattered store finds each element in the lane that loaded it.
+
+    A lane loads four neighbouring ways. Threads must then go along a set's lanes, and next across sets: see `axes.py`.
+    """
+    by_lane = tile.reshape(tile.shape[0], tile.shape[1] // 4, 4)
+    return by_lane.permute(2, 0, 1) if TIES_GO_TO_LAST_AXIS else by_lane.permute(1, 0, 2)
+
+
+@triton.jit
 def _list_transfers(listed: Transfers, key: tl.tensor, line: tl.tensor, mask: tl.tensor, KIND: tl.constexpr) -> None:
     ones = mask.to(tl.int32)
     in_set = tl.sum(ones, 1)
     total = tl.sum(in_set)
     first = tl.atomic_add(listed.tally + KIND, total, total > 0, sem="relaxed") + tl.cumsum(in_set) - in_set
     place = 2 * (first[:, None] + tl.cumsum(ones, 1) - 1).to(tl.int64) + (KIND - FETCHES)
+    place, key, line, mask = _for_scatter(place), _for_scatter(key), _for_scatter(line), _for_scatter(mask)
     tl.store(listed.keys + place, key, mask)
     tl.store(listed.lines + place, line, mask)
-    tl.atomic_add(listed.tally + REGIONS + (key >> listed.shift), ones, mask, "relaxed")
+    tl.atomic_add(listed.tally + REGIONS + (key >> listed.shift), 1, mask, "relaxed")
 
 
 @triton.jit
@@ -263,7 +280,7 @@ def admit_rows(
     SETS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """Each row of a set's chain takes the place of the worst line, if it is better. A lane stands for a way.
+    """Each row of a set's chain takes the place of the worst line, if it is better. A lane holds a few ways.
 
     A score is a priority above a key. An empty line has the lowest. A line that this batch or one of the `held` before
     it has used has the highest, and stays.

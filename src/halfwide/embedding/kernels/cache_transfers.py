@@ -79,6 +79,7 @@ def order_transfers(
 ) -> None:
     pdl_wait(USE_PDL)
     at = tl.program_id(0).to(tl.int64) * TRANSFERS + tl.arange(0, TRANSFERS)
+    at = tl.max_contiguous(at, 1)  # the loads then have the layout of the scattered stores, and nothing crosses lanes
     fetches, writes = tl.load(tally + FETCHES), tl.load(tally + WRITES)
     if tl.program_id(0) * (TRANSFERS // 2) >= tl.maximum(fetches, writes):
         return

@@ -18,15 +18,35 @@ PAIR_AXIS = axis_for(0, tied=2)
 FAN_AXIS = axis_for(1, tied=2)
 
 
+@triton.jit
+def _compare_and_swap(pairs: tl.tensor, LEVEL: tl.constexpr, BIT: tl.constexpr) -> tl.tensor:
+    """One step of Batcher's bitonic sort: order each two pairs whose places differ only in BIT.
+
+    Runs of 2^LEVEL pairs rise and fall in turn. `split` gives one thread both pairs, so each comparison is made once.
+    In `tl.sort` two threads make it, and exchange their pairs by a reduction, whose code varies with Triton's version.
+    """
+    GROUPS: tl.constexpr = pairs.shape[0] >> (BIT + 1)
+    first, second = pairs.reshape(GROUPS, 2, 1 << BIT).permute(0, 2, 1).split()
+    falls = (tl.arange(0, GROUPS)[:, None] >> (LEVEL - BIT - 1) & 1) == 1
+    swaps = (first > second) != falls
+    ordered = tl.join(tl.where(swaps, second, first), tl.where(swaps, first, second))
+    return ordered.permute(0, 2, 1).reshape(pairs.shape)
+
+
 @triton.jit(do_not_specialize=["lookups"])
 def sort_tiles(
-    keys: tl.tensor, tiles: tl.tensor, lookups: tl.tensor, TILE: tl.constexpr, USE_PDL: tl.constexpr
+    keys: tl.tensor, tiles: tl.tensor, lookups: tl.tensor, LEVELS: tl.constexpr, USE_PDL: tl.constexpr
 ) -> None:
     pdl_wait(USE_PDL)
+    TILE: tl.constexpr = 1 << LEVELS
     at = tl.program_id(0) * TILE + tl.arange(0, TILE)
     # Padding repeats the last key, so that it widens no tile's range. It is known by its positions past the end.
     key = tl.load(keys + tl.minimum(at, lookups - 1))
-    tl.store(tiles + at, tl.sort(key.to(tl.int64) << 32 | at))
+    pairs = key.to(tl.int64) << 32 | at
+    for level in tl.static_range(1, LEVELS + 1):
+        for bit in tl.static_range(level - 1, -1, -1):
+            pairs = _compare_and_swap(pairs, level, bit)
+    tl.store(tiles + at, pairs)
 
 
 @triton.jit(do_not_specialize=["lookups"])

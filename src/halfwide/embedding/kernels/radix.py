@@ -145,15 +145,22 @@ def count_digits(
 def scan_counts(
     counts: tl.tensor, tiles: tl.tensor, TILES: tl.constexpr, COLUMNS: tl.constexpr, USE_PDL: tl.constexpr
 ) -> None:
-    """Replace each count by the sum of those in earlier tiles, and add a row of totals."""
+    """Replace each count by the sum of those in earlier tiles, and add a row of totals.
+
+    That row also carries the sums from one trip to the next, which saves a reduction across warps.
+    """
     pdl_wait(USE_PDL)
     digit = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    total = tl.zeros((1, COLUMNS), tl.int32)
-    for first in range(0, tiles + 1, TILES):
-        tile = first + tl.arange(0, TILES)[:, None]
+    row = tl.arange(0, TILES)[:, None]
+    totals = tl.broadcast_to(counts + tiles * DIGITS + digit, (TILES, COLUMNS))
+    for first in range(0, tiles, TILES):
+        tile = first + row
         own = tl.load(counts + tile * DIGITS + digit, tile < tiles, 0)
-        tl.store(counts + tile * DIGITS + digit, total + tl.cumsum(own, 0) - own, tile <= tiles)
-        total += tl.sum(own, 0, keep_dims=True)
+        through = tl.load(totals, first > 0, 0) + tl.cumsum(own, 0)
+        tl.store(counts + tile * DIGITS + digit, through - own, tile < tiles)
+        tl.debug_barrier()  # every thread has loaded the totals
+        tl.store(totals, through, row == TILES - 1)
+        tl.debug_barrier()  # the next trip loads what one thread has stored
 
 
 @triton.jit(do_not_specialize=["count", "shift"])

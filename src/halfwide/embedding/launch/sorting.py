@@ -22,7 +22,7 @@ def _merge_sort(bind: Binder) -> Sort:
     from halfwide.embedding.kernels.merge import merge_tiles, sort_tiles
 
     tile = 2**TILE_LEVELS
-    order_tiles = bind(sort_tiles, 256, TILE=tile)
+    order_tiles = bind(sort_tiles, 256, LEVELS=TILE_LEVELS)
     merge = bind(merge_tiles, 256, LEVELS=TILE_LEVELS, MOST_TILES=MOST_SMALL // tile, PAIRS=MERGED_PAIRS, FAN=16)
 
     def sort(keys: Tensor, new: Allocator) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfwide.adapters import scatter_into
+
 BatchSizes = Sequence[Sequence[int]]
 
 _captured: list[Tensor] = []  # host memory that a CUDA graph reads again at each replay
@@ -116,10 +118,11 @@ def write_blocks(
     ranks = len(batch_sizes[0])
     _check_buffer(buffer, starts, output, ranks, len(widths))
     lengths = [sizes[rank] * width for rank in range(ranks) for sizes, width in zip(batch_sizes, widths, strict=True)]
-    if starts.is_cpu and not torch.compiler.is_compiling():  # on a GPU, `index_copy_` asserts the range
+    if starts.is_cpu and not torch.compiler.is_compiling():  # on a GPU, `scatter_into` asserts the range
         _check_blocks(starts.flatten().tolist(), lengths, buffer.numel())
     sizes = _sent_to(output.device, lengths)
     ends = sizes.cumsum(0)
     elements = torch.arange(output.numel(), device=output.device)
     shifts = starts.flatten() - (ends - sizes)
-    return buffer.index_copy_(0, elements + shifts[torch.bucketize(elements, ends, right=True)], output)
+    places = elements + shifts[torch.bucketize(elements, ends, right=True)]
+    return scatter_into(buffer, places, output, "vbe_output_offsets puts a block outside vbe_output")

@@ -13,6 +13,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from halfwide import _compat
+
+reinterpret = _compat.gluon_reinterpret()
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # renamed in Triton 3.8
 
 
@@ -40,12 +43,22 @@ def allocate_blocks(descriptor: gl.tensor, COUNT: gl.constexpr) -> gl.shared_mem
 
 
 @gluon.jit
-def new_barriers(STAGES: gl.constexpr) -> gl.tuple:
+def as_blocks_of(
+    descriptor: gl.tensor, stages: gl.shared_memory_descriptor, COUNT: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """The same memory, with each stage cut into COUNT blocks that this descriptor can fill."""
+    BLOCKS: gl.constexpr = stages.shape[0] * COUNT
+    return reinterpret(stages, descriptor.dtype, [BLOCKS] + descriptor.block_type.shape, descriptor.layout)
+
+
+@gluon.jit
+def new_barriers(STAGES: gl.constexpr, FILLERS: gl.constexpr = 1, CONSUMERS: gl.constexpr = 1) -> gl.tuple:
+    """FILLERS and CONSUMERS are the counts of signals that make a stage full, and empty."""
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=1)
-        mbarrier.init(empty.index(stage), count=1)
+        mbarrier.init(full.index(stage), count=FILLERS)
+        mbarrier.init(empty.index(stage), count=CONSUMERS)
     return full, empty
 
 
