@@ -72,6 +72,7 @@ def test_a_fused_layer_is_one_graph_without_gradients():
 
 @FUSION
 @pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.stress
 def test_new_sizes_stop_causing_compilation(fused, listed):
     layer, counter, counts = make(fused=fused), CompileCounter(), []
     compiled = torch.compile(lambda x, sizes: layer(x, sizes).clone(), backend=counter)

@@ -278,6 +278,18 @@ def test_a_wide_grad_dtype_is_never_rounded_to_16_bits(device, fused, delayed, s
     assert {parameter.grad.dtype for parameter in layer.parameters()} == {torch.float32}
 
 
+@pytest.mark.parametrize("as_module", [False, True], ids=["function", "module"])
+def test_a_separate_expert_follows_its_own_grad_dtype(as_module):
+    layer = hw.nn.GroupedLinear(2, 8, 8, bias=True, params_dtype=torch.bfloat16, device="cpu")
+    layer.weight1.grad_dtype = layer.bias1.grad_dtype = torch.float32
+    sizes = [257, 257]  # which BF16 rounds to 256
+    x = torch.ones(sum(sizes), 8, dtype=torch.bfloat16)
+    weights, biases = [layer.weight0, layer.weight1], [layer.bias0, layer.bias1]
+    (layer(x, sizes) if as_module else hw.grouped_mm(x, weights, sizes, biases)).sum().backward()
+    for narrow, wide in (weights, biases):
+        assert (narrow.grad.unique().item(), wide.grad.unique().item()) == (256, 257)
+
+
 def test_delayed_gradients_of_computed_weights_are_refused():
     batch = Batch(layer := make(delay_wgrad_compute=True))
     torch.nn.utils.parametrize.register_parametrization(layer, "weight2", torch.nn.Tanh())

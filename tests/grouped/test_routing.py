@@ -66,6 +66,36 @@ def test_sm_100_takes_the_vendor_where_that_is_one_kernel(dtype, out_dtype, form
         assert hw.explain(hw.grouped_wgrad, grad, x, sizes, out=form(weight.to(out_dtype))).route == "triton"
 
 
+def test_batch_invariant_keeps_off_the_vendor():
+    operands = on_meta(4096, 256, dtype=torch.bfloat16), on_meta(8, 512, 256, dtype=torch.bfloat16), [512] * 8
+    with hw.options(target="sm_100", strict=True):
+        call = hw.explain(hw.grouped_mm, *operands, batch_invariant=True)
+    assert call.route == "triton"
+    assert "can't keep batch_invariant" in call.refused["blas"]
+
+
+@pytest.mark.parametrize("main_grad", [False, True])
+def test_batch_invariant_gives_a_row_and_its_gradient_the_same_bits_alone(main_grad, expert_runner):
+    device, route, _ = expert_runner
+    x, weight, upstream = (rand(*shape, device=device) for shape in [(140, 264), (2, 40, 264), (140, 40)])
+    weight.main_grad = torch.zeros_like(weight.requires_grad_(main_grad), dtype=torch.float32)
+    settings = {"main_grad": True} if main_grad else {"out_dtype": torch.float32}
+
+    def both_ways(rows, sizes):
+        given = x[rows].requires_grad_()
+        out = hw.grouped_mm(given, weight, sizes, batch_invariant=True, **settings)
+        return out, *torch.autograd.grad(out, given, upstream[rows].to(out.dtype))
+
+    if route == "blas":
+        with pytest.raises(hw.RouteError, match="can't keep batch_invariant"):
+            both_ways(slice(None), [5, 135])
+        return
+    with runs_on(route) as calls:
+        together, alone = both_ways(slice(None), [5, 135]), both_ways(slice(77, 78), [0, 1])
+    assert [call.problem.batch_invariant for call in calls] == [True] * 4
+    assert all(torch.equal(batch[77:78], row) for batch, row in zip(together, alone, strict=True))
+
+
 @pytest.mark.parametrize(
     ("target", "dtype", "tokens_each", "route"),
     [

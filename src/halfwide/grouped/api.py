@@ -9,24 +9,24 @@ from torch import Tensor
 from halfwide.dispatch.arguments import check_no_gradient, check_tensor
 from halfwide.dispatch.options import active
 from halfwide.grouped import ops
-from halfwide.grouped.autograd import matmul
+from halfwide.grouped.autograd import matmul, stack_biases
 from halfwide.grouped.main_grad import note_unrecorded, record
 from halfwide.grouped.problem import Matrices, Operands, Request, stacked_shape
 from halfwide.grouped.sizes import Sizes, as_sizes
-from halfwide.tiling.autocast import autocast, autocasting, is_mixed, stack
+from halfwide.tiling.autocast import autocast, autocasting, is_mixed
 
 Out = TypeVar("Out", bound=Matrices)
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
 
-def _check_rows(name: str, rows: Tensor) -> None:
+def check_rows(name: str, rows: Tensor) -> None:
     if not (isinstance(rows, Tensor) and rows.layout is torch.strided and rows.dim() == 2):
         check_tensor(name, rows)
         raise ValueError(f"{name} must have 2 dimensions, [tokens, features], got shape {tuple(rows.shape)}")
 
 
-def _members(name: str, tensors: Matrices) -> Sequence[Tensor]:
+def checked_members(name: str, tensors: Matrices) -> Sequence[Tensor]:
     """Check that there is a tensor for all experts, or a list with one for each, and return them."""
     if isinstance(tensors, Tensor):
         check_tensor(name, tensors)
@@ -42,6 +42,17 @@ def _members(name: str, tensors: Matrices) -> Sequence[Tensor]:
     return tensors
 
 
+def stacked_bias(name: str, bias: Matrices, x: Tensor) -> Tensor:
+    """Check a bias, and return it as one tensor. Autocast takes a list of several types."""
+    checked_members(name, bias)
+    if isinstance(bias, Tensor):
+        return bias
+    if autocasting(x) and is_mixed(bias):
+        bias = [member.float() for member in bias]
+    stacked_shape(name, bias, dimensions=1)
+    return stack_biases(bias)
+
+
 def grouped_mm(
     x: Tensor,
     weight: Matrices,
@@ -51,6 +62,7 @@ def grouped_mm(
     out_dtype: torch.dtype | None = None,
     transposed: bool = False,
     out: Tensor | None = None,
+    batch_invariant: bool = False,
     main_grad: Tensor | bool | None = None,
 ) -> Tensor:
     """Return `x[rows] @ weight[e].T + bias[e]` for the rows of each expert e, accumulated in FP32 and rounded once.
@@ -64,6 +76,7 @@ def grouped_mm(
         out_dtype: float32, or that of `x`, which is the default.
         transposed: Each expert's weight is given as [in, out].
         out: [tokens, out], written in place; its dtype is the result's. It takes no gradient.
+        batch_invariant: Give a row of the result, and of the gradient of `x`, the same bits in any batch.
         main_grad: An FP32 tensor, shaped as the stacked weight, that the weight's gradient is added to in place of
             `weight.grad`. True means each weight's `.main_grad`, by Megatron's protocol.
 
@@ -77,35 +90,31 @@ def grouped_mm(
             or with a weight that needs no gradient.
         RouteError: A forced route or backend refuses the call, or `strict` forbids a fallback.
     """
-    _check_rows("x", x)
-    members = _members("weight", weight)
+    check_rows("x", x)
+    members = checked_members("weight", weight)
     sizes = as_sizes(sizes)
     if bias is not None:
-        _members("bias", bias)
-        if not isinstance(bias, Tensor):
-            if autocasting(x) and is_mixed(bias):
-                bias = [member.float() for member in bias]
-            stacked_shape("bias", bias, dimensions=1)
-            bias = stack(bias)
+        bias = stacked_bias("bias", bias, x)
     if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
         raise TypeError(f"out_dtype must be a torch.dtype or None, got {out_dtype!r}")
+    request = Request(active.key, out_dtype, transposed=bool(transposed), batch_invariant=bool(batch_invariant))
     if main_grad is not None and main_grad is not False:
         if out is not None or out_dtype is not None:
             raise ValueError("main_grad takes neither out nor out_dtype; the result is new, and of the type of x")
         if torch.is_grad_enabled():
-            result: Tensor = record(x, weight, sizes, bias, main_grad, bool(transposed))
+            result: Tensor = record(x, weight, sizes, bias, main_grad, request)
             return result
         if not torch.compiler.is_compiling():
             note_unrecorded(members, fused=True)
     x, weight = autocast(x, weight)
     if out is None:
-        return matmul(x, weight, sizes, bias, Request(active.key, out_dtype, transposed=bool(transposed)))
+        return matmul(x, weight, sizes, bias, request)
 
-    _check_rows("out", out)
+    check_rows("out", out)
     if out_dtype not in (None, out.dtype):
         raise TypeError(f"out_dtype is {out_dtype}, but out is {out.dtype}")
     check_no_gradient("out=", (x, bias, out, *members))
-    return ops.multiply(Operands(x, out, weight, sizes, bias), Request(active.key, transposed=bool(transposed)))
+    return ops.multiply(Operands(x, out, weight, sizes, bias), request)
 
 
 def grouped_wgrad(
@@ -130,9 +139,9 @@ def grouped_wgrad(
             requires a gradient, or `out` shares memory with an input or with itself.
         RouteError: A forced route or backend refuses the call, or `strict` forbids a fallback.
     """
-    _check_rows("grad_output", grad_output)
-    _check_rows("x", x)
-    check_no_gradient("grouped_wgrad", (grad_output, x, *_members("out", out)))
+    check_rows("grad_output", grad_output)
+    check_rows("x", x)
+    check_no_gradient("grouped_wgrad", (grad_output, x, *checked_members("out", out)))
     request = Request(active.key, accumulate=bool(accumulate), precise=bool(precise))
     ops.write_wgrad(Operands(x, grad_output, out, as_sizes(sizes)), request)
     return out

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from halfwide.dispatch import backward
-from halfwide.dispatch.derivatives import gradient_dtype
+from halfwide.dispatch.derivatives import gradient_dtype, shared_gradient_dtype
 from halfwide.dispatch.transforms import ReverseOnly
 from halfwide.grouped import ops
 from halfwide.grouped.problem import Matrices, Operands, Request
 from halfwide.grouped.sizes import Sizes, tensor_of
 from halfwide.tiling.autocast import stack
 from halfwide.tiling.gradients import fp16_grad_scale
+from halfwide.tiling.operands import HALF_TYPES
 
 _MIN_COLUMNS = 16  # that a matrix instruction takes
 
@@ -26,6 +27,14 @@ def matmul(x: Tensor, weight: Matrices, sizes: Sizes, bias: Tensor | None, reque
             result: Tensor = _Matmul.apply(x, sizes, bias, request, isinstance(weight, Tensor), *members)
             return result
     return ops.multiply(Operands(x, None, weight, sizes, bias), request)
+
+
+def stack_biases(biases: Sequence[Tensor]) -> Tensor:
+    """One tensor for all experts. It is FP32 if a `grad_dtype` is, since a 16-bit stack would round its gradient."""
+    if torch.is_grad_enabled() and biases[0].dtype in HALF_TYPES and shared_gradient_dtype(biases) == torch.float32:
+        wide: Tensor = _WideStack.apply(*biases)
+        return wide
+    return stack(biases)
 
 
 def save(ctx: Any, sizes: Sizes, *tensors: Tensor | None) -> None:
@@ -47,7 +56,7 @@ def _column_grad_scale(grad: Tensor, sizes: Sizes) -> Tensor:
 
 
 def _input_gradient(grad: Tensor, weight: Matrices, sizes: Sizes, dtype: torch.dtype, forward: Request) -> Tensor:
-    request = Request(forward.options_key, transposed=not forward.transposed)
+    request = Request(forward.options_key, transposed=not forward.transposed, batch_invariant=forward.batch_invariant)
     if grad.dtype == dtype:
         return matmul(grad, weight, sizes, None, request)
     grad_scale = fp16_grad_scale(grad, 1)
@@ -84,7 +93,7 @@ class _Matmul(ReverseOnly):
         ctx.request = request
         ctx.stacked = stacked
         ctx.dtype = x.dtype
-        ctx.weight_dtype = gradient_dtype(members[0])
+        ctx.weight_dtype = shared_gradient_dtype(members)
         ctx.bias_dtype = None if bias is None else gradient_dtype(bias)
         return out
 
@@ -117,6 +126,21 @@ class _Unbind(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Tensor:
         return stack(grads)
+
+
+class _WideStack(ReverseOnly):
+    """Stacks 16-bit tensors in FP32. The derivative of torch's own cast would round their gradients."""
+
+    op = "grouped_mm"
+    is_traced = False
+
+    @staticmethod
+    def forward(ctx: Any, *members: Tensor) -> Tensor:
+        return stack(members).float()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return grad.unbind()
 
 
 class _Wgrad(ReverseOnly):

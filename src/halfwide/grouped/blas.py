@@ -37,7 +37,7 @@ def configure(problem: Problem) -> Config:
     dense = x.column_stride == 1 and x.span and y.span and x.columns % 8 == y.columns % 8 == 0
     aligned = x.vectorized and experts.matrix.vectorized and not (x.far_apart or experts.matrix.far_apart)
     stacked = experts.stride is not None and experts.count <= _MAX_GROUPS
-    return Config(grouped=bool(one_kernel and plain and dense and aligned and stacked))
+    return Config(grouped=bool(one_kernel and plain and dense and aligned and stacked and not problem.batch_invariant))
 
 
 def _one_gemm(problem: Problem, matrix: Matrix) -> gemm.Problem:
@@ -54,7 +54,7 @@ def _one_gemm(problem: Problem, matrix: Matrix) -> gemm.Problem:
         accumulate=problem.accumulate,
         capped=False,
         precise=problem.precise,
-        batch_invariant=False,
+        batch_invariant=problem.batch_invariant,
         hardware=problem.hardware,
         device=problem.device,
     )
@@ -79,6 +79,8 @@ def _as_launched(problem: Problem) -> gemm.Problem:
 def refuse(problem: Problem) -> str | None:
     if configure(problem).grouped:
         return None
+    if problem.batch_invariant:
+        return blas.refuse(_one_gemm(problem, problem.experts.matrix))
     if problem.sizes_on_device and problem.hardware.is_gpu and problem.device.type != "cpu":
         return "the vendor has no grouped kernel for this, and a call for each expert needs the sizes as a list"
     return next(filter(None, (blas.refuse(_one_gemm(problem, one)) for one in problem.experts.layouts)), None)

@@ -14,8 +14,11 @@ LONG_EXPERT = 8192  # rows, from which split-K's two extra launches may pay
 ROWS_FOR_LARGE_TILES = 512  # of the average expert. Each ends in a part-empty tile, which is more than a shorter gains.
 _SHORTEST_SPLIT = 2048  # rows
 
-# By family, where one was measured. Two such programs fit on a multiprocessor, and hide each other's stores.
-_PORTABLE_WGRAD_TILES = {"hopper": portable(128, 128, 32, 4, 4)}
+WIDE_SM90_TILE = sm90(128, 256, 64, 8, 4)
+SHORT_SM90_TILE = sm90(64, 128, 128, 4, 4)
+
+# For adding to a gradient, by family. Two such programs fit on a multiprocessor, and hide each other's stores.
+_PORTABLE_ADDING_TILES = {"hopper": portable(128, 128, 32, 4, 4)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,9 +70,10 @@ def _enlarged(problem: Problem, tile: Config) -> Config:
         large = large_tiles_for(hardware, problem.y.transposed, problem.x)
         return fastest_tile(hardware, [tile, *large], problem.y.columns, problem.x.columns, experts.count)
     rows = _tokens_per_expert(problem)
-    if experts.mixed or rows < ROWS_FOR_LARGE_TILES:
+    if experts.mixed:
         return tile
     large = large_tiles_for(hardware, problem.x, experts.matrix.transposed)
+    large = [other for other in large if other.block_m <= tile.block_m or rows >= ROWS_FOR_LARGE_TILES]
     return fastest_tile(hardware, [tile, *large], rows, problem.y.columns, experts.count)
 
 
@@ -78,9 +82,9 @@ def configure_portable(problem: Problem) -> Config:
     problem = oriented(problem)
     rows = max(min(problem.x.columns, problem.y.columns), 64) if problem.wgrad else _tokens_per_expert(problem)
     tile = tile_for_rows(problem.hardware, rows, PRECISE_CHUNK if problem.precise else 0)
-    if problem.wgrad and not problem.precise:
-        tile = _PORTABLE_WGRAD_TILES.get(problem.hardware.family, tile)
-    if not problem.precise and rows > DECODE_ROWS:
+    if problem.accumulate and not problem.precise and problem.hardware.family in _PORTABLE_ADDING_TILES:
+        tile = _PORTABLE_ADDING_TILES[problem.hardware.family]
+    elif not problem.precise and rows > DECODE_ROWS:
         tile = _enlarged(problem, tile)
     return _split_k(problem, tile) or tile
 
@@ -99,11 +103,11 @@ def refuse_sm90_kernels(problem: Problem) -> str | None:
 def configure_sm90(problem: Problem) -> Config:
     problem = oriented(problem)
     has_few_rows = _tokens_per_expert(problem) <= 128
-    wide = sm90(128, 256, 64, 8, 4)
+    wide = WIDE_SM90_TILE
     narrow = sm90(128, 128, 64, 8, 5)
     if not problem.wgrad:
         # With few rows the time is that of reading the weights, and runs of 256 bytes stream best.
-        return sm90(64, 128, 128, 4, 4) if has_few_rows else wide
+        return SHORT_SM90_TILE if has_few_rows else wide
     if problem.precise:
         promoted = replace(narrow, k_chunk=PRECISE_CHUNK)
         return _split_k(problem, promoted) or promoted

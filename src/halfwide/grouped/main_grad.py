@@ -8,9 +8,10 @@ Whatever a pass returns is allocated before `main_grad` is written or a `Wgrad` 
 can't make a repeated pass count twice.
 """
 
+import contextlib
 import itertools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -24,7 +25,6 @@ from halfwide.dispatch.aliasing import check_no_alias
 from halfwide.dispatch.arguments import check_tensor
 from halfwide.dispatch.derivatives import first_order
 from halfwide.dispatch.library import computes
-from halfwide.dispatch.options import active
 from halfwide.dispatch.transforms import ReverseOnly, check_no_func_transform
 from halfwide.grouped import full_precision, ops
 from halfwide.grouped.autograd import bias_gradient, save, saved
@@ -50,6 +50,8 @@ class Job(NamedTuple):
     dgrad_out: Tensor | None = None
     buffer: Tensor | None = None  # the caller's, for all experts; None is each weight's `.main_grad`
     transposed: bool = False  # only when fused
+    batch_invariant: bool = False
+    name: str = "weight"  # as errors name it
 
 
 class Wgrad(NamedTuple):
@@ -94,27 +96,37 @@ def _without_frozen_experts(wgrad: Wgrad) -> tuple[Tensor, Tensor, Sizes]:
 def _main_grad_of(weight: Any, job: Job) -> Tensor:
     buffer = protocol.buffer_of(weight)
     if buffer is None:
-        name = "weight" if job.stacked else f"weight{[other is weight for other in job.weights].index(True)}"
+        name = job.name if job.stacked else f"{job.name}{[other is weight for other in job.weights].index(True)}"
         raise protocol.missing_buffer(_SETTING, name)
     return buffer
 
 
-def _add_to_main_grad(wgrad: Wgrad) -> None:
-    job, trained, x, grad, sizes, origin = wgrad
+@contextlib.contextmanager
+def writing_to_main_grad(
+    job: Job, trained: Sequence[bool], origin: protocol.Origin, x: Tensor
+) -> Iterator[tuple[list[Tensor], bool]]:
+    """Around one write for all experts. Gives each trained weight's buffer, and whether to add to them."""
     # The protocol governs only the weights' own buffers. The caller's are always added to.
     weights = list(itertools.compress(job.weights, trained)) if job.buffer is None else []
     buffers = own_buffers = [_main_grad_of(weight, job) for weight in weights]
     if job.buffer is not None:
         buffers = [job.buffer] if job.stacked else list(itertools.compress(job.buffer, trained))
     elif weights[0].dtype == buffers[0].dtype and computes(buffers[0], x):  # only then can one be the other
-        check_no_alias("main_grad", buffers, {"weight": weights})
-    if not all(trained):
-        x, grad, sizes = _without_frozen_experts(wgrad)
-    operands = Operands(*((grad, x) if job.transposed else (x, grad)), buffers[0] if job.stacked else buffers, sizes)
+        check_no_alias("main_grad", buffers, {job.name: weights})
     with protocol.writing(weights, own_buffers, origin) as overwrites:
         accumulate = not (overwrites and all(overwrites))
         for buffer in itertools.compress(buffers, overwrites) if accumulate else ():
             buffer.zero_()  # one launch serves all experts, so it can't overwrite only some
+        yield buffers, accumulate
+
+
+def _add_to_main_grad(wgrad: Wgrad) -> None:
+    job, trained, x, grad, sizes, origin = wgrad
+    if not all(trained):
+        x, grad, sizes = _without_frozen_experts(wgrad)
+    rows = (grad, x) if job.transposed else (x, grad)
+    with writing_to_main_grad(job, trained, origin, x) as (buffers, accumulate):
+        operands = Operands(*rows, buffers[0] if job.stacked else buffers, sizes)
         try:
             _gemms_for(x).write_wgrad(operands, Request(job.options_key, accumulate=accumulate))
         except (TypeError, ValueError) as error:
@@ -133,7 +145,7 @@ def _fresh_gradients(wgrad: Wgrad) -> list[Tensor | None]:
     return [gradient.to(dtype) if wanted else None for gradient, dtype, wanted in each]
 
 
-def _with_dummies(job: Job, trained: Sequence[bool]) -> AbstractContextManager[list[Tensor | None]]:
+def with_dummies(job: Job, trained: Sequence[bool]) -> AbstractContextManager[list[Tensor | None]]:
     pairs = zip(job.weights, trained, strict=True)
     return protocol.adding_to([weight if wanted and job.fused else None for weight, wanted in pairs], job.stacked)
 
@@ -145,7 +157,7 @@ def _weight_gradients(wgrad: Wgrad) -> Sequence[Tensor | None]:
     returned = job.queue is not None and any(map(backward.may_be_returned, itertools.compress(job.weights, trained)))
     if not job.fused and (job.queue is None or returned):
         return _fresh_gradients(wgrad)
-    with _with_dummies(job, trained) as dummies:
+    with with_dummies(job, trained) as dummies:
         if job.queue is None:
             _add_to_main_grad(wgrad)
             return dummies
@@ -162,7 +174,7 @@ def finish(wgrad: Wgrad, versions: tuple[int, ...]) -> None:
         raise RuntimeError("a GroupedLinear's input or its output's gradient was changed in place before backward_dw")
     if job.fused:
         # An earlier microbatch's hook may have taken the flag and the dummy, so both are given again.
-        with autocast_off(), _with_dummies(job, wgrad.trained) as dummies:
+        with autocast_off(), with_dummies(job, wgrad.trained) as dummies:
             due = [
                 (weight, dummy.contiguous() if dummy.layout is torch.strided else dummy)
                 for weight, dummy in zip(job.weights, dummies, strict=True)
@@ -188,7 +200,8 @@ def _gradients(ctx: Any, grad: Tensor, *weights: Tensor) -> tuple[Tensor | None,
     grad_x = grad_bias = None
     if wants_x:
         operands = Operands(grad, job.dgrad_out, members[0] if job.stacked else members, sizes)
-        grad_x = _gemms_for(grad).multiply(operands, Request(job.options_key, transposed=not job.transposed)).detach()
+        request = Request(job.options_key, transposed=not job.transposed, batch_invariant=job.batch_invariant)
+        grad_x = _gemms_for(grad).multiply(operands, request).detach()
     if wants_bias and grad.dtype in HALF_TYPES:
         grad_bias = bias_gradient(grad, sizes, grad.dtype, job.options_key)
     elif wants_bias:
@@ -217,7 +230,7 @@ class GroupedGemm(ReverseOnly):
         ctx.dtypes = [None if tensor is None else protocol.grad_dtype_of(tensor) for tensor in (x, bias)]
         # Cast in here, so that an FP32 weight's gradient is never rounded on its way back.
         x, matrices = autocast(x, weights[0] if job.stacked else weights)
-        request = Request(job.options_key, transposed=job.transposed)
+        request = Request(job.options_key, transposed=job.transposed, batch_invariant=job.batch_invariant)
         out: Tensor = _gemms_for(x).multiply(Operands(x, job.out, matrices, sizes, bias), request)
         needs_x, ctx.needs_bias, _, _, *needs_weights = ctx.needs_input_grad
         members = [matrices] if isinstance(matrices, Tensor) else matrices
@@ -251,8 +264,15 @@ def note_unrecorded(weights: Sequence[Tensor], fused: bool, delayed: bool = Fals
         protocol.begin_use(weights if fused else (), starts_step and backward.current_pass() == backward.NO_PASS)
 
 
+def check_buffer(name: str, buffer: Tensor, weights: Sequence[Tensor], stacked: bool) -> None:
+    """For a buffer that the caller gives for all experts."""
+    check_tensor(name, buffer)
+    shape = weights[0].shape if stacked else (len(weights), *weights[0].shape)
+    protocol.check_main_grad(buffer, shape, weights[0].device, name)
+
+
 @backward.never_compiled
-def record(x: Tensor, weight: Matrices, sizes: Sizes, bias: Tensor | None, main_grad: Any, transposed: bool) -> Any:
+def record(x: Tensor, weight: Matrices, sizes: Sizes, bias: Tensor | None, main_grad: Any, request: Request) -> Any:
     """`grouped_mm` with gradients, where `main_grad` is True or a tensor."""
     stacked = isinstance(weight, Tensor)
     weights = [weight] if isinstance(weight, Tensor) else list(weight)
@@ -262,12 +282,17 @@ def record(x: Tensor, weight: Matrices, sizes: Sizes, bias: Tensor | None, main_
         check_half("x", x)
     buffer = None if main_grad is True else main_grad
     if buffer is not None:
-        check_tensor("main_grad", buffer)
         check_no_func_transform(GroupedGemm.op)
-        shape = weights[0].shape if stacked else (len(weights), *weights[0].shape)
-        protocol.check_main_grad(buffer, shape, weights[0].device)
+        check_buffer("main_grad", buffer, weights, stacked)
         if computes(buffer, x):
             check_no_alias("main_grad", buffer, {"x": x, "weight": weights, "bias": bias})
     check_gradients_arrive(weights, fused=True)
-    job = Job(weights, stacked, active.key, buffer=buffer, transposed=transposed)
+    job = Job(
+        weights,
+        stacked,
+        request.options_key,
+        buffer=buffer,
+        transposed=request.transposed,
+        batch_invariant=request.batch_invariant,
+    )
     return GroupedGemm.apply(x, bias, sizes, job, *weights)

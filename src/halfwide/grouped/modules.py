@@ -14,9 +14,10 @@ from halfwide.dispatch.arguments import as_device, as_integer, check_group, chec
 from halfwide.dispatch.options import active
 from halfwide.grouped import checkpoint, full_precision, main_grad
 from halfwide.grouped.api import grouped_mm
+from halfwide.grouped.autograd import stack_biases
 from halfwide.grouped.problem import MAX_EXPERTS, Operands, Request
 from halfwide.grouped.sizes import Sizes, as_sizes
-from halfwide.tiling.autocast import autocast_dtype, stack
+from halfwide.tiling.autocast import autocast_dtype
 from halfwide.tiling.operands import HALF_TYPES, check_parameter_dtype
 
 _INIT_STD = 0.023
@@ -278,7 +279,7 @@ class GroupedLinear(torch.nn.Module):
         bias = None
         if self.apply_bias:
             biases = self._tensors("bias")
-            bias = biases[0] if self.single_grouped_bias else stack(biases)
+            bias = biases[0] if self.single_grouped_bias else stack_biases(biases)
 
         fused, delayed = self.fuse_wgrad_accumulation, self.delay_wgrad_compute
         if torch.is_grad_enabled() and (fused or delayed or out is not None or dgrad_out is not None):

@@ -29,7 +29,7 @@ def _rows_key(rows: Tensor) -> Hashable:
     return rows.shape[1], *layout
 
 
-def _matrices_key(matrices: Matrices) -> Hashable:
+def matrices_key(matrices: Matrices) -> Hashable:
     if isinstance(matrices, Tensor):
         return tensor_key(matrices)
     try:
@@ -51,7 +51,7 @@ def _run(operands: Operands, request: Request, wgrad: bool) -> Tensor:
         rounded_rows(tokens),
         _rows_key(x),
         None if y is None else (y.shape[0] == tokens, _rows_key(y)),
-        _matrices_key(matrices),
+        matrices_key(matrices),
         tensor_key(sizes) if isinstance(sizes, Tensor) else len(sizes),
         None if bias is None else tensor_key(bias),
         request,
@@ -97,7 +97,8 @@ def _define(name: str, y_type: str, matrices_type: str, returns: str) -> Any:
 
     schema = (
         f"{name}(Tensor x, {y_type} y, {matrices_type} matrices, bool stacked, Tensor? sizes, SymInt[] counts, "
-        "Tensor? bias, str options, ScalarType? out_dtype, bool transposed, bool accumulate, bool precise)"
+        "Tensor? bias, str options, ScalarType? out_dtype, bool transposed, bool accumulate, bool precise, "
+        "bool batch_invariant=False)"
     )
     return library.define(f"{schema} -> {returns}", adapt(_run), adapt(_fake), adapt(_explain, has_result=True))
 

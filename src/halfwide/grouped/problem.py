@@ -31,6 +31,7 @@ class Request(NamedTuple):
     transposed: bool = False  # the matrices are given as [in, out]; a view of each would cost a microsecond
     accumulate: bool = False
     precise: bool = False
+    batch_invariant: bool = False
 
 
 class Operands(NamedTuple):
@@ -81,6 +82,7 @@ class Problem:
     precise: bool
     hardware: Hardware
     device: torch.device  # meta when the plan is only being explained
+    batch_invariant: bool = False
 
     @property
     def written(self) -> Matrix:
@@ -93,6 +95,7 @@ class Problem:
             "bias": self.bias is not None,
             "accumulate": self.accumulate,
             "precise": self.precise,
+            "batch_invariant": self.batch_invariant,
         }
         shape = f"{self.experts.count} experts of {self.y.columns} x {self.x.columns}, up to {self.x.rows} tokens"
         types = f"{self.x.dtype} -> {self.written.dtype}".replace("torch.", "")
@@ -158,7 +161,7 @@ def validate(operands: Operands, request: Request, wgrad: bool) -> int:
     return n
 
 
-def _experts(matrices: Matrices, transposed: bool) -> Experts:
+def experts_of(matrices: Matrices, transposed: bool) -> Experts:
     if isinstance(matrices, Tensor):
         layouts = [matrix_of(matrices[0], transposed)]
         stride = matrices.stride(0) if len(matrices) > 1 else 0
@@ -178,7 +181,7 @@ def describe(operands: Operands, request: Request, wgrad: bool) -> Problem:
     return Problem(
         x=replace(matrix_of(x), rows=rows),
         y=replace(y_matrix, rows=rows),
-        experts=_experts(matrices, request.transposed),
+        experts=experts_of(matrices, request.transposed),
         wgrad=wgrad,
         allocates_y=y is None,
         transposed=request.transposed,
@@ -189,4 +192,5 @@ def describe(operands: Operands, request: Request, wgrad: bool) -> Problem:
         precise=request.precise,
         hardware=planned_hardware(x.device, request.options_key),
         device=x.device,
+        batch_invariant=request.batch_invariant,
     )

@@ -39,7 +39,7 @@ def _prepare(problem: Problem, sizes: Sizes, x: Tensor) -> tuple[list[slice], _B
     if isinstance(sizes, Tensor) and sizes.is_cuda and torch.cuda.is_current_stream_capturing():
         raise ValueError("the torch route reads sizes on the host, which a CUDA graph can't capture; pass a list")
     ranges = row_ranges(sizes, len(x))
-    m = max(rows.stop - rows.start for rows in ranges)
+    m = 1 if problem.batch_invariant else max(rows.stop - rows.start for rows in ranges)
     n, k = _panel_width(problem), problem.x.columns
     return ranges, _Buffers(*(x.new_empty(size, dtype=torch.float32) for size in (m * k, m * n, n * k)))
 
@@ -59,13 +59,18 @@ def _matmul(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
     return out
 
 
+def _batches(problem: Problem, ranges: list[slice]) -> list[tuple[int, slice]]:
+    """The expert and rows of each GEMM. One at a time, every row goes through the same SGEMM, whatever its batch."""
+    if problem.batch_invariant:
+        return [(e, slice(row, row + 1)) for e, rows in enumerate(ranges) for row in range(rows.start, rows.stop)]
+    return [(expert, rows) for expert, rows in enumerate(ranges) if rows.start < rows.stop]
+
+
 def build_mm(problem: Problem, config: None) -> Launch:
     def launch(x: Tensor, y: Tensor, matrices: Matrices, sizes: Sizes, bias: Tensor | None) -> None:
         ranges, buffers = _prepare(problem, sizes, x)
         y[ranges[-1].stop :].zero_()
-        for expert, rows in enumerate(ranges):
-            if rows.start == rows.stop:
-                continue
+        for expert, rows in _batches(problem, ranges):
             wide = _widened(buffers.x, x[rows])
             weight = matrices[expert] if problem.transposed else matrices[expert].t()
             for panel in _panels(problem):

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from halfwide.dispatch.buffers import make_allocator
 from halfwide.dispatch.routes import Op, Preference, Route
-from halfwide.grouped import blas, reference
+from halfwide.grouped import blas, records, reference
 from halfwide.grouped.launch.route import TRITON
 from halfwide.grouped.problem import Launch, Problem
+
+_PRODUCTS_TO_HIDE_A_LAUNCH = 2**33  # about 20 microseconds on the fastest cards
 
 
 def _build_allocating(route: Route[Problem], problem: Problem, config: Any) -> Callable[..., Any]:
@@ -39,11 +41,24 @@ def _prefer(problem: Problem) -> Preference:
     return Preference(("triton", *fallbacks), "our kernel takes all experts in one launch, whatever the sizes")
 
 
+def _is_paced_by_the_device(problem: Problem) -> bool:
+    """Whether the vendor's route is one call, or calls so long that the host keeps ahead. Tuning sees no host time."""
+    products = problem.x.rows // problem.experts.count * problem.x.columns * problem.y.columns  # of the average expert
+    return blas.configure(problem).grouped or products >= _PRODUCTS_TO_HIDE_A_LAUNCH
+
+
 def _op(name: str, build_reference: Callable[[Problem, None], Launch]) -> Op[Problem]:
-    vendor = Route("blas", build=blas.build, refuse=blas.refuse, configure=blas.configure, probe=blas.probe)
-    plain = Route("torch", build=build_reference)
+    vendor = Route(
+        "blas",
+        build=blas.build,
+        refuse=blas.refuse,
+        configure=blas.configure,
+        probe=blas.probe,
+        table_may_choose=_is_paced_by_the_device,
+    )
+    plain = Route("torch", build=build_reference, table_may_choose=lambda problem: False)  # it may wait
     routes = {route.name: replace(route, build=partial(_build_allocating, route)) for route in (TRITON, vendor, plain)}
-    return Op(name, routes, _prefer, tuning_key=str, keeps_route=lambda problem: True)
+    return Op(name, routes, _prefer, records.tuning_key, keeps_route=lambda problem: problem.batch_invariant)
 
 
 GROUPED_MM = _op("grouped_mm", reference.build_mm)

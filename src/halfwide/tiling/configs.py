@@ -125,8 +125,9 @@ _LARGE_TILES = {
     "gfx90a": (portable(256, 128, 32, 8, 2),),  # from a K of 64, Triton 3.6 moves B's load in among the multiplies
     "gfx942": (portable(256, 128, 64, 8, 2), portable(256, 256, 64, 8, 2)),
     "gfx950": (portable(256, 128, 64, 8, 3), portable(256, 256, 32, 8, 3)),  # its 160 KiB hold a third stage
+    "hopper": (portable(128, 256, 64, 8, 4),),
 }
-# What a tile of twice the area is taken to gain. No card has been timed. AMD's model, Origami, gives 1.1 to 1.5.
+# What a tile of twice the area is taken to gain. An H100 shows 1.2 to 1.3. AMD's model, Origami, gives 1.1 to 1.5.
 _GAIN_PER_DOUBLING = 1.25
 
 # What `halfwide tune` tries besides the tiles above. Tuning tables name these, so a tile that was released stays.
@@ -197,8 +198,11 @@ def _listed_large_tiles(hardware: Hardware) -> list[Config]:
 
 
 def large_tiles(hardware: Hardware) -> list[Config]:
-    """Without async copy a third stage keeps no more loads in flight, and only costs registers."""
-    return [tile if has_async_copy(hardware) else replace(tile, num_stages=2) for tile in _listed_large_tiles(hardware)]
+    """On AMD without async copy, a third stage keeps no more loads in flight, and only costs registers."""
+    tiles = _listed_large_tiles(hardware)
+    if hardware.vendor != "amd" or has_async_copy(hardware):
+        return tiles
+    return [replace(tile, num_stages=2) for tile in tiles]
 
 
 def loads_wide(matrix: Matrix) -> bool:
@@ -223,6 +227,11 @@ def large_tiles_for(hardware: Hardware, a: Matrix, b: Matrix) -> list[Config]:
 
 def is_widest(tile: Config) -> bool:
     return tile.block_m * tile.block_n >= WIDEST_TILE
+
+
+def fills_registers(tile: Config, hardware: Hardware) -> bool:
+    """Whether its accumulator takes half of a thread's 256 registers."""
+    return tile.block_m * tile.block_n >= 128 * tile.num_warps * hardware.wave_size
 
 
 def fastest_tile(hardware: Hardware, tiles: Sequence[Config], rows: int, columns: int, outputs: int = 1) -> Config:

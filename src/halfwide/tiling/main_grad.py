@@ -45,13 +45,13 @@ def buffer_of(weight: Any) -> Tensor | None:
     return buffer if isinstance(buffer, Tensor) else None
 
 
-def check_main_grad(buffer: Tensor, shape: Sequence[int], device: torch.device) -> None:
+def check_main_grad(buffer: Tensor, shape: Sequence[int], device: torch.device, name: str = "main_grad") -> None:
     """`shape` and `device` are the weight's."""
     if buffer.dtype != torch.float32:
-        raise TypeError(f"main_grad must be float32, got {buffer.dtype}")
+        raise TypeError(f"{name} must be float32, got {buffer.dtype}")
     if (buffer.shape, buffer.device) != (shape, device):
         got = f"{tuple(buffer.shape)} on {buffer.device}"
-        raise ValueError(f"main_grad must have the weight's shape {tuple(shape)} on {device}, got {got}")
+        raise ValueError(f"{name} must have the weight's shape {tuple(shape)} on {device}, got {got}")
 
 
 def missing_buffer(setting: str, name: str) -> RuntimeError:

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from halfwide.dispatch.toolchain import triton_release
 from halfwide.hardware import Hardware
 from halfwide.tiling.configs import Config, has_async_copy
+from halfwide.tiling.operands import DECODE_ROWS
 
 _LEAST_PING_PONG_VOLUME = 256 * 128 * 64  # of a tile with 8 warps, in Triton's BlockPingpong pass
 _CACHE_LINE = 128  # bytes
@@ -31,6 +32,7 @@ class LoopFlags:
     fence_loads: bool = False  # the trip's loads are issued before it multiplies
     fence_stores: bool = False  # nothing waits for them until it has multiplied
     b_cache: str = ""  # the cache modifier of B's loads
+    group_m: int = 8  # for `tile_position`, in the head, whose weight is far larger than L2
 
 
 def _has_ping_pong(hardware: Hardware, config: Config) -> bool:
@@ -41,7 +43,8 @@ def _has_ping_pong(hardware: Hardware, config: Config) -> bool:
 def loop_flags(hardware: Hardware, config: Config, reads_b_once: bool) -> LoopFlags:
     """With `reads_b_once`, as at decode, B is streamed past the caches. On AMD ".cg" is the hint for that."""
     if hardware.vendor != "amd":
-        return LoopFlags(config.swap_ab)
+        is_wide = config.block_n > config.block_m > DECODE_ROWS  # the tiles in flight then cover a square
+        return LoopFlags(config.swap_ab, group_m=16 if is_wide else 8)
     reads_whole_lines = 2 * config.block_k >= _CACHE_LINE  # or the next trip needs the rest of each
     b_cache = ".cg" if reads_b_once and reads_whole_lines else ""
     if config.num_stages == 1 or has_async_copy(hardware):

@@ -4,10 +4,32 @@ Every program does so for itself, which saves a launch. It holds all the sizes i
 expert and at least one to spare. `FLAGS` is a `launch.portable.Flags`.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from halfwide.kernels.common import assume_multiple
+from halfwide.kernels.common import assume_multiple, remap_xcd, tile_position
+
+
+class Groups(NamedTuple):
+    """Each vector has a lane for each group of rows."""
+
+    starts: tl.tensor
+    counts: tl.tensor
+    tiles: tl.tensor
+    tile_ends: tl.tensor
+    all_tiles: tl.tensor  # a scalar
+
+
+class Place(NamedTuple):
+    """Where a program's tile lies."""
+
+    group: tl.tensor  # an expert, or one more than the last for the rows past the last group
+    start: tl.tensor  # the group's first row, in 64 bits
+    count: tl.tensor  # its rows
+    tile_m: tl.tensor
+    tile_n: tl.tensor
 
 
 @triton.jit
@@ -27,6 +49,37 @@ def row_bounds(sizes: tl.tensor, lanes: tl.tensor, tokens: tl.tensor, FLAGS: tl.
 def pick(values: tl.tensor, lanes: tl.tensor, lane: tl.tensor) -> tl.tensor:
     """`values[lane]`, or 0 if there is no such lane."""
     return tl.sum(tl.where(lanes == lane, values, 0), 0)
+
+
+@triton.jit
+def count_tiles(
+    sizes: tl.tensor,
+    tokens: tl.tensor,
+    tiles_n: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    FLAGS: tl.constexpr,
+    WITH_REST: tl.constexpr = True,
+) -> Groups:
+    """Cut each group into tiles of BLOCK_M rows, `tiles_n` across. WITH_REST counts the rows past the last group."""
+    lanes = tl.arange(0, FLAGS.lanes)
+    starts, counts = row_bounds(sizes, lanes, tokens, FLAGS)
+    if not WITH_REST:
+        counts = tl.where(lanes < FLAGS.experts, counts, 0)
+    tiles = tl.cdiv(counts, BLOCK_M) * tiles_n
+    return Groups(starts, counts, tiles, tl.cumsum(tiles, 0), tl.sum(tiles, 0))
+
+
+@triton.jit
+def find_tile(groups: Groups, tiles_n: tl.tensor, BLOCK_M: tl.constexpr, NUM_XCDS: tl.constexpr) -> Place:
+    """This program's tile. Its number must be under `groups.all_tiles`."""
+    lanes = tl.arange(0, groups.starts.shape[0])
+    tile = remap_xcd(tl.program_id(0), groups.all_tiles, NUM_XCDS)
+    group = tl.sum((groups.tile_ends <= tile).to(tl.int32), 0)
+    start = pick(groups.starts, lanes, group).to(tl.int64)
+    count = pick(groups.counts, lanes, group)
+    tile_in_group = tile - pick(groups.tile_ends - groups.tiles, lanes, group)
+    tile_m, tile_n = tile_position(tile_in_group, tl.cdiv(count, BLOCK_M), tiles_n)
+    return Place(group, start, count, tile_m, tile_n)
 
 
 @triton.jit

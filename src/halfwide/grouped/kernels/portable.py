@@ -11,7 +11,7 @@ expert's NaN is never multiplied by zero. `common.find_matrix` says how `base` a
 import triton
 import triton.language as tl
 
-from halfwide.grouped.kernels.common import find_matrix, pick, row_bounds
+from halfwide.grouped.kernels.common import count_tiles, find_matrix, find_tile, pick, row_bounds
 from halfwide.kernels.common import add_in_halves, assume_multiple, main_loop, remap_xcd, store_result, tile_position
 from halfwide.tiling import configs
 
@@ -49,17 +49,10 @@ def grouped_matmul(
 ) -> None:
     """The grid allows for the worst sizes, and the programs that are left over end at once."""
     N, K = assume_multiple(N, FLAGS.n_divisor), assume_multiple(K, FLAGS.k_divisor)
-    lanes = tl.arange(0, FLAGS.lanes)
-    starts, counts = row_bounds(sizes, lanes, tokens, FLAGS)
     tiles_n = tl.cdiv(N, BLOCK_N)
-    tiles = tl.cdiv(counts, BLOCK_M) * tiles_n  # of each group
-    tile_ends = tl.cumsum(tiles, 0)
-    all_tiles = tl.sum(tiles, 0)
-    if tl.program_id(0) < all_tiles:
-        tile = remap_xcd(tl.program_id(0), all_tiles, NUM_XCDS)
-        group = tl.sum((tile_ends <= tile).to(tl.int32), 0)
-        start, count = pick(starts, lanes, group).to(tl.int64), pick(counts, lanes, group)
-        tile_m, tile_n = tile_position(tile - pick(tile_ends - tiles, lanes, group), tl.cdiv(count, BLOCK_M), tiles_n)
+    groups = count_tiles(sizes, tokens, tiles_n, BLOCK_M, FLAGS)
+    if tl.program_id(0) < groups.all_tiles:
+        group, start, count, tile_m, tile_n = find_tile(groups, tiles_n, BLOCK_M, NUM_XCDS)
         rows = tile_m.to(INDEX) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
         columns = tile_n.to(INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
         row_mask, column_mask = rows < count, columns < N

@@ -11,10 +11,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from halfwide.grouped.kernels.common import pick
-from halfwide.grouped.kernels.ragged_tma import matrix_at, rows_at
+from halfwide.grouped.kernels.ragged_tma import Coordinates, matrix_at, rows_at
 from halfwide.grouped.kernels.work_queue import ONE_WARP, Queue, WorkTile, close, push
 from halfwide.kernels.common import tile_position
-from halfwide.kernels.sm90.pipeline import Operands, Pipeline, advance, producer_start, tma_load
+from halfwide.kernels.sm90.pipeline import Operands, Pipeline, advance, as_blocks_of, producer_start, tma_load
 
 
 class Matrices(NamedTuple):
@@ -25,10 +25,22 @@ class Matrices(NamedTuple):
 
 class Problem(NamedTuple):
     sizes: gl.tensor
-    tile_counter: gl.tensor  # None for `grouped_matmul`
+    tile_counter: gl.tensor  # points at a zero; None gives a static schedule
     tokens: gl.tensor
     n: gl.tensor
     k: gl.tensor
+
+
+class TileLoads(NamedTuple):
+    """What a tile of `grouped_matmul` reads."""
+
+    offset: gl.tensor  # of its expert's matrix, for `matrix_at`
+    start: gl.tensor  # its group's first row
+    count: gl.tensor  # its group's rows
+    row: gl.tensor  # its own first, within the group
+    column: gl.tensor
+    k_length: gl.tensor
+    is_whole: gl.tensor  # it is no narrowed last tile
 
 
 class Cursor(NamedTuple):
@@ -41,16 +53,57 @@ class Cursor(NamedTuple):
 
 
 @gluon.jit
+def expect_stage(
+    full: gl.shared_memory_descriptor, is_whole: gl.tensor, A_ROWS: gl.constexpr, TILE: gl.constexpr
+) -> None:
+    """Tell a stage's barrier how many bytes TMA will bring: so many rows of A, and all of B or its first run."""
+    if TILE.gathered == "b":
+        mbarrier.expect(full, A_ROWS * TILE.block_k * 2)
+    elif TILE.b_run == TILE.block_n:
+        mbarrier.expect(full, (A_ROWS + TILE.block_n) * TILE.block_k * 2)
+    else:
+        mbarrier.expect(full, (A_ROWS + TILE.block_n) * TILE.block_k * 2, pred=is_whole)
+        mbarrier.expect(full, (A_ROWS + TILE.b_run) * TILE.block_k * 2, pred=not is_whole)
+
+
+@gluon.jit
+def load_b(
+    b: gl.tensor, at: Coordinates, is_whole: gl.tensor, pipeline: Pipeline, stage: gl.tensor, TILE: gl.constexpr
+) -> None:
+    """In runs of `b_run` columns. A narrowed last tile takes only the first: zeros cost TMA as much time as data."""
+    RUNS: gl.constexpr = TILE.block_n // TILE.b_run
+    runs = as_blocks_of(b, pipeline.b, RUNS)
+    for run in gl.static_range(RUNS):
+        if TILE.b_k_major:
+            run_at = Coordinates(at.high, at.low, at.row + run * TILE.b_run, at.column)
+        else:
+            run_at = Coordinates(at.high, at.low, at.row, at.column + run * TILE.b_run)
+        tma_load(b, run_at, pipeline.full.index(stage), runs.index(stage * RUNS + run), pred=run == 0 or is_whole)
+
+
+@gluon.jit
 def _load_stage(
-    operands: Operands, starts: gl.tuple, pipeline: Pipeline, stage: gl.tensor, phase: gl.tensor, TILE: gl.constexpr
+    operands: Operands,
+    starts: gl.tuple,
+    is_whole: gl.tensor,
+    pipeline: Pipeline,
+    stage: gl.tensor,
+    phase: gl.tensor,
+    TILE: gl.constexpr,
 ) -> gl.tuple:
-    """Fill a stage with the blocks of A and of B whose coordinates are `starts`. Returns the next stage and phase."""
+    """Fill a stage with the blocks of A and of B whose coordinates are `starts`. Returns the next stage and phase.
+
+    An operand that is `TILE.gathered` is left to other warps.
+    """
+    A_ROWS: gl.constexpr = 0 if TILE.gathered == "a" else TILE.block_m
     a_at, b_at = starts
     mbarrier.wait(pipeline.empty.index(stage), phase)
     full = pipeline.full.index(stage)
-    mbarrier.expect(full, (TILE.block_m + TILE.block_n) * TILE.block_k * 2)
-    tma_load(operands.a, a_at, full, pipeline.a.index(stage).reshape(operands.a.block_type.shape))
-    tma_load(operands.b, b_at, full, pipeline.b.index(stage).reshape(operands.b.block_type.shape))
+    expect_stage(full, is_whole, A_ROWS, TILE)
+    if A_ROWS:
+        tma_load(operands.a, a_at, full, pipeline.a.index(stage).reshape(operands.a.block_type.shape))
+    if TILE.gathered != "b":
+        load_b(operands.b, b_at, is_whole, pipeline, stage, TILE)
     return advance(stage, phase, TILE.num_stages)
 
 
@@ -85,22 +138,51 @@ def _offset(matrices: Matrices, expert: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _draw(tile_counter: gl.tensor) -> gl.tensor:
+    """The next free tile. Each program's first one is its own number."""
+    return gl.num_programs(0) + gl.atomic_add(tile_counter, 1, sem="relaxed").to(gl.int32)
+
+
+@gluon.jit
+def _load_matmul_tile(
+    operands: Operands, loads: TileLoads, pipeline: Pipeline, stage: gl.tensor, phase: gl.tensor, TILE: gl.constexpr
+) -> gl.tuple:
+    """Returns the next stage and phase."""
+    offset, start, count, row, column, k_length, is_whole = loads
+    for k in range(0, k_length, TILE.block_k):
+        weight_at = matrix_at(offset, column, k) if TILE.b_k_major else matrix_at(offset, k, column)
+        stage, phase = _load_stage(
+            operands, (rows_at(start, count, row, k), weight_at), is_whole, pipeline, stage, phase, TILE
+        )
+    return stage, phase
+
+
+@gluon.jit
 def matmul_producer(
-    operands: Operands, pipeline: Pipeline, queue: Queue, matrices: Matrices, problem: Problem, TILE: gl.constexpr
+    operands: Operands,
+    pipeline: Pipeline,
+    queue: Queue,
+    matrices: Matrices,
+    problem: Problem,
+    TILE: gl.constexpr,
+    load_tile: gl.constexpr = _load_matmul_tile,
 ) -> None:
-    """All tiles cost the same, so the schedule is static: a program takes every `num_programs`-th.
+    """A program takes every `num_programs`-th tile, or with a tile counter the next one that no other has taken.
 
     The warp holds 32 groups at a time, one in each lane. `tile` counts from the first tile of those.
     """
     stage, phase = producer_start()
     pushed = gl.to_tensor(0)
     tile = gl.program_id(0)
+    tiles_before = gl.to_tensor(0)
     rows_before = gl.to_tensor(0)
     tiles_n = gl.cdiv(problem.n, TILE.block_n)
     lanes = gl.arange(0, 32, ONE_WARP)
     sizes = _load_sizes(problem, lanes, TILE)
     for first_group in range(0, TILE.experts + 1, 32):
         starts, counts = _row_bounds(sizes, rows_before, problem.tokens)
+        if not TILE.zeroes_rest:
+            counts = gl.where(first_group + lanes < TILE.experts, counts, 0)
         sizes = _load_sizes(problem, first_group + 32 + lanes, TILE)  # a round early, to hide the load
         tile_ends = gl.associative_scan(gl.cdiv(counts, TILE.block_m) * tiles_n, 0, _add)
         tiles = gl.max(tile_ends, 0)
@@ -118,12 +200,14 @@ def matmul_producer(
             rows_to_read = gl.where(is_expert, count, 0)
             work = WorkTile(k_length, rows_at(start, count, row, column), gl.where(is_expert, group, -1))
             pushed = push(queue, pushed, work, TILE)
-            for k in range(0, k_length, TILE.block_k):
-                weight_at = matrix_at(offset, column, k) if TILE.b_k_major else matrix_at(offset, k, column)
-                x_at = rows_at(start, rows_to_read, row, k)
-                stage, phase = _load_stage(operands, (x_at, weight_at), pipeline, stage, phase, TILE)
-            tile += gl.num_programs(0)
+            loads = TileLoads(offset, start, rows_to_read, row, column, k_length, column + TILE.block_n <= problem.n)
+            stage, phase = load_tile(operands, loads, pipeline, stage, phase, TILE)
+            if problem.tile_counter is None:
+                tile += gl.num_programs(0)
+            else:
+                tile = _draw(problem.tile_counter) - tiles_before
         tile -= tiles
+        tiles_before += tiles
         rows_before += gl.sum(counts, 0)
     close(queue, pushed, TILE)
 
@@ -197,8 +281,9 @@ def wgrad_producer(
         k_length = gl.maximum(count, 1)  # an idle expert that is overwritten takes one step, which reads zeros
         work = WorkTile(k_length, matrix_at(_offset(matrices, expert), y_column, x_column), expert)
         pushed = push(queue, pushed, work, TILE)
+        is_whole = x_column + TILE.block_n <= problem.k
         for token in range(0, k_length, TILE.block_k):
             y_at, x_at = rows_at(start, count, token, y_column), rows_at(start, count, token, x_column)
-            stage, phase = _load_stage(operands, (y_at, x_at), pipeline, stage, phase, TILE)
-        index = gl.num_programs(0) + gl.atomic_add(problem.tile_counter, 1, sem="relaxed").to(gl.int32)
+            stage, phase = _load_stage(operands, (y_at, x_at), is_whole, pipeline, stage, phase, TILE)
+        index = _draw(problem.tile_counter)
     close(queue, pushed, TILE)

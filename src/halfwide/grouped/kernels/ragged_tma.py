@@ -51,6 +51,12 @@ def rows_at(start: gl.tensor, count: gl.tensor, row: gl.tensor, column: gl.tenso
     return Coordinates(gl.to_tensor(_MAX_ROWS), start + count, _MAX_ROWS - count + row, column)
 
 
+@gluon.jit
+def row_range(at: Coordinates) -> gl.tuple:
+    """For coordinates from `rows_at`: their row among all rows, and the row after their group's last."""
+    return at.low + (at.row - _MAX_ROWS), at.low
+
+
 def matrices_describer(matrix: Matrix, block: tuple[int, int], swizzle_n: int = 0) -> Describer:
     """For `matrix_at`. The base must be real memory, and offsets can't be negative, so it is the lowest matrix."""
     high, low = (2**shift.value // matrix.dtype.itemsize for shift in (_HIGH_SHIFT, _LOW_SHIFT))

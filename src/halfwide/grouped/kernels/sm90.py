@@ -84,7 +84,7 @@ def _compute_tile(
 
 
 @gluon.jit
-def _consumer(
+def consumer(
     pipeline: Pipeline, queue: Queue, output: Output, addend: Addend, TILE: gl.constexpr, LAST_TILE: gl.constexpr
 ) -> None:
     """LAST_TILE ends each row of tiles. It is TILE, narrowed to the columns that are left."""
@@ -104,13 +104,20 @@ def _consumer(
 
 
 @gluon.jit
-def _allocate(a: gl.tensor, b: gl.tensor, out: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
+def allocate_b(dtype: gl.constexpr, TILE: gl.constexpr) -> gl.shared_memory_descriptor:
+    STAGES: gl.constexpr = TILE.num_stages
+    BLOCK: gl.constexpr = [TILE.block_n, TILE.block_k] if TILE.b_k_major else [TILE.block_k, TILE.block_n]
+    return gl.allocate_shared_memory(dtype, [STAGES, BLOCK[0], BLOCK[1]], gl.NVMMASharedLayout(128, 16))
+
+
+@gluon.jit
+def allocate(a: gl.tensor, b: gl.tensor, out: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
     """All shared memory. A stage holds plain matrices for WGMMA, where a ragged block is [1, 1, rows, columns]."""
     STAGES: gl.constexpr = TILE.num_stages
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 16)
     a_stages = gl.allocate_shared_memory(a.dtype, [STAGES, a.block_type.shape[-2], a.block_type.shape[-1]], LAYOUT)
-    b_stages = gl.allocate_shared_memory(b.dtype, [STAGES, b.block_type.shape[-2], b.block_type.shape[-1]], LAYOUT)
-    full, empty = new_barriers(STAGES)
+    b_stages = allocate_b(b.dtype, TILE)
+    full, empty = new_barriers(STAGES, 1 + 32 * TILE.gather_warps)
     pipeline = Pipeline(a_stages, b_stages, (), full, empty)
     return pipeline, new_queue(), Output(out, allocate_blocks(out, gl.constexpr(TILE.epilogue_stages)))
 
@@ -134,13 +141,13 @@ def grouped_matmul(
     LAST_TILE: gl.constexpr,
 ) -> None:
     """`x`, `weights` and `y` are ragged TMA descriptors. K must not be 0."""
-    pipeline, queue, output = _allocate(x, weights, y, TILE)
+    pipeline, queue, output = allocate(x, weights, y, TILE)
     addend = Addend(bias, TILE.experts, N, bias_row_stride, bias_column_stride)
     matrices = Matrices(base, addresses, expert_stride)
     problem = Problem(sizes, None, tokens, N, K)
     gl.warp_specialize(
         [
-            (_consumer, (pipeline, queue, output, addend, TILE, LAST_TILE)),
+            (consumer, (pipeline, queue, output, addend, TILE, LAST_TILE)),
             (matmul_producer, (Operands(x, weights, None), pipeline, queue, matrices, problem, TILE)),
         ],
         worker_num_warps=[1],
@@ -166,12 +173,12 @@ def grouped_wgrad(
     LAST_TILE: gl.constexpr,
 ) -> None:
     """`y`, `x` and `out` are ragged TMA descriptors, and `tile_counter` points at a zero."""
-    pipeline, queue, output = _allocate(y, x, out, TILE)
+    pipeline, queue, output = allocate(y, x, out, TILE)
     matrices = Matrices(base, addresses, expert_stride)
     problem = Problem(sizes, tile_counter, tokens, N, K)
     gl.warp_specialize(
         [
-            (_consumer, (pipeline, queue, output, Addend(base, N, K, row_stride, 1), TILE, LAST_TILE)),
+            (consumer, (pipeline, queue, output, Addend(base, N, K, row_stride, 1), TILE, LAST_TILE)),
             (wgrad_producer, (Operands(y, x, None), pipeline, queue, matrices, problem, TILE)),
         ],
         worker_num_warps=[1],

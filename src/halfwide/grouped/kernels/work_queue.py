@@ -17,7 +17,7 @@ Queue: TypeAlias = gl.shared_memory_descriptor
 ONE_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 _ENTRIES = gl.constexpr(4)
 _K_LENGTH, _HIGH, _LOW, _ROW, _COLUMN, _EXPERT, _WORDS = map(gl.constexpr, range(7))  # within an entry
-# The named barriers of entry 0; entry i has these plus i. Of a program's 16, Triton takes the lowest three.
+# The named barriers of entry 0; entry i has these plus i. Of a program's 16, Triton takes the lowest four.
 _FULL = gl.constexpr(8)
 _EMPTY = gl.constexpr(12)
 
@@ -35,8 +35,8 @@ def new_queue() -> Queue:
 
 @gluon.jit
 def _barrier(ACTION: gl.constexpr, number: gl.tensor, TILE: gl.constexpr) -> None:
-    """All warps take part: a consumer for each 16 rows of the tile, and the producer. "arrive" does not wait."""
-    threads = gl.to_tensor((TILE.block_m // 16 + 1) * 32)
+    """All warps take part: a consumer for each 16 rows, the producer, and any that gather. "arrive" doesn't wait."""
+    threads = gl.to_tensor((TILE.block_m // 16 + 1 + TILE.gather_warps) * 32)
     code: gl.constexpr = "bar." + ACTION + " $1, $2; mov.u32 $0, 0;"
     gl.inline_asm_elementwise(code, "=r,r,r,~{memory}", [number, threads], gl.int32, False, 1)
 

@@ -19,17 +19,21 @@ class Flags:
     experts: int
     lanes: int  # the length of the vector that holds the sizes: a power of two above `experts`
     sizes_stride: int
-    aligned: bool  # every matrix starts on a 16-byte boundary
-    mixed: bool  # the matrices differ in their strides
+    aligned: bool = False  # every matrix starts on a 16-byte boundary
+    mixed: bool = False  # the matrices differ in their strides
     # What may be assumed to divide N, K and each stride: 8 or 1. Triton itself notices only multiples of 16.
-    n_divisor: int
-    k_divisor: int
-    x_row_divisor: int
-    x_column_divisor: int
-    y_row_divisor: int
-    expert_divisor: int
-    row_divisor: int
-    column_divisor: int
+    n_divisor: int = 1
+    k_divisor: int = 1
+    x_row_divisor: int = 1
+    x_column_divisor: int = 1
+    y_row_divisor: int = 1
+    expert_divisor: int = 1
+    row_divisor: int = 1
+    column_divisor: int = 1
+
+
+def lanes_for(experts: int) -> int:
+    return 1 << experts.bit_length()
 
 
 def layout_arguments(problem: Problem) -> dict[str, Any]:
@@ -47,9 +51,14 @@ def layout_arguments(problem: Problem) -> dict[str, Any]:
     }
     hinted = "N", "K", "x_row_stride", "x_column_stride", "y_row_stride", "expert_stride", "row_stride", "column_stride"
     divisors = {f"{name.lower().removesuffix('_stride')}_divisor": 1 if values[name] % 8 else 8 for name in hinted}
-    lanes = 1 << experts.count.bit_length()
+    lanes = lanes_for(experts.count)
     flags = Flags(experts.count, lanes, problem.sizes_stride, experts.matrix.aligned, experts.mixed, **divisors)
     return values | {"ACCUMULATE": int(problem.accumulate), "FLAGS": flags}
+
+
+def streams_weights(problem: Problem, config: Config) -> bool:
+    """Whether each weight is read only once, as at decode, and so need not be cached."""
+    return config.block_m <= _DECODE_BLOCK_M and not problem.wgrad and problem.experts.matrix.vectorized
 
 
 def bind(problem: Problem, config: Config) -> Kernel:
@@ -58,9 +67,8 @@ def bind(problem: Problem, config: Config) -> Kernel:
     from halfwide.grouped.kernels import portable
 
     matrices = problem.x, problem.y, problem.experts.matrix, problem.bias or problem.x
-    is_decode = config.block_m <= _DECODE_BLOCK_M and not problem.wgrad
     fixed = layout_arguments(problem) | {
-        **tile_arguments(problem.hardware, config, reads_b_once=is_decode and problem.experts.matrix.vectorized),
+        **tile_arguments(problem.hardware, config, streams_weights(problem, config)),
         "EVEN_K": problem.x.columns % config.block_k == 0,
         "INDEX": tl.int64 if problem.experts.mixed else index_type(matrices, config),
     }

@@ -8,7 +8,7 @@ from torch import Tensor
 from halfwide.dispatch.backends import triton_route
 from halfwide.dispatch.buffers import upload
 from halfwide.dispatch.routes import Backend
-from halfwide.grouped import configs
+from halfwide.grouped import alternatives, configs
 from halfwide.grouped.configs import SplitKConfig
 from halfwide.grouped.launch import portable, sm90, split_k
 from halfwide.grouped.problem import Bind, Launch, Matrices, Problem
@@ -62,12 +62,14 @@ TRITON = triton_route(
         name="sm90",
         refuse=lambda p: configs.refuse_sm90_kernels(p) or _refuse_tiles(p, configs.configure_sm90(p)),
         configure=configs.configure_sm90,
+        alternatives=alternatives.for_sm90,
         build=functools.partial(_build, sm90.bind, dynamic_wgrad=True),
     ),
     Backend(
         name="portable",
         refuse=lambda p: _refuse_tiles(p, configs.configure_portable(p)),
         configure=configs.configure_portable,
+        alternatives=alternatives.for_portable,
         build=functools.partial(_build, portable.bind),
     ),
     refuse=lambda problem: refuse_size(MAX_DIMENSION, problem.x.rows, problem.x.columns, problem.y.columns),
