@@ -1,0 +1,1 @@
+"""The kernels of the `triton` route. Importing any of them imports Triton."""

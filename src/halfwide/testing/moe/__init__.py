@@ -1,0 +1,1 @@
+"""Expert layers: their cases, and the float64 reference that judges them."""

@@ -1,0 +1,1 @@
+"""Whole expert layers: `moe` and `grouped_mlp`."""
