@@ -11,6 +11,7 @@ import torch
 
 from halfwide.integrations import megatron as ours
 from halfwide.integrations.dependencies import MEGATRON
+from halfwide.integrations.megatron.mlp import build_experts
 from tests.integrations.megatron.moe import EXPERTS, make_config
 from tests.support.dependencies import raises_changed
 from tests.support.manual import run_examples
@@ -60,7 +61,7 @@ def test_a_blocks_spec_is_copied_with_its_moe_layers_changed(experts):
     dense, sparse = ours.with_experts(block).layer_specs
     assert dense is block.layer_specs[0]
     assert experts_in(block.layer_specs[1]).func is experts.SequentialMLP
-    assert experts_in(sparse).func is experts.TEGroupedMLP
+    assert experts_in(sparse).func is build_experts
     assert experts_in(sparse).keywords["submodules"] == experts.GroupedMLPSubmodules(*LAYERS)
     with pytest.raises(ValueError, match="holds no MoESubmodules"):
         ours.with_experts(dense)

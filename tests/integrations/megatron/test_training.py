@@ -18,13 +18,15 @@ pytestmark = pytest.mark.megatron
 LENGTHS = 9, 1, 14
 
 
-def wrap(layer, config, overlap, distributed_optimizer):
+def wrap(layer, config, overlap, distributed_optimizer, overlap_param_gather=False):
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 
     settings = DistributedDataParallelConfig(
         grad_reduce_in_fp32=True,
         overlap_grad_reduce=overlap,
         use_distributed_optimizer=distributed_optimizer,
+        overlap_param_gather=overlap_param_gather,
+        bucket_size=1 if overlap_param_gather else None,  # or the router's hook would gather the experts too
         delay_wgrad_compute=layer.experts.linear_fc1.delay_wgrad_compute,
     )
     return DistributedDataParallel(config, settings, layer)
@@ -76,8 +78,17 @@ def train(folder, overlap=True, distributed_optimizer=False, **settings):
         if dtype == torch.float32:
             assert not calls
             continue
+        passes = 3 if "moe" in config.recompute_modules else 2
+        if not layer.experts.linear_fc1.delay_wgrad_compute:
+            problems = [call.problem for call in calls if call.op == "moe"]
+            assert [problem.activation.name for problem in problems] == ["swiglu"] * passes * len(LENGTHS)
+            wanted = [problem.wanted for problem in problems if problem.wanted]
+            targets = [target for each in wanted for target in (each.gate_up, each.down)]
+            fused = sum(target.accumulate and target.experts.matrix.dtype == torch.float32 for target in targets)
+            assert fused == 2 * len(LENGTHS) * config.gradient_accumulation_fusion
+            continue
         # For each of two layers: forward, the input's gradient and the weights'. The first also has one for its bias.
-        passes = 3 if config.recompute_granularity else 2
+        assert not any(call.op == "moe" for call in calls)
         assert sum(call.op == "grouped_mm" for call in calls) == 2 * passes * len(LENGTHS)
         wgrads = [call.problem for call in calls if call.op == "grouped_wgrad"]
         assert len(wgrads) == (2 + config.add_bias_linear) * len(LENGTHS)
@@ -85,8 +96,25 @@ def train(folder, overlap=True, distributed_optimizer=False, **settings):
         assert fused == 2 * len(LENGTHS) * config.gradient_accumulation_fusion
 
 
+def gather_during_forward(folder):
+    """Each rank holds half of the new weights, as after an optimizer's step. Only a layer's hook fetches the rest."""
+    config = make_config()
+    layer = make_layer(config)
+    whole = whole_weights(config)
+    model = wrap(layer, config, overlap=True, distributed_optimizer=True, overlap_param_gather=True)
+    load(layer, whole)
+    for bucket in (bucket for buffer in model.buffers + model.expert_parallel_buffers for bucket in buffer.buckets):
+        bucket.param_data.chunk(2)[1 - dist.get_rank()].fill_(torch.nan)
+    hidden = torch.randn(9, 1, HIDDEN).bfloat16()
+    with torch.no_grad(), hw.trace() as calls:
+        out, _ = model(hidden)
+    assert [call.problem.activation.name for call in calls if call.op == "moe"] == ["swiglu"]
+    assert relative_error(out, plain_moe(whole, hidden.double())) < 3 * torch.finfo(torch.bfloat16).eps
+
+
 SETTINGS = {
     "data parallel": {},
+    "data parallel, fp64 router": {"moe_router_dtype": "fp64"},
     "data parallel, fp16, bias": {"dtype": torch.float16, "add_bias_linear": True},
     "data parallel, unfused": {"gradient_accumulation_fusion": False},
     "data parallel, no overlap": {"overlap": False},
@@ -100,6 +128,12 @@ SETTINGS = {
     "expert parallel, delayed, unfused": {"ep": 2, "delay_wgrad_compute": True, "gradient_accumulation_fusion": False},
     "expert parallel, overlapped": {"ep": 2, "overlap_dispatch_backward_with_experts_wgrad": True},
     "expert parallel, recomputed": {"ep": 2, "recompute_granularity": "selective", "recompute_modules": ["moe"]},
+    "expert parallel, activation recomputed": {
+        "ep": 2,
+        "moe_grouped_gemm": True,
+        "recompute_granularity": "selective",
+        "recompute_modules": ["moe_act"],
+    },
     "expert tensor parallel": {"etp": 2},
 }
 
@@ -108,9 +142,13 @@ SETTINGS = {
 def check(tmp_path_factory):
     pytest.importorskip("megatron", reason="run `make test-megatron`")
     scenarios = {name: functools.partial(train, **settings) for name, settings in SETTINGS.items()}
-    return run_all(scenarios, tmp_path_factory.mktemp("training"))
+    return run_all(scenarios | {"gather": gather_during_forward}, tmp_path_factory.mktemp("training"))
 
 
 @pytest.mark.parametrize("name", SETTINGS)
 def test_two_steps_of_three_microbatches(name, check):
     check(name)
+
+
+def test_the_fused_call_waits_for_parameters_that_are_still_being_gathered(check):
+    check("gather")

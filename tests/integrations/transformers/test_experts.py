@@ -1,5 +1,6 @@
 """`experts_implementation="halfwide"`, against each model's own eager experts."""
 
+import contextlib
 import copy
 
 import pytest
@@ -8,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import halfwide as hw
-from halfwide.integrations.transformers import register_experts, use_experts, use_fp32_head
+from halfwide.integrations.transformers import register_experts, use_experts, use_fp32_head, use_fp32_router
 from halfwide.testing.judging import relative_error
 from tests.support.checks import TorchCalls, no_waiting, runs_on
 from tests.support.models import tiny_model
@@ -23,9 +24,10 @@ MODELS = pytest.mark.parametrize("kind", KINDS)
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
-def moe_model(kind, dtype=torch.bfloat16, device="cpu", top_k=TOP_K):
+def moe_model(kind, dtype=torch.bfloat16, device="cpu", top_k=TOP_K, **settings):
     sizes = {"vocab_size": 96, "hidden_size": HIDDEN, "intermediate_size": 40, "num_hidden_layers": 1, "head_dim": 16}
-    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": top_k, **KINDS[kind]}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": top_k}
+    sizes |= KINDS.get(kind, {}) | settings
     config = AutoConfig.for_model(kind, initializer_range=0.2, pad_token_id=0, bos_token_id=1, eos_token_id=2, **sizes)
     model = AutoModelForCausalLM.from_config(config, dtype=dtype, experts_implementation="eager")
     for name, parameter in model.named_parameters():
@@ -62,8 +64,19 @@ def assert_as_good(got, eager, exact):
         assert relative_error(ours, want) <= 2 * relative_error(theirs, want)
 
 
+def activations_in(calls):
+    """For each forward pass through a layer, the fused activation's name, or None for the model's own gate."""
+    problems = [call.problem for call in calls if call.op == "moe" and call.problem.wanted is None]
+    return [problem.activation and problem.activation.name for problem in problems]
+
+
+@contextlib.contextmanager
 def default_route(device):
-    return runs_on("torch" if device == "cpu" else "triton")
+    """Fail unless the block runs experts, each with a fused activation, on the route for this device."""
+    with hw.trace() as calls:
+        yield calls
+    assert {call.route for call in calls if call.op == "moe"} == {"composed" if device == "cpu" else "triton"}
+    assert None not in activations_in(calls)
 
 
 @MODELS
@@ -74,7 +87,7 @@ def test_the_experts_are_as_close_to_float64_as_the_eager_ones(kind, dtype, weig
     eager, exact = both_ways(experts_of(model), *batch), in_float64(experts_of(model), *batch)
     with default_route(device) as calls:
         got = both_ways(experts_of(use_experts(model)), *batch)
-    assert [call.op for call in calls].count("grouped_mm") == 4
+    assert activations_in(calls) == ["clamped_swiglu" if kind == "gpt_oss" else "swiglu"]
     assert_as_good(got, eager, exact)
 
 
@@ -189,7 +202,9 @@ def test_each_flag_is_followed(has_gate, has_bias, is_transposed, has_post_exper
     batch[1][::4, 1] = EXPERTS
     eager, exact = both_ways(experts, *batch), in_float64(experts, *batch)
     experts.ours = True
-    assert_as_good(both_ways(experts, *batch), eager, exact)
+    with hw.trace() as calls:
+        assert_as_good(both_ways(experts, *batch), eager, exact)
+    assert activations_in(calls) == [None]
 
 
 @pytest.mark.parametrize(("tokens", "top_k"), [(0, TOP_K), (1, TOP_K), (TOKENS, 1)])
@@ -238,9 +253,10 @@ def test_the_experts_compile_to_one_graph(kind, device):
 
 
 @pytest.mark.usefixtures("stock_torch")
+@pytest.mark.stress
 def test_a_whole_model_compiles_to_one_graph_for_any_length():
     torch.compiler.reset()
-    model = use_experts(moe_model("mixtral"))
+    model = use_fp32_router(use_experts(moe_model("mixtral")))
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     for length in (5, 9):
         tokens = torch.randint(96, (2, length))
@@ -325,11 +341,11 @@ def test_a_main_grad_that_is_gone_or_misshapen_is_named():
     experts, batch = fused_experts("mixtral"), routed(torch.bfloat16, "cpu")
     _, weight = with_main_grads(experts)
     weight.main_grad = weight.main_grad[:, 1:]
-    with pytest.raises(ValueError, match="main_grad of the experts' weight"):
+    with pytest.raises(ValueError, match="down's main_grad must have shape"):
         backward(experts, *batch)
     out = experts(*batch[:3])
     del weight.main_grad
-    with pytest.raises(RuntimeError, match="weight has none"):
+    with pytest.raises(RuntimeError, match="down has none"):
         out.backward(batch[3])
 
 
@@ -360,7 +376,7 @@ def test_the_name_can_be_given_when_loading_and_is_not_saved(tmp_path):
     model = use_fp32_head(AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="halfwide"))
     with hw.trace() as calls:
         model.generate(torch.ones(1, 3, dtype=torch.long), min_new_tokens=2, max_new_tokens=2, do_sample=False)
-    assert [call.op for call in calls] == ["grouped_mm", "grouped_mm", "mm"] * 2
+    assert [call.op for call in calls if call.op != "grouped_mm"] == ["moe", "mm"] * 2
 
 
 def test_a_model_that_cannot_take_our_experts_is_refused():

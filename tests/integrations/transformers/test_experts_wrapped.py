@@ -17,11 +17,12 @@ from transformers import AutoModelForCausalLM
 from transformers.integrations.moe import ExpertsInterface
 
 import halfwide as hw
-from halfwide.integrations.transformers import use_experts
+from halfwide.integrations.transformers import use_experts, use_fp32_router
 from halfwide.testing.judging import relative_error
 from tests.grouped.test_partial_backward import WRAPPERS
 from tests.grouped.test_transforms import OURS, with_dual, with_jvp
 from tests.integrations.transformers.test_experts import (
+    activations_in,
     backward,
     experts_of,
     fused_experts,
@@ -95,7 +96,10 @@ def test_a_gradient_penalty_is_right_or_refused():
 
     model, batch = moe_model("mixtral", torch.float16), routed(torch.float16, "cpu")
     want = penalty(copy.deepcopy(model).double(), torch.float64)
-    assert relative_error(penalty(use_experts(model), torch.float16), want) < 2**-8
+    with pytest.raises(NotImplementedError, match="has no second derivative"):
+        penalty(use_experts(model), torch.float16)
+    experts_of(model).act_fn.register_forward_hook(lambda *args: None)  # the model's own gate has one
+    assert relative_error(penalty(model, torch.float16), want) < 2**-8
     weights = with_main_grads(experts_of(use_experts(model, fuse_wgrad_accumulation=True)))
     with pytest.raises(NotImplementedError, match="has no second derivative"):
         penalty(model, torch.float16)
@@ -131,14 +135,14 @@ def test_fsdp2_is_served_unless_it_would_miss_a_gradient(tmp_path):
     def shard(module):
         return fully_shard(module, mesh=init_device_mesh("cpu", (1,)))
 
-    model, tokens = use_experts(moe_model("gpt_oss")), torch.randint(1, 96, (1, 9))
+    model, tokens = use_fp32_router(use_experts(moe_model("gpt_oss"))), torch.randint(1, 96, (1, 9))
     whole, batch = copy.deepcopy(model), Batch(make(stacked=True, delay_wgrad_compute=True))
     loss_of(whole, tokens).backward()
     with joined(tmp_path):
         shard(model.model.layers[0])
         with hw.trace() as calls:
             loss_of(shard(model), tokens).backward()
-        assert sum(call.op == "grouped_mm" for call in calls) == 4
+        assert activations_in(calls) == ["clamped_swiglu"]
         for ours, want in zip(experts_of(model).parameters(), experts_of(whole).parameters(), strict=True):
             assert torch.equal(ours.grad.to_local(), want.grad)
 

@@ -175,6 +175,18 @@ class _ExpertLinear(hw.nn.GroupedLinear):
         result = super().forward(x, tokens_per_expert)
         return result if isinstance(result, tuple) else (result, None)
 
+    def operand(self, kind: str) -> Any:
+        """The "weight" or the "bias" as `hw.grouped_mlp` takes it: a stack, a list, or None for no bias."""
+        if kind == "bias" and not self.use_bias:
+            return None
+        tensors = self._tensors(kind)
+        is_stacked = self.single_grouped_weight if kind == "weight" else self.single_grouped_bias
+        return tensors[0] if is_stacked else tensors
+
+    def adds_to_main_grad(self) -> bool:
+        """Whether a backward pass would write any weight's `main_grad`."""
+        return self.fuse_wgrad_accumulation and any(weight.requires_grad for weight in self._tensors("weight"))
+
     def _of_each_expert(self, kind: str) -> Sequence[Tensor]:
         """The parameters themselves, since Megatron's optimizers find their shards by identity."""
         if (stacked := getattr(self, kind, None)) is not None:

@@ -9,12 +9,13 @@ import torch
 
 from halfwide.integrations.dependencies import MEGATRON
 from halfwide.integrations.megatron.layers import ColumnParallelGroupedLinear, RowParallelGroupedLinear
+from halfwide.integrations.megatron.mlp import build_experts
 
 Spec = TypeVar("Spec")
 
 
 def experts_spec(activation_func: Any = None) -> functools.partial[torch.nn.Module]:
-    """Make the experts' part of a spec: Megatron's grouped MLP around halfwide's layers.
+    """Make the experts' part of a spec: Megatron's grouped MLP, on `hw.grouped_mlp` wherever that can serve it.
 
     Args:
         activation_func: The `activation_func` of Megatron's `GroupedMLPSubmodules`.
@@ -35,7 +36,7 @@ def experts_spec(activation_func: Any = None) -> functools.partial[torch.nn.Modu
     }
     submodules = MEGATRON.find("transformer.moe.experts", "GroupedMLPSubmodules")
     MEGATRON.check_takes(submodules, *layers)
-    return functools.partial(mlp, submodules=submodules(**layers))
+    return functools.partial(build_experts, submodules=submodules(**layers))
 
 
 def _replaced(node: Any, moe_submodules: Any) -> Any:

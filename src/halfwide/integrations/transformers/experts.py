@@ -1,5 +1,6 @@
-"""`experts_implementation="halfwide"`: a mixture of experts as two grouped GEMMs."""
+"""`experts_implementation="halfwide"`: each layer of experts is one call of `hw.moe`."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,9 +8,10 @@ from torch import Tensor
 
 import halfwide as hw
 from halfwide import _compat
-from halfwide.adapters import HALF_TYPES, autocasting, gather_rows
+from halfwide.adapters import HALF_TYPES, autocasting
 from halfwide.integrations.dependencies import TRANSFORMERS
 from halfwide.integrations.transformers.dependency import Model, add_experts_implementation, method_of
+from halfwide.integrations.transformers.gates import fused_activation
 
 NAME = "halfwide"
 
@@ -20,40 +22,63 @@ def _first_projection(experts: Any) -> str:
     return "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj"
 
 
-def _project(experts: Any, name: str, rows: Tensor, sizes: Tensor) -> Tensor:
-    weight = getattr(experts, name)
-    bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
-    fused = bool(getattr(experts, _FUSED, False) and weight.requires_grad)
-    return hw.grouped_mm(rows, weight, sizes, bias, transposed=experts.is_transposed, main_grad=fused)
+def is_experts(module: torch.nn.Module) -> bool:
+    """Whether it is a layer of experts that takes an `experts_implementation`."""
+    return {"is_transposed", "has_bias"} <= vars(module).keys()
+
+
+def _own_gate(experts: Any, dtype: torch.dtype, pre: Tensor) -> Tensor:
+    """The gate gets the GEMM's type, as under transformers' implementations, since it may have parameters of that."""
+    gate = experts._apply_gate if getattr(experts, "has_gate", True) else experts.act_fn
+    activated: Tensor = gate(pre.to(dtype))
+    return activated
+
+
+def _normed_sum(experts: Any, rows: Tensor, ids: Tensor, weights: Tensor, count: int) -> Tensor:
+    """`rows` is [tokens * k, hidden]. An id that is not among this rank's `count` experts adds nothing."""
+    own_ids = ids.clamp(0, count - 1)
+    normed: Tensor = experts._apply_post_expert_norm(rows, own_ids.flatten().long()).unflatten(0, ids.shape)
+    return (normed * weights.masked_fill(own_ids != ids, 0).unsqueeze(-1)).sum(1)
 
 
 def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """Each token's weighted sum of its experts' outputs. No shape depends on the routing, so the host never waits."""
     first = _first_projection(experts)
-    weight = getattr(experts, first)
-    if weight.dtype not in HALF_TYPES and not autocasting(hidden_states):
+    gate_up = getattr(experts, first)  # each weight is read once, since a parametrization computes it anew
+    down = experts.down_proj
+    if gate_up.dtype not in HALF_TYPES and not autocasting(hidden_states):
         raise TypeError(
-            f"halfwide's experts need float16 or bfloat16 weights, or autocast, and these are {weight.dtype}; "
+            f"halfwide's experts need float16 or bfloat16 weights, or autocast, and these are {gate_up.dtype}; "
             'load the model with dtype=torch.bfloat16, or call set_experts_implementation("eager")'
         )
-    count = weight.shape[0]
-    tokens, top_k = top_k_index.shape
-    device = hidden_states.device
+    has_post_norm = getattr(experts, "has_post_expert_norm", False)
+    activation: Any = None if has_post_norm else fused_activation(experts)
+    if activation is None:
+        dtype = torch.get_autocast_dtype(hidden_states.device.type) if autocasting(hidden_states) else gate_up.dtype
+        activation = functools.partial(_own_gate, experts, dtype)
 
-    # Another rank's experts sort last, past the last group, where a grouped GEMM is zero in both directions.
-    elsewhere = top_k_index.clamp(0, count - 1) != top_k_index
-    ids, order = top_k_index.masked_fill(elsewhere, count).flatten().int().sort(stable=True)
-    sizes = torch.searchsorted(ids, torch.arange(count + 1, dtype=ids.dtype, device=device)).diff()
-    places = order.scatter(0, order, torch.arange(tokens * top_k, device=device))  # a checkpoint may keep `order`
-
-    rows = _project(experts, first, gather_rows(hidden_states, order // top_k, places, top_k), sizes)
-    rows = experts._apply_gate(rows) if first == "gate_up_proj" else experts.act_fn(rows)
-    rows = _project(experts, "down_proj", rows, sizes)
-    if getattr(experts, "has_post_expert_norm", False):
-        rows = experts._apply_post_expert_norm(rows, ids.clamp(max=count - 1).long())
-
-    by_token: Tensor = gather_rows(rows, places, order, 1).unflatten(0, (tokens, top_k))
-    return (by_token * top_k_weights.masked_fill(elsewhere, 0).unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+    x = hidden_states
+    ids = top_k_index
+    weights = top_k_weights
+    if has_post_norm:  # it comes before the weighted sum, so each choice goes through as a token of its own
+        x = x.unsqueeze(1).expand(-1, ids.shape[1], -1).flatten(0, 1)
+        ids = ids.reshape(-1, 1)
+        weights = weights.new_ones(ids.shape)
+    out = hw.moe(
+        x,
+        gate_up,
+        down,
+        ids,
+        weights,
+        activation=activation,
+        gate_up_bias=getattr(experts, f"{first}_bias") if experts.has_bias else None,
+        down_bias=experts.down_proj_bias if experts.has_bias else None,
+        transposed=experts.is_transposed,
+        main_grad=(gate_up.requires_grad, down.requires_grad) if getattr(experts, _FUSED, False) else None,
+    )
+    if has_post_norm:
+        out = _normed_sum(experts, out, top_k_index, top_k_weights, down.shape[0])
+    return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
 
 
 def register_experts() -> None:
@@ -84,6 +109,8 @@ def _check_still_fused(experts: Any, args: Any) -> None:
 def use_experts(model: Model, *, fuse_wgrad_accumulation: bool = False) -> Model:
     """Run a model's experts through halfwide, in place. The choice is not saved: call it again after loading.
 
+    A gate that is one of `hw.Activation`'s is fused into the kernels. Any other is called between two grouped GEMMs.
+
     Args:
         model: A transformers or PEFT model whose experts take an `experts_implementation`.
         fuse_wgrad_accumulation: Add each weight's gradient straight to its `main_grad`, and not to `.grad`.
@@ -99,7 +126,7 @@ def use_experts(model: Model, *, fuse_wgrad_accumulation: bool = False) -> Model
     """
     choose = method_of(model, "set_experts_implementation")
     registered = _Registered()
-    layers: list[Any] = [layer for layer in model.modules() if {"is_transposed", "has_bias"} <= vars(layer).keys()]
+    layers: list[Any] = [layer for layer in model.modules() if is_experts(layer)]
     if not layers:
         raise ValueError(f"{type(model).__name__} has no experts that take an experts_implementation")
     for layer in layers:
