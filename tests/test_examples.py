@@ -8,7 +8,7 @@ import torch
 from typer.testing import CliRunner
 
 import halfwide as hw
-from examples import logprob_gap
+from examples import distillation, logprob_gap
 from tests.support.models import tiny_model
 
 pytestmark = pytest.mark.usefixtures("stock_torch")
@@ -18,6 +18,15 @@ SAVED = Path(__file__).parent.parent / "docs" / "results" / "gap.json"
 
 def outline(report):
     return {name: outline(part) for name, part in report.items()} if isinstance(report, dict) else type(report)
+
+
+@pytest.mark.usefixtures("one_thread")
+def test_the_student_learns(monkeypatch):
+    monkeypatch.setattr(distillation, "STEPS", 20)
+    with hw.trace() as calls:
+        first, *_, last = distillation.train("cpu")
+    assert 0 < last < first / 2
+    assert {(call.op, call.route, call.schedule) for call in calls} == {("logprobs", "torch", "stored logits")}
 
 
 @pytest.mark.usefixtures("one_thread")

@@ -8,7 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "src" / "halfwide"
 
-CORE = "hardware", "dispatch", "tiling", "gemm", "head", "grouped", "embedding"
+CORE = "hardware", "dispatch", "tiling", "gemm", "head", "grouped", "moe", "embedding"
 MAY_IMPORT = {
     "torch_check": set(),
     "_compat": set(),
@@ -19,16 +19,28 @@ MAY_IMPORT = {
     "gemm": {"hardware", "kernels", "dispatch", "tiling"},
     "head": {"hardware", "kernels", "dispatch", "tiling", "gemm"},
     "grouped": {"hardware", "kernels", "dispatch", "tiling", "gemm"},
+    "moe": {"hardware", "kernels", "dispatch", "tiling", "gemm", "grouped"},
     "embedding": {"hardware", "kernels", "dispatch"},
     "nn": {"gemm", "head", "grouped", "embedding"},
     "optim": {"embedding"},
     "adapters": {"nn", "optim", "tiling", "gemm"},
     "integrations": {"", "adapters"},
-    "saved_trace": {"hardware", "dispatch", "gemm"},
+    "saved_trace": {"hardware", "dispatch", "gemm", "head", "grouped", "moe", "embedding"},
     "testing": {"", *CORE},
     "bench": {"", "integrations", "testing", *CORE},
     "cli": {"", "integrations", "saved_trace", "testing", "bench", *CORE},
-    "__init__": {"dispatch", "gemm", "head", "grouped", "embedding", "nn", "optim", "saved_trace", "torch_check"},
+    "__init__": {
+        "dispatch",
+        "gemm",
+        "head",
+        "grouped",
+        "moe",
+        "embedding",
+        "nn",
+        "optim",
+        "saved_trace",
+        "torch_check",
+    },
     "__main__": {"cli"},
 }
 UNIX_ONLY = {"fcntl", "grp", "posix", "pty", "pwd", "resource", "termios", "tty"}
@@ -63,6 +75,19 @@ def test_importing_and_running_on_the_cpu_load_no_triton_no_host_and_no_gpu():
         "hw.nn.GroupedLinear(2, 2, 2, device='cpu').half()(torch.ones(2, 2).half(), [1, 1])\n"
         "assert not {'triton', 'transformers', 'trl', 'peft', 'megatron', 'torchrec', 'typer'} & set(sys.modules)\n"
         "assert not torch.cuda.is_initialized()"
+    )
+
+
+def test_moe_is_the_function_whatever_is_imported_first():
+    python(
+        "import halfwide.moe.ops, pickle, halfwide.moe.launch.rows, halfwide as hw\n"
+        "from unittest import mock\n"
+        "from halfwide import moe\n"
+        "from halfwide.moe import api\n"
+        "assert hw.moe is moe is api.moe is pickle.loads(pickle.dumps(moe))\n"
+        "with mock.patch('halfwide.moe') as outer, mock.patch('halfwide.moe.api.moe') as inner:\n"
+        "    assert hw.moe is outer and api.moe is inner\n"
+        "assert hw.moe is moe"
     )
 
 

@@ -12,12 +12,19 @@ from halfwide.embedding.host.settings import Cache, CacheStatistics
 from halfwide.gemm.api import linear, mm
 from halfwide.grouped.api import grouped_mm, grouped_wgrad
 from halfwide.head.api import cross_entropy, logits, logprobs, token_statistics
+from halfwide.head.listed import TopLogprobs, logprobs_at, top_logprobs
 from halfwide.head.lora import LoRA
+from halfwide.head.problem import DEFAULT_SCRATCH
+from halfwide.head.sampling import Sample, sample
 from halfwide.head.statistics import TokenStatistics
+from halfwide.moe.activations import Activation
+from halfwide.moe.api import grouped_mlp, moe  # which takes the name of the subpackage: see its docstring
 from halfwide.saved_trace import save_trace
 
 __version__ = "0.1.0"
 __all__ = [
+    "DEFAULT_SCRATCH",
+    "Activation",
     "BoundsWarning",
     "Cache",
     "CacheStatistics",
@@ -25,20 +32,27 @@ __all__ = [
     "FallbackWarning",
     "LoRA",
     "RouteError",
+    "Sample",
     "TokenStatistics",
+    "TopLogprobs",
     "TuningWarning",
     "cross_entropy",
     "explain",
+    "grouped_mlp",
     "grouped_mm",
     "grouped_wgrad",
     "linear",
     "logits",
     "logprobs",
+    "logprobs_at",
     "mm",
+    "moe",
     "nn",
     "optim",
     "options",
+    "sample",
     "save_trace",
     "token_statistics",
+    "top_logprobs",
     "trace",
 ]

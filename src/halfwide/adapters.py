@@ -5,7 +5,7 @@ With the names in `halfwide`, `halfwide.nn` and `halfwide.optim`, this is all th
 Operands:
     HALF_TYPES: The types that the GEMMs take, float16 and bfloat16.
     autocasting(tensor): Whether `torch.autocast` is on for that tensor's device.
-    gather_rows(source, index, places, copies): A gather whose backward is a gather too, and so repeats its bits.
+    scatter_into(buffer, index, values, message): `index_copy_`, whose bad index has a message on ROCm too.
     is_dtensor(tensor): Whether it is a DTensor, without importing `torch.distributed.tensor`.
     linear_on_shards(linear, x, weight, bias): A linear layer on DTensors, from a function of each rank's shards.
 
@@ -25,10 +25,10 @@ from halfwide import nn, optim
 from halfwide.gemm.dtensor import is_dtensor, linear_on_shards
 from halfwide.gemm.modules import KEEPS_FP32, adopt, has_plain_weight
 from halfwide.tiling.autocast import autocasting
-from halfwide.tiling.gather import gather_rows
 from halfwide.tiling.operands import HALF_TYPES
+from halfwide.tiling.scatter import scatter_into
 
-__all__ = ["HALF_TYPES", "autocasting", "gather_rows", "is_dtensor", "linear_on_shards"]
+__all__ = ["HALF_TYPES", "autocasting", "is_dtensor", "linear_on_shards", "scatter_into"]
 __all__ += ["KEEPS_FP32", "adopt", "has_plain_weight"]
 __all__ += ["PerCallEmbeddingBags"]
 

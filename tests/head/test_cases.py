@@ -15,9 +15,11 @@ from tests.support.logprobs import check_logprob_case
 
 def check(case, device, route):
     calls = check_logprob_case(case, device, route)
+    if schedule := (cases.SCHEDULED | cases.GPU_SCHEDULED).get(case):
+        assert {call.schedule for call in calls} == {schedule}
     if (device, route) == ("cuda", "triton") and case.tokens > 128:
         has_wgmma = hardware.from_device(torch.device("cuda", 0)).has_wgmma
-        aligned = case.features % 8 == 0 and case.weight == "rows"
+        aligned = case.features % 8 == 0 and getattr(case, "weight", "rows") == "rows"
         assert {call.backend for call in calls} == {"sm90" if has_wgmma and aligned else "portable"}
 
 

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.testing.head.cases import ALIGNED, ODD, compare, features, logprobs
-from halfwide.testing.head.operands import IGNORE, make, run, scratch_limit
+from halfwide.testing.head import sampling
+from halfwide.testing.head.cases import ALIGNED, ODD, SCHEDULED, TOP, compare, features, listing, logprobs
+from halfwide.testing.head.operands import IGNORE, make, run
 from halfwide.testing.head.oracle import expected
 from tests.grouped.test_gpu import capture
 from tests.support.checks import no_waiting
@@ -38,8 +39,8 @@ def from_zero(action, operands):
 
 @pytest.mark.parametrize("case", SKIPPING, ids=str)
 def test_nothing_waits_and_a_graph_is_replayed_with_other_targets(case):
-    with scratch_limit(case.scratch), fused_on("triton"):
-        case, operands = replace(case, scratch=None), make(case, "cuda")
+    with fused_on("triton"):
+        operands = make(case, "cuda")
         given = operands.targets.clone()
         replay = capture(lambda: run(case, operands))
         with no_waiting():
@@ -48,6 +49,29 @@ def test_nothing_waits_and_a_graph_is_replayed_with_other_targets(case):
         for count in (len(live), 1, 0, len(live) // 2):
             operands.targets.fill_(IGNORE)[live[:count]] = given[live.flip(0)[:count]]
             assert_same_bits(from_zero(replay, operands), from_zero(lambda: run(case, operands), operands))
+
+
+@pytest.mark.parametrize("case", [*SCHEDULED, TOP, *listing(140, 601, ALIGNED)], ids=str)
+def test_no_schedule_and_no_list_of_ids_waits(case):
+    operands = make(case, "cuda")
+    with fused_on("triton"):
+        replay = capture(lambda: run(case, operands))
+        with no_waiting():
+            wanted = from_zero(lambda: run(case, operands), operands)
+        assert_same_bits(from_zero(replay, operands), wanted)
+
+
+def test_a_graph_samples_anew_at_each_position():
+    operands = hidden, weight, bias, keywords = sampling.make(
+        sampling.SampleCase(19, 50257, 72, own_seeds=True), "cuda"
+    )
+    with fused_on("triton") as calls:
+        replay = capture(lambda: hw.sample(hidden, weight, bias, **keywords))
+        with no_waiting():
+            first = hw.sample(hidden, weight, bias, **keywords)
+    keywords["position"] += 1
+    assert not torch.equal(replay().token, first.token)
+    assert sampling.judge(replay(), operands, calls).fault is None
 
 
 @pytest.mark.parametrize("case", features(1100, 9001, 520, scratch=2**23)[3:7], ids=str)
@@ -78,6 +102,8 @@ def extra_memory(case):
     "case",
     [
         logprobs(8192, 151936, 4096),
+        logprobs(8192, 151936, 4096, recompute=None),
+        logprobs(32768, 32000, 1024, recompute=None),
         logprobs(81920, 32000, 4096),
         logprobs(81920, 151936, 256, main_grad=True),
         logprobs(4096, 151936, 1024, recompute=False),
@@ -85,7 +111,7 @@ def extra_memory(case):
     ids=str,
 )
 def test_a_step_takes_its_gradients_and_512_mib(case):
-    exponentials = 0 if case.recompute else 2 * case.tokens * case.vocabulary
+    exponentials = 2 * case.tokens * case.vocabulary if case.recompute is False else 0
     with fused_on("triton"):
         assert extra_memory(case) <= exponentials + 512 * MIB
 

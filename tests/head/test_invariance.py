@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from halfwide.testing.head.cases import ALIGNED, ENTROPY, EVERY, LITTLE, ODD, logprobs, statistics
-from halfwide.testing.head.operands import forward, make, scratch_limit
+from halfwide.testing.head.cases import ALIGNED, ENTROPY, EVERY, ODD, logprobs, statistics
+from halfwide.testing.head.operands import forward, make
 from tests.support.logprobs import assert_same_bits, check_invariance, fused_on
 
 BATCHES = slice(0, 1), slice(149, 150), slice(7, 20), slice(30, 93)
@@ -15,7 +15,7 @@ BATCHES = slice(0, 1), slice(149, 150), slice(7, 20), slice(30, 93)
 @pytest.mark.parametrize(
     "case",
     [
-        logprobs(150, 601, ALIGNED, outputs=ENTROPY, rank=8, scratch=LITTLE // 4),
+        logprobs(150, 601, ALIGNED, outputs=ENTROPY, rank=8, scratch=2**15),
         statistics(150, 389, ODD, torch.float16, EVERY, softcap=5.0, temperature="each", bias=torch.float32),
     ],
     ids=str,
@@ -34,8 +34,8 @@ def test_whatever_else_is_asked_for(head_device):
     for other in (case, saving, replace(case, outputs=ENTROPY), every):
         assert torch.equal(forward(other, operands)["logprob"], wanted), other
     assert torch.equal(forward(replace(case, function="cross_entropy", reduction="none"), operands)["loss"], -wanted)
-    with scratch_limit(LITTLE // 4):
-        assert torch.equal(forward(case, operands)["logprob"], wanted)
+    with torch.no_grad():
+        assert torch.equal(forward(replace(case, scratch=2**15), operands)["logprob"], wanted)
 
 
 def test_saved_exponentials_change_no_output_even_without_the_promise(head_device):

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import halfwide as hw
 from halfwide.testing.head.cases import ALIGNED, logprobs
-from halfwide.testing.head.operands import make, run, scratch_limit
+from halfwide.testing.head.operands import make, run
 from halfwide.testing.judging import relative_error
 from tests.support.checks import TorchCalls, rand
 from tests.support.logprobs import fused_on, head_operands
@@ -143,8 +143,8 @@ def test_the_module_brings_its_own_settings():
 def largest_scratch(case):
     """The largest storage that torch makes in both passes, of those that are no input or result."""
     operands = make(case, "cpu")
-    with scratch_limit(2**23), fused_on("torch"), TorchCalls() as seen:
-        results = run(case, operands)
+    with fused_on("torch"), TorchCalls() as seen:
+        results = run(case, operands, max_scratch=2**23)
     given = {tensor.untyped_storage().data_ptr() for tensor in (*operands.buffers, *results.values())}
     made = [result.untyped_storage() for _, _, result in seen.calls if torch.is_tensor(result)]
     return max(storage.nbytes() for storage in made if storage.data_ptr() not in given)

@@ -16,7 +16,18 @@ from torch.utils._pytree import tree_leaves
 
 import halfwide as hw
 from halfwide.testing.estimates import Estimate
-from halfwide.testing.head.cases import ALIGNED, ENTROPY, compare, features, logprobs
+from halfwide.testing.head import sampling
+from halfwide.testing.head.cases import (
+    ALIGNED,
+    ENTROPY,
+    SCHEDULED,
+    TOP,
+    compare,
+    features,
+    listing,
+    logprobs,
+    with_top_ids,
+)
 from halfwide.testing.head.operands import forward, make, run
 from halfwide.testing.head.oracle import expected
 from halfwide.testing.judging import relative_error
@@ -40,7 +51,7 @@ def shard(operands, mine):
 
 
 def check_sharded(case, rank, boundary, told=True):
-    operands, mine = make(case, "cpu"), rows_of(rank, boundary)
+    operands, mine = with_top_ids(case, make(case, "cpu")), rows_of(rank, boundary)
     wanted = {
         name: Estimate(whole.value[mine], whole.error[mine]) if name in BY_ROW else whole
         for name, whole in expected(case, operands, [rows_of(0, boundary), rows_of(1, boundary)]).items()
@@ -63,6 +74,31 @@ def uneven_padded_and_empty_shards(rank):
         check_sharded(replace(case, padding=130), rank, 601 + turn)  # the second rank holds nothing but padding
     check_sharded(logprobs(9, 130, 16, outputs=ENTROPY), rank, 0)
     check_sharded(logprobs(0, 130, 16, rank=4), rank, 64)
+
+
+def listed_ids_and_schedules(rank):
+    for turn, case in enumerate([*listing(40, 601, ALIGNED), TOP]):
+        check_sharded(case, rank, 300 if turn % 2 else 9)  # the first rank may have fewer classes than the top asks for
+        check_sharded(replace(case, padding=130), rank, 601 + turn)
+    for case in SCHEDULED:
+        check_sharded(case, rank, 100)  # so the ranks take different schedules
+
+
+def samples_are_those_of_the_whole_head(rank):
+    case = sampling.SampleCase(40, 1100, 24, banned=True, padding=7, scratch=600_000)
+    operands = hidden, weight, bias, keywords = sampling.make(case, "cpu")
+    traced = torch.compile(hw.sample, fullgraph=True, backend="aot_eager")
+    for boundary, draw in ((200, hw.sample), (1102, hw.sample), (700, traced)):
+        mine = rows_of(rank, boundary)
+        sharded = {"group": dist.group.WORLD, "shard_sizes": [boundary, 1107 - boundary], "batch_invariant": True}
+        with fused_on("torch") as calls:
+            found = draw(hidden, weight[mine], bias[mine], **keywords, **sharded)
+        assert sampling.judge(found, operands, calls).fault is None
+        temperature = keywords["temperature"].masked_fill(keywords["temperature"] == 0, 1)
+        trained = hw.logprobs(
+            hidden, weight[mine], found.token, bias[mine], temperature=temperature, vocab_size=1100, **sharded
+        )
+        assert torch.equal(found.logprob, trained)
 
 
 def bits_do_not_follow_the_batch(rank):
@@ -190,7 +226,10 @@ def every_scenario(rank):
     ddp_would_never_average_main_grad(rank)
     under_fsdp2(rank)
     uneven_padded_and_empty_shards(rank)
+    listed_ids_and_schedules(rank)
+    samples_are_those_of_the_whole_head(rank)
 
 
+@pytest.mark.stress
 def test_on_two_ranks(tmp_path):
     mp.spawn(worker, (every_scenario, (tmp_path / "store").as_uri()), nprocs=2)

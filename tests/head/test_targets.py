@@ -10,9 +10,11 @@ pytest.importorskip("triton")
 
 import halfwide as hw
 from halfwide import hardware
+from halfwide.dispatch import launcher
 from halfwide.dispatch.toolchain import refuse_triton
 from halfwide.head.configs import LARGE_WMMA_TILE
-from halfwide.testing.head.cases import ALIGNED, ENTROPY, EVERY, ODD, logprobs, statistics
+from halfwide.head.launch import portable, sm90
+from halfwide.testing.head.cases import ALIGNED, ENTROPY, EVERY, ODD, SCHEDULED, logprobs, statistics
 from halfwide.testing.head.operands import forward, make, run
 from halfwide.tiling.configs import large_tiles
 from tests.amd.targets import TARGETS, preferring
@@ -88,6 +90,31 @@ def test_few_tokens_an_odd_width_and_saved_exponentials(target):
     """The simulator's tests do this for AMD."""
     found = launches(target, logprobs(3, 130, ODD, recompute=False, frozen=("hidden",), main_grad=True))
     assert re.search(INSTRUCTIONS[target], next(launch for launch in found if launch.name in GEMMS).assembly)
+
+
+@pytest.mark.parametrize("target", ["sm_90"])
+def test_each_launcher_needs_one_binary(target, monkeypatch):
+    """A launcher keeps the binary of its first launch, so every block and chunk must be as aligned as the first."""
+    binaries = []
+
+    def make_launcher(*arguments):
+        launch, own = launcher.make_launcher(*arguments), set()
+        binaries.append(own)
+        return lambda *leading: (launch(*leading), own.add(gpu.launches[-1].binary))
+
+    monkeypatch.setattr(launcher, "_prepare_direct", lambda *unused: None)
+    for module in (portable, sm90):
+        monkeypatch.setattr(module, "make_launcher", make_launcher)
+    _, _, _, keeps_some, early, _ = SCHEDULED
+    hidden, weight = torch.zeros(73, 16).bfloat16(), torch.zeros(1100, 16).bfloat16()
+    with stand_in_gpu(target) as gpu, fused_on("triton") as calls:
+        for case in (keeps_some, early):
+            run(case, make(case, "cpu"))
+        hw.sample(hidden[1:], weight, seed=1, max_scratch=100_000)
+        hw.sample(hidden[:70], weight, seed=2**40, position=16, top_k=1, max_scratch=100_000)
+        hw.top_logprobs(hidden, weight, 1, max_scratch=100_000)
+    assert {call.backend for call in calls} == {"sm90"}
+    assert {len(own) for own in binaries} == {0, 1}
 
 
 def backends_of_gemms(case):

@@ -6,8 +6,10 @@ from dataclasses import replace
 import torch
 
 import halfwide as hw
+from halfwide.head.problem import DEFAULT_SCRATCH
 from halfwide.testing.head import cases
-from halfwide.testing.head.operands import IGNORE, forward, make, scratch_limit
+from halfwide.testing.head.operands import IGNORE, forward, make
+from halfwide.testing.head.sampling import SampleCase
 from halfwide.testing.judging import bits, relative_error
 
 
@@ -26,16 +28,21 @@ def fused_on(route):
 
 def check_operands(case, operands, route):
     """Run a case on these operands against float64, and return the fused op's calls."""
-    with fused_on(route) as calls:
+    with fused_on(route):
         verdict = cases.judge(case, operands)
     assert verdict.fault is None, verdict.fault
     trains = any(tensor.requires_grad for tensor in operands.inputs.values())
-    assert [call.problem.backward for call in own(calls)] == ([False, True] if trains else [False])
-    return own(calls)
+    assert [call.problem.backward for call in own(verdict.calls)] == ([False, True] if trains else [False])
+    return own(verdict.calls)
 
 
 def check_logprob_case(case, device, route, seed=0):
-    return check_operands(case, make(case, device, seed), route)
+    if not isinstance(case, SampleCase):
+        return check_operands(case, make(case, device, seed), route)
+    with fused_on(route) as calls:
+        verdict = cases.verify(case, device, seed)
+    assert verdict.fault is None, verdict.fault
+    return own(calls)
 
 
 def assert_same_bits(got, want):
@@ -50,14 +57,17 @@ def some_tokens(operands, tokens):
     temperature = operands.temperature
     if torch.is_tensor(temperature) and temperature.dim():
         temperature = temperature[tokens]
-    return operands._replace(inputs=inputs, targets=operands.targets[tokens], temperature=temperature)
+    lists = {
+        name: getattr(operands, name)[tokens] for name in ("ids", "support") if getattr(operands, name) is not None
+    }
+    return operands._replace(inputs=inputs, targets=operands.targets[tokens], temperature=temperature, **lists)
 
 
 def check_invariance(case, device, batches):
     """Each token keeps the bits that it has in the whole batch: in slices of it, and with others ignored."""
     case = replace(case, batch_invariant=True)
     operands = make(case, device)
-    with scratch_limit(case.scratch):
+    with torch.set_grad_enabled(case.scratch == DEFAULT_SCRATCH):  # a small bound may leave no room for backward
         whole = forward(case, operands)
         for tokens in batches:
             wanted = {name: output[tokens] for name, output in whole.items()}

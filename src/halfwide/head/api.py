@@ -11,12 +11,11 @@ from halfwide.dispatch.arguments import as_float, as_integer, check_tensors
 from halfwide.dispatch.options import active
 from halfwide.gemm.api import project
 from halfwide.gemm.problem import Request as GemmRequest
-from halfwide.head import arguments, sharding
-from halfwide.head.autograd import MainGrad, evaluate
-from halfwide.head.lora import LoRA, project_down
-from halfwide.head.problem import MIN_CAP_TO_SAVE, Operands, Request
+from halfwide.head import arguments, calls, losses, sharding, statistics
+from halfwide.head.lora import LoRA
+from halfwide.head.problem import DEFAULT_SCRATCH
 from halfwide.head.statistics import TokenStatistics
-from halfwide.tiling.autocast import autocast
+from halfwide.head.support import over_support
 
 
 def logits(
@@ -67,14 +66,30 @@ def logits(
     return result if group is None else sharding.gather_logits(result, group, shard_sizes)
 
 
-def _can_save_exp(softcap: float | None, temperature: float | Tensor, mean_logprob: bool) -> bool:
-    """Whether saved exponentials are enough for backward, which reads the soft cap's derivative back from them.
-
-    That is off by 2 * temperature / softcap times their rounding. The mean needs it even where they are zero.
-    """
-    if softcap is None:
-        return True
-    return not (mean_logprob or isinstance(temperature, Tensor)) and softcap >= MIN_CAP_TO_SAVE * temperature
+def _statistics(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    bias: Tensor | None,
+    support: Tensor | None,
+    ignore_index: int,
+    recompute: bool | None,
+    keywords: calls.Keywords,
+    names: list[str],
+    loss: calls.Loss,
+) -> list[Tensor]:
+    """The results of `autograd.evaluate`, in the shape of the targets."""
+    head = calls.check(hidden, weight, bias, keywords)
+    arguments.check_targets(targets, head.hidden)
+    ignore_index, shape = as_integer("ignore_index", ignore_index), targets.shape
+    targets = arguments.as_comparable(targets, ignore_index)
+    targets = targets if len(shape) == 1 else targets.reshape(-1)
+    if support is None:
+        results = calls.statistics(head, targets, ignore_index, names, loss, recompute)
+    else:
+        ids = arguments.as_id_lists("support", support, head.hidden)
+        results = over_support(head, targets, ignore_index, ids, names, loss)
+    return list(results) if len(shape) == 1 else [own.view(shape) if own.dim() else own for own in results]
 
 
 def token_statistics(
@@ -90,7 +105,9 @@ def token_statistics(
     ignore_index: int = -100,
     group: Any = None,
     batch_invariant: bool = False,
-    recompute: bool = True,
+    support: Tensor | None = None,
+    max_scratch: int = DEFAULT_SCRATCH,
+    recompute: bool | None = None,
     lora: LoRA | None = None,
     main_grad: Tensor | bool | None = None,
     vocab_size: int | None = None,
@@ -111,46 +128,15 @@ def token_statistics(
     Raises:
         TypeError, ValueError: As `logprobs` does, or `outputs` holds an unknown name.
     """
-    check_tensors(("hidden", "weight"), hidden, weight, bias)
-    parameter = weight
-    has_main_grad = main_grad is not None and main_grad is not False
-    if has_main_grad and torch.compiler.is_compiling():
-        weight = weight.detach()  # or a compiled cast's backward pass would give the weight a gradient of zeros
-    hidden, weight = autocast(hidden, weight)
-    arguments.check_head(hidden, weight, targets, bias)
+    keywords = calls.Keywords(
+        scale, softcap, temperature, batch_invariant, max_scratch, lora, main_grad,
+        vocab_size, group, shard_sizes, reduce_hidden_grad,
+    )  # fmt: skip
     names = arguments.as_outputs(outputs)
-    temperatures = arguments.as_temperatures(temperature, targets)
-    scale, softcap = as_float("scale", scale), arguments.as_softcap(softcap)
-    lora = None if lora is None else arguments.as_lora(lora, hidden, weight)
-    ignore_index = as_integer("ignore_index", ignore_index)
-    into = MainGrad(parameter, arguments.as_buffer(main_grad, parameter)) if has_main_grad else None
-    vocab_start, classes, counts = sharding.place(weight, group, shard_sizes, vocab_size)
-    request = Request(
-        options_key=active.key,
-        scale=scale,
-        softcap=softcap,
-        ignore_index=ignore_index,
-        vocab_start=vocab_start,
-        classes=classes,
-        vocab_size=sum(counts),
-        entropy="entropy" in names,
-        mean_logprob="mean_logprob" in names,
-        log_collision="log_collision" in names,
-        batch_invariant=bool(batch_invariant),
-        saves_exp=not recompute and _can_save_exp(softcap, temperature, "mean_logprob" in names),
+    results = _statistics(
+        hidden, weight, targets, bias, support, ignore_index, recompute, keywords, names, calls.Loss()
     )
-    shape = targets.shape
-    hidden = hidden.reshape(targets.numel(), weight.shape[1])
-    targets = arguments.as_comparable(targets, ignore_index).reshape(-1)
-    lora_xa = None
-    if lora is not None:
-        lora_xa = project_down(lora, hidden, targets != ignore_index, request, group, reduce_hidden_grad)
-    if group is not None:
-        hidden = sharding.replicate(hidden, group, reduce_hidden_grad)
-    operands = Operands(hidden, weight, bias, lora_xa, None if lora is None else lora.b, targets)
-    results = evaluate(operands, request, temperatures, None if group is None else (group, counts), into)
-    logprob, logsumexp, is_top, *optional = [values.view(shape) for values in results]
-    return TokenStatistics(logprob, logsumexp, is_top, **dict(zip(names, optional, strict=True)))
+    return statistics.named(results, names)
 
 
 class Keywords(TypedDict, total=False):
@@ -162,7 +148,9 @@ class Keywords(TypedDict, total=False):
     ignore_index: int
     group: Any
     batch_invariant: bool
-    recompute: bool
+    support: Tensor | None
+    max_scratch: int
+    recompute: bool | None
     lora: LoRA | None
     main_grad: Tensor | bool | None
     vocab_size: int | None
@@ -200,7 +188,9 @@ def logprobs(
     return_entropy: bool = False,
     group: Any = None,
     batch_invariant: bool = False,
-    recompute: bool = True,
+    support: Tensor | None = None,
+    max_scratch: int = DEFAULT_SCRATCH,
+    recompute: bool | None = None,
     lora: LoRA | None = None,
     main_grad: Tensor | bool | None = None,
     vocab_size: int | None = None,
@@ -223,7 +213,11 @@ def logprobs(
         return_entropy: Also return the entropy of each token's distribution.
         group: As for `logits`, but the ranks exchange only a few numbers for each token.
         batch_invariant: Give a token the same bits in any batch, with or without gradients.
-        recompute: When False, save 2 bytes for each logit, and spare the backward pass one of its three GEMMs.
+        support: [..., S], int32 or int64, with -1 for padding. The softmax is over these ids alone, and each token's
+            target must be among them. An id that is repeated counts once.
+        max_scratch: A bound on the bytes beyond the gradients. The call takes the fastest schedule that fits.
+        recompute: True holds nothing large until the backward pass, which computes the logits again. False keeps 2
+            bytes for each logit, even past `max_scratch`.
         lora: A low-rank adapter on the head.
         main_grad: An FP32 tensor that the weight's gradient is added to, or True for `weight.main_grad`.
         vocab_size: Rows of the weight from here on are padding.
@@ -235,17 +229,19 @@ def logprobs(
 
     Raises:
         TypeError: An argument has the wrong type or dtype.
-        ValueError: Shapes or devices don't fit, or a value is out of range. On a GPU, a bad value in `targets` or in
-            a tensor of temperatures is a device-side assertion instead. On ROCm that call's results and gradients
-            are NaN, and a later call raises this error.
+        ValueError: Shapes or devices don't fit, or a value is out of range. On a GPU, a bad value in a tensor of
+            ids or of temperatures is a device-side assertion instead. On ROCm that call's results and gradients are
+            NaN, and a later call raises this error.
     """
-    found = token_statistics(
-        hidden, weight, targets, bias, outputs=("entropy",) if return_entropy else (),
-        scale=scale, softcap=softcap, temperature=temperature, ignore_index=ignore_index, vocab_size=vocab_size,
-        batch_invariant=batch_invariant, recompute=recompute, lora=lora, main_grad=main_grad,
-        group=group, shard_sizes=shard_sizes, reduce_hidden_grad=reduce_hidden_grad,
+    keywords = calls.Keywords(
+        scale, softcap, temperature, batch_invariant, max_scratch, lora, main_grad,
+        vocab_size, group, shard_sizes, reduce_hidden_grad,
     )  # fmt: skip
-    return found.logprob if found.entropy is None else (found.logprob, found.entropy)
+    names, loss = ["entropy"] * bool(return_entropy), calls.Loss(losses.LOGPROB)
+    value, *entropy = _statistics(
+        hidden, weight, targets, bias, support, ignore_index, recompute, keywords, names, loss
+    )
+    return (value, entropy[0]) if entropy else value
 
 
 # fmt: off
@@ -275,7 +271,9 @@ def cross_entropy(
     return_entropy: bool = False,
     group: Any = None,
     batch_invariant: bool = False,
-    recompute: bool = True,
+    support: Tensor | None = None,
+    max_scratch: int = DEFAULT_SCRATCH,
+    recompute: bool | None = None,
     lora: LoRA | None = None,
     main_grad: Tensor | bool | None = None,
     vocab_size: int | None = None,
@@ -305,20 +303,13 @@ def cross_entropy(
         raise ValueError(f"label_smoothing must be between 0 and 1, got {label_smoothing}")
     if not 0 <= z_loss < math.inf:
         raise ValueError(f"z_loss must be finite and not negative, got {z_loss}")
-    outputs = ["entropy"] * bool(return_entropy) + ["mean_logprob"] * (label_smoothing > 0)
-    found = token_statistics(
-        hidden, weight, targets, bias, outputs=outputs,
-        scale=scale, softcap=softcap, temperature=temperature, ignore_index=ignore_index, vocab_size=vocab_size,
-        batch_invariant=batch_invariant, recompute=recompute, lora=lora, main_grad=main_grad,
-        group=group, shard_sizes=shard_sizes, reduce_hidden_grad=reduce_hidden_grad,
+    keywords = calls.Keywords(
+        scale, softcap, temperature, batch_invariant, max_scratch, lora, main_grad,
+        vocab_size, group, shard_sizes, reduce_hidden_grad,
     )  # fmt: skip
-    loss = -found.logprob
-    if found.mean_logprob is not None:
-        loss = (1 - label_smoothing) * loss - label_smoothing * found.mean_logprob
-    if z_loss:
-        loss = loss + z_loss * found.logsumexp.square()
-    if reduction != "none":
-        loss = loss.sum()
-    if reduction == "mean":
-        loss = loss / (arguments.as_comparable(targets, ignore_index) != ignore_index).sum().clamp(min=1)
-    return loss if found.entropy is None else (loss, found.entropy)
+    names = ["entropy"] * bool(return_entropy) + ["mean_logprob"] * bool(label_smoothing > 0)
+    loss = calls.Loss(reduction, label_smoothing, z_loss)
+    value, *entropy = _statistics(
+        hidden, weight, targets, bias, support, ignore_index, recompute, keywords, names, loss
+    )
+    return (value, entropy[0]) if entropy else value

@@ -14,14 +14,17 @@ from halfwide.dispatch.arguments import as_float, check_kind, check_tensor
 from halfwide.dispatch.library import computes
 from halfwide.head.lora import LoRA
 from halfwide.head.problem import MAX_SIZE, Operands, Request
-from halfwide.head.statistics import OPTIONAL, TokenStatistics
+from halfwide.head.statistics import FP32_MAX, OPTIONAL, TokenStatistics
 from halfwide.tiling.main_grad import check_main_grad
 from halfwide.tiling.operands import HALF_TYPES, OUTPUT_TYPES, check_half
+
+INDEX_TYPES = torch.int64, torch.int32
+REAL_TYPES = *OUTPUT_TYPES, torch.float64
 
 
 def _as_positive(name: str, value: float, otherwise: str = "") -> float:
     value = as_float(name, value)
-    if not 0 < value < math.inf:
+    if not 0 < value <= FP32_MAX:
         raise ValueError(f"{name} must be positive and finite{otherwise}, got {value}")
     return value
 
@@ -48,7 +51,7 @@ def _check_like(name: str, tensor: Tensor, shape: Sequence[int], dtypes: Sequenc
         raise ValueError(f"{name} is on {tensor.device}, but hidden is on {hidden.device}")
 
 
-def check_head(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None) -> None:
+def check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     if hidden.dim() == 0 or weight.dim() != 2:
         got = f"{tuple(hidden.shape)} and {tuple(weight.shape)}"
         raise ValueError(f"hidden and weight must have shapes [..., features] and [vocabulary, features], got {got}")
@@ -61,11 +64,30 @@ def check_head(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | N
         raise ValueError(f"hidden has {hidden.shape[-1]} features, but {takes}")
     _check_local("hidden", hidden)
     _check_like("weight", weight, weight.shape, HALF_TYPES, hidden)
-    _check_like("targets", targets, hidden.shape[:-1], (torch.int64, torch.int32), hidden)
     if bias is not None:
         _check_like("bias", bias, weight.shape[:1], OUTPUT_TYPES, hidden)
-    if targets.numel() > MAX_SIZE:
-        raise ValueError(f"a call takes at most {MAX_SIZE} tokens, got {targets.numel()}")
+    if (tokens := math.prod(hidden.shape[:-1])) > MAX_SIZE:
+        raise ValueError(f"a call takes at most {MAX_SIZE} tokens, got {tokens}")
+
+
+def check_targets(targets: Tensor, hidden: Tensor) -> None:
+    _check_like("targets", targets, hidden.shape[:-1], INDEX_TYPES, hidden)
+
+
+def as_id_lists(name: str, ids: Tensor, hidden: Tensor) -> Tensor:
+    """From [..., K] to [tokens, K]."""
+    check_tensor(name, ids)
+    if ids.dim() != hidden.dim() or not ids.shape[-1]:
+        wanted = ", ".join([*map(str, hidden.shape[:-1]), "K"])
+        raise ValueError(f"{name} must have shape [{wanted}] with K of 1 or more, got {list(ids.shape)}")
+    _check_like(name, ids, (*hidden.shape[:-1], ids.shape[-1]), INDEX_TYPES, hidden)
+    return ids.reshape(-1, ids.shape[-1])
+
+
+def as_per_token(name: str, values: Tensor, dtypes: Sequence[torch.dtype], hidden: Tensor) -> Tensor:
+    """A tensor with one value for each token, or one for all, as a vector."""
+    _check_like(name, values, hidden.shape[:-1] if values.dim() else (), dtypes, hidden)
+    return values.expand(hidden.shape[:-1]).reshape(-1)
 
 
 def as_comparable(targets: Tensor, ignore_index: int) -> Tensor:
@@ -73,15 +95,14 @@ def as_comparable(targets: Tensor, ignore_index: int) -> Tensor:
     return targets if -(2**31) <= ignore_index < 2**31 else targets.long()
 
 
-def as_temperatures(temperature: float | Tensor, targets: Tensor) -> Tensor:
+def as_temperatures(temperature: float | Tensor, hidden: Tensor) -> Tensor:
     if not isinstance(temperature, Tensor):
         value = _as_positive("temperature", temperature)
-        return torch.full((targets.numel(),), value, dtype=torch.float32, device=targets.device)
-    shape = targets.shape if temperature.dim() else ()
-    _check_like("temperature", temperature, shape, (*OUTPUT_TYPES, torch.float64), targets)
+        return torch.full((math.prod(hidden.shape[:-1]),), value, dtype=torch.float32, device=hidden.device)
+    temperatures = as_per_token("temperature", temperature, REAL_TYPES, hidden)
     if temperature.requires_grad and torch.is_grad_enabled():
         raise ValueError("temperature gets no gradient, but it requires one; detach it")
-    return temperature.float().expand(targets.shape).reshape(-1)
+    return temperatures.float()
 
 
 def as_lora(lora: LoRA, hidden: Tensor, weight: Tensor) -> LoRA:
@@ -130,19 +151,28 @@ def value_rules(request: Request) -> tuple[str, str]:
     return target_rule, "temperature must be positive and finite"
 
 
-def check_values(targets: Tensor, temperatures: Tensor, request: Request, exp2_scales: Tensor) -> None:
+def assert_on_gpu(holds: Tensor, rule: str, exp2_scales: Tensor) -> None:
     """Reading a GPU's answer would wait for it. There a breach is a device-side assertion, as in torch's own loss.
 
     On ROCm it is a deferred one, which spoils `exp2_scales`, and with them every result.
     """
+    if assertions.DEFERRED:
+        assertions.defer(holds, rule, exp2_scales)
+    else:
+        _compat.assert_async(holds, rule)
+
+
+def require(is_valid: Tensor, values: Tensor, rule: str, exp2_scales: Tensor) -> None:
+    """Refuse `values`, whose first dimension is the tokens, unless `is_valid` holds for each."""
+    if not is_valid.is_cpu:
+        assert_on_gpu(is_valid.all(), rule, exp2_scales)
+    elif not is_valid.all():
+        place = (~is_valid).nonzero()[0].tolist()
+        raise ValueError(f"{rule}, got {values[tuple(place)].item()} for token {place[0]}")
+
+
+def check_values(targets: Tensor, temperatures: Tensor, request: Request, exp2_scales: Tensor) -> None:
     ignored = targets == request.ignore_index
-    in_range = targets.clamp(0, request.vocab_size - 1) == targets
-    valid = ignored | in_range, ignored | (temperatures.log().abs() < math.inf)
-    for is_valid, values, rule in zip(valid, (targets, temperatures), value_rules(request), strict=True):
-        if not is_valid.is_cpu and assertions.DEFERRED:
-            assertions.defer(is_valid.all(), rule, exp2_scales)
-        elif not is_valid.is_cpu:
-            _compat.assert_async(is_valid.all(), rule)
-        elif not is_valid.all():
-            token = int(is_valid.int().argmin())
-            raise ValueError(f"{rule}, got {values[token].item()} for token {token}")
+    target_rule, temperature_rule = value_rules(request)
+    require(ignored | (targets.clamp(0, request.vocab_size - 1) == targets), targets, target_rule, exp2_scales)
+    require(ignored | (temperatures.log().abs() < math.inf), temperatures, temperature_rule, exp2_scales)

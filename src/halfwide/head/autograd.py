@@ -1,4 +1,4 @@
-"""A head's per-token statistics, with their gradients."""
+"""The gradients of all that the head makes from logits that it does not keep."""
 
 import contextlib
 from collections.abc import Sequence
@@ -12,11 +12,10 @@ from halfwide.dispatch.backward import asked, never_compiled, worth_computing
 from halfwide.dispatch.derivatives import first_order
 from halfwide.dispatch.library import outside_graph
 from halfwide.dispatch.transforms import ReverseOnly
-from halfwide.head import ops
+from halfwide.head import losses, ops, statistics
 from halfwide.head.arguments import check_writable
-from halfwide.head.ops import Shards
-from halfwide.head.problem import Operands, Request
-from halfwide.head.schedule import Wanted
+from halfwide.head.problem import STATISTICS, Operands, Request, Wanted
+from halfwide.head.sharding import Shards
 from halfwide.head.steps import Saved
 from halfwide.tiling import main_grad as protocol
 
@@ -28,19 +27,20 @@ class MainGrad(NamedTuple):
     buffer: Tensor | None  # None is `weight.main_grad`, which is fetched in the backward pass
 
 
-def _backward(ctx: Any, tensors: Sequence[Any], upstream: list[Tensor]) -> list[Tensor | None]:
+def _backward(ctx: Any, tensors: Sequence[Any], grads: tuple[Tensor, ...]) -> list[Tensor | None]:
     """A gradient for each field of Wanted, as far as the running pass asks for them."""
-    count = len(Operands._fields)
-    operands, saved = Operands(*tensors[:count]), Saved(*tensors[count:])
+    start, end = ctx.kept_count, ctx.kept_count + len(Operands._fields)
+    operands, saved = Operands(*tensors[start:end]), Saved.of(tensors[end:])
     is_eager = not torch.compiler.is_compiling()
     # Under `autograd.grad`, finding which gradients are wanted takes as long as a GEMM of 2^35 terms.
     must_ask = ctx.main_grad is not None or (is_eager and operands.hidden.numel() * operands.weight.shape[0] > 2**35)
     ask = worth_computing if ctx.main_grad is None else asked
     wanted = Wanted(*(ask(ctx) if must_ask else ctx.needs_input_grad)[: len(Wanted._fields)])
-    if is_eager and any(map(_compat.is_legacy_batched, upstream)):
+    if is_eager and any(map(_compat.is_legacy_batched, grads)):
         raise NotImplementedError(
             "halfwide's logprobs takes no batch of gradients; leave out is_grads_batched=True or vectorize=True"
         )
+    upstream = _upstream(grads, list(tensors[:start]), operands.hidden.shape[0], ctx.request)
     gradients: Sequence[Tensor | None]
     if ctx.main_grad is None or not wanted.weight:
         gradients = ops.backward(operands, ctx.request, saved, upstream, wanted)
@@ -63,45 +63,81 @@ def _backward(ctx: Any, tensors: Sequence[Any], upstream: list[Tensor]) -> list[
 _backward_with_main_grad = never_compiled(_backward)
 
 
-class Statistics(ReverseOnly):
+def _results(
+    operands: Operands, request: Request, temperatures: Tensor, ids: Tensor | None, shards: Shards | None
+) -> tuple[list[Tensor], Saved, list[Tensor]]:
+    """What `evaluate` returns, what the pass saved, and what `losses` keeps."""
+    if request.task != STATISTICS:
+        return *ops.forward_listed(operands, request, temperatures, ids, shards), []
+    outputs, live_count, saved = ops.forward(operands, request, temperatures, shards)
+    if not request.reduction:
+        return outputs, saved, []
+    found = statistics.named(outputs, request.optional_outputs)
+    value, kept = losses.value(found, live_count, request)
+    return [value] if found.entropy is None else [value, found.entropy], saved, kept
+
+
+def _upstream(grads: tuple[Tensor, ...], kept: list[Tensor], tokens: int, request: Request) -> list[Tensor]:
+    """From the gradients of the results, those that the backward pass takes."""
+    if request.task != STATISTICS:
+        return list(grads[:1])  # any other result is ids
+    if request.reduction:
+        return losses.upstream(grads, kept, tokens, request)
+    logprob, logsumexp, _, *optional = grads
+    return [logprob, logsumexp, *optional]
+
+
+class Head(ReverseOnly):
     op = "logprobs"
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
         """`cast` is autocast's copy of the weight, which is multiplied in its place: see `_with_main_grad`."""
-        *tensors, request, temperatures, shards, main_grad, cast = inputs
+        *tensors, request, temperatures, ids, shards, main_grad, cast = inputs
         operands = Operands(*tensors) if cast is None else Operands(*tensors)._replace(weight=cast)
         if main_grad is not None and main_grad.buffer is not None:
             check_writable(main_grad.buffer, main_grad.weight, operands, temperatures)
-        (logprob, logsumexp, is_top, *optional), saved = ops.forward(operands, request, temperatures, shards)
-        ctx.save_for_backward(*operands, *saved)
-        ctx.request, ctx.main_grad = request, main_grad
-        ctx.mark_non_differentiable(is_top)
-        return logprob, logsumexp, is_top, *optional
+        results, saved, kept = _results(operands, request, temperatures, ids, shards)
+        ctx.save_for_backward(*kept, *operands, *saved.flat())
+        ctx.request, ctx.main_grad, ctx.kept_count = request, main_grad, len(kept)
+        if not request.reduction:
+            ctx.mark_non_differentiable(*[result for result in results if not result.is_floating_point()])
+        return tuple(results)
 
     @staticmethod
     @first_order("halfwide's logprobs")
-    def backward(ctx: Any, logprob: Tensor, logsumexp: Tensor, _: Tensor, *optional: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
         run = _backward if ctx.main_grad is None else _backward_with_main_grad
-        return *run(ctx, ctx.saved_tensors, [logprob, logsumexp, *optional]), None, None, None, None, None, None
+        return *run(ctx, ctx.saved_tensors, grads), None, None, None, None, None, None, None
 
 
-def _with_main_grad(operands: Operands, request: Request, temperatures: Tensor, shards: Shards, into: MainGrad) -> Any:
+def _with_main_grad(operands: Operands, arguments: tuple[Any, ...], into: MainGrad) -> Any:
     """The parameter itself is the Function's input, since the dummy gradient can't go back through autocast's cast."""
     protocol.check_outside_ddp("main_grad", [into.weight])
     if into.buffer is None:
         protocol.begin_use([into.weight])
     cast = None if operands.weight.dtype == into.weight.dtype else operands.weight
-    return Statistics.apply(*operands._replace(weight=into.weight), request, temperatures, shards, into, cast)
+    return Head.apply(*operands._replace(weight=into.weight), *arguments, into, cast)
 
 
-def evaluate(operands: Operands, request: Request, temperatures: Tensor, shards: Shards, into: MainGrad | None) -> Any:
-    """logprob, logsumexp, is_top and the request's optional outputs, recorded for autograd if an operand needs that."""
-    tensors = operands if into is None else (*operands, into.weight)
-    if not (torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)):
-        request = request._replace(saves_exp=False) if request.saves_exp else request
-        outputs, _ = ops.forward(operands, request, temperatures, shards)
-        return outputs
-    if into is not None:  # a compiled graph can't fetch a buffer during backward
-        return outside_graph(_with_main_grad, operands, request, temperatures, shards, into)
-    return Statistics.apply(*operands, request, temperatures, shards, None, None)
+def evaluate(
+    operands: Operands,
+    request: Request,
+    temperatures: Tensor,
+    ids: Tensor | None,
+    shards: Shards | None,
+    into: MainGrad | None,
+) -> Sequence[Tensor]:
+    """A call's results, recorded for autograd if it trains anything.
+
+    Those of STATISTICS are logprob, logsumexp, is_top and the optional outputs; or under a reduction, its value and
+    any entropy. Those of the other tasks are [tokens, K] values, and for TOP their ids.
+    """
+    results: Sequence[Tensor]
+    if not request.trained:
+        results, _, _ = _results(operands, request, temperatures, ids, shards)
+    elif into is not None:  # a compiled graph can't fetch a buffer during backward
+        results = outside_graph(_with_main_grad, operands, (request, temperatures, ids, shards), into)
+    else:
+        results = Head.apply(*operands, request, temperatures, ids, shards, None, None)
+    return results

@@ -1,59 +1,150 @@
-"""Cutting a pass into blocks of tokens and chunks of the vocabulary, so that its scratch stays within a bound."""
+"""What a pass holds in memory, and cutting it into blocks of tokens and chunks of the vocabulary that fit a bound.
+
+The counts of bytes take symbolic sizes, since a compiler picks its schedule by them.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
 
 from halfwide.dispatch.launcher import ceil_div
-from halfwide.head.problem import ALIGN, Problem
+from halfwide.head.problem import ALIGN, DEFAULT_SCRATCH, GROUP, Operands, Request
 
-SCRATCH_BYTES = 448 * 2**20
 _NARROWEST_CHUNK = 2048  # with fewer classes, dgrad is bound by adding to its FP32 sums
 _WIDEST_CHUNK = 2**15
 _TILE_ELEMENTS = 128 * 256
+_FEWEST_STORED_ROWS = 16
+
+# The threads that search one row of stored logits, and how many logits each may set aside.
+SEARCH_LANES = 512
+MAX_SPILL_DEPTH = 64
+
+
+class Sizes(NamedTuple):
+    tokens: int
+    classes: int
+    features: int
+    scales_hidden: bool  # in FP16, wgrad takes a scaled copy of the hidden states
+
+    @classmethod
+    def of(cls, operands: Operands, request: Request) -> "Sizes":
+        tokens, features = operands.hidden.shape
+        return cls(tokens, request.classes, features, request.trains_weight and operands.hidden.dtype == torch.float16)
+
+    @property
+    def forward_bytes(self) -> int:
+        """For a token: its packed hidden state, and up to five FP32 sums for each tile."""
+        return 2 * self.features + 20 * ceil_div(self.classes, ALIGN) + 1
+
+    @property
+    def state_bytes(self) -> int:
+        """For a token in the backward pass: its packed hidden state, any copy, and its gradient in FP32."""
+        return (8 if self.scales_hidden else 6) * self.features
+
+    @property
+    def backward_bytes(self) -> int:
+        """Those, and a token's row of the narrowest chunk of dlogits that is still fast."""
+        return self.state_bytes + 2 * min(_NARROWEST_CHUNK, align_up(self.classes))
 
 
 def align_up(count: int) -> int:
     return ceil_div(count, ALIGN) * ALIGN
 
 
-def slices(count: int, step: int) -> list[slice]:
-    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+def slices(count: int, step: int, start: int = 0) -> list[slice]:
+    return [slice(first, min(first + step, count)) for first in range(start, count, step)]
 
 
-def _even_blocks(tokens: int, most: int) -> list[slice]:
-    count = ceil_div(tokens, max(ALIGN, most // ALIGN * ALIGN))
-    return slices(tokens, align_up(ceil_div(tokens, count)))
+def even_blocks(tokens: int, most: int, multiple: int = ALIGN) -> list[slice]:
+    count = ceil_div(tokens, max(multiple, most // multiple * multiple))
+    return slices(tokens, ceil_div(ceil_div(tokens, count), multiple) * multiple)
 
 
-def forward_blocks(problem: Problem, tokens: int) -> list[slice]:
-    """A token holds its packed hidden state, and up to five FP32 sums for each tile."""
-    token_bytes = 2 * problem.weight.columns + 20 * ceil_div(problem.weight.rows, ALIGN) + 1
-    return _even_blocks(tokens, SCRATCH_BYTES // token_bytes)
+def exp_bytes(classes: int) -> int:
+    """For a token: its exponentials in 16 bits, and an FP32 maximum for each ALIGN of them."""
+    return ceil_div(classes, ALIGN) * (2 * ALIGN + 4)
 
 
-def backward_blocks(
-    problem: Problem, tokens: int, classes: int, scales_hidden: bool, rounds_wgrad: bool
-) -> tuple[list[slice], list[slice]]:
-    """The blocks of tokens, and chunks of classes that are as wide as the rest of the scratch allows.
+def held_bytes(tokens: int, request: Request) -> int:
+    """The scratch that kept exponentials take from the forward pass until backward."""
+    if request.saves_exp:
+        return tokens * exp_bytes(request.classes)
+    maxima = align_up(tokens) * ceil_div(request.kept_classes, ALIGN)
+    return 2 * tokens * align_up(request.kept_in_scratch) + 4 * maxima
 
-    A token holds its packed hidden state, a second copy if FP16 `scales_hidden`, that state's gradient in FP32, and a
-    chunk of dlogits. If the pass `rounds_wgrad` to 16 bits, several blocks also need a chunk of that in FP32.
+
+def _check_fits(least: int, sizes: Sizes, request: Request) -> None:
+    """Refuse a bound under the forward pass's `least`, or under backward's smallest block and chunk.
+
+    The default is never refused. A head that is too large for it takes the least that it can.
     """
-    features = problem.weight.columns
-    state_bytes = (8 if scales_hidden else 6) * features
-    token_bytes = state_bytes + 2 * _NARROWEST_CHUNK
-    fits = tokens * token_bytes <= SCRATCH_BYTES
+    if request.trained:
+        wgrad_sums = 4 * ALIGN * sizes.features if "weight" in request.trained and sizes.tokens > ALIGN else 0
+        least = max(least, min(sizes.tokens, ALIGN) * (sizes.state_bytes + 2 * ALIGN) + wgrad_sums)
+    if request.max_scratch < min(least, DEFAULT_SCRATCH):
+        raise ValueError(f"max_scratch must be at least {least} bytes for this call, got {request.max_scratch}")
+
+
+def check_max_scratch(sizes: Sizes, request: Request) -> None:
+    _check_fits(min(sizes.tokens, ALIGN) * sizes.forward_bytes, sizes, request)
+
+
+def forward_blocks(sizes: Sizes, request: Request) -> list[slice]:
+    spare = request.max_scratch - held_bytes(sizes.tokens, request)
+    has_room = spare >= min(sizes.tokens, ALIGN) * sizes.forward_bytes  # `recompute=False` may hold more than the bound
+    most = (spare if has_room else request.max_scratch) // sizes.forward_bytes
+    return [slice(0, sizes.tokens)] if sizes.tokens <= most else even_blocks(sizes.tokens, most)
+
+
+@functools.lru_cache(maxsize=32)
+def backward_blocks(
+    sizes: Sizes, scratch: int, held: int, rounds_wgrad: bool, compute_units: int
+) -> tuple[list[slice], int]:
+    """The blocks of tokens, and the width of a chunk, which takes what the blocks and the `held` bytes leave.
+
+    If the pass `rounds_wgrad` to 16 bits, several blocks also need a chunk of that gradient in FP32.
+    """
+    tokens, classes, features, _ = sizes
+    needed = tokens * sizes.backward_bytes
     # With several blocks, their own state gets a little over half of the scratch, and wider chunks get the rest.
-    blocks = _even_blocks(tokens, align_up(tokens) if fits else SCRATCH_BYTES * 4 // 7 // token_bytes)
+    blocks = even_blocks(tokens, align_up(tokens) if needed <= scratch else scratch * 4 // 7 // sizes.backward_bytes)
     height = blocks[0].stop
-    left = SCRATCH_BYTES - state_bytes * height
-    if problem.flags.saves_exp:  # the saved exponentials already take much memory, so add little to the peak
-        left = min(left, SCRATCH_BYTES // 3)
+    left = scratch - sizes.state_bytes * height
+    if needed + held <= scratch:
+        left -= held
+    elif held:  # `recompute=False` has passed the bound, so add little more to the peak
+        left = min(left, scratch // 3)
     most = min(_WIDEST_CHUNK, left // (2 * height + 4 * features * (rounds_wgrad and len(blocks) > 1)))
-    if classes <= most or most < 4 * ALIGN:
-        return blocks, slices(classes, max(ALIGN, align_up(classes) if classes <= most else most // ALIGN * ALIGN))
+    if align_up(classes) <= most:
+        return blocks, align_up(classes)
+    if most < 2 * GROUP:
+        return blocks, max(ALIGN, most // ALIGN * ALIGN)
 
     def idle_share(width: int) -> float:
         """Of the last wave, in the GEMMs whose count of tiles follows the chunk's width: the logits, and wgrad."""
         tiles = [ceil_div(width * other, _TILE_ELEMENTS) for other in (height, features)]
-        return sum(-count % problem.hardware.compute_units / max(count, 1) for count in tiles)
+        return sum(-count % compute_units / max(count, 1) for count in tiles)
 
     # Give up as much as a quarter of the width for fuller waves.
-    return blocks, slices(classes, min(range(most // 256 * 256, most * 3 // 4 - 256, -256), key=idle_share))
+    return blocks, min(range(most // GROUP * GROUP, most * 3 // 4 - GROUP, -GROUP), key=idle_share)
+
+
+def spill_depth(classes: int) -> int:
+    """How many logits each lane of a search may set aside. They add at most a quarter to the row."""
+    return min(MAX_SPILL_DEPTH, classes // (4 * SEARCH_LANES))
+
+
+def stored_width(classes: int) -> int:
+    """Of a row of stored logits: whole groups of classes, and then the lanes' spills."""
+    return ceil_div(classes, GROUP) * GROUP + spill_depth(classes) * SEARCH_LANES
+
+
+def stored_blocks(sizes: Sizes, request: Request, copies: int = 1) -> list[slice]:
+    """A token holds `copies` of its row of FP32 logits, and two words for each group."""
+    row_bytes = sizes.forward_bytes + 4 * copies * stored_width(sizes.classes) + 8 * ceil_div(sizes.classes, GROUP)
+    _check_fits(min(sizes.tokens, _FEWEST_STORED_ROWS) * row_bytes, sizes, request)
+    most = request.max_scratch // row_bytes
+    if sizes.tokens <= most:
+        return [slice(0, sizes.tokens)]
+    return even_blocks(sizes.tokens, most, ALIGN if most >= ALIGN else _FEWEST_STORED_ROWS)

@@ -8,7 +8,7 @@ from halfwide.head.problem import ALIGN, Problem
 from halfwide.tiling.configs import (
     Config,
     fastest_tile,
-    is_widest,
+    fills_registers,
     large_tiles_for,
     loads_wide,
     portable,
@@ -45,7 +45,9 @@ def _large_logit_tiles(problem: Problem) -> list[Config]:
     if problem.hardware.family in ("rdna3", "rdna4"):
         return [LARGE_WMMA_TILE] if loads_wide(hidden) and loads_wide(problem.weight) else []
     tiles = large_tiles_for(problem.hardware, hidden, problem.weight.transposed)
-    return [tile for tile in tiles if not (problem.rank and is_widest(tile))]  # a LoRA has an accumulator of its own
+    if not problem.rank:
+        return tiles
+    return [tile for tile in tiles if not fills_registers(tile, problem.hardware)]  # a LoRA has its own accumulator
 
 
 def configure_portable(problem: Problem) -> Config:

@@ -40,13 +40,20 @@ def _cancel_greedy_tokens(table: Tensor) -> None:
     coeffs.log2_sum_exp.masked_fill_(greedy, math.inf)  # every p is then 0, even if a recomputed logit has other bits
 
 
-def scale_coefficients(table: Tensor) -> InvScales:
-    """Scale each row of [rows, Coefficients] in place, so that its largest possible dlogit is near 2^14."""
+def scale_coefficients(table: Tensor, listed: Tensor | None) -> InvScales:
+    """Scale each row of [rows, Coefficients] in place, so that its largest possible dlogit is near 2^14.
+
+    `listed` is [rows, K]: the dlogits at listed ids, which take the place of a target's. They are scaled too.
+    """
     _cancel_greedy_tokens(table)
+    if listed is not None:
+        table[:, _column("at_target")] = listed.abs().amax(1)
     terms = table[:, _TERMS]
     bounds = terms.abs().sum(1, keepdim=True).nan_to_num_(0, 0, 0)
     grad_scales = fp16_grad_scale(bounds, 1)
     terms.mul_(grad_scales)
+    if listed is not None:
+        listed.mul_(grad_scales)
     by_row = torch.where(bounds > 0, grad_scales.reciprocal(), 0).view(-1)
     largest = by_row.amax(0, keepdim=True).clamp_(min=torch.finfo(torch.float32).tiny)
     return InvScales(by_row, largest, by_row / largest)

@@ -10,11 +10,11 @@ from torch import Tensor
 from halfwide import _compat
 from halfwide.dispatch import library
 from halfwide.dispatch.derivatives import first_order
+from halfwide.dispatch.options import active
 from halfwide.dispatch.transforms import ReverseOnly
 from halfwide.gemm import ops
 from halfwide.gemm.problem import Request as GemmRequest
 from halfwide.head import sharding
-from halfwide.head.problem import Request
 from halfwide.tiling.gradients import fp16_grad_scale
 
 PAD = 64  # ranks are padded to a multiple of this, the largest BLOCK_K of the logits
@@ -80,9 +80,9 @@ _lora_down = library.define(
 )
 
 
-def _masked_down(x: Tensor, a: Tensor, is_live: Tensor, request: Request) -> Tensor:
+def _masked_down(x: Tensor, a: Tensor, is_live: Tensor, batch_invariant: bool, options_key: str) -> Tensor:
     """`x @ a.T` in FP32, for 16-bit x. It is zero in the rows that are not `is_live`."""
-    xa = (_down if library.unobserved(x, a) else _lora_down)(x, a, request.batch_invariant, request.options_key)
+    xa = (_down if library.unobserved(x, a) else _lora_down)(x, a, batch_invariant, options_key)
     return torch.where(is_live[:, None], xa, 0)
 
 
@@ -92,9 +92,9 @@ class _Down(ReverseOnly):
     op = "logprobs"
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, a: Tensor, is_live: Tensor, request: Request) -> Tensor:
+    def forward(ctx: Any, x: Tensor, a: Tensor, is_live: Tensor, batch_invariant: bool, options_key: str) -> Tensor:
         ctx.save_for_backward(x, a, is_live)
-        return _masked_down(x, a, is_live, request)
+        return _masked_down(x, a, is_live, batch_invariant, options_key)
 
     @staticmethod
     @first_order("halfwide's logprobs")
@@ -105,19 +105,19 @@ class _Down(ReverseOnly):
         with contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
             grad_x = torch.cat([(block @ a.float()).to(x.dtype) for block in grad.split(rows)]) if needs_x else None
             if not needs_a:
-                return grad_x, None, None, None
+                return grad_x, None, None, None, None
             blocks = zip(grad.split(rows), x.split(rows), is_live[:, None].split(rows), strict=True)
             sums = [block.t() @ torch.where(mask, x_block, 0).float() for block, x_block, mask in blocks]
-            return grad_x, torch.stack(sums).sum(0).to(a.dtype), None, None
+            return grad_x, torch.stack(sums).sum(0).to(a.dtype), None, None, None
 
 
 def project_down(
-    lora: LoRA, hidden: Tensor, is_live: Tensor, request: Request, group: Any, reduce: bool | None
+    lora: LoRA, hidden: Tensor, is_live: Tensor, batch_invariant: bool, group: Any, reduce: bool | None
 ) -> Tensor:
     """`lora_xa`, [tokens, rank] in FP32. Where the caller sums the input's gradient over `group`, we sum only a's."""
     x = hidden if lora.input is None else lora.input.reshape(hidden.shape).to(hidden.dtype)
     reduces = group is not None and sharding.reduces(x, group, reduce)
     a = lora.a if group is None or reduces else sharding.replicate(lora.a, group, reduce=True)
     down = _Down.apply if torch.is_grad_enabled() and (x.requires_grad or a.requires_grad) else _masked_down
-    xa: Tensor = down(x, a, is_live, request) * lora.scaling
+    xa: Tensor = down(x, a, is_live, batch_invariant, active.key) * lora.scaling
     return sharding.replicate(xa, group, reduce=True) if reduces else xa

@@ -12,7 +12,7 @@ from torch import Tensor
 from halfwide.dispatch.arguments import as_float
 from halfwide.gemm.dtensor import is_dtensor, linear_on_shards
 from halfwide.gemm.modules import RoutedLinear
-from halfwide.head import api, arguments, sharding
+from halfwide.head import api, arguments, listed, sampling, sharding
 from halfwide.head.api import Keywords, LossKeywords, logits
 
 
@@ -134,6 +134,46 @@ class LMHead(RoutedLinear):
             The FP32 loss. With `return_entropy`, a pair of it and each token's entropy.
         """
         return api.cross_entropy(hidden, self.weight, targets, self.bias, **self._settings() | keywords)
+
+    def logprobs_at(self, hidden: Tensor, ids: Tensor, **keywords: Any) -> Tensor:
+        """`halfwide.logprobs_at` with this head.
+
+        Args:
+            hidden: [..., in_features].
+            ids: [..., K].
+            **keywords: Those of `halfwide.logprobs_at`. They override the head's own settings.
+
+        Returns:
+            [..., K] in FP32.
+        """
+        return listed.logprobs_at(hidden, self.weight, ids, self.bias, **self._settings() | keywords)
+
+    def top_logprobs(self, hidden: Tensor, k: int, **keywords: Any) -> listed.TopLogprobs:
+        """`halfwide.top_logprobs` with this head.
+
+        Args:
+            hidden: [..., in_features].
+            k: How many for each token.
+            **keywords: Those of `halfwide.top_logprobs`. They override the head's own settings.
+
+        Returns:
+            The log-probs and their ids, each [..., k].
+        """
+        return listed.top_logprobs(hidden, self.weight, k, self.bias, **self._settings() | keywords)
+
+    def sample(self, hidden: Tensor, *, seed: int | Tensor, **keywords: Any) -> sampling.Sample:
+        """`halfwide.sample` with this head.
+
+        Args:
+            hidden: [..., in_features].
+            seed: As for `halfwide.sample`.
+            **keywords: Its other keywords. They override the head's own settings.
+
+        Returns:
+            A `Sample`.
+        """
+        settings = {name: value for name, value in self._settings().items() if name != "reduce_hidden_grad"}
+        return sampling.sample(hidden, self.weight, self.bias, seed=seed, **settings | keywords)
 
     def _full_precision_logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         hidden = hidden if self.group is None else sharding.replicate(hidden, self.group, self.reduce_hidden_grad)

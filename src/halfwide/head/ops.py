@@ -1,7 +1,8 @@
 """Running a pass over a head's logits through its cached plan, directly or as a `torch.library` operator."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,34 +13,61 @@ from halfwide.dispatch import assertions, library, plans
 from halfwide.dispatch.launcher import tensor_key
 from halfwide.dispatch.trace import Call, open_traces, record
 from halfwide.head import schedule, sharding, statistics
-from halfwide.head.problem import FAST_TANH_MAX_CAP, Operands, Request, describe
+from halfwide.head.blocking import Sizes
+from halfwide.head.passes import draws, early
+from halfwide.head.passes import forward as forward_pass
+from halfwide.head.passes.backward import Outlet, new_gradients
+from halfwide.head.problem import (
+    DEFAULT_SCRATCH,
+    FAST_TANH_MAX_CAP,
+    STATISTICS,
+    TOP,
+    Operands,
+    Request,
+    Wanted,
+    describe,
+)
 from halfwide.head.routes import LOGPROBS
-from halfwide.head.schedule import Wanted
+from halfwide.head.settings import Settings
+from halfwide.head.sharding import Shards
 from halfwide.head.steps import Saved
 from halfwide.tiling.operands import rounded_rows
-
-Shards = tuple[Any, tuple[int, ...]] | None  # a process group, and each rank's count of classes
 
 # An operator's arguments are the fields of Operands, then its own, and then the fields of Request. Exported programs
 # store the names in these schemas, so they stay even where the records call a field otherwise.
 _OPERANDS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor? low, Tensor? up, Tensor targets"
 _BACKWARD = "Tensor[] saved, Tensor[] upstream, bool[] wanted"
 _MAIN_GRAD = "Tensor(a!) main_grad, bool overwritten"
+_SHARDS = "str? group, SymInt[] counts"
+# Each setting of `sample` is a tensor, or else the number that follows it.
+_SETTINGS = (
+    "Tensor? temperatures, float temperature, Tensor? top_ps, float top_p, Tensor? min_ps, float min_p, "
+    "Tensor? top_ks, SymInt top_k, Tensor? seeds, SymInt seed, Tensor? positions, SymInt position, bool shares_seed"
+)
 _REQUEST = (
     "str options, float scale, float? softcap, int ignore_index, SymInt first, SymInt columns, SymInt vocabulary, "
-    "bool entropy, bool mean_logprob, bool log_collision, bool batch_invariant, bool keeps"
+    "bool entropy, bool mean_logprob, bool log_collision, bool batch_invariant, bool keeps, "
+    f'SymInt max_scratch={DEFAULT_SCRATCH}, str task="{STATISTICS}", str trained="", '
+    "SymInt kept_in_gradient=0, SymInt kept_in_scratch=0, bool early=False, "
+    'str reduction="", float label_smoothing=0., float z_loss=0., SymInt top=0'
 )
 
 
 @functools.lru_cache(maxsize=256)
-def _request_key(request: Request) -> Request:
-    """Of the scale and the cap, only their kind decides a plan."""
+def _request_key(request: Request) -> tuple[Any, ...]:
+    """Of the scale and the cap, only their kind decides a plan. Nor do the numbers of a schedule or of a loss."""
     cap_kind = request.softcap and 1 + (request.softcap <= FAST_TANH_MAX_CAP)
-    return request._replace(scale=request.scale == 1, softcap=cap_kind)
+    flags = *request.optional_outputs, request.batch_invariant, request.saves_exp
+    return request.task, request.scale == 1, cap_kind, *flags
 
 
-def _run(backward: bool, operands: Operands, request: Request, *arguments: Any) -> list[Tensor]:
-    """`schedule.forward` or `schedule.backward`, on the steps of the planned route."""
+def _with_schedule(call: Call, operands: Operands, request: Request) -> Call:
+    name, why = schedule.describe(Sizes.of(operands, request), request)
+    return dataclasses.replace(call, schedule=name, schedule_why=why)
+
+
+def _run(backward: bool, operands: Operands, request: Request, *arguments: Any) -> Any:
+    """One of `passes`, on the steps of the planned route."""
     if backward and assertions.pending:  # on ROCm: spare the gradients, if a bad target is known by now
         assertions.report()
     hidden, weight, bias, _, lora_b, _ = operands
@@ -47,15 +75,21 @@ def _run(backward: bool, operands: Operands, request: Request, *arguments: Any) 
     key = backward, rounded_rows(hidden.shape[0]), tensor_key(weight), bias is None, lora_key, _request_key(request)
     call, launch = plans.lookup(LOGPROBS, key, request.options_key, hidden, describe, operands, request, backward)
     with _compat.autocast_off():  # autocast's `cat` and `index_copy` refuse the other 16-bit type
-        results: list[Tensor] = launch(operands, request, *arguments)
+        results = launch(operands, request, *arguments)
     if open_traces:
-        record(call)
+        record(_with_schedule(call, operands, request))
     return results
+
+
+def _explain(operands: Operands, request: Request, *_: Any) -> Call:
+    call = plans.explain(LOGPROBS, describe(operands, request, backward=False), request.options_key)
+    return _with_schedule(call, operands, request)
 
 
 def _define(name: str, own_arguments: str, *functions: Callable[..., Any]) -> Callable[..., list[Tensor]]:
     """`library.define`, for functions of Operands, a Request, and then the operator's own arguments."""
-    start, end = len(Operands._fields), -len(Request._fields)
+    start = len(Operands._fields)
+    end = start + len(own_arguments.split(","))  # torch leaves out the last arguments if they have their defaults
 
     def with_records(function: Callable[..., Any]) -> Any:
         return lambda *flat: function(Operands(*flat[:start]), Request(*flat[end:]), *flat[start:end])
@@ -65,67 +99,129 @@ def _define(name: str, own_arguments: str, *functions: Callable[..., Any]) -> Ca
     )
 
 
+def _named(shards: Shards | None) -> tuple[str | None, list[int]]:
+    """As an operator takes them. One that works on stored logits exchanges them with the other ranks itself."""
+    return (None, []) if shards is None else (shards.group.group_name, list(shards.counts))
+
+
+def _resolved(group_name: str | None, counts: list[int]) -> Shards | None:
+    return None if group_name is None else Shards(_compat.group_named(group_name), tuple(counts))
+
+
 def _fake_forward(operands: Operands, request: Request, temperatures: Tensor) -> list[Tensor]:
-    saved = schedule.new_saved(operands.hidden, temperatures, request)
+    saved = (early if request.early else forward_pass).new_saved(operands, temperatures, request)
     dtypes = torch.float32, torch.float32, torch.bool, *[torch.float32] * len(request.optional_outputs)
     outputs = [operands.targets.new_empty(operands.targets.shape, dtype=dtype) for dtype in dtypes]
-    return [saved.sums, saved.exp, saved.max, *outputs]
-
-
-def _explain(operands: Operands, request: Request, temperatures: Tensor) -> Call:
-    return plans.explain(LOGPROBS, describe(operands, request, backward=False), request.options_key)
-
-
-def _backward(operands: Operands, request: Request, saved: Any, upstream: Any, wanted: Any, *main_grad: Any) -> Any:
-    return _run(True, operands, request, Saved(*saved), upstream, Wanted(*wanted), *main_grad)
-
-
-def _fake_backward(operands: Operands, request: Request, saved: Any, upstream: Any, wanted: Any, *_: Any) -> Any:
-    return schedule.new_gradients(operands, Wanted(*wanted))
+    return forward_pass.results(saved, outputs, live_count=temperatures.new_empty(1, dtype=torch.int32))
 
 
 _forward = functools.partial(_run, False)
 _logprobs = _define("logprobs", "Tensor temperatures", _forward, _fake_forward, _explain)
+# An operator of its own: a compiler would round this arithmetic differently, and a trainer would lose a sampler's bits.
+_logprob_outputs = library.define(
+    "logprob_outputs(Tensor parts, SymInt[] counts, Tensor temperatures, Tensor counted, str asked) -> Tensor[]",
+    statistics.merge_ranks,
+    lambda parts, counts, *rest: statistics.merge_ranks(parts, [1], *rest),
+)
+
+
+def forward(
+    operands: Operands, request: Request, temperatures: Tensor, shards: Shards | None
+) -> tuple[list[Tensor], Tensor, Saved]:
+    """The statistics, the count of live tokens, and what backward needs. All are over every rank's classes."""
+    if library.unobserved(*operands, temperatures):
+        sums, saved_exp, saved_max, *rest = _forward(operands, request, temperatures)
+    else:
+        sums, saved_exp, saved_max, *rest = _logprobs(*operands, temperatures, *request)
+    count = 3 + len(request.optional_outputs)
+    outputs, (live_count, *more) = rest[:count], rest[count:]
+    if shards is not None:
+        parts = sharding.all_gather(sums, shards.group)
+        is_live = operands.targets != request.ignore_index
+        merge = statistics.merge_ranks if library.unobserved(parts, temperatures, is_live) else _logprob_outputs
+        sums, *outputs = merge(parts, list(shards.counts), temperatures, is_live, " ".join(request.optional_outputs))
+    return outputs, live_count, Saved(temperatures, sums, saved_exp, saved_max, more)
+
+
+def _listed(operands: Operands, request: Request, temperatures: Tensor, ids: Tensor | None, *shards: Any) -> Any:
+    return _forward(operands, request, temperatures, ids, _resolved(*shards))
+
+
+def _fake_listed(operands: Operands, request: Request, temperatures: Tensor, ids: Tensor | None, *_: Any) -> Any:
+    tokens = temperatures.shape[0]
+    shape = tokens, request.top if ids is None else ids.shape[1]
+    found_ids = temperatures.new_empty(shape if ids is None else 0, dtype=torch.int64)
+    sums = temperatures.new_empty(tokens, len(statistics.Sums._fields))
+    return [temperatures.new_empty(shape), found_ids, temperatures.new_empty(shape), sums]
+
+
+_listed_logprobs = _define(
+    "listed_logprobs", f"Tensor temperatures, Tensor? ids, {_SHARDS}", _listed, _fake_listed, _explain
+)
+
+
+def forward_listed(
+    operands: Operands, request: Request, temperatures: Tensor, ids: Tensor | None, shards: Shards | None
+) -> tuple[list[Tensor], Saved]:
+    """The values at `ids`, or for TOP the largest and their ids; and what backward needs."""
+    if library.unobserved(*operands, temperatures, ids):
+        values, found_ids, logits, sums = _forward(operands, request, temperatures, ids, shards)
+    else:
+        values, found_ids, logits, sums = _listed_logprobs(*operands, temperatures, ids, *_named(shards), *request)
+    saved = Saved(temperatures, sums, sums.new_empty(0), sums.new_empty(0), [found_ids if ids is None else ids, logits])
+    return [values, found_ids] if request.task == TOP else [values], saved
+
+
+def _as_tensors(gradients: Sequence[Tensor | None], operands: Operands) -> list[Tensor]:
+    return [operands.hidden.new_empty(0) if gradient is None else gradient for gradient in gradients]
+
+
+def _backward(operands: Operands, request: Request, saved: Any, upstream: Any, wanted: Any, *main_grad: Any) -> Any:
+    gradients = _run(True, operands, request, Saved.of(saved), upstream, Wanted(*wanted), Outlet(*main_grad))
+    return _as_tensors(gradients, operands)
+
+
+def _fake_backward(operands: Operands, request: Request, saved: Any, upstream: Any, wanted: Any, *_: Any) -> Any:
+    return _as_tensors(new_gradients(operands, Wanted(*wanted)), operands)
+
+
 _logprobs_backward = _define("logprobs_backward", _BACKWARD, _backward, _fake_backward)
 _logprobs_backward_into = _define("logprobs_backward_into", f"{_BACKWARD}, {_MAIN_GRAD}", _backward, _fake_backward)
 
 
-def _merge_ranks(parts: Tensor, counts: list[int], temperatures: Tensor, is_live: Tensor, names: str) -> list[Tensor]:
-    """From each rank's sums over its `counts` classes, [ranks, tokens, Sums]: the merged sums, and then the outputs."""
-    exp2_scales = statistics.exp2_scales(temperatures)
-    sums = statistics.merge(parts, counts, exp2_scales) if len(counts) > 1 else parts[0].clone()
-    return [sums, *statistics.outputs(sums, temperatures, is_live, sum(counts), names.split())]
+def backward(
+    operands: Operands, request: Request, saved: Saved, upstream: list[Tensor], wanted: Wanted, *main_grad: Any
+) -> Sequence[Tensor | None]:
+    """A gradient for each field of Wanted. Only plain eager code writes over `saved`: no operator declares that."""
+    buffer, overwrite = main_grad or (None, False)
+    gradients: Sequence[Tensor | None]
+    if library.unobserved(*operands, *saved.flat(), *upstream, buffer):
+        outlet = Outlet(buffer, overwrite, may_reuse_saved=not _compat.keeps_graph())
+        gradients = _run(True, operands, request, saved, upstream, wanted, outlet)
+    else:
+        operator = _logprobs_backward_into if main_grad else _logprobs_backward
+        gradients = operator(*operands, saved.flat(), upstream, list(wanted), *main_grad, *request)
+    return gradients
 
 
-# An operator of its own: a compiler would round this arithmetic differently, and a trainer would lose a sampler's bits.
-_logprob_outputs = library.define(
-    "logprob_outputs(Tensor parts, SymInt[] counts, Tensor temperatures, Tensor counted, str asked) -> Tensor[]",
-    _merge_ranks,
-    lambda parts, counts, *rest: _merge_ranks(parts, [1], *rest),
+def _draw(operands: Operands, request: Request, *arguments: Any) -> Any:
+    *pairs, shares_seed, group_name, counts = arguments
+    values = [number if tensor is None else tensor for tensor, number in zip(pairs[::2], pairs[1::2], strict=True)]
+    return _forward(operands, request, Settings(*values, shares_seed), _resolved(group_name, counts))  # type: ignore[call-arg]
+
+
+_sample = _define(
+    "sample", f"{_SETTINGS}, {_SHARDS}", _draw, lambda operands, *_: draws.new_results(operands.hidden), _explain
 )
 
 
-def forward(operands: Operands, request: Request, temperatures: Tensor, shards: Shards) -> tuple[list[Tensor], Saved]:
-    """The outputs, and what backward needs. Both are over all ranks' classes."""
-    if library.unobserved(*operands, temperatures):
-        sums, saved_exp, saved_max, *outputs = _forward(operands, request, temperatures)
+def sample(operands: Operands, request: Request, settings: Settings, shards: Shards | None) -> list[Tensor]:
+    """token, logprob and truncated_logprob."""
+    *values, shares_seed = settings
+    results: list[Tensor]
+    if library.unobserved(*operands, *[value for value in values if isinstance(value, Tensor)]):
+        results = _forward(operands, request, settings, shards)
     else:
-        sums, saved_exp, saved_max, *outputs = _logprobs(*operands, temperatures, *request)
-    if shards is not None:
-        group, counts = shards
-        parts = sharding.all_gather(sums, group)
-        is_live = operands.targets != request.ignore_index
-        merge = _merge_ranks if library.unobserved(parts, temperatures, is_live) else _logprob_outputs
-        sums, *outputs = merge(parts, list(counts), temperatures, is_live, " ".join(request.optional_outputs))
-    return outputs, Saved(temperatures, sums, saved_exp, saved_max)
-
-
-def backward(
-    operands: Operands, request: Request, saved: Saved, upstream: list[Tensor], wanted: Wanted, *main_grad: Any
-) -> list[Tensor]:
-    """As `schedule.backward`. Only plain eager code writes over the saved exponentials: no operator declares that."""
-    buffer, overwrite = main_grad or (None, False)
-    if library.unobserved(*operands, *saved, *upstream, buffer):
-        return _run(True, operands, request, saved, upstream, wanted, buffer, overwrite, not _compat.keeps_graph())
-    operator = _logprobs_backward_into if main_grad else _logprobs_backward
-    return operator(*operands, list(saved), upstream, list(wanted), *main_grad, *request)
+        pairs = [(value, 0) if isinstance(value, Tensor) else (None, value) for value in values]
+        results = _sample(*operands, *[each for pair in pairs for each in pair], shares_seed, *_named(shards), *request)
+    return results

@@ -14,9 +14,19 @@ from halfwide.tiling.operands import Matrix, matrix_of, rounded_rows
 
 MAX_SIZE = 2**30  # of tokens and of classes: kernels count both in 32 bits
 ALIGN = 128  # blocks of tokens and chunks of classes start at multiples of this, and rows of dlogits are padded to it
+GROUP = 256  # classes: every tile of the logits divides such a run
+PADDING = -1  # in a list of ids
+DEFAULT_SCRATCH = 448 * 2**20
 FAST_TANH_MAX_CAP = 64  # up to here a soft cap takes a cheaper tanh
 MIN_CAP_TO_SAVE = 16  # the least softcap / temperature at which exponentials are saved
 SAVED_EXP_SCALE = {torch.bfloat16: 1, torch.float16: 2**15}  # they are at most 1, and FP16 reaches past 2^15
+
+# What a call makes of the logits. All but the first store them, for a block of tokens at a time.
+STATISTICS = "statistics"  # the target's log-prob, and the like
+AT_IDS = "at ids"  # log-probs at listed ids
+TOP = "top"  # the largest log-probs
+SUPPORT = "support"  # the logits themselves, at listed ids
+SAMPLE = "sample"
 
 
 class Operands(NamedTuple):
@@ -26,6 +36,16 @@ class Operands(NamedTuple):
     lora_xa: Tensor | None  # [tokens, rank] in FP32: scaling * input @ lora.a.T
     lora_b: Tensor | None  # [classes, rank]
     targets: Tensor  # [tokens]
+
+
+class Wanted(NamedTuple):
+    """Which gradients a backward pass makes."""
+
+    hidden: bool
+    weight: bool
+    bias: bool
+    lora_xa: bool
+    lora_b: bool
 
 
 class Request(NamedTuple):
@@ -42,7 +62,34 @@ class Request(NamedTuple):
     mean_logprob: bool
     log_collision: bool
     batch_invariant: bool
-    saves_exp: bool  # the forward pass saves the exponentials, so that backward need not recompute the logits
+    saves_exp: bool = False  # the forward pass keeps all exponentials, so that backward need not recompute the logits
+    max_scratch: int = DEFAULT_SCRATCH
+    task: str = STATISTICS
+    trained: str = ""  # those fields of Wanted that may get a gradient, with "main_grad" in place of "weight" if set
+    # The forward pass may keep the exponentials of the first classes in the memory of the weight's gradient, and those
+    # of the next in scratch. These are the two counts of classes.
+    kept_in_gradient: int = 0
+    kept_in_scratch: int = 0
+    early: bool = False  # or the forward pass makes the gradients, and backward only scales them
+    # With a reduction, the call's result is one value in place of the statistics: see `losses`.
+    reduction: str = ""
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    top: int = 0  # how many of the largest log-probs
+
+    @property
+    def kept_classes(self) -> int:
+        return self.kept_in_gradient + self.kept_in_scratch
+
+    @property
+    def trains_weight(self) -> bool:
+        return "weight" in self.trained or "main_grad" in self.trained
+
+    @property
+    def differentiable(self) -> list[str]:
+        """The statistics that get an upstream gradient."""
+        uses_logsumexp = not self.reduction or self.z_loss > 0
+        return ["logprob", *["logsumexp"] * uses_logsumexp, *self.optional_outputs]
 
     @property
     def optional_outputs(self) -> list[str]:
@@ -64,6 +111,7 @@ class Flags:
     num_sums: int  # for each token and tile
     saves_exp: bool
     saved_exp_scale: int
+    stores_logits: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,6 +124,7 @@ class Problem:
     forced_backend: str | None  # the gradient GEMMs choose their own backend, and must heed this too
     hardware: Hardware
     device: torch.device  # meta when the plan is only being explained
+    task: str = STATISTICS
 
     @property
     def backward(self) -> bool:
@@ -84,7 +133,7 @@ class Problem:
     def __str__(self) -> str:
         words = [f"up to {self.tokens} x {self.weight.rows} x {self.weight.columns}", str(self.weight.dtype)]
         words += [name for name in ("backward", "biased", "capped", *OPTIONAL) if getattr(self.flags, name)]
-        words += ["batch_invariant"] * self.batch_invariant + ["recompute=False"] * self.flags.saves_exp
+        words += ["batch_invariant"] * self.batch_invariant + [self.task] * (self.task != STATISTICS)
         words += [f"LoRA of rank {self.rank}"] * bool(self.rank)
         return f"{', '.join(words).replace('torch.', '')} on {self.hardware.arch}"
 
@@ -102,6 +151,7 @@ def describe(operands: Operands, request: Request, backward: bool) -> Problem:
         num_sums=2 + len(request.optional_outputs),
         saves_exp=request.saves_exp,
         saved_exp_scale=SAVED_EXP_SCALE[operands.weight.dtype],
+        stores_logits=request.task != STATISTICS and not backward,
     )
     return Problem(
         tokens=rounded_rows(len(operands.hidden)),
@@ -112,4 +162,5 @@ def describe(operands: Operands, request: Request, backward: bool) -> Problem:
         forced_backend=dict(decode(request.options_key).backend).get("logprobs"),
         hardware=plans.planned_hardware(operands.hidden.device, request.options_key),
         device=operands.hidden.device,
+        task=request.task,
     )

@@ -1,6 +1,7 @@
 """The `torch` route: `steps.Steps` in plain PyTorch, on tiles of FP32 logits from the device's fastest `mm`."""
 
 import math
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -9,12 +10,12 @@ from torch import Tensor
 from halfwide.dispatch.options import Options, encode
 from halfwide.gemm import ops as gemm
 from halfwide.gemm.problem import Request as GemmRequest
-from halfwide.head import statistics
+from halfwide.head import reference_selection, statistics
 from halfwide.head.arguments import check_values
-from halfwide.head.blocking import slices
+from halfwide.head.blocking import align_up, slices
 from halfwide.head.problem import ALIGN, SAVED_EXP_SCALE, Request
 from halfwide.head.statistics import MIN_EXPONENT, MIN_ROW_MAX, Coefficients, Sums
-from halfwide.head.steps import Panel, Saved, Tokens
+from halfwide.head.steps import Panel, Saved, Stored, Tokens
 
 _TILE_ROWS, _TILE_COLUMNS = 512, 8192  # 16 MiB of logits, of which a step holds a handful
 _NO_KERNELS = encode(Options(avoid=(("mm", "triton"),)))
@@ -22,6 +23,7 @@ _PLAIN_MM = GemmRequest(torch.float32, transpose_b=False, precise=False, batch_i
 
 works_in_place = False
 workspace_size = 0
+selector = reference_selection
 
 
 def _mm(a: Tensor, b: Tensor, out: Tensor | None = None, invariant: bool = False) -> Tensor:
@@ -97,28 +99,60 @@ def _row_sums(logits: Tensor, exp2_scale: Tensor, target: Tensor, request: Reque
     return torch.stack(sums, 1)
 
 
-def _tile_sums(tile: Panel, exp2_scale: Tensor, targets: Tensor, request: Request) -> Tensor:
-    logits = _raw_logits(tile, request)
+def _tile_sums(logits: Tensor, tile: Panel, exp2_scale: Tensor, targets: Tensor, request: Request) -> Tensor:
+    """It leaves the logits transformed."""
     target = (targets - tile.vocab_start).long()
     # How torch splits a sum or a vector's tail follows the shape. A row on its own always has the same shape.
     groups = slices(len(logits), 1 if request.batch_invariant else _TILE_ROWS)
     sums = [_row_sums(_transform(logits[own], tile, request), exp2_scale[own], target[own], request) for own in groups]
-    if tile.saved_exp is not None and tile.saved_max is not None:
-        padded = F.pad(logits, (0, -logits.shape[1] % ALIGN), value=-math.inf).unflatten(1, (-1, ALIGN))
-        tile.saved_max.copy_(padded.amax(2).clamp_(min=MIN_ROW_MAX))
-        exp = (padded - tile.saved_max[:, :, None]).mul_(exp2_scale[:, None, None]).exp2_()
-        tile.saved_exp.copy_(exp.mul_(SAVED_EXP_SCALE[tile.saved_exp.dtype]).flatten(1))
     return torch.cat(sums)
 
 
-def logit_sums(tokens: Tokens, panel: Panel, request: Request, out: Tensor) -> None:
+def _sum_tiles(
+    tokens: Tokens, panel: Panel, request: Request, out: Tensor, keep: Callable[[Tensor, slice, slice], None]
+) -> None:
+    """`keep` is shown each tile of logits, with its rows and its columns."""
     sums = statistics.sums_of_nothing(len(panel.hidden), out.device)
     chunks = slices(len(panel.weight), _TILE_COLUMNS)
     for rows in slices(_live_rows(tokens.live_count, len(sums)), _TILE_ROWS):
-        exp2_scale = tokens.row_params[rows]
-        parts = [_tile_sums(_tile(panel, rows, chunk), exp2_scale, tokens.targets[rows], request) for chunk in chunks]
+        exp2_scale, parts = tokens.row_params[rows], []
+        for chunk in chunks:
+            tile = _tile(panel, rows, chunk)
+            logits = _raw_logits(tile, request)
+            parts.append(_tile_sums(logits, tile, exp2_scale, tokens.targets[rows], request))
+            keep(logits, rows, chunk)
+            del logits  # or two tiles would be alive at once
         sums[rows] = statistics.merge(torch.stack(parts), [chunk.stop - chunk.start for chunk in chunks], exp2_scale)
     out.index_copy_(0, tokens.order, sums)
+
+
+def _save_exp(logits: Tensor, exp2_scale: Tensor, saved_exp: Tensor, saved_max: Tensor) -> None:
+    padded = F.pad(logits, (0, -logits.shape[1] % ALIGN), value=-math.inf).unflatten(1, (-1, ALIGN))
+    saved_max.copy_(padded.amax(2).clamp_(min=MIN_ROW_MAX))
+    exp = (padded - saved_max[:, :, None]).mul_(exp2_scale[:, None, None]).exp2_()
+    saved_exp.copy_(exp.mul_(SAVED_EXP_SCALE[saved_exp.dtype]).flatten(1))
+
+
+def logit_sums(tokens: Tokens, panel: Panel, request: Request, out: Tensor, cuts: Sequence[Panel]) -> None:
+    def keep(logits: Tensor, rows: slice, columns: slice) -> None:
+        for cut in cuts:
+            # The classes that the tile shares with the cut, counted from the cut's first.
+            offset = cut.vocab_start - panel.vocab_start - columns.start
+            start, stop = max(-offset, 0), min(logits.shape[1] - offset, len(cut.weight))
+            if start < stop and cut.saved_exp is not None and cut.saved_max is not None:
+                saved_exp = cut.saved_exp[rows, start : align_up(stop)]
+                saved_max = cut.saved_max[rows, start // ALIGN : align_up(stop) // ALIGN]
+                _save_exp(logits[:, offset + start : offset + stop], tokens.row_params[rows], saved_exp, saved_max)
+
+    _sum_tiles(tokens, panel, request, out, keep)
+
+
+def store_logits(tokens: Tokens, panel: Panel, request: Request, out: Tensor, logits: Tensor) -> Stored:
+    def keep(tile: Tensor, rows: slice, columns: slice) -> None:
+        logits[rows, columns] = tile
+
+    _sum_tiles(tokens, panel, request, out, keep)
+    return Stored(logits, tile_sums=None, tile_width=0, classes=len(panel.weight))
 
 
 def outputs(sums: Tensor, targets: Tensor, temperatures: Tensor, request: Request) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """A vocabulary split over a process group, in rank order."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,11 @@ from halfwide.dispatch.arguments import as_integer, check_group, check_kind
 from halfwide.dispatch.transforms import ReverseOnly
 from halfwide.head.problem import MAX_SIZE
 from halfwide.head.reducers import caller_reduces
+
+
+class Shards(NamedTuple):
+    group: Any
+    counts: tuple[int, ...]  # each rank's classes
 
 
 class _Replicate(ReverseOnly):

@@ -6,14 +6,15 @@ far from zero exact. The kernels have the same formulas, and build the same two 
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 LN2 = math.log(2)
-MIN_ROW_MAX = -3e38  # the maximum of no logits, or of masked ones: with -inf there, their t would be NaN
+FP32_MAX = torch.finfo(torch.float32).max
+MIN_ROW_MAX = -FP32_MAX  # the maximum of no logits, or of masked ones: with -inf there, their t would be NaN
 MIN_EXPONENT = -200.0  # 2^t is zero by now, and zero times -inf would be NaN
 OPTIONAL = ("entropy", "mean_logprob", "log_collision")
 DIFFERENTIABLE = ("logprob", "logsumexp", *OPTIONAL)
@@ -71,6 +72,12 @@ class TokenStatistics(NamedTuple):
     log_collision: Tensor | None = None
 
 
+def named(outputs: Sequence[Tensor], optional_names: list[str]) -> TokenStatistics:
+    """From a list as `outputs` gives it."""
+    logprob, logsumexp, is_top, *optional = outputs
+    return TokenStatistics(logprob, logsumexp, is_top, **dict(zip(optional_names, optional, strict=True)))
+
+
 def exp2_scales(temperatures: Tensor) -> Tensor:
     return (1 / LN2) / temperatures
 
@@ -124,13 +131,19 @@ def outputs(
     return [logprob, logsumexp, is_live & (sums.target_logit >= sums.row_max), *optional]
 
 
+def merge_ranks(parts: Tensor, counts: list[int], temperatures: Tensor, is_live: Tensor, names: str) -> list[Tensor]:
+    """From each rank's sums over its `counts` classes, [ranks, tokens, Sums]: the merged sums, and then the outputs."""
+    sums = merge(parts, counts, exp2_scales(temperatures)) if len(counts) > 1 else parts[0].clone()
+    return [sums, *outputs(sums, temperatures, is_live, sum(counts), names.split())]
+
+
 def coefficients(
     table: Tensor, temperatures: Tensor, vocab_size: int, scale: float, grads: dict[str, Tensor]
 ) -> Tensor:
     """[tokens, Coefficients], from [tokens, Sums] over the whole vocabulary, and each output's upstream gradient."""
     sums = Sums(*table.unbind(1))
     at_target = grads["logprob"]
-    per_p = grads["logsumexp"] - at_target
+    per_p = grads.get("logsumexp", 0.0) - at_target
     per_p_log_p = per_p_squared = constant = torch.zeros_like(at_target)
     if "entropy" in grads:
         per_p = per_p - grads["entropy"] * _entropy(sums)

@@ -1,11 +1,19 @@
 """The steps that a route gives a schedule, and the records that they work on."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from halfwide.head.blocking import align_up
 from halfwide.head.problem import ALIGN, Request
+from halfwide.head.settings import Draws, Settings
+
+
+def part(tensor: Tensor, rows: slice) -> Tensor:
+    """`tensor[rows]`. A short loss waits for the host, where even a view of the whole takes microseconds."""
+    return tensor if rows.start == 0 and rows.stop >= tensor.shape[0] else tensor[rows]
 
 
 class Tokens(NamedTuple):
@@ -26,12 +34,14 @@ class Panel(NamedTuple):
     lora_xa: Tensor | None  # [rows, K] and [classes, K], as `lora.split_factors` makes them
     lora_b: Tensor | None
     vocab_start: int  # the id of the first class
-    # With recompute=False: 2^t * SAVED_EXP_SCALE in 16 bits, with t relative to a maximum for each ALIGN columns.
+    # Where they are kept: 2^t * SAVED_EXP_SCALE in 16 bits, with t relative to a maximum for each ALIGN columns.
     saved_exp: Tensor | None  # [rows, classes rounded up to ALIGN]
     saved_max: Tensor | None  # [rows, classes / ALIGN]
 
     def cut(self, classes: slice) -> "Panel":
         """The same rows, and some of the classes, from a multiple of ALIGN on."""
+        if classes.start == 0 and classes.stop == self.weight.shape[0]:
+            return self
         start, end = classes.start, align_up(classes.stop)
         return Panel(
             hidden=self.hidden,
@@ -46,8 +56,8 @@ class Panel(NamedTuple):
 
     def with_rows(self, rows: slice, hidden: Tensor, lora_xa: Tensor | None) -> "Panel":
         """The same classes, and some of the rows, whose operands are given."""
-        saved_exp = None if self.saved_exp is None else self.saved_exp[rows]
-        saved_max = None if self.saved_max is None else self.saved_max[rows]
+        saved_exp = None if self.saved_exp is None else part(self.saved_exp, rows)
+        saved_max = None if self.saved_max is None else part(self.saved_max, rows)
         return Panel(hidden, self.weight, self.bias, lora_xa, self.lora_b, self.vocab_start, saved_exp, saved_max)
 
 
@@ -56,8 +66,39 @@ class Saved(NamedTuple):
 
     temperatures: Tensor  # [tokens]
     sums: Tensor  # [tokens, Sums], over all ranks
-    exp: Tensor  # as in a Panel, or with no columns when backward recomputes
+    exp: Tensor  # as in a Panel if all are kept, as `passes.kept` lays them out if some are, and otherwise empty
     max: Tensor
+    more: Sequence[Tensor] = ()  # what only one schedule or task has
+
+    def flat(self) -> list[Tensor]:
+        return [self.temperatures, self.sums, self.exp, self.max, *self.more]
+
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor]) -> "Saved":
+        temperatures, sums, exp, row_max, *more = tensors
+        return cls(temperatures, sums, exp, row_max, more)
+
+
+class Stored(NamedTuple):
+    """The FP32 logits of a block of tokens, after the scale and the cap."""
+
+    logits: Tensor  # [rows, `blocking.stored_width`]. A selector may write to the columns past the classes.
+    tile_sums: Tensor | None  # [rows, tiles, 2]: each tile's row_max and sum_exp, if the route has them
+    tile_width: int
+    classes: int
+
+
+class Selector(Protocol):
+    """The steps that pick classes from stored logits: `launch.selection`, and the module `reference_selection`."""
+
+    def prepare(self, settings: Settings, count: int, device: torch.device) -> tuple[Tokens, Draws]:
+        """Check the settings. All tokens are live, and keep their order."""
+
+    def draw(self, stored: Stored, sums: Tensor, draws: Draws, out: list[Tensor]) -> None:
+        """Write each row's token, log-prob and truncated log-prob to `out`."""
+
+    def top_keys(self, stored: Stored, k: int, vocab_start: int, out: Tensor) -> None:
+        """Fill out[rows, 3 * k] with `keys` in any order, among which are each row's k largest."""
 
 
 class Steps(Protocol):
@@ -65,6 +106,9 @@ class Steps(Protocol):
 
     works_in_place: bool  # the `out` of `logit_gradient` may be the saved exponentials themselves
     workspace_size: int  # FP32 elements, for `dgrad`
+
+    @property
+    def selector(self) -> Selector: ...
 
     def pack(self, targets: Tensor, temperatures: Tensor, request: Request, check: bool) -> Tokens:
         """Put the live tokens first. With `check`, refuse a bad target or temperature."""
@@ -75,8 +119,14 @@ class Steps(Protocol):
     def scatter(self, source: Tensor, order: Tensor, scales: Tensor | None, out: Tensor, staging: Tensor) -> None:
         """out[order[row]] = scales[row] * source[row]. It may overwrite `source`, and `staging`, which is 16-bit."""
 
-    def logit_sums(self, tokens: Tokens, panel: Panel, request: Request, out: Tensor) -> None:
-        """out[order[row]] = the row's Sums over the panel. It also fills the panel's saved exponentials, if any."""
+    def logit_sums(self, tokens: Tokens, panel: Panel, request: Request, out: Tensor, cuts: Sequence[Panel]) -> None:
+        """out[order[row]] = the row's Sums over the panel, whose bits don't follow `cuts`.
+
+        Those are the panel's classes, in order and cut at multiples of GROUP. It fills their saved exponentials.
+        """
+
+    def store_logits(self, tokens: Tokens, panel: Panel, request: Request, out: Tensor, logits: Tensor) -> Stored:
+        """As `logit_sums`, with the same bits. It writes the live rows of `logits`."""
 
     def outputs(self, sums: Tensor, targets: Tensor, temperatures: Tensor, request: Request) -> list[Tensor]:
         """As `statistics.outputs`."""

@@ -17,6 +17,7 @@ from halfwide.testing.grouped import cases as expert_cases
 from halfwide.testing.head import cases as logprob_cases
 from halfwide.testing.isolation import IN_PROCESS, Died, Runner
 from halfwide.testing.judging import Verdict
+from halfwide.testing.moe import cases as layer_cases
 
 # The embedding ops are reported as one: a case runs them all, and they have the same routes.
 ROUTES = {**ROUTES_OF_OP, bag_cases.FAMILY: ROUTES_OF_OP["embedding_forward"]}
@@ -39,7 +40,13 @@ def checks(device: torch.device) -> Iterator[Check]:
     def cases_of(module: Any) -> tuple[Any, ...]:
         return *module.CASES, *(module.GPU_CASES if device.type == "cuda" else ())
 
-    for op, module in {"mm": gemm_cases, logprob_cases.OP: logprob_cases, bag_cases.FAMILY: bag_cases}.items():
+    modules = {
+        "mm": gemm_cases,
+        logprob_cases.OP: logprob_cases,
+        bag_cases.FAMILY: bag_cases,
+        layer_cases.OP: layer_cases,
+    }
+    for op, module in modules.items():
         for route, case in itertools.product(ROUTES[op], cases_of(module)):
             yield Check(op, route, str(case), functools.partial(module.verify, case, device))
     for op in expert_cases.OPS:

@@ -15,6 +15,8 @@ from halfwide.testing.grouped import cases as expert_cases
 from halfwide.testing.grouped import operands as expert_operands
 from halfwide.testing.head import cases as logprob_cases
 from halfwide.testing.head import operands as logprob_operands
+from halfwide.testing.moe import cases as layer_cases
+from halfwide.testing.moe import operands as layer_operands
 from halfwide.testing.outcomes import ROUTES
 from halfwide.tiling.operands import HALF_TYPES
 
@@ -24,6 +26,7 @@ _HEAD = logprob_cases.logprobs(512, 4096, 64)
 _BAGS = bag_cases.BagCase(((1000, 128),) * 4, "rowwise_adagrad", bags=512, length=20, dtype=torch.float16)
 _EXPERTS = expert_cases.forward((512,) * 8, 256, 256, y=None)
 _EXPERTS_WGRAD = expert_cases.add_wgrad((512,) * 8, 256, 256)
+_LAYER = layer_operands.LayerCase(512, 256, 128, experts=8)
 
 _TYPICAL = {
     "head, 1 token": gemm_cases.Case(1, 32768, 64),
@@ -33,12 +36,14 @@ _TYPICAL = {
     "embedding bags": _BAGS,
     "experts, forward": _EXPERTS,
     "experts, FP32 wgrad": _EXPERTS_WGRAD,
+    "an expert layer": _LAYER,
 }
 # For each op, a call with an FP32 result. The experts' sizes are listed, since every route can take those.
 _ORDINARY: dict[str, Any] = {
     "mm": gemm_cases.Case(64, 64, 64),
     bag_cases.FAMILY: _BAGS,
     **{case.op_name: replace(case, fp32=True, given="list") for case in (_EXPERTS, _EXPERTS_WGRAD)},
+    layer_cases.OP: _LAYER,
     logprob_cases.OP: _HEAD,
 }
 
@@ -52,6 +57,8 @@ def _call_of(case: Any, device: torch.device) -> "partial[Any]":
         return partial(bag_cases.make_bags(case, device), batch.indices, batch.offsets)
     if isinstance(case, expert_operands.ExpertCase):
         return partial(expert_operands.run, case, expert_operands.make(case, device))
+    if isinstance(case, layer_operands.LayerCase):
+        return partial(layer_operands.forward, case, layer_operands.make(case, device))
     return partial(logprob_operands.forward, case, logprob_operands.make(case, device))
 
 

@@ -223,6 +223,7 @@ SMOOTHING = {"settings": {"label_smoothing_factor": 0.1}}
         pytest.param({"kind": OwnLoss}, lambda model: model, id="subclass"),
     ],
 )
+@pytest.mark.stress
 def test_a_trainer_with_a_loss_of_its_own_gets_fp32_logits(keywords, change, tmp_path):
     losses, grads = [], []
     for model in (change(use_fused_loss(small_model())), widen_head(change(small_model()))):

@@ -13,7 +13,6 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import halfwide as hw
-from halfwide.head import blocking
 from halfwide.integrations.transformers import check_fp32_head, use_fp32_head, use_fused_loss
 from tests.support.checks import TorchCalls
 from tests.support.fp32_head import (
@@ -98,9 +97,8 @@ def test_a_batch_with_nothing_to_learn_gives_zero():
     assert not any(grad.any() for grad in gradients(model).values())
 
 
-def test_no_logits_are_stored(monkeypatch):
-    monkeypatch.setattr(blocking, "SCRATCH_BYTES", 2**21)
-    model = use_fused_loss(small_model(vocab_size=2**15))
+def test_no_logits_are_stored():
+    model = use_fused_loss(small_model(vocab_size=2**15), max_scratch=2**21)
     inputs = batch(length=256)
     with TorchCalls() as recorded:
         step(model, inputs)

@@ -1,4 +1,4 @@
-"""The FP32 head and the fused loss on two gloo ranks: tensor parallelism, DDP, and FSDP2's `output_dtype`."""
+"""The FP32 head, the fused loss and the experts on two gloo ranks: tensor and expert parallelism, DDP, and FSDP2."""
 
 import functools
 import os
@@ -9,10 +9,18 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Replicate, distribute_module, distribute_tensor
 from transformers import AutoModelForCausalLM
 
-from halfwide.integrations.transformers import check_fp32_head, use_fp32_head, use_fused_loss
+from halfwide.integrations.transformers import (
+    check_fp32_head,
+    use_experts,
+    use_fp32_head,
+    use_fp32_router,
+    use_fused_loss,
+)
 from halfwide.testing.judging import relative_error
+from tests.integrations.transformers.test_experts import EXPERTS, HIDDEN, default_route, experts_of, moe_model
 from tests.support.fp32_head import (
     GRADIENT_TOLERANCE,
     assert_close_as_vectors,
@@ -26,13 +34,13 @@ from tests.support.fp32_head import (
 from tests.support.ranks import run_on_two
 
 
-def loaded_in_parallel(folder, model, plan):
+def loaded_in_parallel(folder, model, plan, **settings):
     from transformers.distributed import DistributedConfig
 
     os.environ.update(RANK=str(dist.get_rank()), LOCAL_RANK=str(dist.get_rank()), WORLD_SIZE="2")
     model.save_pretrained(folder)
     dist.barrier()
-    config = DistributedConfig(tp_size=2, tp_plan=plan)
+    config = DistributedConfig(tp_size=2, tp_plan=plan, **settings)
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, distributed_config=config)
 
 
@@ -106,12 +114,41 @@ def output_dtype(folder):
         torch.testing.assert_close(use(fully_shard(model, mesh=mesh))(**batch()).loss, wanted, rtol=1e-5, atol=0)
 
 
+def expert_parallel(folder):
+    model = moe_model("qwen3_moe")
+    split = use_fp32_router(use_experts(loaded_in_parallel(folder, model, None, ep_size=2)))
+    assert len(experts_of(split).down_proj.to_local()) == EXPERTS // 2
+    hidden, upstream = torch.randn(2, 1, 10, HIDDEN).bfloat16()
+
+    def trained(block, dtype):
+        x = hidden.to(dtype, copy=True).requires_grad_()
+        out = block(x)
+        out.backward(upstream.to(dtype))
+        return [out, x.grad, *(whole(parameter.grad) for parameter in block.parameters())]
+
+    with default_route("cpu"):
+        got = trained(split.model.layers[0].mlp, torch.bfloat16)
+    for ours, want in zip(got, trained(model.model.layers[0].mlp.double(), torch.float64), strict=True):
+        assert relative_error(ours, want) < 2 * torch.finfo(torch.bfloat16).eps
+
+
+def replicated_router(folder):
+    mesh = init_device_mesh("cpu", (2,))
+    router = use_fp32_router(moe_model("gpt_oss")).model.layers[0].mlp.router
+    hidden = torch.randn(10, HIDDEN).bfloat16()
+    want = F.linear(hidden.double(), router.weight.double(), router.bias.double())
+    logits, _, _ = distribute_module(router, mesh)(distribute_tensor(hidden, mesh, [Replicate()]))
+    assert relative_error(whole(logits), want) < 1e-6
+
+
 SCENARIOS = {
     "colwise": functools.partial(head_by_transformers, "colwise_gather_output"),
     "rowwise": functools.partial(head_by_transformers, "rowwise_split_input"),
     "tied": tied_model_by_transformers,
     "ddp": under_ddp,
     "output_dtype": output_dtype,
+    "expert parallel": expert_parallel,
+    "replicated router": replicated_router,
 }
 
 
@@ -121,5 +158,6 @@ def passed(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.stress
 def test_on_two_ranks(name, passed):
     passed(name)

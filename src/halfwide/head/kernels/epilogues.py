@@ -74,16 +74,26 @@ def transform_logits(acc: tl.tensor, bias: tl.tensor, epilogue: Epilogue, FLAGS:
 
 @triton.jit
 def write_tile_sums(
-    logits: tl.tensor, tile: Tile, exp2_scale: tl.tensor, epilogue: Epilogue, FLAGS: tl.constexpr
+    logits: tl.tensor,
+    tile: Tile,
+    exp2_scale: tl.tensor,
+    epilogue: Epilogue,
+    FLAGS: tl.constexpr,
+    IN_GLUON: tl.constexpr = False,
 ) -> tl.tensor:
-    """Write each row's sums over this tile, and its target's logit if that is here. Return the exponentials to save."""
+    """Write each row's sums over this tile, and its target's logit if that is here. Return what is to be stored."""
     BLOCK_N: tl.constexpr = logits.shape[1]
     rows, n_start, columns, target = tile
     classes = epilogue.classes
     is_live = rows < epilogue.num_live
     token = rows.to(tl.int64)
-    is_target = columns[None, :] == tl.where(is_live & (target < classes), target - n_start, -1)[:, None]
-    tl.store(epilogue.target_logits + rows[:, None] + 0 * columns[None, :], logits, is_target)
+    place = tl.where(is_live & (target < classes), target - n_start, -1)
+    is_target = columns[None, :] == place[:, None]
+    if IN_GLUON:
+        tl.store(epilogue.target_logits + rows[:, None] + 0 * columns[None, :], logits, is_target)
+    else:  # for that store, Triton would send the whole tile through shared memory
+        target_logit = tl.sum(tl.where(is_target, logits, 0.0), 1)
+        tl.store(epilogue.target_logits + rows, target_logit, (place >= 0) & (place < BLOCK_N))
     if n_start + BLOCK_N > classes:
         logits = tl.where(columns[None, :] < classes - n_start, logits, MASKED)
     row_max = tl.maximum(tl.max(logits, 1), MIN_ROW_MAX)
@@ -106,7 +116,7 @@ def write_tile_sums(
             tl.store(saved_max, row_max, is_live & (n_start // ALIGN + group < groups))
         if FLAGS.saved_exp_scale != 1:
             exp *= FLAGS.saved_exp_scale
-    return exp
+    return logits if FLAGS.stores_logits else exp
 
 
 @triton.jit

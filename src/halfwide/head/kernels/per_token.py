@@ -25,7 +25,7 @@ NUM_SUMS = tl.constexpr(len(Sums._fields))
 
 
 @triton.jit
-def _exp2_scale(temperature: tl.tensor) -> tl.tensor:
+def exp2_scale_of(temperature: tl.tensor) -> tl.tensor:
     return tl.div_rn(tl.full(temperature.shape, 1 / LN2, tl.float32), temperature)
 
 
@@ -60,7 +60,7 @@ def pack_tokens(
         row = tl.where(is_live, live_so_far - 1, tokens - 1 - (token - live_so_far))
         tl.store(order + row, token, mask)
         tl.store(packed_targets + row, target, mask)
-        tl.store(exp2_scales + row, _exp2_scale(tl.where(is_live & (temperature > 0), temperature, 1.0)), mask)
+        tl.store(exp2_scales + row, exp2_scale_of(tl.where(is_live & (temperature > 0), temperature, 1.0)), mask)
         faults |= (is_live & ((target < 0) | (target >= vocab_size))).to(tl.int32)
         faults |= (is_live & ~((temperature > 0) & (temperature < INFINITY))).to(tl.int32) << 1
         num_live += tl.sum(is_live.to(tl.int32))
@@ -236,7 +236,7 @@ def write_coefficients(
     sums = _load_sums(sums_table, token, is_live)
     temperature = tl.load(temperatures + token, is_live, 1.0)
     at_target = tl.load(d_logprob + token, is_live, 0.0)
-    per_p = tl.load(d_logsumexp + token, is_live, 0.0) - at_target
+    per_p = (0.0 if d_logsumexp is None else tl.load(d_logsumexp + token, is_live, 0.0)) - at_target
     per_p_log_p, per_p_squared, constant = tl.zeros_like(per_p), tl.zeros_like(per_p), tl.zeros_like(per_p)
     if d_entropy is not None:
         upstream = tl.load(d_entropy + token, is_live, 0.0)
@@ -252,6 +252,6 @@ def write_coefficients(
         per_p_squared = tl.div_rn(twice * (sums.sum_exp * sums.sum_exp), sums.sum_exp_squared)
     chain = tl.div_rn(scale + tl.zeros_like(per_p), temperature)  # the chain rule, through scale and temperature
     terms = per_p * chain, per_p_log_p * chain, per_p_squared * chain, constant * chain, at_target * chain
-    coeffs = Coefficients(_exp2_scale(temperature), sums.row_max, tl.log2(sums.sum_exp), *terms, sums.target_logit)
+    coeffs = Coefficients(exp2_scale_of(temperature), sums.row_max, tl.log2(sums.sum_exp), *terms, sums.target_logit)
     for field in tl.static_range(NUM_COEFFICIENTS):
         tl.store(out + row.to(tl.int64) * NUM_COEFFICIENTS + field, tl.where(is_live, coeffs[field], 0.0), row < tokens)

@@ -1,6 +1,6 @@
 """The head's GEMM-shaped kernels, for every GPU and every layout of the weight.
 
-    logit_tiles          logits[tokens, classes] = hidden[tokens, K] @ weight[classes, K].T, which is never stored.
+    logit_tiles          logits[tokens, classes] = hidden[tokens, K] @ weight[classes, K].T, a tile at a time.
                          The forward pass writes each tile's sums, and the backward pass dlogits[tokens, classes].
     gradient_from_saved  dlogits[tokens, classes], from saved exponentials and with no GEMM.
     gradient_gemm        dgrad: out[tokens, N] += dlogits @ b[classes, N]
@@ -78,7 +78,7 @@ def logit_tiles(
     INDEX: tl.constexpr,
     NUM_XCDS: tl.constexpr,
 ) -> None:
-    """`out` takes dlogits, or in the forward pass the exponentials if they are saved. `Epilogue` has the rest."""
+    """`out` takes dlogits, or in the forward pass kept exponentials or stored logits. `Epilogue` has the rest."""
     num_live = tl.load(live_count)
     K, row_stride = assume_multiple(K, DIVISOR), assume_multiple(row_stride, DIVISOR)
     M = tl.minimum(align_up(num_live), tokens) if FLAGS.backward else num_live  # wgrad reads whole blocks of rows
@@ -87,7 +87,8 @@ def logit_tiles(
         bias, targets, row_params, num_live, tile_sums, target_logits, saved_max, scale, softcap, classes, vocab_start
     )
     if tl.program_id(0) < tiles_m * tiles_n:
-        tile_m, tile_n = tile_position(remap_xcd(tl.program_id(0), tiles_m * tiles_n, NUM_XCDS), tiles_m, tiles_n)
+        number = remap_xcd(tl.program_id(0), tiles_m * tiles_n, NUM_XCDS)
+        tile_m, tile_n = tile_position(number, tiles_m, tiles_n, LOOP.group_m)
         rows = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
         columns = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
         m, n = rows.to(INDEX), columns.to(INDEX)  # wide enough to multiply by a stride
@@ -106,7 +107,7 @@ def logit_tiles(
             exp2_scale = tl.load(row_params + rows, rows < num_live, other=1.0)
             tile = Tile(rows, tile_n * BLOCK_N, tl.arange(0, BLOCK_N), target)
             result = epilogues.write_tile_sums(logits, tile, exp2_scale, epilogue, FLAGS)
-        if FLAGS.backward or FLAGS.saves_exp:
+        if FLAGS.backward or FLAGS.saves_exp or FLAGS.stores_logits:
             pointers = out + m[:, None] * assume_multiple(out_stride, ALIGN) + columns[None, :]
             result = result.to(out.dtype.element_ty)
             mask = rows[:, None] < M

@@ -75,8 +75,8 @@ def _logit_consumer(
             is_edge = (m_start + TILE.block_m > num_live) | (n_start + TILE.block_n > classes)
             result = epilogues.gradient_tile(logits, tile, is_edge, coeffs, epilogue, FLAGS)
         else:
-            result = epilogues.write_tile_sums(logits, tile, exp2_scale, epilogue, FLAGS)
-        if FLAGS.backward or FLAGS.saves_exp:
+            result = epilogues.write_tile_sums(logits, tile, exp2_scale, epilogue, FLAGS, IN_GLUON=True)
+        if FLAGS.backward or FLAGS.saves_exp or FLAGS.stores_logits:
             turn = store_tile(result, (), output, turn, (m_start, n_start), TILE)
     tma.store_wait(0)  # shared memory must outlive the TMA stores that read it
 

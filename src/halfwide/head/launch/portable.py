@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from halfwide.dispatch.launcher import ceil_div, make_launcher
+from halfwide.head.blocking import stored_width
 from halfwide.head.problem import ALIGN, Problem
 from halfwide.head.steps import Panel
 from halfwide.tiling.configs import Config
@@ -36,6 +37,7 @@ def bind_logits(problem: Problem, config: Config, rank: int) -> Callable[..., No
 
     weight = problem.weight
     out_stride = weight.rows + ALIGN if problem.backward or problem.flags.saves_exp else 0
+    out_stride = stored_width(weight.rows) if problem.flags.stores_logits else out_stride
     by_token = _rows(problem.tokens, max(weight.columns, rank, out_stride), problem)
     is_decode = problem.tokens <= config.block_m <= DECODE_ROWS and not problem.backward
     fixed = {
@@ -52,7 +54,7 @@ def bind_logits(problem: Problem, config: Config, rank: int) -> Callable[..., No
     kernel = make_launcher(logit_tiles, problem.device, fixed, launch_options(problem.hardware, config))
 
     def launch(panel: Panel, out: Tensor | None, *rest: Any) -> None:
-        programs = ceil_div(len(panel.hidden), config.block_m) * ceil_div(len(panel.weight), config.block_n)
+        programs = ceil_div(panel.hidden.shape[0], config.block_m) * ceil_div(panel.weight.shape[0], config.block_n)
         stride = 0 if out is None else out.stride(0)
         kernel(programs, panel.hidden, panel.weight, panel.lora_xa, panel.lora_b, out, panel.bias, *rest, stride)
 
@@ -76,7 +78,8 @@ def bind_gemm(problem: Problem, config: Config, b: Matrix, out: Matrix, is_wgrad
     def launch(
         dlogits: Tensor, b: Tensor, out: Tensor, live_count: Tensor, inv_scale: Tensor | None, workspace: Any
     ) -> None:
-        programs = ceil_div(len(out), config.block_m) * ceil_div(out.shape[1], config.block_n)
-        kernel(programs, dlogits, b, out, live_count, inv_scale, len(out if is_wgrad else b), dlogits.stride(0))
+        rows, columns = out.shape
+        programs = ceil_div(rows, config.block_m) * ceil_div(columns, config.block_n)
+        kernel(programs, dlogits, b, out, live_count, inv_scale, rows if is_wgrad else b.shape[0], dlogits.stride(0))
 
     return launch

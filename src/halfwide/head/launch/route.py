@@ -1,24 +1,25 @@
 """The `triton` route of `logprobs`: its table of backends, and which kernels each step launches."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from halfwide import _compat
-from halfwide.dispatch import assertions
 from halfwide.dispatch.backends import triton_route
 from halfwide.dispatch.buffers import make_allocator
 from halfwide.dispatch.launcher import ceil_div
 from halfwide.dispatch.routes import Backend
-from halfwide.head import arguments, configs, schedule
+from halfwide.head import alternatives, arguments, configs, passes
+from halfwide.head.blocking import align_up
 from halfwide.head.launch import portable, sm90
 from halfwide.head.launch.portable import THREADS, bind_small
+from halfwide.head.launch.selection import TritonSelector
 from halfwide.head.problem import ALIGN, Problem, Request
 from halfwide.head.statistics import DIFFERENTIABLE, OPTIONAL, Coefficients
-from halfwide.head.steps import Panel, Saved, Tokens
+from halfwide.head.steps import Panel, Saved, Stored, Tokens
 from halfwide.tiling.configs import Config
 from halfwide.tiling.operands import Matrix, is_aligned, rounded_rows
 
@@ -31,6 +32,12 @@ def _layout(tensor: Tensor) -> Matrix:
     """The same for all slices of one matrix that have about as many rows."""
     (rows, columns), (row_stride, column_stride) = tensor.shape, tensor.stride()
     return Matrix(rounded_rows(rows), columns, row_stride, column_stride, tensor.dtype, is_aligned(tensor))
+
+
+def _layout_key(tensor: Tensor) -> Hashable:
+    """Stands for `_layout`, which takes longer to make and to hash."""
+    rows, columns = tensor.shape
+    return rounded_rows(rows), columns, tensor.stride(), tensor.dtype, tensor.data_ptr() % 16 == 0
 
 
 class TritonSteps:
@@ -49,34 +56,42 @@ class TritonSteps:
         self.problem, self.config = problem, config
         self.workspace_size = configs.workspace_size(problem)
         self.new = make_allocator(problem.device)
-        self.logit_tiles = functools.cache(functools.partial(_LAUNCHERS[config.backend].bind_logits, problem, config))
+        self.logit_tiles = functools.cache(self._bind_logits)
         self.pack_tokens = functools.cache(lambda dtype: bind_small(per_token.pack_tokens, problem, 256, BLOCK=1024))
         self.write_outputs = functools.cache(lambda dtype: bind_small(per_token.write_outputs, problem, BLOCK=THREADS))
-        self.write_coefficients = bind_small(per_token.write_coefficients, problem, BLOCK=THREADS)
+        self.write_coefficients = functools.cache(
+            lambda *names: bind_small(per_token.write_coefficients, problem, BLOCK=THREADS)
+        )
         flags = problem.flags
         self.merge = bind_small(per_token.merge_tile_sums, problem, TILE_N=config.block_n, BLOCK=256, FLAGS=flags)
         self.gradient_from_saved = bind_small(gradient_from_saved, problem, BLOCK_M=_SAVED_M, FLAGS=flags)
         self.bind_move = functools.partial(bind_small, per_token.move_rows, problem, BLOCK_M=_MOVE_M, BLOCK_N=_MOVE_N)
         self.bound: dict[Hashable, Callable[..., None]] = {}
 
+    @functools.cached_property
+    def selector(self) -> TritonSelector:
+        return TritonSelector(self.problem)
+
+    def _bind_logits(self, rank: int, saves_exp: bool) -> Callable[..., None]:
+        """A pass may keep the exponentials of only some classes."""
+        problem = replace(self.problem, flags=replace(self.problem.flags, saves_exp=saves_exp))
+        launch: Callable[..., None] = _LAUNCHERS[self.config.backend].bind_logits(problem, self.config, rank)
+        return launch
+
     def _vectors(self, length: int, *dtypes: torch.dtype) -> list[Tensor]:
         return [self.new((length,), (1,), dtype) for dtype in dtypes]
 
     def pack(self, targets: Tensor, temperatures: Tensor, request: Request, check: bool) -> Tokens:
         count = targets.numel()
-        live_count, *valid = self._vectors(
-            1, torch.int32, torch.int32, torch.int32
-        )  # the targets, and the temperatures
+        live_count, targets_valid, temperatures_valid = self._vectors(1, torch.int32, torch.int32, torch.int32)
+        valid = targets_valid, temperatures_valid
         order, packed_targets, exp2_scales = self._vectors(count, torch.int64, torch.int32, torch.float32)
         tokens = Tokens(order, packed_targets, exp2_scales, live_count)
         dense = targets.contiguous(), temperatures.contiguous()
         self.pack_tokens(targets.dtype)(1, *dense, *tokens, *valid, count, request.ignore_index, request.vocab_size)
         if check and not targets.is_cpu:
             for is_valid, rule in zip(valid, arguments.value_rules(request), strict=True):
-                if assertions.DEFERRED:
-                    assertions.defer(is_valid, rule, exp2_scales)
-                else:
-                    _compat.assert_async(is_valid, rule)
+                arguments.assert_on_gpu(is_valid, rule, exp2_scales)
         elif check and not all(valid):
             arguments.check_values(targets, temperatures, request, exp2_scales)  # it names the token
         return tokens
@@ -88,9 +103,8 @@ class TritonSteps:
         row_stride, column_stride = source.stride()
         aligned = source.data_ptr() % 16 == 0, out.data_ptr() % 16 == 0
         vector = 8 if column_stride == 1 and row_stride % 8 == width % 8 == 0 else 1
-        if (
-            key := (width, vector, aligned, source.dtype, out.dtype, live_count is None, scales is None)
-        ) not in self.bound:
+        key = width, vector, aligned, source.dtype, out.dtype, live_count is None, scales is None
+        if key not in self.bound:
             self.bound[key] = self.bind_move(width=width, VECTOR=vector)
         programs = ceil_div(rows, _MOVE_M) * ceil_div(width, _MOVE_N)
         self.bound[key](programs, source, out, order, live_count, scales, rows, row_stride, column_stride)
@@ -103,17 +117,31 @@ class TritonSteps:
 
     def _logit_tiles(self, tokens: Tokens, panel: Panel, request: Request, out: Tensor | None, *results: Any) -> None:
         """`results` are the kernel's tile_sums, target_logits and saved_max."""
-        launch = self.logit_tiles(0 if panel.lora_xa is None else panel.lora_xa.shape[1])
+        launch = self.logit_tiles(0 if panel.lora_xa is None else panel.lora_xa.shape[1], panel.saved_exp is not None)
         scalars = request.scale, request.softcap, panel.hidden.shape[0], panel.weight.shape[0], panel.vocab_start
         launch(panel, out, tokens.targets, tokens.row_params, tokens.live_count, *results, *scalars)
 
-    def logit_sums(self, tokens: Tokens, panel: Panel, request: Request, out: Tensor) -> None:
+    def _new_tile_sums(self, panel: Panel) -> Tensor:
+        tiles, sums = ceil_div(panel.weight.shape[0], self.config.block_n), self.problem.flags.num_sums
+        return self.new((panel.hidden.shape[0], tiles, sums), (tiles * sums, sums, 1), torch.float32)
+
+    def logit_sums(self, tokens: Tokens, panel: Panel, request: Request, out: Tensor, cuts: Sequence[Panel]) -> None:
         rows, classes = panel.hidden.shape[0], panel.weight.shape[0]
-        tiles = rows * ceil_div(classes, self.config.block_n)
-        tile_sums = self.new((tiles * self.problem.flags.num_sums,), (1,), torch.float32)
-        target_logits = self.new((rows,), (1,), torch.float32)
-        self._logit_tiles(tokens, panel, request, panel.saved_exp, tile_sums, target_logits, panel.saved_max)
+        tile_sums, target_logits = self._new_tile_sums(panel), self.new((rows,), (1,), torch.float32)
+        for cut in cuts:
+            own = tile_sums if len(cuts) == 1 else self._new_tile_sums(cut)
+            self._logit_tiles(tokens, cut, request, cut.saved_exp, own, target_logits, cut.saved_max)
+            if own is not tile_sums:  # one merge then adds all tiles, in the order of an uncut pass
+                first = (cut.vocab_start - panel.vocab_start) // self.config.block_n
+                tile_sums.narrow(1, first, own.shape[1]).copy_(own)
         self.merge(rows, tile_sums, target_logits, *tokens, out, classes, panel.vocab_start)
+
+    def store_logits(self, tokens: Tokens, panel: Panel, request: Request, out: Tensor, logits: Tensor) -> Stored:
+        rows, classes = panel.hidden.shape[0], panel.weight.shape[0]
+        tile_sums, target_logits = self._new_tile_sums(panel), self.new((rows,), (1,), torch.float32)
+        self._logit_tiles(tokens, panel, request, logits[:, : align_up(classes)], tile_sums, target_logits, None)
+        self.merge(rows, tile_sums, target_logits, *tokens, out, classes, panel.vocab_start)
+        return Stored(logits, tile_sums, self.config.block_n, classes)
 
     def outputs(self, sums: Tensor, targets: Tensor, temperatures: Tensor, request: Request) -> list[Tensor]:
         count = targets.numel()
@@ -128,15 +156,9 @@ class TritonSteps:
         count, fields = tokens.order.numel(), len(Coefficients._fields)
         out = self.new((count, fields), (fields, 1), torch.float32)
         upstream = [grads[name].contiguous() if name in grads else None for name in DIFFERENTIABLE]
-        tensors = (
-            saved.sums.contiguous(),
-            saved.temperatures.contiguous(),
-            tokens.order,
-            tokens.live_count,
-            out,
-            *upstream,
-        )
-        self.write_coefficients(ceil_div(count, THREADS), *tensors, request.scale, 1 / request.vocab_size, count)
+        tensors = saved.sums.contiguous(), saved.temperatures.contiguous(), tokens.order, tokens.live_count, out
+        scalars = request.scale, 1 / request.vocab_size, count
+        self.write_coefficients(*grads)(ceil_div(count, THREADS), *tensors, *upstream, *scalars)
         return out
 
     def logit_gradient(self, tokens: Tokens, panel: Panel, request: Request, out: Tensor) -> None:
@@ -149,10 +171,12 @@ class TritonSteps:
 
     def _gemm(self, b: Tensor, out: Tensor, is_wgrad: bool, is_scaled: bool) -> Callable[..., None]:
         """Which gradient GEMMs a pass needs, and into what, shows only as it runs. Each is bound on first use."""
-        gemm = _layout(b), _layout(out), is_wgrad
-        if (launch := self.bound.get((gemm, is_scaled))) is None:
-            config = configs.configure_gemm(self.problem, *gemm)
-            launch = self.bound[gemm, is_scaled] = _LAUNCHERS[config.backend].bind_gemm(self.problem, config, *gemm)
+        key = _layout_key(b), _layout_key(out), is_wgrad, is_scaled
+        if (launch := self.bound.get(key)) is None:
+            gemm = _layout(b), _layout(out), is_wgrad
+            by_rule = configs.configure_gemm(self.problem, *gemm)
+            config = alternatives.gradient_config(self.config, by_rule, _layout(out))
+            launch = self.bound[key] = _LAUNCHERS[config.backend].bind_gemm(self.problem, config, *gemm)
         return launch
 
     def dgrad(self, dlogits: Tensor, b: Tensor, out: Tensor, live_count: Tensor, workspace: Tensor) -> None:
@@ -163,10 +187,18 @@ class TritonSteps:
 
 
 def _build(problem: Problem, config: Config) -> Callable[..., list[Tensor]]:
-    return schedule.bind(problem, TritonSteps(problem, config))
+    return passes.bind(problem, TritonSteps(problem, config))
 
 
 TRITON = triton_route(
-    Backend(name="sm90", refuse=configs.refuse_sm90_logits, configure=configs.configure_sm90, build=_build),
-    Backend(name="portable", configure=configs.configure_portable, build=_build),
+    Backend(
+        name="sm90",
+        refuse=configs.refuse_sm90_logits,
+        configure=configs.configure_sm90,
+        alternatives=alternatives.for_sm90,
+        build=_build,
+    ),
+    Backend(
+        name="portable", configure=configs.configure_portable, alternatives=alternatives.for_portable, build=_build
+    ),
 )

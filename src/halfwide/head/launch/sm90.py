@@ -22,7 +22,8 @@ _ROWS = 4  # of a tile, in one program of `reduce_tail`
 def bind_logits(problem: Problem, config: Config, rank: int) -> Callable[..., None]:
     from halfwide.head.kernels.sm90 import logit_tiles
 
-    tile = Sm90Tile.of(config, a_k_major=True, b_k_major=True, subtile_n=64)
+    subtile_n = 32 if problem.flags.stores_logits else 64  # 128 bytes
+    tile = Sm90Tile.of(config, a_k_major=True, b_k_major=True, subtile_n=subtile_n)
     a, b = Describer((tile.block_m, tile.block_k)), Describer((tile.block_n, tile.block_k))
     describers = a, b, a, b, Describer((tile.block_m, tile.subtile_n))
     fixed = {"K": problem.weight.columns, "RANK": rank, "FLAGS": problem.flags, "TILE": tile}

@@ -27,8 +27,9 @@ class _Fields(NamedTuple):
     head_name: str  # the attribute of the head's parent
     labels_position: int | None  # among the forward's positional arguments
     batch_invariant: bool
-    recompute: bool
+    recompute: bool | None
     in_eval: bool
+    max_scratch: int = hw.DEFAULT_SCRATCH
 
 
 class _Settings(_Fields):
@@ -59,7 +60,11 @@ class _DeferringHead(_StandIn):
     def __call__(self, hidden: Tensor) -> DeferredLogits:
         self._called = True
         head = read_head(self._module)
-        options = {"batch_invariant": self._is_invariant(head), "recompute": self._settings.recompute}
+        options = {
+            "batch_invariant": self._is_invariant(head),
+            "recompute": self._settings.recompute,
+            "max_scratch": self._settings.max_scratch,
+        }
         return DeferredLogits(head, hidden, head.base.weight.shape[0], LogitTransform.of(head), options)
 
 
@@ -128,7 +133,12 @@ def _fused_forward(
 
 
 def use_fused_loss(
-    model: Model, *, batch_invariant: bool = False, recompute: bool = True, in_eval: bool = True
+    model: Model,
+    *,
+    batch_invariant: bool = False,
+    recompute: bool | None = None,
+    in_eval: bool = True,
+    max_scratch: int = hw.DEFAULT_SCRATCH,
 ) -> Model:
     """Make a model's `labels=` loss `halfwide.cross_entropy`, in place. Such a call returns None for its logits.
 
@@ -138,7 +148,7 @@ def use_fused_loss(
     Args:
         model: A transformers causal language model, or a PEFT model around one.
         batch_invariant: Give a token's loss the same bits in any batch. It covers the head, not the layers below it.
-        recompute: If False, keep 16-bit exponentials of shape [tokens, vocabulary] for backward, and save one GEMM.
+        recompute, max_scratch: As for `halfwide.logprobs`. By default the call takes its fastest schedule that fits.
         in_eval: Whether to fuse in eval mode too. Turn it off where your own evaluation loop reads the logits.
 
     Returns:
@@ -159,7 +169,7 @@ def use_fused_loss(
         raise TypeError(f"{type(inner).__name__}.forward takes no labels")
     by_name = parameters["labels"].kind is inspect.Parameter.KEYWORD_ONLY
     position = None if by_name else list(parameters).index("labels") - 1
-    settings = _Settings(name, position, batch_invariant, recompute, in_eval)
+    settings = _Settings(name, position, batch_invariant, recompute, in_eval, max_scratch)
     make_wrappable(parent)
     wrap_forward(inner, _fused_forward, parent, settings)
     return model

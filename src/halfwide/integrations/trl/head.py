@@ -28,9 +28,10 @@ OUTPUTS = {"entropy": "entropy", "log_sum_sq_probs": "log_collision", "mean_logi
 
 class Settings(NamedTuple):
     batch_invariant: bool
-    recompute: bool
+    recompute: bool | None
     parent: Any = None  # the module that holds the head, once these settings belong to one model
     head_name: str = ""  # the head's attribute there
+    max_scratch: int = hw.DEFAULT_SCRATCH
 
 
 class KernelCall(NamedTuple):
@@ -87,6 +88,7 @@ def _statistics(handle: _Handle, call: KernelCall) -> Outputs:
         "vocab_size": call.vocab_size,
         "batch_invariant": handle.settings.batch_invariant or getattr(handle.head.base, "batch_invariant", False),
         "recompute": handle.settings.recompute,
+        "max_scratch": handle.settings.max_scratch,
         **transform.keywords(),
     }
 

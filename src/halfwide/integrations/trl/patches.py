@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+import halfwide as hw
 from halfwide.integrations.dependencies import TRANSFORMERS, TRL
 from halfwide.integrations.transformers.head import is_fp32, promises_of, use_fp32_head
 from halfwide.integrations.trl.head import KERNEL, OUTPUTS, Kernel, KernelCall, Settings, add_head
@@ -95,7 +96,9 @@ def _checked_kernel() -> Any:
     return kernel
 
 
-def use_fp32_logprobs(*, batch_invariant: bool = False, recompute: bool = True) -> None:
+def use_fp32_logprobs(
+    *, batch_invariant: bool = False, recompute: bool | None = None, max_scratch: int = hw.DEFAULT_SCRATCH
+) -> None:
     """Make the SFT, DPO, KTO, GRPO, AsyncGRPO and RLOO trainers that are built from now on use FP32 logits.
 
     That covers their subclasses, the policy, a reference model or a teacher, and generation inside the trainer. A
@@ -103,7 +106,7 @@ def use_fp32_logprobs(*, batch_invariant: bool = False, recompute: bool = True) 
 
     Args:
         batch_invariant: Give a log-prob the same bits in any batch. It covers the head, not the layers below it.
-        recompute: If False, keep 16-bit exponentials of shape [tokens, vocabulary] for backward, and save one GEMM.
+        recompute, max_scratch: As for `halfwide.logprobs`. By default the call takes its fastest schedule that fits.
 
     Raises:
         ImportError: TRL can't be imported.
@@ -116,7 +119,9 @@ def use_fp32_logprobs(*, batch_invariant: bool = False, recompute: bool = True) 
     for owner, name, value in list(_replacements()):  # every check comes before the first change
         _replaced.append((owner, name, getattr(owner, name)))
         setattr(owner, name, value)
-    add = functools.partial(add_head, stock_add, Settings(batch_invariant=batch_invariant, recompute=recompute))
+    add = functools.partial(
+        add_head, stock_add, Settings(batch_invariant=batch_invariant, recompute=recompute, max_scratch=max_scratch)
+    )
     for module, _ in _bindings_of_add():
         setattr(module, _ADD, add)
     setattr(TRL.module("trainer.utils"), KERNEL, Kernel(kernel))

@@ -1,7 +1,5 @@
-"""One call of `logprobs`, `cross_entropy` or `token_statistics`, and its tensors, each between guard zones."""
+"""One call of a differentiable op of the head, and its tensors, each between guard zones."""
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, Literal, NamedTuple
 
@@ -9,7 +7,7 @@ import torch
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.head import blocking
+from halfwide.head.problem import DEFAULT_SCRATCH, PADDING
 from halfwide.testing.gemm.cases import Layout, randomise
 from halfwide.testing.grouped.operands import Allocator
 
@@ -20,12 +18,14 @@ SPREAD = 2.0  # the logits' deviation: a few entries hold much of the mass, as i
 
 @dataclass(frozen=True)
 class LogprobCase:
-    function: Literal["logprobs", "cross_entropy", "token_statistics"]
+    function: Literal["logprobs", "cross_entropy", "token_statistics", "logprobs_at", "top_logprobs"]
     tokens: int
     vocabulary: int
     features: int
     dtype: torch.dtype = torch.bfloat16
     outputs: tuple[str, ...] = ()  # the optional ones; only `token_statistics` has more than "entropy"
+    listed: int = 0  # ids for each token, in `logprobs_at` and `top_logprobs`
+    support: int = 0  # ids for each token, with repeats and padding among them
     reduction: Literal["mean", "sum", "none"] = "mean"
     label_smoothing: float = 0.0
     z_loss: float = 0.0
@@ -40,7 +40,7 @@ class LogprobCase:
     fp32_lora: bool = True
     dropout: bool = False  # the LoRA has an input of its own
     main_grad: bool = False
-    recompute: bool = True
+    recompute: bool | None = True  # None leaves the schedule to `scratch`
     batch_invariant: bool = False
     offset: float = 0.0  # added to the logits of even tokens, and taken from those of odd ones
     confident: bool = False  # targets have probabilities from about a half to 1 - 1e-9
@@ -49,13 +49,18 @@ class LogprobCase:
     hidden: Layout = "rows"
     weight: Layout = "rows"
     int32: bool = False  # the targets
-    scratch: int | None = None  # bytes; few of them make several blocks of tokens and chunks of vocabulary
+    scratch: int = DEFAULT_SCRATCH  # bytes; few of them make several blocks of tokens and chunks of vocabulary
 
     def __str__(self) -> str:
-        defaults = {field.name: field.default for field in fields(self) if field.default is not MISSING}
-        changed = [f"{name}={value}" for name, usual in defaults.items() if (value := getattr(self, name)) != usual]
-        words = [self.function, f"{self.tokens}x{self.vocabulary}x{self.features}", *changed]
-        return " ".join(word.replace(" ", "") for word in words).replace("torch.", "").replace("'", "")
+        return name_of(self.function, self)
+
+
+def name_of(function: str, case: Any) -> str:
+    """A case's sizes, and its fields that are not as by default."""
+    defaults = {field.name: field.default for field in fields(case) if field.default is not MISSING}
+    changed = [f"{name}={value}" for name, usual in defaults.items() if (value := getattr(case, name)) != usual]
+    words = [function, f"{case.tokens}x{case.vocabulary}x{case.features}", *changed]
+    return " ".join(word.replace(" ", "") for word in words).replace("torch.", "").replace("'", "")
 
 
 class Operands(NamedTuple):
@@ -65,6 +70,8 @@ class Operands(NamedTuple):
     upstream: dict[str, Tensor]  # each output's gradient
     main_grad: Tensor | None
     buffers: list[Tensor]  # the inputs and main_grad, with their guard zones
+    ids: Tensor | None = None  # [tokens, listed]
+    support: Tensor | None = None
 
 
 def _ignored(case: LogprobCase, device: torch.device | str) -> Tensor:
@@ -84,7 +91,18 @@ def _targets(case: LogprobCase, allowed: Tensor, generator: torch.Generator) -> 
 
 def _output_names(case: LogprobCase) -> tuple[str, ...]:
     always = {"logprobs": ("logprob",), "cross_entropy": ("loss",), "token_statistics": ("logprob", "logsumexp")}
-    return *always[case.function], *case.outputs
+    return *always.get(case.function, ("logprob",)), *case.outputs
+
+
+def _id_lists(count: int, allowed: Tensor, targets: Tensor, generator: torch.Generator) -> Tensor:
+    """[tokens, count], from each token's row of `allowed`. Some repeat, some are padding, and one is the target."""
+    tokens, device = len(targets), targets.device
+    ids = allowed.gather(1, torch.randint(allowed.shape[1], (tokens, count), generator=generator, device=device))
+    kind = torch.randint(6, (tokens, count), generator=generator, device=device)
+    ids = torch.where(
+        kind == 0, PADDING, torch.where(kind == 1, ids[:, :1], torch.where(kind == 2, targets[:, None], ids))
+    )
+    return ids.scatter_(1, torch.arange(tokens, device=device)[:, None] % count, targets[:, None])
 
 
 def make(case: LogprobCase, device: torch.device | str, seed: int = 0) -> Operands:
@@ -116,6 +134,15 @@ def make(case: LogprobCase, device: torch.device | str, seed: int = 0) -> Operan
 
     ignored = _ignored(case, device)
     upstream = {name: random(1, tokens, case.upstream, torch.float32)[0] for name in _output_names(case)}
+    index_type, allowed, ids, support = torch.int32 if case.int32 else torch.int64, entry[~banned], None, None
+    if case.support:
+        allowed = _id_lists(case.support, allowed.expand(tokens, -1), targets, generator)
+        support = allowed.masked_fill(ignored[:, None], case.vocabulary).to(index_type)  # which nothing may read
+    if case.listed:
+        upstream["logprob"] = random(tokens, case.listed, case.upstream, torch.float32)
+    if case.function == "logprobs_at":
+        ids = _id_lists(case.listed, allowed.expand(tokens, -1), targets, generator).to(index_type)
+        upstream["logprob"][ids.masked_fill_(ignored[:, None], PADDING) == PADDING] = torch.nan
     each = 0.5 + torch.rand(tokens, generator=generator, device=device)
     for tensor in (hidden, inputs.get("input", hidden), each, *upstream.values()):
         tensor[ignored] = torch.nan
@@ -127,40 +154,38 @@ def make(case: LogprobCase, device: torch.device | str, seed: int = 0) -> Operan
     temperatures = {"each": each, "0-d": torch.full((), 0.8, device=device)}
     return Operands(
         {name: tensor.detach().requires_grad_(name not in case.frozen) for name, tensor in inputs.items()},
-        targets.masked_fill(ignored, IGNORE).to(torch.int32 if case.int32 else torch.int64),
+        targets.masked_fill(ignored, IGNORE).to(index_type),
         temperatures[case.temperature] if isinstance(case.temperature, str) else case.temperature,
         upstream,
         random(rows, features, case.upstream / 64, torch.float32) if case.main_grad else None,
         new.buffers,
+        ids,
+        support,
     )
-
-
-@contextlib.contextmanager
-def scratch_limit(limit: int | None) -> Iterator[None]:
-    """Bound the scratch memory of the passes that run within the block. None leaves the usual bound."""
-    usual = blocking.SCRATCH_BYTES
-    blocking.SCRATCH_BYTES = usual if limit is None else limit
-    try:
-        yield
-    finally:
-        blocking.SCRATCH_BYTES = usual
 
 
 def forward(case: LogprobCase, operands: Operands, **more: Any) -> dict[str, Tensor]:
     """The call's outputs by name."""
     given = operands.inputs
-    arguments = given["hidden"], given["weight"], operands.targets, given.get("bias")
-    keywords = {
+    third = {"logprobs_at": operands.ids, "top_logprobs": case.listed}.get(case.function, operands.targets)
+    arguments: Any = given["hidden"], given["weight"], third, given.get("bias")
+    keywords: dict[str, Any] = {
         "scale": case.scale,
         "softcap": case.softcap,
         "temperature": operands.temperature,
         "batch_invariant": case.batch_invariant,
-        "recompute": case.recompute,
+        "max_scratch": case.scratch,
         "lora": hw.LoRA(given["a"], given["b"], LORA_SCALING, given.get("input")) if case.rank else None,
         "main_grad": operands.main_grad,
         "vocab_size": case.vocabulary if case.padding else None,
+        **({} if case.listed else {"recompute": case.recompute}),
+        **({"support": operands.support} if case.support else {}),
         **more,
     }
+    if case.function == "logprobs_at":
+        return {"logprob": hw.logprobs_at(*arguments, **keywords)}
+    if case.function == "top_logprobs":
+        return dict(zip(("logprob", "ids"), hw.top_logprobs(*arguments, **keywords), strict=True))
     if case.function == "token_statistics":
         statistics = hw.token_statistics(*arguments, outputs=case.outputs, **keywords)
         return {name: value for name, value in zip(statistics._fields, statistics, strict=True) if value is not None}
@@ -174,10 +199,9 @@ def run(case: LogprobCase, operands: Operands, **more: Any) -> dict[str, Tensor]
     """Both passes. Returns the outputs by name, and each gradient that arrived as "grad_" and its input's name."""
     for tensor in operands.inputs.values():
         tensor.grad = None
-    with scratch_limit(case.scratch):
-        outputs = forward(case, operands, **more)
-        if any(tensor.requires_grad for tensor in operands.inputs.values()):
-            torch.autograd.backward([outputs[name] for name in operands.upstream], list(operands.upstream.values()))
+    outputs = forward(case, operands, **more)
+    if any(tensor.requires_grad for tensor in operands.inputs.values()):
+        torch.autograd.backward([outputs[name] for name in operands.upstream], list(operands.upstream.values()))
     gradients = {f"grad_{name}": tensor.grad for name, tensor in operands.inputs.items() if tensor.grad is not None}
     main_grad = {} if operands.main_grad is None else {"main_grad": operands.main_grad}
     return {name: tensor.detach() for name, tensor in (outputs | gradients | main_grad).items()}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from halfwide.head.problem import MIN_CAP_TO_SAVE
+from halfwide.head.problem import MIN_CAP_TO_SAVE, PADDING
 from halfwide.testing.estimates import ULP, Estimate, last_place
 from halfwide.testing.head.operands import IGNORE, LORA_SCALING, LogprobCase, Operands
 
@@ -68,7 +68,7 @@ def _unit(case: LogprobCase) -> float:
     return torch.finfo(case.dtype).eps / 2
 
 
-def _logits(case: LogprobCase, given: dict[str, Tensor], temperature: Tensor) -> _Logits:
+def _logits(case: LogprobCase, given: dict[str, Tensor], temperature: Tensor, support: Tensor | None) -> _Logits:
     x, w = given["hidden"], given["weight"].t()
     raw = x @ w
     error = _summing_error(x.detach(), w.detach(), raw.detach())
@@ -82,6 +82,9 @@ def _logits(case: LogprobCase, given: dict[str, Tensor], temperature: Tensor) ->
     if case.bias:
         raw = raw + given["bias"].masked_fill(masked, 0)
         error += ULP * given["bias"].detach().nan_to_num(neginf=0).abs()
+    if support is not None:  # padding goes to a last column
+        outside = torch.ones(len(x), w.shape[1] + 1, dtype=torch.bool, device=x.device)
+        masked = masked | outside.scatter_(1, support % outside.shape[1], False)[:, :-1]
     cap = case.softcap or 0.0
     capped = torch.tanh(case.scale * raw / cap) if cap else None
     z = (case.scale * raw if capped is None else capped * cap).masked_fill(masked, -math.inf) / temperature
@@ -100,13 +103,15 @@ def _logits(case: LogprobCase, given: dict[str, Tensor], temperature: Tensor) ->
 
 
 class _Softmax(NamedTuple):
-    statistics: dict[str, Estimate]  # one column each, with autograd's graph on the values
+    statistics: dict[str, Estimate]  # with autograd's graph on the values. Only "logprob" may have several columns.
     p: Tensor
     log_p: Tensor  # zero where p is
     error: Tensor  # of log p, and so of p as a share of itself
 
 
-def _softmax(logits: _Logits, targets: Tensor) -> _Softmax:
+def _softmax(logits: _Logits, targets: Tensor, has_support: bool) -> _Softmax:
+    """`targets` are [tokens, K], and may be padding."""
+
     def total(terms: Tensor) -> Tensor:
         return terms.sum(1, keepdim=True)
 
@@ -114,11 +119,19 @@ def _softmax(logits: _Logits, targets: Tensor) -> _Softmax:
     unbounded = logits.z - logsumexp
     p, log_p = unbounded.exp(), unbounded.masked_fill(unbounded.isinf(), 0)
     entropy, collision = -total(p * log_p), total(p.square())
+    counted = unbounded.isfinite() if has_support else torch.ones_like(p, dtype=torch.bool)
+
+    def mean(terms: Tensor) -> Tensor:
+        return total(torch.where(counted, terms, 0)) / total(counted)
+
+    def at_targets(terms: Tensor) -> Tensor:
+        return torch.where(targets == PADDING, 0, terms.gather(1, targets.clamp(min=0)))
+
     values = {
-        "logprob": unbounded.gather(1, targets),
+        "logprob": at_targets(unbounded),
         "logsumexp": logsumexp.clone(),  # a node of its own, whose gradient leaves out the other statistics'
         "entropy": entropy,
-        "mean_logprob": unbounded.mean(1, keepdim=True),
+        "mean_logprob": mean(unbounded),
         "log_collision": collision.log(),
     }
     with torch.no_grad():
@@ -126,10 +139,10 @@ def _softmax(logits: _Logits, targets: Tensor) -> _Softmax:
         shared = total(p * own) + summing + 2 * ULP * logsumexp.abs()
         error = own + shared
         errors = {
-            "logprob": error.gather(1, targets),
+            "logprob": at_targets(error),
             "logsumexp": shared,
             "entropy": total(p * (1 + (log_p + entropy).abs()) * error) + summing * entropy,
-            "mean_logprob": (error + summing * logits.z.abs()).mean(1, keepdim=True),
+            "mean_logprob": mean(error + summing * logits.z.abs()),
             "log_collision": 2 * total(p.square() * error) / collision + summing,
         }
     return _Softmax({name: Estimate(values[name], errors[name]) for name in values}, p.detach(), log_p.detach(), error)
@@ -149,7 +162,7 @@ def _loss(case: LogprobCase, statistics: dict[str, Estimate]) -> Estimate:
 def _logit_gradient(case: LogprobCase, logits: _Logits, softmax: _Softmax, grads: dict[str, Tensor]) -> _Noisy:
     """`grads` holds autograd's gradients of "raw", "z" and each statistic."""
     statistics, p, log_p, error = softmax
-    size = {name: grads[name].abs() for name in statistics}
+    size = {name: grads[name].abs().sum(1, keepdim=True) for name in statistics}
     entropy, collision = statistics["entropy"], statistics["log_collision"]
     # The terms that are multiples of p, before they cancel.
     linear = size["logprob"] + size["logsumexp"] + size["mean_logprob"] + 2 * size["log_collision"]
@@ -203,23 +216,37 @@ def _is_top(logits: _Logits, targets: Tensor) -> Estimate:
     return Estimate(surely.double(), (surely != perhaps).double())
 
 
+def _of_live(grad: Tensor, live: Tensor) -> Tensor:
+    """An upstream gradient, as [live tokens, K] or a scalar. That of padding is NaN, and counts for nothing."""
+    if grad.dim() == 2:
+        return grad[live].nan_to_num(0)
+    return grad[live, None] if grad.dim() else grad
+
+
+def _top(softmax: _Softmax, k: int) -> Estimate:
+    """The k largest log-probs in order, whichever of two near-equal classes comes first."""
+    values = softmax.log_p.masked_fill(softmax.p == 0, -math.inf).topk(k, 1).values
+    return Estimate(values, softmax.error.amax(1, keepdim=True).expand_as(values))
+
+
 def expected(case: LogprobCase, operands: Operands, shards: Sequence[slice] = ()) -> dict[str, Estimate]:
-    """All that `run` must return. Call this first, since `run` adds to main_grad. `shards` are the ranks' rows."""
+    """All that `run` must return. Call this first, since `run` adds to main_grad. `shards` are the ranks' rows.
+
+    For `top_logprobs`, the operands must hold the ids that it finds. "top" is then a second test of its log-probs.
+    """
     live = (operands.targets != IGNORE).nonzero()[:, 0]
     real, ranks = (torch.arange(count, device=live.device) for count in (case.vocabulary, case.rank))
     # The oracle never sees ignored tokens and padding. Their results are zero, with no error allowed.
     rows = {"hidden": live, "input": live, "weight": real, "bias": real, "b": real, "a": ranks}
     given = {name: tensor.detach()[rows[name]].double().requires_grad_() for name, tensor in operands.inputs.items()}
     temperature = torch.as_tensor(operands.temperature, dtype=torch.float64, device=live.device)
-    targets = operands.targets[live, None].long()
+    targets = (operands.targets[:, None] if operands.ids is None else operands.ids)[live].long()
+    support = None if operands.support is None else operands.support[live].long()
 
-    logits = _logits(case, given, temperature.expand(operands.targets.shape)[live, None])
-    softmax = _softmax(logits, targets)
+    logits = _logits(case, given, temperature.expand(operands.targets.shape)[live, None], support)
+    softmax = _softmax(logits, targets, has_support=support is not None)
     outputs = {n: _loss(case, softmax.statistics) if n == "loss" else softmax.statistics[n] for n in operands.upstream}
-    objective = sum(
-        (outputs[name].value * (grad[live, None] if grad.dim() else grad)).sum()
-        for name, grad in operands.upstream.items()
-    )
+    objective = sum((outputs[name].value * _of_live(grad, live)).sum() for name, grad in operands.upstream.items())
     nodes = given | {"raw": logits.raw, "z": logits.z} | {name: s.value for name, s in softmax.statistics.items()}
     assert isinstance(objective, Tensor)
     found = torch.autograd.grad(objective, list(nodes.values()), materialize_grads=True)
@@ -236,9 +263,13 @@ def expected(case: LogprobCase, operands: Operands, shards: Sequence[slice] = ()
         wanted = {
             name: Estimate(output.value.sum(), output.error.sum())
             if name == "loss" and case.reduction != "none"
+            else placed(output, operands.upstream[name].shape, live)
+            if case.listed
             else placed(Estimate(output.value[:, 0], output.error[:, 0]), operands.targets.shape, live)
             for name, output in outputs.items()
         }
+        if case.function == "top_logprobs":
+            wanted["top"] = _top(softmax, case.listed)
         errors = _gradient_errors(case, given, _logit_gradient(case, logits, softmax, grads))
         for shard in shards:  # a rank rounds its part of this gradient before the group sums them
             part = grads["raw"][:, shard] @ given["weight"][shard]

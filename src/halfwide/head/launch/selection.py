@@ -1,0 +1,64 @@
+"""The `triton` route's `steps.Selector`, whose kernels are the same on every backend."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfwide.dispatch.buffers import make_allocator
+from halfwide.dispatch.launcher import ceil_div
+from halfwide.head import arguments, blocking
+from halfwide.head.launch.portable import bind_small
+from halfwide.head.problem import GROUP, Problem
+from halfwide.head.settings import RULES, Draws, Settings, check_tensors
+from halfwide.head.steps import Stored, Tokens
+
+
+class TritonSelector:
+    def __init__(self, problem: Problem) -> None:
+        from halfwide.head.kernels import sampling, top
+
+        self.new = make_allocator(problem.device)
+        self.write_settings = functools.cache(lambda *kinds: bind_small(sampling.write_settings, problem, BLOCK=256))
+        self.draw_tokens: Callable[..., None] = bind_small(sampling.draw_tokens, problem, blocking.SEARCH_LANES)
+        self.collect_top: Callable[..., None] = bind_small(top.collect_top, problem, blocking.SEARCH_LANES)
+
+    def _table(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+        return self.new((rows, columns), (columns, 1), dtype)
+
+    def prepare(self, settings: Settings, count: int, device: torch.device) -> tuple[Tokens, Draws]:
+        *values, shares_seed = settings
+        is_tensor = [isinstance(value, Tensor) for value in values]
+        # The kernel takes each setting twice: as a tensor or None, and as a number.
+        tensors = [value if isinstance(value, Tensor) else None for value in values]
+        numbers = [0 if isinstance(value, Tensor) else value for value in values]
+        order, targets, exp2_scales = (
+            self.new((count,), (1,), own) for own in (torch.int64, torch.int32, torch.float32)
+        )
+        live_count, is_valid = (self.new((1,), (1,), torch.int32) for _ in range(2))
+        tokens = Tokens(order, targets, exp2_scales, live_count)
+        draws = Draws(self._table(count, 4, torch.float32), self._table(count, 4, torch.int64))
+        scalars = *map(float, numbers[:3]), *numbers[3:], int(shares_seed), count
+        self.write_settings(*is_tensor)(1, *tokens, *draws, is_valid, *tensors, *scalars)
+        rules = [rule for name, rule in RULES.items() if isinstance(getattr(settings, name), Tensor)]
+        if rules and device.type != "cpu":
+            arguments.assert_on_gpu(is_valid, "; ".join(rules), exp2_scales)
+        elif rules and not is_valid:
+            check_tensors(settings, exp2_scales)  # it names the token
+        return tokens, draws
+
+    def _rows(self, stored: Stored) -> tuple[Any, ...]:
+        """The arguments of `search.open_row`."""
+        logits, tile_sums, tile_width, classes = stored
+        lists = self._table(logits.shape[0], ceil_div(classes, GROUP), torch.int32)
+        return logits, tile_sums, lists, classes, tile_width, blocking.spill_depth(classes)
+
+    def draw(self, stored: Stored, sums: Tensor, draws: Draws, out: list[Tensor]) -> None:
+        rows = stored.logits.shape[0]
+        masses = self._table(rows, ceil_div(stored.classes, GROUP), torch.float32)
+        self.draw_tokens(rows, *self._rows(stored), sums, *draws, masses, *out)
+
+    def top_keys(self, stored: Stored, k: int, vocab_start: int, out: Tensor) -> None:
+        self.collect_top(stored.logits.shape[0], *self._rows(stored), out, k, vocab_start)

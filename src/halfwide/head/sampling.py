@@ -1,0 +1,110 @@
+"""`sample`: from hidden states to drawn tokens and their log-probs."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from halfwide.dispatch.arguments import as_float, as_integer
+from halfwide.head import arguments, calls, ops
+from halfwide.head.lora import LoRA
+from halfwide.head.problem import DEFAULT_SCRATCH, MAX_SIZE, PADDING, SAMPLE
+from halfwide.head.settings import RULES, Settings, holds
+
+
+class Sample(NamedTuple):
+    """What `sample` returns. Each has the shape of the hidden states, less their last dimension.
+
+    Attributes:
+        token: The drawn id, in int64.
+        logprob: Its log-prob over the whole vocabulary, at the row's temperature, or at 1 if the row is greedy.
+        truncated_logprob: Its log-prob over the ids that could be drawn. That of a greedy row is 0.
+    """
+
+    token: Tensor
+    logprob: Tensor
+    truncated_logprob: Tensor
+
+
+def _as_setting(name: str, value: Any, dtype: torch.dtype, hidden: Tensor) -> Any:
+    """A number that is in range, or a dense vector of `dtype`, whose values the pass checks."""
+    if isinstance(value, Tensor):
+        dtypes = arguments.REAL_TYPES if dtype.is_floating_point else arguments.INDEX_TYPES
+        return arguments.as_per_token(name, value, dtypes, hidden).to(dtype).contiguous()
+    if name == "seed" and isinstance(value, numbers.Integral) and 2**63 <= int(value) < 2**64:
+        value = int(value) - 2**64  # `torch.seed()` may give such a number
+    number = as_float(name, value) if dtype.is_floating_point else as_integer(name, value)
+    if name in RULES and not holds(name, number):
+        raise ValueError(f"{RULES[name]}, got {number}")
+    return max(number, torch.finfo(dtype).tiny) if name == "top_p" else number  # in FP32 it must not round to 0
+
+
+@torch.no_grad()
+def sample(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    seed: int | Tensor,
+    position: int | Tensor = 0,
+    temperature: float | Tensor = 1.0,
+    top_k: int | Tensor | None = None,
+    top_p: float | Tensor | None = None,
+    min_p: float | Tensor | None = None,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    group: Any = None,
+    batch_invariant: bool = False,
+    max_scratch: int = DEFAULT_SCRATCH,
+    lora: LoRA | None = None,
+    vocab_size: int | None = None,
+    shard_sizes: Sequence[int] | None = None,
+) -> Sample:
+    """Draw a token for each row from `softmax(z)`. z and the arguments that are not listed are as in `logprobs`.
+
+    Each setting from `seed` to `min_p` is a number, or a tensor with one for each row, or one for all. The filters come
+    after the temperature, in the order min-p, top-k, top-p. Classes that tie with the last one that a filter keeps are
+    kept too. A draw follows only its row's logits, settings, seed and position.
+
+    Args:
+        hidden: [..., features].
+        weight: [vocabulary, features].
+        seed: 64 bits. Rows that share one seed for all draw independently. With a seed for each row, a row's draw does
+            not depend on its place in the batch.
+        position: Which of a seed's draws this is. Give each step of decoding its own.
+        temperature: 0 is greedy, and takes the lowest id among equal logits.
+        top_k: Keep the k likeliest classes. A k of the vocabulary's size or more keeps all.
+        top_p: Keep the fewest likeliest classes that hold this share of the mass that is left. 1 keeps all.
+        min_p: Keep the classes that are at least this many times as likely as the likeliest. 0 keeps all.
+        batch_invariant: Give the log-prob the bits that `logprobs` gives that token, in any batch.
+
+    Returns:
+        A `Sample`, with no gradient. A row whose logits hold a NaN, or are all masked, gets some id of the vocabulary
+        and log-probs of NaN.
+
+    Raises:
+        TypeError, ValueError: As `logprobs` does, or a setting is out of range.
+    """
+    keywords = calls.Keywords(
+        scale, softcap, temperature, batch_invariant, max_scratch, lora, main_grad=None,
+        vocab_size=vocab_size, group=group, shard_sizes=shard_sizes, reduce_hidden_grad=False,
+    )  # fmt: skip
+    head = calls.check(hidden, weight, bias, keywords)
+    hidden, shape = head.hidden, hidden.shape[:-1]
+    settings = Settings(
+        temperature=_as_setting("temperature", temperature, torch.float32, hidden),
+        top_p=1.0 if top_p is None else _as_setting("top_p", top_p, torch.float32, hidden),
+        min_p=0.0 if min_p is None else _as_setting("min_p", min_p, torch.float32, hidden),
+        top_k=MAX_SIZE if top_k is None else _as_setting("top_k", top_k, torch.int64, hidden),
+        seed=_as_setting("seed", seed, torch.int64, hidden),
+        position=_as_setting("position", position, torch.int64, hidden),
+        shares_seed=not (isinstance(seed, Tensor) and seed.dim() > 0),
+    )
+    # Only a LoRA reads the targets, to find the live tokens.
+    targets = (hidden.new_empty if lora is None else hidden.new_zeros)(math.prod(shape), dtype=torch.int32)
+    operands, request, shards = calls.prepare(head, targets, PADDING, task=SAMPLE)
+    results = ops.sample(operands, request, settings, shards)
+    return Sample(*(results if len(shape) == 1 else [own.view(shape) for own in results]))
