@@ -1,5 +1,6 @@
 """`halfwide bench models`, `prompt` and `curves`: each row is right, and each check can fail."""
 
+import functools
 import json
 import math
 import sys
@@ -10,7 +11,7 @@ import torch
 
 import halfwide as hw
 from halfwide import hardware
-from halfwide.bench.models import curves, decode, dlrm, moe, policy, prompt, qwen, rows
+from halfwide.bench.models import curves, decode, dlrm, mixed, moe, policy, prompt, qwen, rows
 from halfwide.grouped import ops as grouped_ops
 from halfwide.testing import judging
 from tests.support.commands import run
@@ -30,7 +31,7 @@ def bench(section, folder, status=0):
 def failed(workload):
     """The errors of a workload's first row that pass their bounds."""
     row = next(workload(CPU, True, []))
-    found = {of for of, bound in row["bounds"].items() if not row["ways"]["halfwide"]["errors"][of] <= bound}
+    found = {of for of, error in row["ways"]["halfwide"]["errors"].items() if not error <= row["bounds"][of]}
     assert row["right"] == (not found)
     return found
 
@@ -76,7 +77,7 @@ def test_each_step_is_checked_and_timed_beside_its_baselines(tmp_path, monkeypat
     decoding = [f"Decode, batch {batch}, {how}" for batch in (1, 32) for how in ("eager", "CUDA graph")[: 1 + on_gpu]]
     ops = {name: {"mm"} for name in decoding} | {
         "Policy gradient": {"logprobs"},
-        "Mixture of experts": {"grouped_mm", "grouped_wgrad", "logprobs"},
+        "Mixture of experts": {"moe", "logprobs"},
         **{f"DLRM, batch {size}": {"embedding_forward", "embedding_update"} for size in (32, 256)},
     }
     assert list(found) == list(ops)
@@ -119,8 +120,44 @@ def test_wrong_logprobs_fail_the_policy_gradient(monkeypatch, change, seen_in):
 def test_a_lost_microbatch_or_a_wrong_gemm_fails_the_mixture(monkeypatch):
     overwrite_main_grad(monkeypatch)
     assert failed(moe.measure) == {"gradients"}
-    spoil_result(monkeypatch, hw, "grouped_mm", lambda result: result * 1.02)
+    spoil_result(monkeypatch, hw, "moe", lambda result: result * 1.02)
     assert "output" in failed(moe.measure)
+
+
+def test_the_full_mixture_adds_into_main_grad_on_hoppers_fused_kernels():
+    model = qwen.build(qwen.QWEN3_MOE, False, torch.device("meta"))
+    mixed.make_masters(model)
+    block = moe.our_model(model).model.layers[0].mlp
+    hidden = torch.empty(1, 4096, 2048, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    with hw.options(target="sm_90"):
+        forward = hw.explain(block, hidden)
+        backward = hw.explain(block(hidden).backward, hidden)
+    for call in (forward, backward):
+        assert (call.op, call.route, call.config.backend) == ("moe", "triton", "sm90")
+    assert backward.problem.wanted.gate_up.accumulate
+    assert backward.problem.wanted.down.accumulate
+
+
+@pytest.mark.parametrize("ours", [False, True], ids=["stock", "ours"])
+@pytest.mark.stress
+def test_the_compiled_mixtures_layers_share_their_graphs(ours, monkeypatch):
+    graphs = []
+
+    def record(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=record))
+    stock = qwen.build(qwen.QWEN3_MOE, True, CPU)
+    stock.set_experts_implementation(moe.STOCK)
+    optimizer = torch.optim.SGD(mixed.make_masters(stock))
+    model = moe.our_model(stock) if ours else stock
+    variant = moe.compiled_variant(model, optimizer, qwen.random_tokens(stock, 2, 1, 32), 0)
+    assert max(variant.check().values()) < 1e-3
+    variant.step()
+    assert sum("scaled_dot_product_attention" in graph.code for graph in graphs) == 1
+    assert any("grouped_mm" in graph.code for graph in graphs) != ours
+    assert all(weight.main_grad.any() for weight in stock.parameters())
 
 
 def test_a_wrong_update_or_rounded_bags_fail_dlrm(monkeypatch):
@@ -153,9 +190,10 @@ def test_the_models_have_their_published_sizes():
     assert 12 * billions(qwen.QWEN3_MOE) == pytest.approx(30.5, abs=0.05)
 
 
+@pytest.mark.stress
 def test_training_follows_the_reference(tmp_path):
     _, found = bench("curves", tmp_path)
-    ops = {"Language model": "logprobs", "Mixture of experts": "grouped_wgrad", "DLRM": "embedding_update"}
+    ops = {"Language model": "logprobs", "Mixture of experts": "moe", "DLRM": "embedding_update"}
     assert list(found) == list(ops)
     for workload, row in found.items():
         ours, reference = row["ways"]["halfwide"], row["ways"]["FP32"]
@@ -174,6 +212,7 @@ def test_training_follows_the_reference(tmp_path):
         ("DLRM", lambda patch: scale_the_tables_rate(patch, 0.9), "curve"),
     ],
 )
+@pytest.mark.stress
 def test_a_planted_fault_leaves_the_reference(monkeypatch, workload, plant, seen_in):
     plant(monkeypatch)
     assert seen_in in failed(curves.WORKLOADS[workload])
@@ -199,3 +238,9 @@ def test_a_model_that_does_not_fit_is_skipped(monkeypatch):
     skipped = []
     assert not prompt.run(CPU, True, {}, skipped)["rows"]
     assert skipped == ["Prompt, BF16", "Prompt, FP16"]
+
+
+@pytest.mark.parametrize(("errors", "right"), [({"a": 0, "b": 0}, True), ({"a": 0}, False), ({}, False)])
+def test_a_variant_that_leaves_out_an_error_is_not_right(errors, right):
+    variants = {"halfwide": {"errors": errors, "routes": {"mm": ["widen"]}}}
+    assert rows.make("a model", "", variants, {"a": 1, "b": 1})["right"] == right

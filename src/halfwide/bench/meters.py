@@ -25,7 +25,7 @@ class Trial(NamedTuple):
 def _has_fast_bf16(device: torch.device) -> bool:
     """On ROCm torch says yes of every card, even of those that emulate BF16 at a fraction of their FP16 rate."""
     if torch.version.hip:
-        return hardware.from_device(device).family in ("cdna", "rdna3", "rdna4")
+        return hardware.from_device(device).family in ("cdna", "cdna5", "rdna3", "rdna4")
     return bool(torch.cuda.is_bf16_supported(including_emulation=False))
 
 

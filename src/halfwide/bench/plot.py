@@ -1,5 +1,6 @@
 """The benchmark's plot: speed against the peer, one panel for each suite."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -37,7 +38,7 @@ def _draw_gemms(axes: Any, suite: Report) -> None:
 
 def _draw_times(axes: Any, title: str, rows: list[Row], series: dict[str, list[Any]]) -> None:
     """Bars for each workload. The last two series are ours and the floor."""
-    width, colors = 0.81 / len(series), [*["C7", "C1"][: len(series) - 2], "C0", "C2"]
+    width, colors = 0.81 / len(series), [*["C7", "C1", "C4"][: len(series) - 2], "C0", "C2"]
     for number, (label, times) in enumerate(series.items()):
         if None not in times:
             places = [index + (number - (len(series) - 1) / 2) * width for index in range(len(rows))]
@@ -63,6 +64,49 @@ def _draw_experts(axes: Any, part: Report) -> None:
     rows = part["rows"]
     series = {name: [row["microseconds"].get(name) for row in rows] for name in [*part["against"], OURS]}
     _draw_times(axes, part["title"], rows, series | {"floor": [row["floor_microseconds"] for row in rows]})
+
+
+def _draw_over(title: str, base: str, axes: Any, rows: list[Row]) -> None:
+    """Each other variant's time over that of `base`, for the rows that have it."""
+    rows = [row for row in rows if base in row["microseconds"]]
+    for name in dict.fromkeys(name for row in rows for name in row["microseconds"] if name != base):
+        ratios = [row["microseconds"].get(name, math.nan) / row["microseconds"][base] for row in rows]
+        axes.plot(ratios, [row["workload"] for row in rows], "o", markersize=4, label=name)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.invert_yaxis()
+    axes.tick_params("y", labelsize=7)
+    axes.set_title(title)
+    axes.set_xlabel(f"time over that of {base}")
+    axes.legend(fontsize=8, frameon=False)
+
+
+def _draw_layer(axes: Any, row: Row) -> None:
+    """Each variant's time, labelled with the memory that it keeps for backward."""
+    times = row["microseconds"]
+    colors = ["C0" if name.startswith(OURS) else "C7" for name in times]
+    bars = axes.barh(list(times), [spent / 1000 for spent in times.values()], color=colors)
+    labels = [f" {microseconds(spent)}  {mebibytes(row['kept_bytes'].get(name))}" for name, spent in times.items()]
+    axes.bar_label(bars, labels, fontsize=8)
+    axes.invert_yaxis()
+    axes.margins(x=0.9)
+    axes.tick_params("y", labelsize=8)
+    axes.set(title=row["workload"], xlabel="ms, forward and backward")
+
+
+def _draw_layer_decode(axes: Any, row: Row) -> None:
+    for how, line in (("eager", "-"), ("graphed", "--")):
+        points = defaultdict(list)
+        for batch in row["decode"]:
+            for name, spent in batch[f"{how}_microseconds"].items():
+                points[name].append((batch["tokens"], spent))
+        for name, own in points.items():
+            color = "C0" if name == OURS else "C7"
+            axes.plot(*zip(*own, strict=True), line, marker="o", markersize=3, color=color, label=f"{name}, {how}")
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:.0f}")
+    axes.set(title=f"{row['workload']}, forward", xlabel="tokens", ylabel="us")
+    axes.set_ylim(bottom=0)
+    axes.legend(fontsize=8, frameon=False)
 
 
 def _draw_variants(title: str, time: str, axes: Any, row: Row) -> None:
@@ -102,8 +146,12 @@ def draw(report: Report) -> "Figure":
     panels: list[tuple[Callable[[Any, Any], None], Any]] = [(_draw_gemms, suite) for suite in report["suites"].values()]
     rows_of = {name: (report.get(name) or {}).get("rows", []) for name in ("logprobs", "models", "prompt", "curves")}
     panels += [(partial(_draw_variants, "Loss of {}, with backward", "step"), row) for row in rows_of["logprobs"][:1]]
+    for name, title, base in (("schedules", "The loss, with backward", OURS), ("sampling", "sample", "logits")):
+        panels += [(partial(_draw_over, title, base), report[name]["rows"])] if report.get(name) else []
     if report.get("experts") and "accumulate" in report["experts"]["parts"]:
         panels.append((_draw_experts, report["experts"]["parts"]["accumulate"]))
+    layers = (report.get("layers") or {}).get("rows", [])
+    panels += [(fill, row) for fill in (_draw_layer, _draw_layer_decode) for row in layers]
     for name, title, floor in (("bags", "Embedding bags", "memory floor"), ("cache", "Tables in host memory", "floor")):
         panels += [(partial(_draw_bags, f"{title}, a training step", floor), report[name])] if report.get(name) else []
     panels += [(_draw_shapes, report["shapes"])] if report.get("shapes") else []

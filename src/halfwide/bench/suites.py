@@ -14,6 +14,8 @@ from halfwide.bench.gemm import measure as gemms
 from halfwide.bench.gemm import workloads
 from halfwide.bench.grouped import measure as experts
 from halfwide.bench.head import measure as logprobs
+from halfwide.bench.head import sampling, schedules
+from halfwide.bench.layers import measure as layers
 from halfwide.bench.models import curves, prompt
 from halfwide.bench.models import measure as models
 from halfwide.bench.progress import Track, log, untracked
@@ -33,7 +35,10 @@ SECTIONS = {
     "prompt": prompt.run,
     "curves": curves.run,
     "logprobs": logprobs.run,
+    "schedules": schedules.run,
+    "sampling": sampling.run,
     "experts": experts.run,
+    "layers": layers.run,
     "bags": bags.run,
     "cache": cache_measure.run,
     "shapes": shapes.run,

@@ -5,21 +5,26 @@ import torch
 import halfwide as hw
 from halfwide import _compat
 from halfwide.bench import meters, timing
-from halfwide.bench.grouped import rehearsal, trials, workloads
+from halfwide.bench.grouped import deepgemm, rehearsal, trials, workloads
 from halfwide.bench.grouped.trials import GROUPED, SEPARATE
 from halfwide.bench.grouped.workloads import Workload
 from halfwide.bench.progress import Track, measured, unless_out_of_memory, untracked
 from halfwide.bench.reports import OURS, Limits, Report, Row, route_and_config, summarise
+from halfwide.bench.variants import PORTABLE
 
 
 def _measure(trial: meters.Trial, device: torch.device, limits: Limits) -> Row:
     with hw.trace() as calls:
         _, extra_bytes = meters.with_extra_bytes(trial.variants[OURS], device)
+    with hw.trace() as portable_calls:
+        if PORTABLE in trial.variants:
+            trial.variants[PORTABLE]()
     times = timing.device_microseconds(trial.variants, device, seconds=0.6)
     return {
         **route_and_config(calls[0]),
+        **({"portable": route_and_config(portable_calls[0])} if portable_calls else {}),
         "microseconds": times,
-        "speedups": {name: spent / times[OURS] for name, spent in times.items() if name not in (OURS, SEPARATE)},
+        "speedups": {name: times[name] / times[OURS] for name in times if name not in (OURS, SEPARATE, PORTABLE)},
         "floor_microseconds": meters.floor_microseconds(limits, trial.moved_bytes, trial.operations),
         "extra_bytes": extra_bytes,
         "error": trial.error,
@@ -57,11 +62,16 @@ def run(device: torch.device, small: bool, limits: Limits, skipped: list[str], t
     for part, (title, make_trial) in trials.PARTS.items():
         rows = []
         chosen = workloads.DECODING if part == "decode" else workloads.TRAINING
+        extras = part != "decode"  # there, nearly all of DeepGEMM's rows would be padding
         for name, workload in track(chosen.items(), title):
             own = workloads.shrunk(workload) if small or device.type != "cuda" else workload
             with unless_out_of_memory(f"{name}, {part}", skipped):
-                row = _measure(make_trial(trials.make_layer(own, device)), device, limits)
+                row = _measure(make_trial(trials.make_layer(own, device), extras), device, limits)
                 rows.append(measured({"workload": name, "part": part, **row}))
         if rows:
             parts[part] = {"title": title, "against": _summary(rows), "rows": rows}
-    return {"parts": parts, "host_microseconds": _host_times(device) if device.type == "cuda" else {}}
+    return {
+        "deepgemm": getattr(deepgemm.find(device), "__version__", None),
+        "parts": parts,
+        "host_microseconds": _host_times(device) if device.type == "cuda" else {},
+    }

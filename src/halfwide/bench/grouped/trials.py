@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -9,12 +10,14 @@ from torch import Tensor
 
 import halfwide as hw
 from halfwide import _compat
-from halfwide.bench.grouped import rehearsal, workloads
+from halfwide.bench.grouped import deepgemm, rehearsal, workloads
+from halfwide.bench.grouped.deepgemm import DEEPGEMM
 from halfwide.bench.grouped.workloads import Workload
 from halfwide.bench.meters import Trial
 from halfwide.bench.progress import log
 from halfwide.bench.reports import OURS
 from halfwide.bench.timing import Run
+from halfwide.bench.variants import PORTABLE, first_line, on_portable
 from halfwide.testing import judging
 from halfwide.testing.gemm.cases import Case, tolerance
 
@@ -23,6 +26,7 @@ GRAPHED = "4 streams, graphed"
 GROUPED = "torch._grouped_mm"
 
 _CHECKED_FEATURES = 256  # at each end of a result, for two experts
+_PEER_BOUND = 2**-7  # on the error of a peer whose operands we lay out. A slip in that would give about 1.
 
 
 class Layer(NamedTuple):
@@ -82,8 +86,8 @@ def working(makers: dict[str, Callable[[], Run]], device: torch.device) -> dict[
             peers[name] = run
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
-        except (RuntimeError, TypeError) as error:
-            log.warning("No %s here: %s", name, str(error).splitlines()[0])
+        except Exception as error:
+            log.warning("No %s here: %s", name, first_line(error))
     return peers
 
 
@@ -116,7 +120,20 @@ def _busy_share(layer: Layer) -> float:
     return sum(map(bool, layer.counts)) / len(layer.counts)
 
 
-def _accumulate(layer: Layer) -> Trial:
+def _checked(run: Run, error: float) -> Run:
+    if not error < _PEER_BOUND:
+        raise RuntimeError(f"its result is wrong, with a relative error of {error:.1e}")
+    return run
+
+
+def _deepgemm_wgrad(package: ModuleType, layer: Layer, out: Tensor) -> Run:
+    run = deepgemm.grouped_wgrad(package, layer.grad, layer.x, deepgemm.padding(layer.counts, out.device), out)
+    out.zero_()
+    run()
+    return _checked(run, _wgrad_error(layer, run(), additions=2))
+
+
+def _accumulate(layer: Layer, extras: bool) -> Trial:
     x, grad, counts, sizes, ends = layer
     out = torch.zeros(layer.shape, device=x.device)
     views = list(out)[::-1]  # as Megatron lays them out; it gives the sizes as a list
@@ -133,11 +150,14 @@ def _accumulate(layer: Layer) -> Trial:
         GRAPHED: lambda: _graphed_streams(layer, out),
         f"{GROUPED} + add_": lambda: lambda: out.add_(_compat.grouped_mm(grad.t(), x, ends)),
     }
+    if extras and (package := deepgemm.find(x.device)):
+        makers[DEEPGEMM] = functools.partial(_deepgemm_wgrad, package, layer, out)
     moved = 2 * out.nbytes * _busy_share(layer)
     return _trial(ours | working(makers, x.device), layer, out, judging.worst(errors), moved)
 
 
-def _wgrad(layer: Layer) -> Trial:
+def _wgrad(layer: Layer, extras: bool) -> Trial:
+    """It has no extras: DeepGEMM only adds into FP32."""
     x, grad, _, sizes, ends = layer
     out = x.new_empty(layer.shape)
     ours = functools.partial(hw.grouped_wgrad, grad, x, sizes, out=out, accumulate=False)
@@ -147,19 +167,36 @@ def _wgrad(layer: Layer) -> Trial:
     return _trial({OURS: ours, **peers}, layer, out, error, out.nbytes)
 
 
-def _forward_or_dgrad(layer: Layer, backward: bool = False) -> Trial:
+def _forward_or_dgrad(layer: Layer, extras: bool, backward: bool = False) -> Trial:
     source = layer.grad if backward else layer.x
     weight = random(layer.x.device, *layer.shape)
     factor = weight if backward else weight.transpose(1, 2)
     ours = functools.partial(hw.grouped_mm, source, weight, layer.sizes, transposed=backward)
+
+    def error_of(result: Tensor) -> float:
+        return _error(layer, lambda expert, rows: (result[rows], source[rows], factor[expert]))
+
+    def with_deepgemm(package: ModuleType) -> Run:
+        pad = deepgemm.padding(layer.counts, source.device)
+        run = deepgemm.grouped_mm(package, source, weight, pad, transposed=backward)
+        return _checked(run, error_of(run()[pad.places]))
+
     result = ours()
-    error = _error(layer, lambda expert, rows: (result[rows], source[rows], factor[expert]))
-    peers = working({GROUPED: lambda: lambda: _compat.grouped_mm(source, factor, layer.ends)}, source.device)
-    return _trial({OURS: ours, **peers}, layer, result, error, weight.nbytes * _busy_share(layer))
+    errors = [error_of(result)]
+    variants: dict[str, Run] = {OURS: ours}
+    if extras and not backward:
+        variants[PORTABLE] = portable = on_portable(ours)
+        errors.append(error_of(portable()))
+    makers: dict[str, Callable[[], Run]] = {GROUPED: lambda: lambda: _compat.grouped_mm(source, factor, layer.ends)}
+    if extras and (package := deepgemm.find(source.device)):
+        makers[DEEPGEMM] = functools.partial(with_deepgemm, package)
+    variants |= working(makers, source.device)
+    return _trial(variants, layer, result, judging.worst(errors), weight.nbytes * _busy_share(layer))
 
 
-# The parts of the report, each with its title and the function that makes its trial.
-PARTS: dict[str, tuple[str, Callable[[Layer], Trial]]] = {
+# The parts of the report, each with its title and the function that makes its trial. That takes a layer, and whether
+# to add the extras: DeepGEMM, and our portable forward pass.
+PARTS: dict[str, tuple[str, Callable[[Layer, bool], Trial]]] = {
     "accumulate": ("Experts, weight gradient added into FP32", _accumulate),
     "forward": ("Experts, forward", _forward_or_dgrad),
     "dgrad": ("Experts, input gradient", functools.partial(_forward_or_dgrad, backward=True)),

@@ -14,6 +14,7 @@ from halfwide.bench import meters, timing
 from halfwide.bench.gemm import peers
 from halfwide.bench.progress import Track, measured, unless_out_of_memory, untracked
 from halfwide.bench.reports import OURS, Limits, Report, Row, installed_version, route_and_config
+from halfwide.bench.variants import PORTABLE, on_portable
 from halfwide.testing import judging
 
 Shape = tuple[int, int, int]  # tokens, vocabulary, hidden
@@ -61,7 +62,7 @@ def scorer(loss: Loss, batch: Batch) -> timing.Run:
     return torch.no_grad()(lambda: loss(*batch))
 
 
-def errors_of(batch: Batch, recompute: bool) -> dict[str, float]:
+def errors_of(batch: Batch, recompute: bool | None) -> dict[str, float]:
     """Of a whole step, against float64. Only some tokens, spread over the batch, get an upstream gradient."""
     hidden, weight, targets = batch
     some = judging.spread(len(hidden), _CHECKED_TOKENS)
@@ -76,6 +77,14 @@ def errors_of(batch: Batch, recompute: bool) -> dict[str, float]:
             "hidden": judging.relative_error(grad_hidden[some], judging.exact_matmul(grad_logits, weight)),
             "weight": judging.relative_error(grad_weight[classes], grad_logits.t()[classes] @ hidden[some].double()),
         }
+
+
+@torch.no_grad()
+def _forward_errors(logprobs: Loss, batch: Batch) -> dict[str, float]:
+    hidden, weight, targets = batch
+    some = judging.spread(len(hidden), _CHECKED_TOKENS)
+    exact = judging.exact_matmul(hidden[some], weight.t()).log_softmax(1).gather(1, targets[some, None])[:, 0]
+    return {"logprob": float((logprobs(*batch)[some] - exact).abs().max())}
 
 
 def are_small(errors: dict[str, float]) -> bool:
@@ -136,11 +145,14 @@ def _measure(shape: Shape, device: torch.device, limits: Limits, varied: bool) -
     tokens, vocabulary, features = shape
     batch = make_batch(tokens, vocabulary, features, device)
     with hw.trace() as calls:
-        errors = {OURS: errors_of(batch, True), KEEPING: errors_of(batch, False)}
+        errors = {OURS: errors_of(batch, None), KEEPING: errors_of(batch, False)}
+    portable = on_portable(hw.logprobs)
+    with hw.trace() as portable_calls:
+        errors[PORTABLE] = _forward_errors(portable, batch)
     losses: dict[str, Loss] = {OURS: hw.cross_entropy, KEEPING: functools.partial(hw.cross_entropy, recompute=False)}
     losses |= _peers(device)
     results = _benchmark({name: (loss, batch) for name, loss in losses.items()}, device)
-    bare = {OURS: scorer(hw.logprobs, batch)}
+    bare = {OURS: scorer(hw.logprobs, batch), PORTABLE: scorer(portable, batch)}
     if vendor := peers.available(device, torch.bfloat16).get(peers.VENDOR):
         bare[GEMM] = scorer(lambda x, w, y: vendor(x, w), batch)
     cast = stepper(lambda x, w, y: F.cross_entropy(F.linear(x.float(), w.float()), y), batch)
@@ -151,6 +163,7 @@ def _measure(shape: Shape, device: torch.device, limits: Limits, varied: bool) -
     return {
         "shape": list(shape),
         **route_and_config(calls[0]),
+        "portable": route_and_config(portable_calls[0]),
         "errors": errors,
         "right": all(map(are_small, errors.values())),
         "product_floor_microseconds": meters.floor_microseconds(limits, 0, 2 * tokens * vocabulary * features),

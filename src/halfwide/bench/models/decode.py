@@ -13,6 +13,7 @@ from halfwide.bench.gemm import peers
 from halfwide.bench.models import qwen, rows
 from halfwide.bench.progress import skip
 from halfwide.bench.reports import OURS, Row
+from halfwide.bench.variants import captured
 from halfwide.integrations.transformers import use_fp32_head
 from halfwide.testing import judging
 
@@ -78,31 +79,10 @@ def _variant(step: Step, weight: Tensor, held_bytes: int) -> rows.Variant:
     return rows.Variant(step, check, held_bytes)
 
 
-def _captured(step: Step, device: torch.device) -> Step:
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
-    torch.cuda.synchronize(device)
-    with torch.cuda.stream(stream):
-        # A wait for the device would spoil the capture, and torch's state with it. In this dry run it only raises.
-        before = torch.cuda.get_sync_debug_mode()
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            step()
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
-        with torch.cuda.graph(graph, stream=stream):
-            results = step()
-
-    def replay() -> tuple[Tensor, Tensor]:
-        graph.replay()
-        return results
-
-    return replay
-
-
 def _in_graph(step: Step, weight: Tensor, held_bytes: int) -> rows.Variant:
     """A graph keeps what its step allocates, so that counts as held."""
     held_bytes += meters.peak_bytes(step, weight.device) or 0
-    return _variant(_captured(step, weight.device), weight, held_bytes)
+    return _variant(captured(step, weight.device), weight, held_bytes)
 
 
 def measure(device: torch.device, shrunk: bool, skipped: list[str]) -> Iterator[Row]:

@@ -21,7 +21,7 @@ Workload = Callable[[torch.device, bool, list[str]], Iterator[Row]]  # (device, 
 
 _OLDEST_TRANSFORMERS = "5.7"
 _SECONDS = 0.4  # of timing for each variant, within these counts of rounds
-_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 30
+_FEWEST_ROUNDS, _MOST_ROUNDS = 7, 30  # with fewer, a slow first step and one pause of the host could set the median
 
 
 class Variant(NamedTuple):
@@ -73,8 +73,10 @@ def benchmark(variants: Mapping[str, Variant], device: torch.device, repeats: in
 def make(name: str, description: str, variants: dict[str, Row], bounds: Errors) -> Row:
     """Only our variants are judged, and they must have called halfwide. The others' errors are there for scale."""
     ours = {who: variant for who, variant in variants.items() if who.startswith(OURS)}
-    within_bounds = all(own["errors"][of] <= bound for own in ours.values() for of, bound in bounds.items())
-    right = within_bounds and all(own["routes"] for own in ours.values())
+    errors = [own["errors"] for own in ours.values()]
+    is_checked = all(errors) and set().union(*errors) == set(bounds)  # each variant by some bound, and each bound used
+    within_bounds = all(error <= bounds[of] for own in errors for of, error in own.items())
+    right = is_checked and within_bounds and all(own["routes"] for own in ours.values())
     return {"workload": name, "description": description, "right": right, "bounds": bounds, "ways": ours | variants}
 
 

@@ -28,7 +28,7 @@ Trials = Iterator[tuple[str, Trial]]  # of one shape, each with its name in the 
 _HOPELESS = 3  # a baseline that takes this many times as long in one run is not run again
 _BRIEF_MICROSECONDS = 2000  # a longer call needs no repeats
 
-# These keep the logits for the backward pass, so they are baselines for `recompute=False` and not for the default.
+# These keep all logits for the backward pass, so they are baselines for `recompute=False` and not for the default.
 _STORING: dict[str, head.Loss] = {
     "stored BF16 logits": head.narrow_loss,
     "stored FP32 logits": lambda hidden, weight, targets: F.cross_entropy(hw.logits(hidden, weight), targets),
@@ -43,17 +43,17 @@ def _gemm_trials(name: str, case: cases.Case, device: torch.device) -> Trials:
 def _loss_trials(name: str, shape: head.Shape, device: torch.device) -> Trials:
     batch = head.make_batch(*shape, device)
     liger = head.liger(device)
-    right, kept_right = (head.are_small(head.errors_of(batch, recompute)) for recompute in (True, False))
+    right, kept_right = (head.are_small(head.errors_of(batch, recompute)) for recompute in (None, False))
 
     def trial(make: Callable[..., timing.Run], losses: dict[str, head.Loss], right: bool, passes: int) -> Trial:
-        """A pass is one GEMM, which moves the operands once: for the logits, to make them again, or for a gradient."""
+        """A pass is one GEMM, which moves the operands once: for the logits, or for a gradient."""
         variants = {who: make(loss, batch) for who, loss in losses.items()}
         moved_bytes = passes * (batch.hidden.nbytes + batch.weight.nbytes)
         return Trial(variants, right, moved_bytes, operations=passes * 2 * math.prod(shape))
 
     keeping = partial(hw.cross_entropy, recompute=False)
     yield f"{name}, forward", trial(head.scorer, {OURS: hw.cross_entropy, **liger, **_STORING}, right, passes=1)
-    yield f"{name}, with backward", trial(head.stepper, {OURS: hw.cross_entropy, **liger}, right, passes=4)
+    yield f"{name}, with backward", trial(head.stepper, {OURS: hw.cross_entropy, **liger}, right, passes=3)
     yield f"{name}, recompute=False", trial(head.stepper, {OURS: keeping, **liger, **_STORING}, kept_right, passes=3)
 
 
@@ -61,7 +61,7 @@ def _expert_trials(name: str, workload: Experts, device: torch.device) -> Trials
     layer = experts.make_layer(workload, device)
     for part in ("forward", "dgrad", "accumulate"):
         _, make_trial = experts.PARTS[part]
-        trial = make_trial(layer)
+        trial = make_trial(layer, False)  # DeepGEMM takes few of these shapes
         trial.variants.pop(experts.SEPARATE, None)  # it is ours too, and so no baseline
         yield f"{name}, {part}", trial
 
