@@ -13,9 +13,11 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(RUN) pip install --quiet --no-compile --no-deps
 # Idle workers take over queued tests, since the ones that compile kernels are a hundred times longer than the rest.
 PARALLEL := $(RUN) pytest -q -n $(JOBS) --dist worksteal
-# Targets that the simulator leaves out, as in `make test-simulator WITHOUT="gfx90a gfx950"`. They are still compiled for.
+# Targets, or other words of a test's name, to leave out, as in `make test-simulator WITHOUT="gfx90a gfx950"`.
 WITHOUT ?=
-SIMULATED := (simulator$(foreach target,$(WITHOUT), and not $(target)))
+CHOSEN := (test$(foreach word,$(WITHOUT), and not $(word)))
+# The bars on compiled code, and the HIP launcher.
+BARS := (test_main_loops.py or test_compiled_costs.py or test_launches.py)
 
 NEWEST_TRITON := 3.9.0
 # The one that ships with ROCm's torch, and on Windows.
@@ -37,7 +39,7 @@ MEGATRON_READY := .venv/python3.12/ready
 MEGATRON_RUN := .venv/python3.12/bin/python -m
 endif
 
-.PHONY: demo docs test lint test-interpreter test-compiler test-stress test-simulator test-newest-triton test-rocm-triton test-fbgemm test-torchrec test-megatron test-vllm test-trl test-install
+.PHONY: demo docs test lint test-interpreter test-compiler test-stress test-simulator test-slow test-newest-triton test-rocm-triton test-fbgemm test-torchrec test-megatron test-vllm test-trl test-install
 
 demo: .venv/plot.ready
 	$(RUN) halfwide demo
@@ -65,23 +67,27 @@ test-interpreter: .venv/test.ready
 
 # Every kernel compiled for each target, and launched on a stand-in driver.
 test-compiler: .venv/test.ready
-	$(PARALLEL) -m compiler
+	$(PARALLEL) -m compiler -k "$(CHOSEN)"
 
-# Thousands of steps of changing shapes, and running out of memory at every temporary.
+# What takes long: thousands of steps, running out of memory at every temporary, several processes, and whole trainers.
 test-stress: .venv/test.ready
-	$(PARALLEL) -m stress tests/stress
+	$(PARALLEL) -m stress
 
 # Each AMD target's own assembly, run on the CPU.
 test-simulator: .venv/test.ready
-	$(PARALLEL) -m simulator -k "$(SIMULATED)"
+	$(PARALLEL) -m simulator -k "$(CHOSEN)"
 
-# The tests that depend on the compiler, again with another Triton first on the path.
+# Those three in one run, which keeps the workers busy to the end.
+test-slow: .venv/test.ready
+	$(PARALLEL) -m "compiler or stress or simulator" -k "$(CHOSEN)"
+
+# The tests that depend on the compiler, again with another Triton first on the path. Its bars hold for every target.
 test-newest-triton: .venv/triton-$(NEWEST_TRITON)/triton
-	PYTHONPATH=$(<D) $(PARALLEL) -m "simulator or compiler" -k "compiler or $(SIMULATED)"
+	PYTHONPATH=$(<D) $(PARALLEL) -m "simulator or compiler" -k "$(BARS) or $(CHOSEN)"
 
-# The simulator, the bars on compiled code, and the HIP launcher, on the Triton that most AMD users have.
+# Those for AMD's targets, and the bars, on the Triton that most AMD users have.
 test-rocm-triton: .venv/triton-$(ROCM_TRITON)/triton
-	PYTHONPATH=$(<D) $(PARALLEL) -m "simulator or compiler" -k "test_main_loops or test_compiled_costs or test_launches or $(SIMULATED)"
+	PYTHONPATH=$(<D) $(PARALLEL) -m "simulator or compiler" -k "(simulator or gfx or $(BARS)) and $(CHOSEN)"
 
 .venv/triton-%/triton: | .venv/test.ready
 	$(INSTALL) --target $(@D) triton==$*

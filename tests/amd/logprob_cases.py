@@ -12,8 +12,9 @@ from triton.runtime import driver
 
 from halfwide import hardware
 from halfwide.head.configs import LARGE_WMMA_TILE
-from halfwide.testing.head.cases import ALIGNED, ENTROPY, ODD, features, logprobs, statistics
+from halfwide.testing.head.cases import ALIGNED, ENTROPY, ODD, SCHEDULED, features, listing, logprobs, statistics, top
 from halfwide.testing.head.operands import LogprobCase, make
+from halfwide.testing.head.sampling import SampleCase
 from halfwide.tiling.configs import Config, large_tiles, tiles_for
 from halfwide.tiling.operands import DECODE_ROWS
 from tests.amd.targets import TARGETS, preferring, tensor_accesses
@@ -28,6 +29,12 @@ TILES = (
 )
 INVARIANT = logprobs(DECODE_ROWS + 3, 130, ALIGNED, outputs=ENTROPY, frozen=("hidden", "weight"))
 FAR_APART = logprobs(3, 5, 16, main_grad=True)
+# Every filter, ties, and a row that is wide enough to set logits aside. They share the kernel of their logits.
+SELECTING = (
+    SampleCase(8, 700, 16, logits="tied", banned=True),
+    SampleCase(1, 8500, 16, settings=(0.8, 2**30, 0.9, 0.0), logits="flat"),
+    top(3, 700, 16, listed=5, bias=torch.float32, frozen=("hidden", "weight", "bias")),
+)
 
 
 def _block_rows(launch) -> int:
@@ -66,6 +73,11 @@ def _check_invariance() -> None:
         check_invariance(INVARIANT, "cpu", [slice(DECODE_ROWS + 1, DECODE_ROWS + 2)])
 
 
+def _check_selecting() -> None:
+    for case in SELECTING:
+        check_logprob_case(case, "cpu", "triton")
+
+
 def _check_far_apart() -> None:
     """The last rows of the weight and of main_grad lie over 2^31 elements from the first."""
     operands = make(FAR_APART, "cpu")
@@ -78,11 +90,15 @@ def _check_far_apart() -> None:
 def shared_cases(target: str) -> list[LogprobCase]:
     """Those that work in blocks have two of each, and the others a second tile of the vocabulary."""
     aligned, odd = features(DECODE_ROWS + 1, 260, ALIGNED), features(11, 260, ODD)
-    return [*aligned, *odd[:5]][TARGETS.index(target) :: len(TARGETS)]
+    early = next(case for case, schedule in SCHEDULED.items() if schedule == "early")
+    keeping_some = next(case for case in SCHEDULED if case.dtype == torch.float16)
+    at_ids, _, over_support, *_ = listing(11, 300, ALIGNED)
+    return [*aligned, *odd[:5], early, keeping_some, at_ids, over_support][TARGETS.index(target) :: len(TARGETS)]
 
 
 def checks_for(target: str) -> dict[str, Callable[[], None]]:
     shared = {str(case): functools.partial(check_logprob_case, case, "cpu", "triton") for case in shared_cases(target)}
     own = {"every tile": functools.partial(_check_tiles, target), "invariance": _check_invariance}
+    own["sample and top"] = _check_selecting
     own |= {f"large tile {tile}": functools.partial(_check_large_tile, target, tile) for tile in _large_tiles(target)}
     return {f"head {name}": check for name, check in (own | {"far apart": _check_far_apart} | shared).items()}

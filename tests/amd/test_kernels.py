@@ -4,7 +4,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-from tests.amd import bag_cases, cache_cases, expert_cases, gemm_cases, logprob_cases
+from tests.amd import bag_cases, cache_cases, expert_cases, gemm_cases, layer_cases, logprob_cases
 from tests.amd.targets import TARGETS, simulate
 from tests.support.kernels import full_name, launchable_kernels
 
@@ -18,6 +18,7 @@ FAMILIES = {
     cache_cases: "embedding",
     expert_cases: "grouped",
     logprob_cases: "head",
+    layer_cases: "moe",
 }
 
 # Written in Gluon or PTX, or run only beside such a kernel.
@@ -28,6 +29,7 @@ NVIDIA_ONLY = {
         ("head", "sm90"),
         ("head", "stream_k"),
         ("grouped", "sm90"),
+        ("moe", "sm90"),
         ("embedding", "radix"),
     ]
 }
@@ -57,6 +59,7 @@ def test_no_kernel_is_left_out(target):
     assert "halfwide.embedding.kernels.update.update_blocks" in missing
     assert "halfwide.grouped.kernels.portable.grouped_wgrad" in missing
     assert "halfwide.head.kernels.portable.logit_tiles" in missing
+    assert "halfwide.moe.kernels.portable.moe_matmul" in missing
     for family, package in FAMILIES.items():
         for check in family.checks_for(target).values():
             if not any(name.startswith(f"halfwide.{package}") for name in missing):

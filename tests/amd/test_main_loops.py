@@ -23,9 +23,12 @@ ROLES = {
     "logprobs_large": ["forward", "dlogits", "dgrad", "wgrad"],
     "qwen3": ["forward", "dgrad", "wgrad"],
     "deepseek": ["forward", "dgrad", "wgrad"],
+    "qwen3_layer": ["up", "down", "dact", "dx", "wgrad"],
+    "gpt_oss_layer": ["up", "down", "dact", "dx", "wgrad"],
 }
 # DeepSeek's experts get the same tiles as Qwen3's, and so are compiled only where registers are scarce.
-LARGE = ["gemm", "logprobs", "qwen3"]
+# So is gpt-oss's layer, whose weights lie the other way.
+LARGE = ["gemm", "logprobs", "qwen3", "qwen3_layer"]
 
 
 def skip_if_refused(target):
@@ -49,7 +52,7 @@ def test_gfx90a(workload):
         assert loop.cover >= 0.5, role
 
 
-@pytest.mark.parametrize("workload", [*LARGE, "deepseek", "logprobs_large"])
+@pytest.mark.parametrize("workload", [*LARGE, "deepseek", "logprobs_large", "gpt_oss_layer"])
 def test_gfx942(workload):
     for role, loop in loops_of(workload, "gfx942"):
         assert loop.lds_percent <= (69 if role == "wgrad" else 50), role
@@ -57,7 +60,7 @@ def test_gfx942(workload):
         assert loop.ping_pong, role
 
 
-@pytest.mark.parametrize("workload", [*LARGE, "deepseek"])
+@pytest.mark.parametrize("workload", [*LARGE, "deepseek", "gpt_oss_layer"])
 def test_gfx950(workload):
     for role, loop in loops_of(workload, "gfx950"):
         assert loop.lds_percent <= 50, role
@@ -74,7 +77,7 @@ def test_rdna3_and_rdna4(target, workload):
     for role, loop in loops_of(workload, target):
         assert loop.cover >= 0.9, role
         assert loop.barriers <= (2 if is_recent else 4), role
-        if is_recent or role in ("forward", "dlogits"):
+        if is_recent or role in ("forward", "dlogits", "up", "down"):
             assert loop.two_byte_lds == 0, role
 
 

@@ -93,6 +93,7 @@ def losses():
         targets = torch.zeros(tokens, dtype=torch.int64)
         with mock.patch("halfwide.head.arguments.check_values"):  # no kernel has written what it would look at
             hw.logprobs(rand(tokens, 16), weight, targets, ignore_index=ignore_index).sum().backward()
+        hw.sample(rand(tokens, 16), weight, seed=ignore_index, position=2**33 * (tokens - 3), top_p=3 / tokens)
 
 
 def experts():
@@ -101,6 +102,13 @@ def experts():
         x = rand(sum(sizes), 16)
         hw.grouped_mm(x, weight, torch.tensor(sizes))
         hw.grouped_wgrad(x, x, sizes, out=list(main_grad))
+
+
+def expert_layers():
+    gate_up, down = rand(2, 32, 16).requires_grad_(), rand(2, 16, 16).requires_grad_()
+    for tokens in (5, 7):
+        ids = torch.zeros(tokens, 2, dtype=torch.int64)
+        hw.moe(rand(tokens, 16).requires_grad_(), gate_up, down, ids, rand(tokens, 2).requires_grad_()).sum().backward()
 
 
 def bags():
@@ -118,6 +126,7 @@ FAMILIES = {
     "mm": (gemms, "gfx942"),
     "logprobs": (losses, "gfx1100"),
     "grouped": (experts, "gfx1201"),
+    "moe": (expert_layers, "gfx942"),
     "embedding": (bags, "gfx1100"),
 }
 

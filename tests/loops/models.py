@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import halfwide as hw
+from tests.support.layers import plain_moe
 
 ROWS, WIDTH, CLASSES, TOKENS, BAG = 12, 16, 24, 8, 2
 SIZES = [5, 0, 3]
@@ -18,6 +19,11 @@ def make_batch(seed, device):
     generator = torch.Generator().manual_seed(seed)
     indices = torch.randint(ROWS, (TOKENS * BAG,), generator=generator)
     return indices.to(device), torch.randint(CLASSES, (TOKENS,), generator=generator).to(device)
+
+
+def choices_of(indices, gates):
+    """Each token's ids, some of them foreign, and their weights."""
+    return indices.view(TOKENS, BAG) % (len(SIZES) + 1), gates.view(TOKENS, BAG) + 1
 
 
 def _keep_gemms(context, op, *arguments, **keywords):
@@ -61,6 +67,7 @@ class Model(nn.Module):
             device=device,
         )
         shapes = {"start": (TOKENS, WIDTH), "mix": (WIDTH, WIDTH), "head": (CLASSES, WIDTH), "gates": (TOKENS * BAG,)}
+        shapes |= {"gate_up": (len(SIZES), WIDTH, WIDTH), "down": (len(SIZES), WIDTH, WIDTH // 2)}
         for name, shape in shapes.items():
             setattr(self, name, nn.Parameter(torch.randn(shape, device=device) / 4))
 
@@ -71,7 +78,11 @@ class Model(nn.Module):
         offsets = torch.arange(0, TOKENS * BAG + 1, BAG, device=indices.device)
         x = x + self.bags(indices, offsets, self.gates + 1)
         x = hw.linear(self.narrow(x), self.narrow(self.mix)).tanh()
-        return x + self.experts(x, SIZES).float()
+        ids, weights = choices_of(indices, self.gates)
+        matrices = self.gate_up, self.down
+        main_grad = self.loop.main_grad and [matrix.main_grad for matrix in matrices]
+        routed = hw.moe(*map(self.narrow, (x, *matrices)), ids, weights, main_grad=main_grad)
+        return x + self.experts(x, SIZES).float() + routed.float()
 
     def forward(self, indices, targets):
         x = self.start
@@ -83,7 +94,7 @@ class Model(nn.Module):
 
     def weights(self):
         """Copies in float64, by the names that `plain_loss` uses."""
-        named = {name: getattr(self, name) for name in ("start", "mix", "head", "gates")}
+        named = {name: getattr(self, name) for name in ("start", "mix", "head", "gates", "gate_up", "down")}
         named |= {"experts": self.experts.weight}
         named |= {"table": self.bags.weights if self.loop.tables == "parameter" else self.bags.table_weights()[0]}
         whole = {name: own.full_tensor() if hasattr(own, "full_tensor") else own for name, own in named.items()}
@@ -96,6 +107,11 @@ def plain_loss(weights, shared, indices, targets):
     for _ in range(1 + shared):
         x = x + (weights["table"][indices] * (weights["gates"] + 1)[:, None]).view(TOKENS, BAG, WIDTH).sum(1)
         x = (x @ weights["mix"].t()).tanh()
-        x = x + torch.cat([rows @ expert.t() for rows, expert in zip(x.split(SIZES), weights["experts"], strict=True)])
+        routed = plain_moe(x, weights["gate_up"], weights["down"], *choices_of(indices, weights["gates"]))
+        x = (
+            x
+            + routed
+            + torch.cat([rows @ expert.t() for rows, expert in zip(x.split(SIZES), weights["experts"], strict=True)])
+        )
     logits = 3 * (x @ weights["mix"].t() / 3).tanh()
     return F.cross_entropy(x @ weights["head"].t(), targets) + (logits / 2).square().mean()

@@ -69,6 +69,7 @@ def on_the_cpu(loop, folder):
     check_loop(loop, "cpu")
 
 
+@pytest.mark.stress
 def test_on_two_ranks(tmp_path):
     scenarios = {f"loop-{number}": functools.partial(on_the_cpu, loop) for number, loop in enumerate(ON_TWO_RANKS)}
     check = run_on_two(tuple, scenarios, tmp_path)

@@ -63,13 +63,13 @@ class Trainer:
     def backward(self, loss):
         if not self.loop.partial:
             return loss.backward()
-        first = [self.model.start, self.model.gates, self.model.head]
+        first = [self.model.start, self.model.gates, self.model.head, self.model.down]
         loss.backward(inputs=first, retain_graph=True)
         loss.backward(inputs=[own for own in self.model.parameters() if not any(own is done for done in first)])
 
     def step(self, batches):
         model, loop = self.model, self.loop
-        fused = (model.head, model.experts.weight) if loop.main_grad else ()
+        fused = (model.head, model.experts.weight, model.gate_up, model.down) if loop.main_grad else ()
         for weight in fused:
             weight.main_grad = torch.zeros_like(weight)
         run = DistributedDataParallel(model) if loop.ranks == "DDP" else model
@@ -149,7 +149,7 @@ def check_loop(loop, device):
     # A compiled backward can run twice only if it keeps its buffers.
     with hw.trace() as calls, torch._functorch.config.patch(donated_buffer=not loop.partial):
         model = train(trainer)
-    assert {call.op for call in calls} >= {"mm", "logprobs", "embedding_forward", "embedding_update"}
+    assert {call.op for call in calls} >= {"mm", "logprobs", "moe", "embedding_forward", "embedding_update"}
     assert not loop.autocast or "grouped_wgrad" in {call.op for call in calls}
     found, wanted = model.weights(), plain_training(start, loop)
     errors = {name: ((found[name] - own).norm() / (own - start[name]).norm()).item() for name, own in wanted.items()}

@@ -15,10 +15,13 @@ from halfwide.testing.embedding import cases as bags
 from halfwide.testing.gemm import cases as gemms
 from halfwide.testing.grouped import cases as experts
 from halfwide.testing.head import cases as heads
+from halfwide.testing.head.sampling import SampleCase
+from halfwide.testing.moe import cases as layers
 
 FP16 = torch.float16
 _BAGS = bags.BagCase(((300, 36), (7, 36)), "rowwise_adagrad", 40, dtype=FP16, repeats=(300,), faulty=True, steps=1)
 _CACHED = bags.BagCase(((3000, 36),), bags=20, length=12, locations="cached", sets=3, algorithm="lfu", steps=1)
+_, _, _, _KEEPS_SOME, _EARLY, _ = heads.SCHEDULED
 
 # Ragged sizes throughout. The Hopper kernels get more tiles than programs, so that their pipelines wrap between tiles.
 WORKLOADS = {
@@ -33,6 +36,12 @@ WORKLOADS = {
     "head, kept": (heads, heads.logprobs(9, 4001, heads.ALIGNED, FP16, recompute=False)),
     "head, masked": (heads, heads.logprobs(20, 300, heads.ALIGNED, FP16, softcap=20.0, bias=FP16, banned=True)),
     "head, portable": (heads, heads.logprobs(70, 389, heads.ODD, ignored="runs")),
+    "head, schedules": (heads, _KEEPS_SOME, _EARLY),
+    "head, stored logits": (
+        heads,
+        SampleCase(8, 20001, 72, logits="flat", banned=True),
+        heads.top(70, 2100, heads.ALIGNED, listed=20, frozen=("hidden", "weight")),
+    ),
     "experts": (
         experts,
         experts.forward((70, 0, 1, 133, 64) * 8, 1032, 72, 2200, storage="reversed", bias=FP16),
@@ -43,6 +52,12 @@ WORKLOADS = {
         experts,
         *(op(experts.BAD_SIZES[2][0], *experts.ODD, 90) for op in (experts.forward, experts.add_wgrad)),
     ),
+    "expert layers": (
+        layers,
+        layers.LayerCase(1100, 520, 264, experts=4, top_k=3, routing="faulty", main_grad=True),
+        layers.LayerCase(20, *layers.ALIGNED, routing="faulty", frozen=layers.INPUTS),
+    ),
+    "expert layers, portable": (layers, layers.gpt_oss(70, *layers.ODD, routing="faulty")),
     "bags": (bags, replace(_BAGS, weighted=True)),
     "bags, long": (bags, replace(_BAGS, bags=20, length=1700, repeats=(8000,))),
     # Both have slices. The shorter bags also get a tile with a tail.

@@ -338,6 +338,11 @@ def test_lds_addressing():
     )
 
 
+def test_every_lanes_atomic_add_to_lds_counts():
+    text = "ds_write_b32 v0, v1 offset:8 / ds_add_u32 v0, v2 offset:8 / ds_read_b32 v3, v0 offset:8"
+    expect(run(text, v0=4 * (LANE % 2), v1=5, v2=LANE), v3={0: 5 + 31 * 32, 1: 5 + 32 * 32})
+
+
 def test_past_the_end_of_lds_stores_vanish_and_loads_give_zero():
     wave = run("ds_store_b32 v0, v1 offset:2040 / ds_load_b32 v2, v0 offset:2040", RDNA3, v0=4 * LANE, v1=9)
     expect(wave, v2={0: 9, 1: 9, 2: 0, 31: 0})

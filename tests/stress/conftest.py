@@ -3,6 +3,7 @@ import pytest
 from tests.embedding.conftest import _one_thread, bag_device, bag_runner  # noqa: F401
 from tests.grouped.conftest import expert_device, expert_runner  # noqa: F401
 from tests.head.conftest import head_device, head_runner  # noqa: F401
+from tests.moe.conftest import layer_device, layer_runner  # noqa: F401
 from tests.stress.workloads import WORKLOADS
 
 

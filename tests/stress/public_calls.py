@@ -37,6 +37,7 @@ def _head(new):
     logits = {"hidden": hidden, "weight": new(6, 8).requires_grad_(), "bias": new(6).float()}
     loss = tokens | logits | {"temperature": new(4).float().exp(), "main_grad": new(6, 8).float()}
     head = hw.nn.LMHead(8, 6, device=hidden.device, dtype=hidden.dtype)
+    ids = torch.stack([tokens["targets"], tokens["targets"] + 1], 1)
 
     def adapted(**parts):
         return hw.logprobs(weight=logits["weight"], lora=hw.LoRA(**parts), **tokens)
@@ -45,11 +46,19 @@ def _head(new):
     losses = "token_statistics", "logprobs", "cross_entropy"
     return {name: PublicCall(getattr(hw, name), loss, ("main_grad",)) for name in losses} | {
         "logits": PublicCall(hw.logits, logits),
+        "logprobs_at": PublicCall(hw.logprobs_at, logits | {"ids": ids, "support": ids.clone()}),
+        "top_logprobs": PublicCall(hw.top_logprobs, logits | {"k": 2}),
+        "sample": PublicCall(
+            hw.sample, logits | {"seed": 0, "top_k": ids[:, 0] + 1, "top_p": new(4).float().sigmoid()}
+        ),
         "LoRA": PublicCall(adapted, {"a": new(2, 8), "b": new(6, 2), "input": new(4, 8)}),
         "nn.LMHead": PublicCall(hw.nn.LMHead, {"in_features": 8, "out_features": 6}),
         "nn.LMHead.forward": PublicCall(head.forward, {"input": hidden}),
         "nn.LMHead.logprobs": PublicCall(head.logprobs, tokens),
         "nn.LMHead.cross_entropy": PublicCall(head.cross_entropy, tokens),
+        "nn.LMHead.logprobs_at": PublicCall(head.logprobs_at, {"hidden": hidden, "ids": ids}),
+        "nn.LMHead.top_logprobs": PublicCall(head.top_logprobs, {"hidden": hidden, "k": 2}),
+        "nn.LMHead.sample": PublicCall(head.sample, {"hidden": hidden, "seed": 0}),
     }
 
 
@@ -73,6 +82,24 @@ def _experts(new):
         "nn.GroupedLinear.set_tensor_parallel_group": PublicCall(layer.set_tensor_parallel_group, {"tp_group": None}),
         f"nn.GroupedLinear.{hooks}": PublicCall(getattr(layer, hooks), {"hook": print}),
         "nn.GroupedLinear.set_extra_state": PublicCall(layer.set_extra_state, {"state": None}, unchecked=("state",)),
+    }
+
+
+def _expert_layers(new):
+    x = new(4, 8)
+    shared = {
+        "x": x,
+        "gate_up": new(2, 12, 8),
+        "down": new(2, 8, 6),
+        "gate_up_bias": new(2, 12),
+        "down_bias": new(2, 8),
+    }
+    routed = {"ids": torch.ones(4, 2, dtype=torch.int64, device=x.device), "weights": new(4, 2)}
+    in_order = {"sizes": torch.tensor([1, 3], device=x.device), "weights": new(4)}
+    return {
+        "moe": PublicCall(hw.moe, shared | routed),
+        "grouped_mlp": PublicCall(hw.grouped_mlp, shared | in_order),
+        "Activation": PublicCall(hw.Activation, {"name": "clamped_swiglu"}),
     }
 
 
@@ -119,4 +146,4 @@ def _routing(new, folder):
 def public_calls(device, folder):
     """By their names under `hw`. Nothing has been called yet."""
     new = functools.partial(rand, device=device)
-    return _gemms(new) | _head(new) | _experts(new) | _embeddings(new) | _routing(new, folder)
+    return _gemms(new) | _head(new) | _experts(new) | _expert_layers(new) | _embeddings(new) | _routing(new, folder)

@@ -14,7 +14,8 @@ from tests.support.bags import changed, state_bits
 from tests.support.logprobs import head_operands
 
 NAMES = list(public_calls("cpu", ""))
-RECORDS = {"Call", "CacheStatistics", "TokenStatistics", "nn.StorageNames"}  # they only hold values
+# These only hold values.
+RECORDS = {"Call", "CacheStatistics", "DEFAULT_SCRATCH", "Sample", "TokenStatistics", "TopLogprobs", "nn.StorageNames"}
 ALWAYS_REFUSED = {"optim.TableOptimizer.add_param_group"}
 
 # Values of the right kind that are wrong all the same, by argument.
@@ -27,7 +28,9 @@ WRONG = {
     "out_features": [-1],
     "num_gemms": [0],
     "softcap": [0, math.nan],
-    "temperature": [0, -1.0, math.inf],
+    "temperature": [0, -1.0, math.inf, 1e39],
+    "max_scratch": [0, 1, 2.5e9],
+    "k": [0, 7, 1.5],
     "ignore_index": [0.5, 2**63],
     "vocab_size": [0, 7],
     "shard_sizes": [6, [6]],
@@ -37,6 +40,8 @@ WRONG = {
     "z_loss": [-1],
     "sizes": [[4], [3, 2], [-1, 2], [0.5, 1]],
     "m_splits": [[4], [3, 2], [-1, 2], [0.5, 1]],
+    "activation": ["silu", torch.nn.SiLU],
+    "limit": [0, math.nan],
     "tables": [[], [4, 4], [(4, 0)]],
     "features": [[0], [0, 1, 2]],
     "batch_sizes": [[2, 2], [[1], [1]], [[2.0], [2.0]], [["2"], ["2"]]],
@@ -51,7 +56,13 @@ WRONG = {
 # What else a message may call an argument.
 SYNONYMS = {"x": "the input", "hidden": "the input", "m_splits": "sizes", "inp": "x", "input": "x|hidden"}
 # A spoiling that leaves a sound call.
-SOUND = {("nn.EmbeddingBags.prefetch", "indices", "longer")}
+SOUND = {
+    ("nn.EmbeddingBags.prefetch", "indices", "longer"),
+    ("logprobs_at", "ids", "longer"),
+    ("logprobs_at", "support", "longer"),
+    ("nn.LMHead.logprobs_at", "ids", "longer"),
+    ("sample", "temperature", "0"),
+}
 
 
 def public_names():

@@ -14,9 +14,11 @@ from halfwide.dispatch import descriptors, plans
 from tests.stress.workloads import FEATURES, seeded_step
 from tests.support.checks import rand
 
-STEPS, STEPS_ON_THE_CPU, MOST_TOKENS = 10_000, 1_500, 2_048
+STEPS, STEPS_ON_A_STAND_IN, STEPS_ON_THE_CPU = 10_000, 4_000, 1_500
+MOST_TOKENS = 2_048
 CACHE_SIZE = 128  # of plans and of descriptors, so that both are full by the end of the warm-up
 MOST_PLANS = 36  # of the ops whose plans go by powers of two
+MOST_COMPOSED_PLANS = 96  # for each of 12 powers: a layer's two passes, and their six grouped GEMMs
 MOST_KERNELS = 24
 
 
@@ -56,7 +58,9 @@ def long_run(workload, device, steps=STEPS):
     (early_bytes, early_blocks), (late_bytes, late_blocks) = held
     assert late_bytes == early_bytes
     assert len(plans.cache) <= CACHE_SIZE
-    assert sum(plan.call.op != "mm" for plan in plans.cache.values()) <= MOST_PLANS
+    is_composed = any(plan.call.route == "composed" for plan in plans.cache.values())
+    most_plans = MOST_COMPOSED_PLANS if is_composed else MOST_PLANS
+    assert sum(plan.call.op != "mm" for plan in plans.cache.values()) <= most_plans
     return (late_blocks - early_blocks) / len(part)
 
 
@@ -89,7 +93,7 @@ def test_compiled_for_an_h100(workload):
     from tests.support.stand_in import stand_in_gpu
 
     with few_kernels(), stand_in_gpu("sm_90", lambda launch: gpu.launches.clear()) as gpu:
-        assert long_run(workload, "cpu") < 0.5
+        assert long_run(workload, "cpu", STEPS_ON_A_STAND_IN) < 0.5
         assert {plan.call.route for plan in plans.cache.values()} == {"triton"}
 
 

@@ -10,7 +10,6 @@ import torch
 
 import halfwide as hw
 from halfwide.grouped.configs import LONG_EXPERT, SplitKConfig
-from halfwide.testing.head.operands import scratch_limit
 from halfwide.testing.judging import bits
 from tests.embedding.conftest import TORCH, TRITON
 from tests.stress.short_memory import ShortMemory, visible_allocations
@@ -168,6 +167,17 @@ def test_an_fp32_grouped_linear_into_main_grad(delayed, device):
     assert check_grouped_linear(device, torch.float32, False, delayed)
 
 
+def test_an_expert_layer_into_main_grad(layer_device):
+    def prepare():
+        x, bias, weights = (rand(*shape, device=layer_device).requires_grad_() for shape in [(9, 16), (2, 16), (9, 2)])
+        both = [with_main_grad(rand(2, out, 16, device=layer_device).requires_grad_()) for out in (32, 16)]
+        out = hw.moe(x, *both, torch.randint(2, (9, 2)).to(layer_device), weights, down_bias=bias, main_grad=True)
+        grad = torch.randn_like(out)
+        return Attempt(lambda: out.backward(grad), lambda: main_grads(both) | gradients(x, bias, weights))
+
+    assert check_every_allocation(prepare)
+
+
 def loss_backward(device, tokens, classes, dtype, **settings):
     hidden, bias = rand(tokens, 64, dtype=dtype, device=device), rand(classes, device=device)
     weight = with_main_grad(rand(classes, 64, dtype=dtype, device=device).requires_grad_())
@@ -188,17 +198,16 @@ def test_a_loss_into_main_grad(dtype, recompute, head_device):
 
 def test_a_loss_in_several_blocks_and_chunks(head_runner, head_device):
     """The `torch` route makes temporaries for each chunk, but needs the most memory before its first write."""
-    prepare = functools.partial(loss_backward, head_device, 130, 130, torch.bfloat16)
-    with scratch_limit(1):
-        if head_runner.route == "triton":
-            assert check_every_allocation(prepare)
-            return
-        usual, (attempt, before) = usual_result(prepare), seeded(prepare)
-        for memory, error in failures(attempt):
-            if changed(before, snapshot(attempt)):
-                assert not memory.needed_more
-                assert error.__notes__ == ["main_grad may hold a part of this pass's gradient"]
-                bits(attempt.read()[0, "main_grad"]).copy_(before[0, "main_grad"])
+    prepare = functools.partial(loss_backward, head_device, 130, 130, torch.bfloat16, recompute=True, max_scratch=81920)
+    if head_runner.route == "triton":
+        assert check_every_allocation(prepare)
+        return
+    usual, (attempt, before) = usual_result(prepare), seeded(prepare)
+    for memory, error in failures(attempt):
+        if changed(before, snapshot(attempt)):
+            assert not memory.needed_more
+            assert error.__notes__ == ["main_grad may hold a part of this pass's gradient"]
+            bits(attempt.read()[0, "main_grad"]).copy_(before[0, "main_grad"])
     assert not changed(usual, snapshot(attempt))
 
 

@@ -54,6 +54,19 @@ def experts(device):
     return step
 
 
+def expert_layers(device):
+    gate_up, down = ((rand(3, out, FEATURES, device=device) / 8).requires_grad_() for out in (2 * FEATURES, FEATURES))
+    main_grad = [torch.zeros_like(weight, dtype=torch.float32) for weight in (gate_up, down)]
+
+    def step(x):
+        ids = torch.stack([_numbers(x, 3), _numbers(x, 4)], 1)
+        out = hw.moe(x, gate_up, down, ids, x[:, :2].sigmoid(), main_grad=main_grad)
+        out.backward(out.detach())
+        return out.detach(), x.grad, *main_grad
+
+    return step
+
+
 def _bags(device, location):
     cache = hw.Cache(sets=2) if location == "cached" else None
     bags = hw.nn.EmbeddingBags([(500, 16)] * 2, hw.optim.SGD(1e-4), locations=location, cache=cache, device=device)
@@ -73,6 +86,7 @@ WORKLOADS = {
     "gemms": gemms,
     "losses": losses,
     "experts": experts,
+    "expert layers": expert_layers,
     "bags": functools.partial(_bags, location="device"),
     "cached bags": functools.partial(_bags, location="cached"),
 }

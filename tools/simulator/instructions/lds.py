@@ -1,4 +1,4 @@
-"""Loads from and stores to the local data share."""
+"""Loads from, stores to and atomic adds in the local data share."""
 
 from collections.abc import Callable
 
@@ -73,5 +73,23 @@ def lds_load_transposed(instruction: Instruction) -> Step:
     def step(wave: Wave) -> None:
         matrices = load(wave, wave.lds, *locate(wave), 8).view(np.uint16).reshape(4, 4, 16)
         write(wave, matrices.swapaxes(1, 2).reshape(64, 4).view(np.uint8))
+
+    return step
+
+
+@decodes("ds_add_u32")
+def lds_atomic_add(instruction: Instruction) -> Step:
+    """The lanes take turns. `tl.histogram` adds up its waves' counts with this."""
+    address, source = instruction.operands
+    locate = _locator(address, instruction.integer("offset"), 4, instruction.target.lanes)
+    read = reader(source, "u32", instruction.target.lanes)
+
+    def step(wave: Wave) -> None:
+        addresses, lanes = locate(wave)
+        addends = read(wave)
+        for lane in np.flatnonzero(lanes):
+            cell = addresses[lane : lane + 1]
+            total = wave.lds.read(cell, 4).view(np.uint32) + addends[lane]
+            wave.lds.write(cell, total.view(np.uint8))
 
     return step
