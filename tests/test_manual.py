@@ -15,6 +15,7 @@ import torch
 import typer
 
 import halfwide as hw
+from halfwide.bench import search
 from halfwide.bench.gemm.workloads import SUITES
 from halfwide.cli import bench
 from halfwide.cli.app import app
@@ -26,7 +27,7 @@ DEPENDENCY_OF = {f"docs/{name}.md": name for name in ("megatron", "torchrec", "t
 FOLDERS = "src", "tests", "tools", "scripts", "examples", "docs", ".ci", ".github"
 LANGUAGES = {"python", "sh", "text", "json", "mermaid"}
 COMMANDS = typer.main.get_command(app).commands
-SUITES_OF = {"bench": [*SUITES, *bench._SECTIONS], "tune": [*SUITES]}
+SUITES_OF = {"bench": [*SUITES, *bench._SECTIONS], "tune": search.SUITES}
 
 each_page = pytest.mark.parametrize("page", PAGES)
 

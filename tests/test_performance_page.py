@@ -44,8 +44,9 @@ def test_the_plots_are_fresh(saved):
             assert picture.info["Source"] == stamp, STALE
 
 
-def test_the_saved_benchmarks_are_an_h100s_and_right(saved):
-    assert all("H100" in report["hardware"]["name"] for report in reports.of_bench(saved).values())
+def test_the_saved_benchmarks_are_right_and_from_the_cards_in_their_names(saved):
+    for name, report in reports.of_bench(saved).items():
+        assert name.partition("-")[0].upper() in report["hardware"]["name"]
     assert not list(reports.wrong_rows(saved))
 
 
@@ -95,6 +96,45 @@ def test_cliffs_are_listed_and_small_losses_counted(saved):
     assert "| GEMM | 4 | 3 | 1.01x | 0.899x to 1.20x | 2 | 1 |" in summary
     assert re.findall(r"^\| (\w+) \| `triton`.*\*\*(.*)\*\*", cliffs, re.MULTILINE) == [("steep", "0.899x")]
     assert "1 of 3 are under 0.9x" in rendered[README]
+
+
+def test_each_of_a_layers_variants_meets_its_own_baseline(saved):
+    (row,) = saved["h100-layers"]["layers"]["rows"] = saved["h100-layers"]["layers"]["rows"][:1]
+    row["microseconds"] = {
+        benchmarks.OURS: 100,
+        benchmarks.SONIC: 90,
+        benchmarks.PORTABLE: 200,
+        benchmarks.COMPILED_STOCK: 300,
+        benchmarks.SIX_GEMMS: 80,
+        benchmarks.MAIN_GRAD: 125,
+        benchmarks.SONIC_THEN_ADD: 175,
+    }
+    row["kept_bytes"] = {benchmarks.OURS: 2**27, benchmarks.SONIC: 2**26}
+    page = pages.render(saved)[PAGE]
+    assert re.findall(
+        r"^\| ([^|]+) \| ([^|]+) \| (\S+x\S*) \| \3 \|$", section(page, "Expert layer"), re.MULTILINE
+    ) == [
+        ("Forward and backward", "SonicMoE", "**0.90x**"),
+        ("Forward and backward", "compiled transformers", "3.00x"),
+        ("Into FP32 `main_grad`", "SonicMoE + add_", "1.40x"),
+        ("Portable kernels", "compiled transformers", "1.50x"),
+    ]
+    assert "| Expert layer | Forward and backward | 1 of 1 | 0.90x | SonicMoE |" in page
+    assert "64 MiB more than SonicMoE on qwen3-30b" in page
+
+
+def without(part, peers):
+    """A copy in which those peers never ran."""
+    if isinstance(part, dict):
+        kept = {key: without(inner, peers) for key, inner in part.items() if not key.startswith(peers)}
+        return kept | {peer.lower(): None for peer in peers if peer.lower() in part}
+    return [without(inner, peers) for inner in part] if isinstance(part, list) else part
+
+
+def test_the_pages_do_without_the_optional_peers(saved):
+    page = pages.render(without(saved, (benchmarks.SONIC, benchmarks.DEEPGEMM)))[PAGE]
+    for heading in ("Where halfwide loses", "Grouped GEMM", "Expert layer"):
+        assert not re.search("SonicMoE|DeepGEMM", section(page, heading))
 
 
 def test_rounding_never_hides_a_loss():

@@ -8,18 +8,27 @@ from scripts.performance_page import formats
 from scripts.performance_page.reports import Reports, model_rows
 
 OPS = {"mm": "GEMM", "logprobs": "Log-probs", "grouped": "Grouped GEMM", "bags": "Embedding bags"}
-GROUPS = OPS | {"models": "Whole models"}
+GROUPS = OPS | {"moe": "Expert layer", "models": "Whole models"}
 CLIFF = 0.9  # an odd shape with a lower speedup is listed by name
 
 # The reports' names for variants and workloads.
 OURS = "halfwide"
 NO_RECOMPUTE = "halfwide, recompute=False"
 TEN_TIMES = "halfwide, ten times the tokens"
+PORTABLE = "halfwide, portable"
+SIX_GEMMS = "halfwide, six GEMMs alone"
+MAIN_GRAD = "halfwide, into main_grad"
 CAST = "FP32 cast"
 COMPILED = "compiled BF16 logits"
 LIGER = "Liger"
 GRAPHED = "4 streams, graphed"
+GROUPED = "torch._grouped_mm"
 GROUPED_THEN_ADD = "torch._grouped_mm + add_"
+DEEPGEMM = "DeepGEMM"
+SONIC = "SonicMoE"
+SONIC_THEN_ADD = "SonicMoE + add_"
+STOCK = "transformers"
+COMPILED_STOCK = "compiled transformers"
 VIEWS = "separate views"
 LRU = "host + 5% cache"
 LFU = "the same, LFU"
@@ -74,6 +83,10 @@ class Series(NamedTuple):
     def baselines(self) -> list[str]:
         return list(dict.fromkeys(benchmark.baseline for benchmark in self.benchmarks))
 
+    @property
+    def labels(self) -> list[str]:
+        return [benchmark.label for benchmark in self.benchmarks]
+
     def on(self, label: str) -> Benchmark:
         return {benchmark.label: benchmark for benchmark in self.benchmarks}[label]
 
@@ -82,6 +95,11 @@ class Series(NamedTuple):
 
     def against(self, baseline: str) -> "Series":
         return self._replace(benchmarks=[benchmark.against(baseline) for benchmark in self.benchmarks])
+
+    def having(self, baseline: str) -> "Series":
+        """Against an optional baseline, on the workloads where it ran."""
+        ran = [benchmark for benchmark in self.benchmarks if baseline in benchmark.row["microseconds"]]
+        return self._replace(benchmarks=ran).against(baseline)
 
 
 AllSeries = dict[str, Series]
@@ -101,12 +119,14 @@ def _of_variants(row: Row, time: str, ours: str = OURS) -> Benchmark:
     return _of_times({**row, "microseconds": times}, ours, [name for name in times if name.startswith(OURS)])
 
 
-def _gemm(report: Row) -> AllSeries:
+def _gemm(report: Row, h200: Row) -> AllSeries:
     def of(*suites: str) -> list[Benchmark]:
         return [_of_times(row) for suite in suites for row in report["suites"][suite]["rows"]]
 
+    h200_heads = [_of_times(row) for row in h200["suites"]["heads"]["rows"]]
     return {
         "heads": Series("mm", "LM heads at decode size", of("heads")),
+        "heads_h200": Series("mm", "LM heads at decode size, on an H200", h200_heads, in_overview=False),
         "gemms": Series("mm", "Large GEMMs", of("gemms")),
         "invariant": Series("mm", "`batch_invariant`", of("invariant-heads", "invariant-gemms")),
         "precise": Series("mm", "`precise`", of("precise")),
@@ -119,11 +139,13 @@ def _logprobs(section: Row) -> AllSeries:
     def with_floor(gemms: int) -> list[Row]:
         return [row | {"floor_microseconds": gemms * row["product_floor_microseconds"]} for row in section["rows"]]
 
-    forward = [_of_times({**row, "microseconds": row["forward_microseconds"]}) for row in with_floor(1)]
+    forward = [{**row, "microseconds": row["forward_microseconds"]} for row in with_floor(1)]
+    portable = [_of_times(row, PORTABLE, [OURS]) for row in forward]
     loss = Series("logprobs", "With backward", [_of_variants(row, "step") for row in with_floor(3)])
     saved = [_of_variants(row, "step", NO_RECOMPUTE) for row in with_floor(3)]
     return {
-        "scoring": Series("logprobs", "Forward", forward),
+        "scoring": Series("logprobs", "Forward", [_of_times(row, OURS, [PORTABLE]) for row in forward]),
+        "scoring_portable": Series("logprobs", "Forward, portable kernels", portable),
         "loss": loss,
         "loss_saved": Series("logprobs", "With backward, `recompute=False`", saved),
         "loss_liger": loss.against(LIGER)._replace(title="With backward, no logits stored"),
@@ -139,15 +161,47 @@ def _grouped(section: Row) -> AllSeries:
         "dgrad": "Input gradient",
         "decode": "Forward at decode size",
     }
+    rows = {part: section["parts"][part]["rows"] for part in titles}
     found = {
-        part: Series("grouped", title, [_of_times(row, OURS, [VIEWS]) for row in section["parts"][part]["rows"]])
+        part: Series("grouped", title, [_of_times(row, OURS, [VIEWS, PORTABLE]) for row in rows[part]])
         for part, title in titles.items()
     }
+    # The cards that run the portable kernels have no DeepGEMM.
+    portable = [_of_times(row, PORTABLE).against(GROUPED) for row in rows["forward"]]
+    found["forward_portable"] = Series("grouped", "Forward, portable kernels", portable)
     times = section["host_microseconds"]
-    baseline = "torch._grouped_mm"
-    calls = [_of_times({"call": call, "microseconds": times}, call).against(baseline) for call in times]
-    ours = [call for call in calls if call.label != baseline]
+    calls = [_of_times({"call": call, "microseconds": times}, call).against(GROUPED) for call in times]
+    ours = [call for call in calls if call.label != GROUPED]
     return found | {"grouped_host": Series("grouped", "Host time", ours, in_overview=False)}
+
+
+def _layers(section: Row) -> AllSeries:
+    def of(title: str, rows: list[Row], ours: str, *baselines: str) -> Series:
+        """Against the fastest of those baselines that ran."""
+        benchmarks = [
+            _of_times(row, ours, row["microseconds"].keys() - baselines)
+            for row in rows
+            if row["microseconds"].keys() & baselines
+        ]
+        return Series("moe", title, benchmarks)
+
+    def decode(how: str) -> list[Row]:
+        return [
+            {"workload": f"{row['workload']}, batch {batch['tokens']}", "microseconds": batch[f"{how}_microseconds"]}
+            for row in section["rows"]
+            for batch in row["decode"]
+        ]
+
+    rows = section["rows"]
+    found = {
+        "layer": of("Forward and backward", rows, OURS, SONIC, COMPILED_STOCK, STOCK),
+        "layer_main_grad": of("Into FP32 `main_grad`", rows, MAIN_GRAD, SONIC_THEN_ADD),
+        # The cards that run the portable kernels may have no SonicMoE.
+        "layer_portable": of("Portable kernels", rows, PORTABLE, COMPILED_STOCK, STOCK),
+        "layer_eager": of("Decode size, eager wall time", decode("eager"), OURS, STOCK),
+        "layer_graphed": of("Decode size, CUDA graph", decode("graphed"), OURS, STOCK),
+    }
+    return {key: series for key, series in found.items() if series.benchmarks}
 
 
 def _bags(bags: Row, cache: Row) -> AllSeries:
@@ -186,8 +240,9 @@ def _models(reports: Reports) -> AllSeries:
 
 def gather(reports: Reports) -> AllSeries:
     """In the order of `GROUPS`."""
-    found = _gemm(reports["h100"]) | _logprobs(reports["h100-logprobs"]["logprobs"])
+    found = _gemm(reports["h100"], reports["h200"]) | _logprobs(reports["h100-logprobs"]["logprobs"])
     found |= _grouped(reports["h100-experts"]["experts"])
+    found |= _layers(reports["h100-layers"]["layers"])
     found |= _bags(reports["h100-bags"]["bags"], reports["h100-cache"]["cache"])
     if "h100-shapes" in reports:
         found |= _shapes(reports["h100-shapes"]["shapes"])

@@ -15,7 +15,7 @@ from scripts.performance_page.reports import Reports, model_rows, of_bench
 
 OVERVIEW = "overview"
 LM_HEAD = "lm-head"
-OF_REPORTS = "h100", "h100-logprobs", "h100-experts", "h100-bags", "h100-cache"
+OF_REPORTS = "h100", "h100-logprobs", "h100-experts", "h100-layers", "h100-bags", "h100-cache"
 _TICKS = 0.1, 0.2, 0.5, 1, 2, 3, 5, 10, 20, 50, 100
 _BLUE = "#1f6fb4"
 _ORANGE = "#d9531e"
