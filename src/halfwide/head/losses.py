@@ -3,7 +3,6 @@
 Left to autograd, each step of this arithmetic would be a node, and a short loss would wait for the host to walk them.
 """
 
-import torch
 from torch import Tensor
 
 from halfwide.head.problem import Request
@@ -32,14 +31,15 @@ def value(found: TokenStatistics, live_count: Tensor, request: Request) -> tuple
 
 def statistics_gradients(factor: Tensor, logsumexp: Tensor | None, tokens: int, request: Request) -> dict[str, Tensor]:
     """Given `factor`, the gradient of each token's own value, that of each statistic in it."""
+    factor = factor.expand(tokens)  # first, so that the products are dense, and need no copy for a kernel
     if request.reduction == LOGPROB:
-        return {"logprob": factor.expand(tokens)}
+        return {"logprob": factor}
     grads = {"logprob": factor * (request.label_smoothing - 1)}
     if request.z_loss and logsumexp is not None:
         grads["logsumexp"] = factor * request.z_loss * (2 * logsumexp)
     if request.mean_logprob:
         grads["mean_logprob"] = factor * -request.label_smoothing
-    return {name: torch.broadcast_to(grad, (tokens,)) for name, grad in grads.items()}
+    return grads
 
 
 def upstream(grads: tuple[Tensor, ...], kept: list[Tensor], tokens: int, request: Request) -> list[Tensor]:
