@@ -104,7 +104,9 @@ def test_the_saved_samples_still_load_and_each_entry_takes_effect(monkeypatch):
     assert list(entries) == NEWER_OPS
     for op, problem in saved_trace.load_problems(TRACE, CPU):
         entry = entries[op].pop(search.PARTS[op].op.tuning_key(problem))
-        assert planned(op, replace(problem, hardware=card)).config.tunable() == entry["config"]
+        call = planned(op, replace(problem, hardware=card))
+        assert call.config.tunable() == entry["config"]
+        assert call.why.count(f"measured fastest, says {TABLE}") == 1
     assert not any(entries.values())
 
 

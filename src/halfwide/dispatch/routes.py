@@ -119,8 +119,13 @@ def _preference(op: Op[P], problem: P, measured: tables.Tuned | None) -> Prefere
     return Preference((measured.route, *others), f"{measured.route} measured fastest, says {measured.source}")
 
 
-def _config(op: Op[P], route: Route[P], problem: P, measured: tables.Tuned | None, forced: str | None) -> Any:
-    """A table only picks among the configs of the route, or of the forced backend: no file can make a kernel wrong."""
+def _config(
+    op: Op[P], route: Route[P], problem: P, measured: tables.Tuned | None, forced: str | None
+) -> tuple[Any, str | None]:
+    """The config, and the table that chose it, if one did.
+
+    A table only picks among the configs of the route, or of the forced backend: no file can make a kernel wrong.
+    """
     source: Route[P] | Backend[P] = route
     if forced and forced in route.backends:
         source = route.backends[forced]
@@ -129,8 +134,8 @@ def _config(op: Op[P], route: Route[P], problem: P, measured: tables.Tuned | Non
     if measured and measured.route == route.name:
         for config in source.alternatives(problem):
             if config.tunable() == measured.config:
-                return config
-    return source.configure(problem)
+                return config, measured.source
+    return source.configure(problem), None
 
 
 def _other_backends(route: Route[P], problem: P, chosen: str | None, forced: str | None) -> dict[str, str]:
@@ -198,7 +203,9 @@ def choose(
     others = {other: refused.get(other, f"not chosen: {why}") for other in order if other != name}
 
     route, forced_backend = op.routes[name], dict(options.backend).get(op.name)
-    config = _config(op, route, problem, measured, forced_backend)
+    config, table = _config(op, route, problem, measured, forced_backend)
+    if table and not why.endswith(table):
+        why += f"; this config measured fastest, says {table}"
     backend = config.backend if route.backends else None
     call = Call(
         op=op.name,

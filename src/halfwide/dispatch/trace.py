@@ -13,7 +13,7 @@ class Call:
     Attributes:
         op: The op's name, such as "mm" or "logprobs".
         route: The route that runs, such as "triton" or "blas".
-        why: The reason for that route.
+        why: The reason for that route. It names any tuning table that chose the route or the config.
         refused: For each other route, why it does not run.
         config: The route's tile sizes and the like, or None. It is for reading: its fields may change.
         problem: The shapes, types and GPU that were planned for. Its fields may change too.
