@@ -62,6 +62,16 @@ def test_one_graph_serves_every_batch(monkeypatch):
             assert_same_bits(run(case, operands), wanted)
 
 
+@pytest.mark.parametrize("settings", [{}, {"label_smoothing": 0.1, "z_loss": 0.01}], ids=str)
+def test_a_loss_takes_symbolic_numbers(settings):
+    """`dynamic=True` makes even the defaults symbolic, and torch 2.11 can't multiply by a comparison of those."""
+    operands = head_operands("cpu")
+    compiled = torch.compile(hw.cross_entropy, backend="aot_eager", fullgraph=True, dynamic=True)
+    with fused_on("torch"):
+        found, wanted = (loss(*operands, **settings) for loss in (compiled, hw.cross_entropy))
+        torch.testing.assert_close(*(torch.autograd.grad(loss, operands[:2]) for loss in (found, wanted)))
+
+
 def test_a_compiled_call_still_checks_targets_and_follows_options():
     hidden, weight, targets = head_operands("cpu")
     compiled = torch.compile(hw.cross_entropy, backend="aot_eager", fullgraph=True)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from halfwide._compat import count_dispatch_modes, dual_level, in_func_transform
 from halfwide.dispatch import transforms
 from halfwide.dispatch.arguments import check_kind, check_no_gradient
 from halfwide.dispatch.trace import Call
+
+T = TypeVar("T")
 
 _library = torch.library.Library("halfwide", "DEF")
 _explainers: dict[Any, Callable[..., Call]] = {}
@@ -160,7 +162,7 @@ def still_unobserved(gradient: Tensor) -> bool:
     return not (gradient.is_neg() or is_zero_tensor(gradient) or count_dispatch_modes() or in_func_transform())
 
 
-def outside_graph(function: Callable[..., Any], *arguments: Any) -> Any:
+def outside_graph(function: Callable[..., T], *arguments: Any) -> T:
     """Call `function` eagerly, breaking a compiled graph. As a decorator, `disable` would import the compiler."""
     return (torch.compiler.disable(function) if _compiling() else function)(*arguments)
 

@@ -307,7 +307,9 @@ def cross_entropy(
         scale, softcap, temperature, batch_invariant, max_scratch, lora, main_grad,
         vocab_size, group, shard_sizes, reduce_hidden_grad,
     )  # fmt: skip
-    names = ["entropy"] * bool(return_entropy) + ["mean_logprob"] * bool(label_smoothing > 0)
+    names = ["entropy"] if return_entropy else []
+    if label_smoothing > 0:  # a branch, since a compiler may have made the number symbolic
+        names.append("mean_logprob")
     loss = calls.Loss(reduction, label_smoothing, z_loss)
     value, *entropy = _statistics(
         hidden, weight, targets, bias, support, ignore_index, recompute, keywords, names, loss

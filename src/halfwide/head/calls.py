@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from halfwide.dispatch.arguments import as_float, as_integer, check_tensors
+from halfwide.dispatch.library import outside_graph
 from halfwide.dispatch.options import active
 from halfwide.head import arguments, schedule, sharding
 from halfwide.head.autograd import MainGrad, evaluate
@@ -131,6 +132,14 @@ def _can_save_exp(softcap: float | None, temperature: float | Tensor, mean_logpr
     return not (mean_logprob or isinstance(temperature, Tensor)) and softcap >= MIN_CAP_TO_SAVE * temperature
 
 
+def _on_fastest_schedule(
+    prepared: Prepared, temperatures: Tensor, into: MainGrad | None, recompute: bool | None
+) -> Sequence[Tensor]:
+    operands, request, shards = prepared
+    request = schedule.choose(operands, request, recompute, is_sharded=shards is not None)
+    return evaluate(operands, request, temperatures, None, shards, into)
+
+
 def statistics(
     head: Head, targets: Tensor, ignore_index: int, names: list[str], loss: Loss, recompute: bool | None
 ) -> Sequence[Tensor]:
@@ -138,9 +147,12 @@ def statistics(
     temperature = head.keywords.temperature
     temperatures = arguments.as_temperatures(temperature, head.hidden)
     reduction, label_smoothing, z_loss = loss
-    operands, request, shards = prepare(
+    prepared = prepare(
         head, targets, ignore_index, names, reduction=reduction, label_smoothing=label_smoothing, z_loss=z_loss
     )
-    if _can_save_exp(head.softcap, temperature, request.mean_logprob):
-        request = schedule.choose(operands, request, recompute, is_sharded=shards is not None)
-    return evaluate(operands, request, temperatures, None, shards, head.into)
+    if not _can_save_exp(head.softcap, temperature, prepared.request.mean_logprob):
+        recompute = True
+    if head.into is None or not prepared.request.trained:
+        return _on_fastest_schedule(prepared, temperatures, head.into, recompute)
+    # This call leaves a compiled graph anyway. Leaving before the choice gives it eager code's schedules.
+    return outside_graph(_on_fastest_schedule, prepared, temperatures, head.into, recompute)

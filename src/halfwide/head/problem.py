@@ -88,8 +88,9 @@ class Request(NamedTuple):
     @property
     def differentiable(self) -> list[str]:
         """The statistics that get an upstream gradient."""
-        uses_logsumexp = not self.reduction or self.z_loss > 0
-        return ["logprob", *["logsumexp"] * uses_logsumexp, *self.optional_outputs]
+        if not self.reduction or self.z_loss > 0:
+            return ["logprob", "logsumexp", *self.optional_outputs]
+        return ["logprob", *self.optional_outputs]
 
     @property
     def optional_outputs(self) -> list[str]:

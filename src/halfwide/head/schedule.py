@@ -34,15 +34,20 @@ class Freedom(NamedTuple):
     early: bool
 
 
+def _gradient_elements(sizes: Sizes, request: Request, with_weight: bool) -> int:
+    """In the gradient of hidden, if that is trained, and perhaps in the weight's."""
+    rows = sizes.tokens if "hidden" in request.trained else 0
+    return (rows + sizes.classes if with_weight else rows) * sizes.features
+
+
 def _early_sums_bytes(sizes: Sizes, request: Request) -> int:
-    rows = sizes.tokens * ("hidden" in request.trained) + sizes.classes * request.trains_weight
-    return 4 * rows * sizes.features
+    return 4 * _gradient_elements(sizes, request, request.trains_weight)
 
 
 def _early_room(sizes: Sizes, request: Request) -> tuple[int, int]:
     """The bytes for an early block, and those for each of its tokens. It also has the gradients' own memory."""
-    gradient_rows = sizes.tokens * ("hidden" in request.trained) + sizes.classes * ("weight" in request.trained)
-    room = request.max_scratch + 2 * gradient_rows * sizes.features - _early_sums_bytes(sizes, request)
+    gradient_bytes = 2 * _gradient_elements(sizes, request, "weight" in request.trained)
+    room = request.max_scratch + gradient_bytes - _early_sums_bytes(sizes, request)
     return room, blocking.exp_bytes(sizes.classes) + max(sizes.forward_bytes, sizes.state_bytes)
 
 
