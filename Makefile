@@ -18,6 +18,8 @@ WITHOUT ?=
 CHOSEN := (test$(foreach word,$(WITHOUT), and not $(word)))
 # The bars on compiled code, and the HIP launcher.
 BARS := (test_main_loops.py or test_compiled_costs.py or test_launches.py)
+# The tests that no other target runs.
+ORDINARY := not interpreter and not compiler and not simulator and not fbgemm and not torchrec and not megatron and not vllm and not trl and not install and not stress
 
 NEWEST_TRITON := 3.9.0
 # The one that ships with ROCm's torch, and on Windows.
@@ -28,6 +30,7 @@ MEGATRON ?= 0.21.0
 VLLM := 0.33.0
 TRL ?= 1.21.0
 TORCH := 2.13.0
+OLDEST_TORCH := 2.11.0
 TRITON := 3.6.0
 
 # megatron-core needs Python 3.12. Where the environment's is older, its tests get a second environment.
@@ -39,7 +42,7 @@ MEGATRON_READY := .venv/python3.12/ready
 MEGATRON_RUN := .venv/python3.12/bin/python -m
 endif
 
-.PHONY: demo docs test lint test-interpreter test-compiler test-stress test-simulator test-slow test-newest-triton test-rocm-triton test-fbgemm test-torchrec test-megatron test-vllm test-trl test-install
+.PHONY: demo docs test lint test-interpreter test-compiler test-stress test-simulator test-slow test-newest-triton test-rocm-triton test-oldest-torch test-fbgemm test-torchrec test-megatron test-vllm test-trl test-install
 
 demo: .venv/plot.ready
 	$(RUN) halfwide demo
@@ -53,7 +56,7 @@ test: export OMP_NUM_THREADS ?= 1
 test-%: export OMP_NUM_THREADS ?= 1
 
 test: lint test-interpreter
-	$(PARALLEL) -m "not interpreter and not compiler and not simulator and not fbgemm and not torchrec and not megatron and not vllm and not trl and not install and not stress"
+	$(PARALLEL) -m "$(ORDINARY)"
 
 lint: .venv/test.ready
 	$(RUN) ruff check .
@@ -91,6 +94,13 @@ test-rocm-triton: .venv/triton-$(ROCM_TRITON)/triton
 
 .venv/triton-%/triton: | .venv/test.ready
 	$(INSTALL) --target $(@D) triton==$*
+
+# Each torch's compiler traces other Python. PyPI's build brings gigabytes of CUDA, so `.ci/run` leaves this out.
+test-oldest-torch: .venv/torch-$(OLDEST_TORCH)/torch
+	PYTHONPATH=$(CURDIR)/$(<D) $(PARALLEL) -m "$(ORDINARY)"
+
+.venv/torch-%/torch: | .venv/test.ready
+	$(RUN) pip install --quiet --no-compile --target $(@D) torch==$*
 
 # The FBGEMM adapter beside the real thing. Its wheel is built for one torch, so it stays out of the environment.
 test-fbgemm: .venv/fbgemm-$(FBGEMM)/fbgemm_gpu
