@@ -263,6 +263,7 @@ def serve(bytecode_folder):
     for line in sys.stdin:
         if not (child := os.fork()):
             try:
+                torch.set_num_threads(1)  # remakes torch's thread pool, which autograd's threads would race to do
                 print(json.dumps(failures_without(line.strip())), flush=True)
                 os._exit(0)
             finally:
