@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from halfwide import _compat
+from halfwide.dispatch.records import type_name
 from halfwide.embedding.layout import Layout
 
 MAX_LOOKUPS = 2**31 - 2**16  # positions are 32-bit, and kernels count up to a tile past the last
@@ -77,7 +78,7 @@ def _check_vector(name: str, tensor: Tensor, device: torch.device, types: tuple[
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but the tables are on {device}")
     if tensor.dtype not in types:
-        wanted = " or ".join(str(dtype).removeprefix("torch.") for dtype in types)
+        wanted = " or ".join(type_name(dtype) for dtype in types)
         raise TypeError(f"{name} must be {wanted}, got {tensor.dtype}")
 
 

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from halfwide.dispatch.arguments import check_kind
+from halfwide.dispatch.records import type_name
 
 MAX_WIDTH = 4096
 POOLINGS = ("sum", "mean", "none")
@@ -144,12 +145,8 @@ class Layout:
         if any(self.on_host):
             text += f", {sum(self.on_host)} on the host"
         if cache := self.cache:
-            text += f", {cache.algorithm.upper()} cache of {cache.sets} x {cache.ways} {_name(cache.dtype)} lines"
+            text += f", {cache.algorithm.upper()} cache of {cache.sets} x {cache.ways} {type_name(cache.dtype)} lines"
         return text
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _integers(what: str, values: Iterable[int]) -> tuple[int, ...]:
@@ -205,7 +202,7 @@ def make(
 def encode(layout: Layout) -> str:
     """A layout travels as a string, as options do."""
     fields = [layout.tables, layout.features, layout.pooling, layout.out_dtype]
-    return json.dumps([*fields, layout.locations, layout.cache] if any(layout.on_host) else fields, default=_name)
+    return json.dumps([*fields, layout.locations, layout.cache] if any(layout.on_host) else fields, default=type_name)
 
 
 @functools.lru_cache(maxsize=1024)

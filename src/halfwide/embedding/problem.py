@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from halfwide.dispatch.buffers import Allocator, Part
+from halfwide.dispatch.records import type_name
 from halfwide.embedding.host.settings import CacheTensors
 from halfwide.embedding.layout import TABLE_TYPES, Layout
 from halfwide.embedding.optimizers import ELEMENT, MOMENTS
@@ -29,7 +30,7 @@ class Problem:
     stochastic: bool = False  # rounding
 
     def __str__(self) -> str:
-        table_type, out_type = (str(dtype).removeprefix("torch.") for dtype in (self.dtype, self.layout.out_dtype))
+        table_type, out_type = (type_name(dtype) for dtype in (self.dtype, self.layout.out_dtype))
         parts = f"{self.layout}, {table_type} -> {out_type}", f"pooling {self.layout.pooling}", self.rule
         return f"{', '.join(filter(None, parts))}, up to {self.most_lookups} lookups, on {self.hardware.arch}"
 

@@ -11,10 +11,14 @@ from halfwide.tiling.operands import HALF_TYPES, OUTPUT_TYPES
 _FLAGS = ("sizes_on_device", "accumulate", "precise")
 
 
+def experts_layout_name(experts: Experts) -> str:
+    return "mixed" if experts.mixed else layout_name(experts.matrix)
+
+
 def tuning_key(problem: Problem) -> str:
     """Problems with one key are alike enough to share a route and a tile."""
     x, y, experts = problem.x, problem.y, problem.experts
-    layouts = layout_name(x), "mixed" if experts.mixed else layout_name(experts.matrix), layout_name(y)
+    layouts = layout_name(x), experts_layout_name(experts), layout_name(y)
     words = [f"{x.rows}x{y.columns}x{x.columns}", f"experts={experts.count}"]
     words += [f"{type_name(x.dtype)}->{type_name(problem.written.dtype)}", ",".join(layouts)]
     words += [f"bias={type_name(problem.bias.dtype)}"] if problem.bias else []

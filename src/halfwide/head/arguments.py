@@ -12,6 +12,7 @@ from halfwide.dispatch import assertions
 from halfwide.dispatch.aliasing import check_no_alias
 from halfwide.dispatch.arguments import as_float, check_kind, check_tensor
 from halfwide.dispatch.library import computes
+from halfwide.dispatch.records import type_name
 from halfwide.head.lora import LoRA
 from halfwide.head.problem import MAX_SIZE, Operands, Request
 from halfwide.head.statistics import FP32_MAX, OPTIONAL, TokenStatistics
@@ -43,7 +44,7 @@ def _check_like(name: str, tensor: Tensor, shape: Sequence[int], dtypes: Sequenc
     check_tensor(name, tensor)
     _check_local(name, tensor)
     if tensor.dtype not in dtypes:
-        names = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+        names = " or ".join(type_name(dtype) for dtype in dtypes)
         raise TypeError(f"{name} must be {names}, got {tensor.dtype}")
     if tensor.shape != shape:
         raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(tensor.shape)}")

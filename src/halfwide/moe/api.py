@@ -16,7 +16,7 @@ from halfwide.grouped.problem import Matrices
 from halfwide.grouped.sizes import Sizes, as_sizes
 from halfwide.moe import autograd, composed, ops
 from halfwide.moe.activations import NAMES, Activation, check_name
-from halfwide.moe.arguments import Request, check_types, members_of
+from halfwide.moe.arguments import Request, check_types, first_of, members_of
 from halfwide.moe.main_grad import Buffers, MainGrad, as_buffers, is_partly_frozen, of_trained, record
 from halfwide.moe.problem import Operands
 from halfwide.tiling.autocast import autocast, autocasting
@@ -46,7 +46,7 @@ def _followed_by_autograd(
         check_types(operands)
     down = operands.down
     experts = down.shape[0] if isinstance(down, Tensor) else len(down)
-    inner = members_of(down)[0].shape[-2 if request.transposed else -1]
+    inner = first_of(down).shape[-2 if request.transposed else -1]
 
     def activate(pre: Tensor) -> Tensor:
         activated = function(pre)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from halfwide.dispatch.records import type_name
 from halfwide.grouped.problem import Experts, Matrices
 from halfwide.hardware import Hardware
 from halfwide.moe.activations import Activation
@@ -115,7 +116,7 @@ class Problem:
             f"{self.gate_up.count} experts of {self.x.columns} x {self.down.matrix.columns}",
             f"up to {self.x.rows} {'sorted rows' if self.top_k is None else f'tokens, top {self.top_k}'}",
             self.activation.name if self.activation else "the caller's activation",
-            str(self.x.dtype).removeprefix("torch."),
+            type_name(self.x.dtype),
             *(name for name, on in flags.items() if on),
         ]
         return f"{', '.join(facts)} on {self.hardware.arch}"

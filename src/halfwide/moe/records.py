@@ -8,7 +8,7 @@ from halfwide.dispatch import options
 from halfwide.dispatch.records import Record, read_flag, read_size, type_name
 from halfwide.gemm.records import layout_name, matrix_record, read_matrix
 from halfwide.grouped.problem import Experts
-from halfwide.grouped.records import experts_record, read_experts
+from halfwide.grouped.records import experts_layout_name, experts_record, read_experts
 from halfwide.hardware import Hardware
 from halfwide.moe.activations import Activation
 from halfwide.moe.problem import Problem, Target, Wanted
@@ -16,10 +16,6 @@ from halfwide.tiling.operands import HALF_TYPES, OUTPUT_TYPES
 
 _FLAGS = "weighted", "has_gate_up_bias", "has_down_bias", "keeps", "batch_invariant", "partly_frozen"
 _WANTED_FLAGS = "x", "weights", "gate_up_bias", "down_bias", "grad_aligned"
-
-
-def _layout_of(experts: Experts) -> str:
-    return "mixed" if experts.mixed else layout_name(experts.matrix)
 
 
 def _pass_words(wanted: Wanted | None) -> list[str]:
@@ -46,7 +42,7 @@ def tuning_key(problem: Problem) -> str:
         f"experts={gate_up.count}",
         "sorted" if problem.top_k is None else f"top_k={problem.top_k}",
         type_name(x.dtype),
-        ",".join([layout_name(x), _layout_of(gate_up), _layout_of(down)]),
+        ",".join([layout_name(x), experts_layout_name(gate_up), experts_layout_name(down)]),
         activation.name if activation else "function",
         *(name for name, on in flags.items() if on),
         *_pass_words(problem.wanted),

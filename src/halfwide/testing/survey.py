@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import halfwide as hw
+from halfwide.dispatch.records import type_name
 from halfwide.testing.embedding import cases as bag_cases
 from halfwide.testing.gemm import cases as gemm_cases
 from halfwide.testing.grouped import cases as expert_cases
@@ -74,7 +75,7 @@ def route_states(device: torch.device) -> Iterator[dict[str, Any]]:
                 refusal = error.reason
             except NotImplementedError as error:  # torch lacks a name that `explain` needs
                 refusal = str(error)
-            yield {"op": op, "route": route, "dtype": str(dtype).removeprefix("torch."), "refusal": refusal}
+            yield {"op": op, "route": route, "dtype": type_name(dtype), "refusal": refusal}
 
 
 def typical_calls(device: torch.device) -> Iterator[dict[str, Any]]:
