@@ -9,6 +9,7 @@ from torch.utils._device import _device_constructors
 import halfwide as hw
 from halfwide import _compat
 from halfwide.dispatch import plans, races, routes, tables, toolchain
+from halfwide.head import repeats
 from tests.support.vendor import stand_in_vendor
 
 if toolchain.interpreting():
@@ -32,6 +33,7 @@ def fresh_state(monkeypatch, tmp_path):
     """Seed, forget plans and warnings, and fill each new tensor with NaN, so that an unwritten element shows."""
     torch.manual_seed(0)
     plans.cache.clear()
+    repeats.known.clear()
     routes._warned.clear()
     monkeypatch.setenv("HALFWIDE_TUNING", str(tmp_path / "tables"))  # never the user's own
     tables.loaded.cache_clear()

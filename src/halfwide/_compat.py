@@ -351,6 +351,7 @@ def has_saved_tensor_hooks() -> bool:
 FSDP_MARK = "_is_fsdp_managed_module"  # an attribute of each module inside FSDP
 REPLICA_MARK = "_is_replica"  # an attribute of `nn.DataParallel`'s copies
 VERSION_ATTRIBUTE = "_version"
+IS_ZERO_TENSOR = "_is_zerotensor"
 FOREACH_ZERO = "_foreach_zero_"
 FOREACH_UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 ALL_GATHER_NODES = "_AllGatherBackward", "_AllGatherBaseBackward"

@@ -15,6 +15,8 @@ Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tens
 
 _ALIGNMENT = 512  # as torch's own allocator gives
 
+recorders: dict[int, Any] = {}  # by thread: each `recording.Recorder` that is at work, and must see all allocations
+
 
 class Part(int):
     """A device pointer to one scratch buffer inside a workspace tensor, `whole`, which it keeps alive.
@@ -40,7 +42,7 @@ def make_allocator(device: torch.device) -> Allocator:
     index = device.index if device.type == "cuda" else None
 
     def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        if index is not None and _compat.current_gpu() == index:
+        if index is not None and _compat.current_gpu() == index and not recorders:
             return _compat.empty_on_gpu(shape, strides, dtype)
         return torch.empty(shape, dtype=dtype, device=device)
 

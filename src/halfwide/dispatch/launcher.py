@@ -8,19 +8,31 @@ A direct launch rests on Triton's private names. Without one of them, or with a 
 goes through `kernel[grid](...)`.
 """
 
+import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from halfwide import _compat
 from halfwide.dispatch import descriptors, toolchain
-from halfwide.dispatch.buffers import Part
+from halfwide.dispatch.buffers import Part, recorders
 
 _ROCM = torch.version.hip is not None
 
 _Direct = tuple[Any, ...]  # a `DirectLaunch` and the encoder of descriptors, as a plain tuple, which unpacks faster
+
+
+class Launched(NamedTuple):
+    """What a tape must know of a launch, besides its leading arguments."""
+
+    launch: Callable[..., None]
+    programs: int
+    grid_rows: int
+    descriptors: int  # how many of the first arguments
+    trailing: tuple[Any, ...]
+    direct: _Direct | None
 
 
 def ceil_div(count: int, block: int) -> int:
@@ -30,6 +42,10 @@ def ceil_div(count: int, block: int) -> int:
 def _is_large(tensor: Tensor) -> bool:
     """AMD binaries use 32-bit buffer loads unless the storage passes 2 GiB. CPU tensors may be standing in for one."""
     return tensor.untyped_storage().nbytes() >= 2**31
+
+
+def _are_large(arguments: Sequence[Any]) -> tuple[bool, ...]:
+    return tuple([_is_large(value) for value in arguments if isinstance(value, Tensor)])
 
 
 def tensor_key(tensor: Tensor) -> tuple[Hashable, ...]:
@@ -44,6 +60,15 @@ def _prepare_direct(binary: Any, describers: Sequence[descriptors.Describer]) ->
         return None
     launch = _compat.direct_launch(binary, release, encoded=bool(describers))
     return launch and (*launch, descriptors.make_encoder(binary, describers) if describers else None)
+
+
+def direct_stream(direct: _Direct | None, index: int | None) -> int | None:
+    """The stream for direct launches on this GPU, or None if another is current or a profiler is listening."""
+    if direct is None or _compat.current_gpu() != index:
+        return None
+    _, _, get_stream, triton_device, knobs, _ = direct
+    hook = knobs.launch_enter_hook
+    return None if getattr(hook, "calls", hook) else get_stream(triton_device)
 
 
 def make_launcher(
@@ -82,13 +107,20 @@ def make_launcher(
             if not (large in direct or toolchain.interpreting() or (describers and index is None)):
                 direct[large] = _prepare_direct(binary, describers)
 
+    def launch_and_record(recorder: Any, programs: int, leading: Sequence[Any]) -> None:
+        recorder.unwatched(launch, programs, *leading)
+        known = direct.get(may_be_amd and _are_large(leading))
+        recorder.add_launch(Launched(launch, programs, grid_rows, len(describers), trailing, known), leading)
+
     def launch(programs: int, *leading: Any) -> None:
         if not programs:
             return
+        if recorders and (recorder := recorders.get(threading.get_ident())) and not recorder.is_paused:
+            return launch_and_record(recorder, programs, leading)
         if index is not None and _compat.current_gpu() != index:
             with torch.cuda.device(index):
                 return launch(programs, *leading)
-        large = may_be_amd and tuple([_is_large(value) for value in leading if isinstance(value, Tensor)])
+        large = may_be_amd and _are_large(leading)
         if not (known := direct.get(large)):
             return launch_through_triton(programs, leading, large)
         run, head, get_stream, triton_device, knobs, encode = known

@@ -11,7 +11,7 @@ from halfwide.dispatch.arguments import as_float, as_integer, check_tensors
 from halfwide.dispatch.options import active
 from halfwide.gemm.api import project
 from halfwide.gemm.problem import Request as GemmRequest
-from halfwide.head import arguments, calls, losses, sharding, statistics
+from halfwide.head import arguments, calls, losses, repeats, sharding, statistics
 from halfwide.head.lora import LoRA
 from halfwide.head.problem import DEFAULT_SCRATCH
 from halfwide.head.statistics import TokenStatistics
@@ -66,6 +66,10 @@ def logits(
     return result if group is None else sharding.gather_logits(result, group, shard_sizes)
 
 
+def _shaped(results: Sequence[Tensor], targets: Tensor) -> list[Tensor]:
+    return list(results) if targets.dim() == 1 else [own.view(targets.shape) if own.dim() else own for own in results]
+
+
 def _statistics(
     hidden: Tensor,
     weight: Tensor,
@@ -79,17 +83,18 @@ def _statistics(
     loss: calls.Loss,
 ) -> list[Tensor]:
     """The results of `autograd.evaluate`, in the shape of the targets."""
+    key = repeats.key_of(hidden, weight, targets, bias, (support, ignore_index, recompute, *keywords, *loss, *names))
+    if key is not None and (repeat := repeats.known.get(key)):
+        return _shaped(repeat(hidden, weight, targets, bias), targets)
     head = calls.check(hidden, weight, bias, keywords)
     arguments.check_targets(targets, head.hidden)
-    ignore_index, shape = as_integer("ignore_index", ignore_index), targets.shape
-    targets = arguments.as_comparable(targets, ignore_index)
-    targets = targets if len(shape) == 1 else targets.reshape(-1)
+    ignore_index = as_integer("ignore_index", ignore_index)
+    flat = arguments.as_comparable(targets, ignore_index)
+    flat = flat if targets.dim() == 1 else flat.reshape(-1)
     if support is None:
-        results = calls.statistics(head, targets, ignore_index, names, loss, recompute)
-    else:
-        ids = arguments.as_id_lists("support", support, head.hidden)
-        results = over_support(head, targets, ignore_index, ids, names, loss)
-    return list(results) if len(shape) == 1 else [own.view(shape) if own.dim() else own for own in results]
+        return _shaped(calls.statistics(head, flat, ignore_index, names, loss, recompute, key), targets)
+    ids = arguments.as_id_lists("support", support, head.hidden)
+    return _shaped(over_support(head, flat, ignore_index, ids, names, loss), targets)
 
 
 def token_statistics(

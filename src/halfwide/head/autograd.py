@@ -27,43 +27,58 @@ class MainGrad(NamedTuple):
     buffer: Tensor | None  # None is `weight.main_grad`, which is fetched in the backward pass
 
 
-def _backward(ctx: Any, tensors: Sequence[Any], grads: tuple[Tensor, ...]) -> list[Tensor | None]:
-    """A gradient for each field of Wanted, as far as the running pass asks for them."""
-    start, end = ctx.kept_count, ctx.kept_count + len(Operands._fields)
-    operands, saved = Operands(*tensors[start:end]), Saved.of(tensors[end:])
-    is_eager = not torch.compiler.is_compiling()
-    # Under `autograd.grad`, finding which gradients are wanted takes as long as a GEMM of 2^35 terms.
-    must_ask = ctx.main_grad is not None or (is_eager and operands.hidden.numel() * operands.weight.shape[0] > 2**35)
+def wanted_by(ctx: Any, hidden: Tensor, weight: Tensor) -> Wanted:
+    """The gradients that the running pass asks for."""
+    # Under `autograd.grad`, finding which are wanted takes as long as a GEMM of 2^35 terms.
+    is_long = not torch.compiler.is_compiling() and hidden.numel() * weight.shape[0] > 2**35
     ask = worth_computing if ctx.main_grad is None else asked
-    wanted = Wanted(*(ask(ctx) if must_ask else ctx.needs_input_grad)[: len(Wanted._fields)])
-    if is_eager and any(map(_compat.is_legacy_batched, grads)):
-        raise NotImplementedError(
-            "halfwide's logprobs takes no batch of gradients; leave out is_grads_batched=True or vectorize=True"
-        )
-    upstream = _upstream(grads, list(tensors[:start]), operands.hidden.shape[0], ctx.request)
-    gradients: Sequence[Tensor | None]
-    if ctx.main_grad is None or not wanted.weight:
-        gradients = ops.backward(operands, ctx.request, saved, upstream, wanted)
-    else:
-        weight, buffer = ctx.main_grad
-        write: Any = contextlib.nullcontext([False])  # a buffer that the caller gave is always added to
-        if buffer is None:
-            if (buffer := protocol.buffer_of(weight)) is None:
-                raise protocol.missing_buffer("main_grad=True", "weight")
-            protocol.check_main_grad(buffer, weight.shape, weight.device)
-            check_writable(buffer, weight, operands, saved.temperatures)
-            write = protocol.writing([weight], [buffer])
-        with protocol.adding_to([weight], large=True) as (dummy,), write as (overwrite,):
-            others = wanted._replace(weight=False)
-            grad_hidden, _, *rest = ops.backward(operands, ctx.request, saved, upstream, others, buffer, overwrite)
-        gradients = [grad_hidden, dummy, *rest]
+    return Wanted(*(ask(ctx) if is_long or ctx.main_grad is not None else ctx.needs_input_grad)[: len(Wanted._fields)])
+
+
+def gradients_of(
+    operands: Operands,
+    request: Request,
+    saved: Sequence[Tensor],
+    kept: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    wanted: Wanted,
+    *main_grad: Any,
+) -> list[Tensor | None]:
+    """From what `results_of` left and the results' `grads`, a gradient or None for each field of Wanted."""
+    upstream = _upstream(grads, kept, operands.hidden.shape[0], request)
+    gradients = ops.backward(operands, request, Saved.of(saved), upstream, wanted, *main_grad)
     return [gradient if wants else None for gradient, wants in zip(gradients, wanted, strict=True)]
 
 
-_backward_with_main_grad = never_compiled(_backward)
+def backward(ctx: Any, tensors: Sequence[Any], grads: tuple[Tensor, ...]) -> list[Tensor | None]:
+    """A gradient for each field of Wanted, as far as the running pass asks for them."""
+    start, end = ctx.kept_count, ctx.kept_count + len(Operands._fields)
+    kept, operands, saved = tensors[:start], Operands(*tensors[start:end]), tensors[end:]
+    wanted = wanted_by(ctx, operands.hidden, operands.weight)
+    if not torch.compiler.is_compiling() and any(map(_compat.is_legacy_batched, grads)):
+        raise NotImplementedError(
+            "halfwide's logprobs takes no batch of gradients; leave out is_grads_batched=True or vectorize=True"
+        )
+    if ctx.main_grad is None or not wanted.weight:
+        return gradients_of(operands, ctx.request, saved, kept, grads, wanted)
+    weight, buffer = ctx.main_grad
+    write: Any = contextlib.nullcontext([False])  # a buffer that the caller gave is always added to
+    if buffer is None:
+        if (buffer := protocol.buffer_of(weight)) is None:
+            raise protocol.missing_buffer("main_grad=True", "weight")
+        protocol.check_main_grad(buffer, weight.shape, weight.device)
+        check_writable(buffer, weight, operands, Saved.of(saved).temperatures)
+        write = protocol.writing([weight], [buffer])
+    with protocol.adding_to([weight], large=True) as (dummy,), write as (overwrite,):
+        others = wanted._replace(weight=False)
+        grad_hidden, _, *rest = gradients_of(operands, ctx.request, saved, kept, grads, others, buffer, overwrite)
+    return [grad_hidden, dummy, *rest]
 
 
-def _results(
+_backward_with_main_grad = never_compiled(backward)
+
+
+def results_of(
     operands: Operands, request: Request, temperatures: Tensor, ids: Tensor | None, shards: Shards | None
 ) -> tuple[list[Tensor], Saved, list[Tensor]]:
     """What `evaluate` returns, what the pass saved, and what `losses` keeps."""
@@ -77,7 +92,7 @@ def _results(
     return [value] if found.entropy is None else [value, found.entropy], saved, kept
 
 
-def _upstream(grads: tuple[Tensor, ...], kept: list[Tensor], tokens: int, request: Request) -> list[Tensor]:
+def _upstream(grads: Sequence[Tensor], kept: Sequence[Tensor], tokens: int, request: Request) -> list[Tensor]:
     """From the gradients of the results, those that the backward pass takes."""
     if request.task != STATISTICS:
         return list(grads[:1])  # any other result is ids
@@ -97,7 +112,7 @@ class Head(ReverseOnly):
         operands = Operands(*tensors) if cast is None else Operands(*tensors)._replace(weight=cast)
         if main_grad is not None and main_grad.buffer is not None:
             check_writable(main_grad.buffer, main_grad.weight, operands, temperatures)
-        results, saved, kept = _results(operands, request, temperatures, ids, shards)
+        results, saved, kept = results_of(operands, request, temperatures, ids, shards)
         ctx.save_for_backward(*kept, *operands, *saved.flat())
         ctx.request, ctx.main_grad, ctx.kept_count = request, main_grad, len(kept)
         if not request.reduction:
@@ -107,7 +122,7 @@ class Head(ReverseOnly):
     @staticmethod
     @first_order("halfwide's logprobs")
     def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
-        run = _backward if ctx.main_grad is None else _backward_with_main_grad
+        run = backward if ctx.main_grad is None else _backward_with_main_grad
         return *run(ctx, ctx.saved_tensors, grads), None, None, None, None, None, None, None
 
 
@@ -135,7 +150,7 @@ def evaluate(
     """
     results: Sequence[Tensor]
     if not request.trained:
-        results, _, _ = _results(operands, request, temperatures, ids, shards)
+        results, _, _ = results_of(operands, request, temperatures, ids, shards)
     elif into is not None:  # a compiled graph can't fetch a buffer during backward
         results = outside_graph(_with_main_grad, operands, (request, temperatures, ids, shards), into)
     else:

@@ -1,6 +1,6 @@
 """What the head's public functions share: from their arguments to the operands and the request of a pass."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from halfwide.dispatch.arguments import as_float, as_integer, check_tensors
 from halfwide.dispatch.library import outside_graph
 from halfwide.dispatch.options import active
-from halfwide.head import arguments, schedule, sharding
+from halfwide.head import arguments, repeats, schedule, sharding
 from halfwide.head.autograd import MainGrad, evaluate
 from halfwide.head.lora import LoRA, project_down
 from halfwide.head.problem import MIN_CAP_TO_SAVE, Operands, Request, Wanted
@@ -141,9 +141,15 @@ def _on_fastest_schedule(
 
 
 def statistics(
-    head: Head, targets: Tensor, ignore_index: int, names: list[str], loss: Loss, recompute: bool | None
+    head: Head,
+    targets: Tensor,
+    ignore_index: int,
+    names: list[str],
+    loss: Loss,
+    recompute: bool | None,
+    key: Hashable | None,
 ) -> Sequence[Tensor]:
-    """The results of `evaluate` over the whole vocabulary, by the fastest schedule."""
+    """The results of `evaluate` over the whole vocabulary, by the fastest schedule. `key` is from `repeats`."""
     temperature = head.keywords.temperature
     temperatures = arguments.as_temperatures(temperature, head.hidden)
     reduction, label_smoothing, z_loss = loss
@@ -152,6 +158,11 @@ def statistics(
     )
     if not _can_save_exp(head.softcap, temperature, prepared.request.mean_logprob):
         recompute = True
+    if key is not None and head.into is None:
+        operands, request, _ = prepared
+        request = schedule.choose(operands, request, recompute, is_sharded=False)
+        repeats.remember(key, operands, request, temperature)
+        return evaluate(operands, request, temperatures, None, None, None)
     if head.into is None or not prepared.request.trained:
         return _on_fastest_schedule(prepared, temperatures, head.into, recompute)
     # This call leaves a compiled graph anyway. Leaving before the choice gives it eager code's schedules.

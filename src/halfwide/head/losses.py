@@ -3,6 +3,8 @@
 Left to autograd, each step of this arithmetic would be a node, and a short loss would wait for the host to walk them.
 """
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from halfwide.head.problem import Request
@@ -42,7 +44,7 @@ def statistics_gradients(factor: Tensor, logsumexp: Tensor | None, tokens: int, 
     return grads
 
 
-def upstream(grads: tuple[Tensor, ...], kept: list[Tensor], tokens: int, request: Request) -> list[Tensor]:
+def upstream(grads: Sequence[Tensor], kept: Sequence[Tensor], tokens: int, request: Request) -> list[Tensor]:
     """From the gradients of the result and of any entropy, those of `request.differentiable`.
 
     An early schedule has applied the chain rule already, and gets only each token's factor.

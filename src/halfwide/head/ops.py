@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from halfwide import _compat
-from halfwide.dispatch import assertions, library, plans
+from halfwide.dispatch import assertions, library, plans, recording
+from halfwide.dispatch.buffers import recorders
 from halfwide.dispatch.launcher import tensor_key
 from halfwide.dispatch.trace import Call, open_traces, record
 from halfwide.head import schedule, sharding, statistics
@@ -32,6 +33,8 @@ from halfwide.head.settings import Settings
 from halfwide.head.sharding import Shards
 from halfwide.head.steps import Saved
 from halfwide.tiling.operands import rounded_rows
+
+REPLAYED = "its launches are replayed from an earlier call's"  # in the trace
 
 # An operator's arguments are the fields of Operands, then its own, and then the fields of Request. Exported programs
 # store the names in these schemas, so they stay even where the records call a field otherwise.
@@ -66,6 +69,19 @@ def _with_schedule(call: Call, operands: Operands, request: Request) -> Call:
     return dataclasses.replace(call, schedule=name, schedule_why=why)
 
 
+def _record_replay(call: Call) -> None:
+    if open_traces:
+        record(call)
+
+
+def _tell_recorder(recorder: recording.Recorder, call: Call) -> None:
+    """The torch route makes tensors whose shapes follow the targets' values, which no tape can hold."""
+    if call.route == "triton":
+        recorder.add(_record_replay, dataclasses.replace(call, schedule_why=f"{call.schedule_why}; {REPLAYED}"))
+    else:
+        recorder.give_up()
+
+
 def _run(backward: bool, operands: Operands, request: Request, *arguments: Any) -> Any:
     """One of `passes`, on the steps of the planned route."""
     if backward and assertions.pending:  # on ROCm: spare the gradients, if a bad target is known by now
@@ -74,6 +90,8 @@ def _run(backward: bool, operands: Operands, request: Request, *arguments: Any) 
     lora_key = None if lora_b is None else (lora_b.shape[1], lora_b.dtype)
     key = backward, rounded_rows(hidden.shape[0]), tensor_key(weight), bias is None, lora_key, _request_key(request)
     call, launch = plans.lookup(LOGPROBS, key, request.options_key, hidden, describe, operands, request, backward)
+    if recorders and (recorder := recording.current()):
+        _tell_recorder(recorder, _with_schedule(call, operands, request))
     with _compat.autocast_off():  # autocast's `cat` and `index_copy` refuse the other 16-bit type
         results = launch(operands, request, *arguments)
     if open_traces:

@@ -11,6 +11,7 @@ from torch import Tensor
 from halfwide.dispatch.backends import triton_route
 from halfwide.dispatch.buffers import make_allocator
 from halfwide.dispatch.launcher import ceil_div
+from halfwide.dispatch.recording import as_step
 from halfwide.dispatch.routes import Backend
 from halfwide.head import alternatives, arguments, configs, passes
 from halfwide.head.blocking import align_up
@@ -38,6 +39,18 @@ def _layout_key(tensor: Tensor) -> Hashable:
     """Stands for `_layout`, which takes longer to make and to hash."""
     rows, columns = tensor.shape
     return rounded_rows(rows), columns, tensor.stride(), tensor.dtype, tensor.data_ptr() % 16 == 0
+
+
+@as_step
+def _assert_valid(
+    valid: tuple[Tensor, Tensor], targets: Tensor, temperatures: Tensor, request: Request, exp2_scales: Tensor
+) -> None:
+    """`valid` is what `pack_tokens` found of the targets and of the temperatures."""
+    if not targets.is_cpu:
+        for is_valid, rule in zip(valid, arguments.value_rules(request), strict=True):
+            arguments.assert_on_gpu(is_valid, rule, exp2_scales)
+    elif not all(valid):
+        arguments.check_values(targets, temperatures, request, exp2_scales)  # it names the token
 
 
 class TritonSteps:
@@ -89,11 +102,8 @@ class TritonSteps:
         tokens = Tokens(order, packed_targets, exp2_scales, live_count)
         dense = targets.contiguous(), temperatures.contiguous()
         self.pack_tokens(targets.dtype)(1, *dense, *tokens, *valid, count, request.ignore_index, request.vocab_size)
-        if check and not targets.is_cpu:
-            for is_valid, rule in zip(valid, arguments.value_rules(request), strict=True):
-                arguments.assert_on_gpu(is_valid, rule, exp2_scales)
-        elif check and not all(valid):
-            arguments.check_values(targets, temperatures, request, exp2_scales)  # it names the token
+        if check:
+            _assert_valid(valid, targets, temperatures, request, exp2_scales)
         return tokens
 
     def _move(

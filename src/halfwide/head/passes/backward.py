@@ -7,9 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from halfwide.dispatch.recording import as_step
 from halfwide.head.passes.sweeps import Gradients, Listed, Sweeps
 from halfwide.head.problem import Operands, Problem, Request, Wanted
 from halfwide.head.steps import Saved, Steps, Tokens
+
+_mark_overwritten = as_step(torch.autograd.graph.increment_version)
 
 
 class Outlet(NamedTuple):
@@ -69,7 +72,7 @@ def from_coefficients(
     in_place = outlet.may_reuse_saved and steps.works_in_place
     sweeps = Sweeps(problem, steps, operands, request, saved, tokens, outs, in_place, listed)
     if takes_memory or sweeps.in_place:  # should the pass be interrupted, autograd then refuses to run it again
-        torch.autograd.graph.increment_version(saved.more if takes_memory else saved.exp)
+        _mark_overwritten(saved.more if takes_memory else saved.exp)
     with writing(outlet):
         sweeps.run()
     if gradients.weight is not None and request.classes < gradients.weight.shape[0]:

@@ -1,0 +1,130 @@
+"""Short calls that come again, whose time is the host's.
+
+The first call with some arguments is checked and scheduled as any is, and its request is kept. Later ones skip both,
+and soon replay their passes from tapes: see `dispatch.recording`. The kernels and the bits are the same.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfwide import _compat
+from halfwide.dispatch import assertions, library, toolchain
+from halfwide.dispatch.derivatives import first_order
+from halfwide.dispatch.options import active
+from halfwide.dispatch.recording import Replayer
+from halfwide.dispatch.transforms import ReverseOnly
+from halfwide.head import arguments, autograd
+from halfwide.head.problem import Operands, Request, Wanted
+from halfwide.tiling.autocast import autocast, autocasting
+
+MAX_TERMS = 2**38  # tokens * classes * features. Past this the device hides the host's time.
+MAX_KNOWN = 256
+
+_PLAIN_SETTINGS = frozenset([bool, int, float, str, type(None)])
+
+
+def _given(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None) -> tuple[Tensor, ...]:
+    return (hidden, weight, targets) if bias is None else (hidden, weight, targets, bias)
+
+
+class Repeat:
+    """All calls that have one key. A pass's tensors are hidden, weight, targets and any bias, and then its own."""
+
+    def __init__(self, operands: Operands, request: Request, temperature: float) -> None:
+        self.request, self.temperature = request, temperature
+        self.operand_count = 3 if operands.bias is None else 4
+        self.result_count = 1 + request.entropy if request.reduction else 3 + len(request.optional_outputs)
+        self.kept_count = (request.z_loss > 0) + (request.reduction == "mean")
+        self.forward = Replayer(self._forward, request.max_scratch)
+        self.backward = Replayer(self._backward, request.max_scratch + operands.hidden.nbytes + operands.weight.nbytes)
+
+    def _operands(self, tensors: Sequence[Tensor]) -> Operands:
+        hidden, weight, targets, *bias = tensors[: self.operand_count]
+        return Operands(hidden, weight, bias[0] if bias else None, None, None, targets)
+
+    def _forward(self, tensors: Sequence[Tensor], _: None) -> list[Tensor]:
+        """The results, what `losses` keeps, and what the pass saved."""
+        operands = self._operands(tensors)
+        temperatures = arguments.as_temperatures(self.temperature, operands.hidden)
+        results, saved, kept = autograd.results_of(operands, self.request, temperatures, None, None)
+        return [*results, *kept, *saved.flat()]
+
+    def _backward(self, tensors: Sequence[Tensor], setting: tuple[Wanted, bool]) -> Sequence[Tensor | None]:
+        """Its own tensors are the results' gradients, and then the rest of what `_forward` gave."""
+        own, (wanted, _) = tensors[self.operand_count :], setting
+        grads, kept = own[: self.result_count], own[self.result_count : self.result_count + self.kept_count]
+        saved = own[self.result_count + self.kept_count :]
+        return autograd.gradients_of(self._operands(tensors), self.request, saved, kept, grads, wanted)
+
+    def __call__(self, hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None) -> Sequence[Tensor]:
+        """As `autograd.evaluate`."""
+        hidden, weight = autocast(hidden, weight)
+        if hidden.dim() != 2:
+            hidden, targets = hidden.reshape(targets.numel(), weight.shape[1]), targets.reshape(-1)
+        results: Sequence[Tensor]
+        if self.request.trained:
+            results = _Repeated.apply(hidden, weight, bias, None, None, targets, self)
+        else:
+            results = self.forward(_given(hidden, weight, targets, bias))[: self.result_count]
+        return results
+
+
+class _Repeated(ReverseOnly):
+    """It saves what `autograd.Head` does, since a checkpoint's second run may be the first to come here."""
+
+    op = "logprobs"
+    is_traced = False
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        hidden, weight, bias, _, _, targets, repeat = inputs
+        found = repeat.forward(_given(hidden, weight, targets, bias))
+        start, end = repeat.result_count, repeat.result_count + repeat.kept_count
+        ctx.save_for_backward(*found[start:end], hidden, weight, bias, None, None, targets, *found[end:])
+        ctx.request, ctx.main_grad, ctx.kept_count, ctx.repeat = repeat.request, None, repeat.kept_count, repeat
+        if not repeat.request.reduction:
+            ctx.mark_non_differentiable(*[result for result in found[:start] if not result.is_floating_point()])
+        return tuple(found[:start])
+
+    @staticmethod
+    @first_order("halfwide's logprobs")
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+        tensors = ctx.saved_tensors
+        if not library.unobserved(*grads, *tensors) or any(map(_compat.is_legacy_batched, grads)):
+            return *autograd.backward(ctx, tensors, grads), None, None
+        if assertions.pending:
+            assertions.report()
+        repeat, kept = ctx.repeat, tensors[: ctx.kept_count]
+        hidden, weight, bias, _, _, targets, *saved = tensors[ctx.kept_count :]
+        operands = _given(hidden, weight, targets, bias)
+        setting = autograd.wanted_by(ctx, hidden, weight), _compat.keeps_graph()
+        return *repeat.backward((*operands, *grads, *kept, *saved), setting), None, None
+
+
+known: dict[Hashable, Repeat] = {}
+
+
+def key_of(hidden: Any, weight: Any, targets: Any, bias: Any, settings: tuple[Any, ...]) -> Hashable | None:
+    """All that the checks and the schedule follow, or None if the call is not of a kind that is kept."""
+    tensors = _given(hidden, weight, targets, bias)
+    if not library.unobserved(*tensors) or hidden is None or weight is None or targets is None:
+        return None
+    kinds = tuple(map(type, settings))  # 1, 1.0 and True are equal, but the checks tell them apart
+    if not _PLAIN_SETTINGS.issuperset(kinds):
+        return None
+    described = [(own.shape, own.dtype, own.device, own.layout, own.requires_grad) for own in tensors]
+    cast = autocasting(hidden) and torch.get_autocast_dtype(hidden.device.type)
+    surroundings = active.key, torch.is_grad_enabled(), cast, _compat.has_saved_tensor_hooks()
+    return settings, kinds, surroundings, hidden.is_cpu and toolchain.emulation(), *described
+
+
+def remember(key: Hashable, operands: Operands, request: Request, temperature: Any) -> None:
+    """Keep a checked and scheduled call, if it is short, and its passes are one sweep each."""
+    is_short = 0 < operands.hidden.numel() * request.classes <= MAX_TERMS
+    if is_short and (request.saves_exp or not request.trained) and -(2**31) <= request.ignore_index < 2**31:
+        if len(known) >= MAX_KNOWN:
+            known.pop(next(iter(known), None), None)
+        known[key] = Repeat(operands, request, temperature)
