@@ -301,7 +301,7 @@ def cross_entropy(
     Raises:
         TypeError, ValueError: As `logprobs` does, or one of the three settings above is out of range.
     """
-    if reduction not in ("mean", "sum", "none"):
+    if reduction not in losses.REDUCTIONS:
         raise ValueError(f'reduction must be "mean", "sum" or "none", got {reduction!r}')
     label_smoothing, z_loss = as_float("label_smoothing", label_smoothing), as_float("z_loss", z_loss)
     if not 0 <= label_smoothing <= 1:

@@ -12,7 +12,7 @@ from halfwide.dispatch.backward import asked, never_compiled, worth_computing
 from halfwide.dispatch.derivatives import first_order
 from halfwide.dispatch.library import outside_graph
 from halfwide.dispatch.transforms import ReverseOnly
-from halfwide.head import losses, ops, statistics
+from halfwide.head import ops
 from halfwide.head.arguments import check_writable
 from halfwide.head.problem import STATISTICS, Operands, Request, Wanted
 from halfwide.head.sharding import Shards
@@ -39,28 +39,30 @@ def gradients_of(
     operands: Operands,
     request: Request,
     saved: Sequence[Tensor],
-    kept: Sequence[Tensor],
     grads: Sequence[Tensor],
     wanted: Wanted,
     *main_grad: Any,
 ) -> list[Tensor | None]:
-    """From what `results_of` left and the results' `grads`, a gradient or None for each field of Wanted."""
-    upstream = _upstream(grads, kept, operands.hidden.shape[0], request)
+    """From the flat `Saved` and the results' `grads`, a gradient or None for each field of Wanted."""
+    upstream = list(grads)
+    if request.task != STATISTICS:
+        upstream = upstream[:1]  # any other result is ids
+    elif not request.reduction:
+        upstream = upstream[:2] + upstream[3:]  # without `is_top`
     gradients = ops.backward(operands, request, Saved.of(saved), upstream, wanted, *main_grad)
     return [gradient if wants else None for gradient, wants in zip(gradients, wanted, strict=True)]
 
 
 def backward(ctx: Any, tensors: Sequence[Any], grads: tuple[Tensor, ...]) -> list[Tensor | None]:
     """A gradient for each field of Wanted, as far as the running pass asks for them."""
-    start, end = ctx.kept_count, ctx.kept_count + len(Operands._fields)
-    kept, operands, saved = tensors[:start], Operands(*tensors[start:end]), tensors[end:]
+    operands, saved = Operands(*tensors[: len(Operands._fields)]), tensors[len(Operands._fields) :]
     wanted = wanted_by(ctx, operands.hidden, operands.weight)
     if not torch.compiler.is_compiling() and any(map(_compat.is_legacy_batched, grads)):
         raise NotImplementedError(
             "halfwide's logprobs takes no batch of gradients; leave out is_grads_batched=True or vectorize=True"
         )
     if ctx.main_grad is None or not wanted.weight:
-        return gradients_of(operands, ctx.request, saved, kept, grads, wanted)
+        return gradients_of(operands, ctx.request, saved, grads, wanted)
     weight, buffer = ctx.main_grad
     write: Any = contextlib.nullcontext([False])  # a buffer that the caller gave is always added to
     if buffer is None:
@@ -71,35 +73,20 @@ def backward(ctx: Any, tensors: Sequence[Any], grads: tuple[Tensor, ...]) -> lis
         write = protocol.writing([weight], [buffer])
     with protocol.adding_to([weight], large=True) as (dummy,), write as (overwrite,):
         others = wanted._replace(weight=False)
-        grad_hidden, _, *rest = gradients_of(operands, ctx.request, saved, kept, grads, others, buffer, overwrite)
+        grad_hidden, _, *rest = gradients_of(operands, ctx.request, saved, grads, others, buffer, overwrite)
     return [grad_hidden, dummy, *rest]
 
 
 _backward_with_main_grad = never_compiled(backward)
 
 
-def results_of(
+def _results(
     operands: Operands, request: Request, temperatures: Tensor, ids: Tensor | None, shards: Shards | None
-) -> tuple[list[Tensor], Saved, list[Tensor]]:
-    """What `evaluate` returns, what the pass saved, and what `losses` keeps."""
+) -> tuple[list[Tensor], Saved]:
+    """What `evaluate` returns, and what the pass saved."""
     if request.task != STATISTICS:
-        return *ops.forward_listed(operands, request, temperatures, ids, shards), []
-    outputs, live_count, saved = ops.forward(operands, request, temperatures, shards)
-    if not request.reduction:
-        return outputs, saved, []
-    found = statistics.named(outputs, request.optional_outputs)
-    value, kept = losses.value(found, live_count, request)
-    return [value] if found.entropy is None else [value, found.entropy], saved, kept
-
-
-def _upstream(grads: Sequence[Tensor], kept: Sequence[Tensor], tokens: int, request: Request) -> list[Tensor]:
-    """From the gradients of the results, those that the backward pass takes."""
-    if request.task != STATISTICS:
-        return list(grads[:1])  # any other result is ids
-    if request.reduction:
-        return losses.upstream(grads, kept, tokens, request)
-    logprob, logsumexp, _, *optional = grads
-    return [logprob, logsumexp, *optional]
+        return ops.forward_listed(operands, request, temperatures, ids, shards)
+    return ops.forward(operands, request, temperatures, shards)
 
 
 class Head(ReverseOnly):
@@ -112,9 +99,9 @@ class Head(ReverseOnly):
         operands = Operands(*tensors) if cast is None else Operands(*tensors)._replace(weight=cast)
         if main_grad is not None and main_grad.buffer is not None:
             check_writable(main_grad.buffer, main_grad.weight, operands, temperatures)
-        results, saved, kept = results_of(operands, request, temperatures, ids, shards)
-        ctx.save_for_backward(*kept, *operands, *saved.flat())
-        ctx.request, ctx.main_grad, ctx.kept_count = request, main_grad, len(kept)
+        results, saved = _results(operands, request, temperatures, ids, shards)
+        ctx.save_for_backward(*operands, *saved.flat())
+        ctx.request, ctx.main_grad = request, main_grad
         if not request.reduction:
             ctx.mark_non_differentiable(*[result for result in results if not result.is_floating_point()])
         return tuple(results)
@@ -150,7 +137,7 @@ def evaluate(
     """
     results: Sequence[Tensor]
     if not request.trained:
-        results, _, _ = results_of(operands, request, temperatures, ids, shards)
+        results, _ = _results(operands, request, temperatures, ids, shards)
     elif into is not None:  # a compiled graph can't fetch a buffer during backward
         results = outside_graph(_with_main_grad, operands, (request, temperatures, ids, shards), into)
     else:

@@ -13,7 +13,7 @@ from halfwide.dispatch import assertions, library, plans, recording
 from halfwide.dispatch.buffers import recorders
 from halfwide.dispatch.launcher import tensor_key
 from halfwide.dispatch.trace import Call, open_traces, record
-from halfwide.head import schedule, sharding, statistics
+from halfwide.head import losses, schedule, sharding, statistics
 from halfwide.head.blocking import Sizes
 from halfwide.head.passes import draws, early
 from halfwide.head.passes import forward as forward_pass
@@ -128,9 +128,12 @@ def _resolved(group_name: str | None, counts: list[int]) -> Shards | None:
 
 def _fake_forward(operands: Operands, request: Request, temperatures: Tensor) -> list[Tensor]:
     saved = (early if request.early else forward_pass).new_saved(operands, temperatures, request)
-    dtypes = torch.float32, torch.float32, torch.bool, *[torch.float32] * len(request.optional_outputs)
-    outputs = [operands.targets.new_empty(operands.targets.shape, dtype=dtype) for dtype in dtypes]
-    return forward_pass.results(saved, outputs, live_count=temperatures.new_empty(1, dtype=torch.int32))
+    outputs = [temperatures.new_empty(temperatures.shape) for _ in request.differentiable]
+    if request.is_reduced:
+        outputs[0] = temperatures.new_empty(())
+    elif not request.reduction:
+        outputs.insert(2, temperatures.new_empty(temperatures.shape, dtype=torch.bool))  # is_top
+    return forward_pass.results(saved, outputs)
 
 
 _forward = functools.partial(_run, False)
@@ -143,22 +146,33 @@ _logprob_outputs = library.define(
 )
 
 
+def _unpacked(found: Sequence[Tensor], request: Request, temperatures: Tensor) -> tuple[list[Tensor], Saved]:
+    sums, saved_exp, saved_max, *rest = found
+    return rest[: request.result_count], Saved(temperatures, sums, saved_exp, saved_max, rest[request.result_count :])
+
+
 def forward(
     operands: Operands, request: Request, temperatures: Tensor, shards: Shards | None
-) -> tuple[list[Tensor], Tensor, Saved]:
-    """The statistics, the count of live tokens, and what backward needs. All are over every rank's classes."""
+) -> tuple[list[Tensor], Saved]:
+    """`losses.results`, and what backward needs. All are over every rank's classes."""
     if library.unobserved(*operands, temperatures):
-        sums, saved_exp, saved_max, *rest = _forward(operands, request, temperatures)
+        results, saved = _unpacked(_forward(operands, request, temperatures), request, temperatures)
     else:
-        sums, saved_exp, saved_max, *rest = _logprobs(*operands, temperatures, *request)
-    count = 3 + len(request.optional_outputs)
-    outputs, (live_count, *more) = rest[:count], rest[count:]
-    if shards is not None:
-        parts = sharding.all_gather(sums, shards.group)
-        is_live = operands.targets != request.ignore_index
-        merge = statistics.merge_ranks if library.unobserved(parts, temperatures, is_live) else _logprob_outputs
-        sums, *outputs = merge(parts, list(shards.counts), temperatures, is_live, " ".join(request.optional_outputs))
-    return outputs, live_count, Saved(temperatures, sums, saved_exp, saved_max, more)
+        results, saved = _unpacked(_logprobs(*operands, temperatures, *request), request, temperatures)
+    if shards is None:
+        return results, saved
+    parts = sharding.all_gather(saved.sums, shards.group)
+    is_live = operands.targets != request.ignore_index
+    merge = statistics.merge_ranks if library.unobserved(parts, temperatures, is_live) else _logprob_outputs
+    sums, *outputs = merge(parts, list(shards.counts), temperatures, is_live, " ".join(request.optional_outputs))
+    results = losses.results(statistics.named(outputs, request.optional_outputs), operands.targets, request)
+    return results, Saved(temperatures, sums, saved.exp, saved.max, saved.more)
+
+
+def forward_at(operands: Operands, request: Request, temperature: float) -> tuple[list[Tensor], Saved]:
+    """`forward` with one launch fewer, for one temperature, one rank and no early schedule, in plain eager code."""
+    temperatures = operands.hidden.new_empty(operands.targets.shape, dtype=torch.float32)
+    return _unpacked(_forward(operands, request, temperatures, temperature), request, temperatures)
 
 
 def _listed(operands: Operands, request: Request, temperatures: Tensor, ids: Tensor | None, *shards: Any) -> Any:

@@ -87,10 +87,19 @@ class Request(NamedTuple):
 
     @property
     def differentiable(self) -> list[str]:
-        """The statistics that get an upstream gradient."""
-        if not self.reduction or self.z_loss > 0:
+        """The results that get an upstream gradient. Under a reduction, "logprob" stands for its value."""
+        if not self.reduction:
             return ["logprob", "logsumexp", *self.optional_outputs]
-        return ["logprob", *self.optional_outputs]
+        return ["logprob", "entropy"] if self.entropy else ["logprob"]
+
+    @property
+    def is_reduced(self) -> bool:
+        """To one number for all tokens."""
+        return self.reduction in ("sum", "mean")
+
+    @property
+    def result_count(self) -> int:
+        return len(self.differentiable) + (not self.reduction)  # `is_top` has no gradient
 
     @property
     def optional_outputs(self) -> list[str]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from halfwide.dispatch.options import Options, encode
 from halfwide.gemm import ops as gemm
 from halfwide.gemm.problem import Request as GemmRequest
-from halfwide.head import reference_selection, statistics
+from halfwide.head import losses, reference_selection, statistics
 from halfwide.head.arguments import check_values
 from halfwide.head.blocking import align_up, slices
 from halfwide.head.problem import ALIGN, SAVED_EXP_SCALE, Request
@@ -37,7 +37,9 @@ def _live_rows(live_count: Tensor, rows: int) -> int:
     return int(live_count) if live_count.is_cpu else rows
 
 
-def pack(targets: Tensor, temperatures: Tensor, request: Request, check: bool) -> Tokens:
+def pack(targets: Tensor, temperatures: Tensor, request: Request, check: bool, fill: float = 0) -> Tokens:
+    if fill:
+        temperatures.fill_(fill)
     exp2_scales = statistics.exp2_scales(temperatures)
     if check:
         check_values(targets, temperatures, request, exp2_scales)
@@ -46,7 +48,9 @@ def pack(targets: Tensor, temperatures: Tensor, request: Request, check: bool) -
     return Tokens(order, targets[order].int(), exp2_scales[order], live_count)
 
 
-def gather(source: Tensor, tokens: Tokens, scales: Tensor | None, out: Tensor) -> None:
+def gather(source: Tensor, tokens: Tokens, scales: Tensor | None, out: Tensor, cleared: Tensor | None = None) -> None:
+    if cleared is not None:
+        cleared.zero_()
     ignored = torch.arange(len(out), device=out.device) >= tokens.live_count
     torch.index_select(source, 0, tokens.order, out=out).masked_fill_(ignored[:, None], 0)
     if scales is not None:
@@ -157,10 +161,13 @@ def store_logits(tokens: Tokens, panel: Panel, request: Request, out: Tensor, lo
 
 def outputs(sums: Tensor, targets: Tensor, temperatures: Tensor, request: Request) -> list[Tensor]:
     is_live = targets != request.ignore_index
-    return statistics.outputs(sums, temperatures, is_live, request.vocab_size, request.optional_outputs)
+    found = statistics.outputs(sums, temperatures, is_live, request.vocab_size, request.optional_outputs)
+    return losses.results(statistics.named(found, request.optional_outputs), targets, request)
 
 
 def coefficients(saved: Saved, grads: dict[str, Tensor], tokens: Tokens, request: Request) -> Tensor:
+    logsumexp = statistics.logsumexp(Sums(*saved.sums.unbind(1)), saved.temperatures)
+    grads = losses.statistics_gradients(grads, logsumexp, tokens.live_count, request)
     table = statistics.coefficients(saved.sums, saved.temperatures, request.vocab_size, request.scale, grads)
     gather(table, tokens, None, packed := torch.empty_like(table))
     return packed

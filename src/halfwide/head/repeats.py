@@ -16,7 +16,7 @@ from halfwide.dispatch.derivatives import first_order
 from halfwide.dispatch.options import active
 from halfwide.dispatch.recording import Replayer
 from halfwide.dispatch.transforms import ReverseOnly
-from halfwide.head import arguments, autograd
+from halfwide.head import autograd, ops
 from halfwide.head.problem import Operands, Request, Wanted
 from halfwide.tiling.autocast import autocast, autocasting
 
@@ -36,8 +36,7 @@ class Repeat:
     def __init__(self, operands: Operands, request: Request, temperature: float) -> None:
         self.request, self.temperature = request, temperature
         self.operand_count = 3 if operands.bias is None else 4
-        self.result_count = 1 + request.entropy if request.reduction else 3 + len(request.optional_outputs)
-        self.kept_count = (request.z_loss > 0) + (request.reduction == "mean")
+        self.result_count = request.result_count
         self.forward = Replayer(self._forward, request.max_scratch)
         self.backward = Replayer(self._backward, request.max_scratch + operands.hidden.nbytes + operands.weight.nbytes)
 
@@ -46,18 +45,15 @@ class Repeat:
         return Operands(hidden, weight, bias[0] if bias else None, None, None, targets)
 
     def _forward(self, tensors: Sequence[Tensor], _: None) -> list[Tensor]:
-        """The results, what `losses` keeps, and what the pass saved."""
-        operands = self._operands(tensors)
-        temperatures = arguments.as_temperatures(self.temperature, operands.hidden)
-        results, saved, kept = autograd.results_of(operands, self.request, temperatures, None, None)
-        return [*results, *kept, *saved.flat()]
+        """The results, and then what the pass saved."""
+        results, saved = ops.forward_at(self._operands(tensors), self.request, self.temperature)
+        return [*results, *saved.flat()]
 
     def _backward(self, tensors: Sequence[Tensor], setting: tuple[Wanted, bool]) -> Sequence[Tensor | None]:
-        """Its own tensors are the results' gradients, and then the rest of what `_forward` gave."""
+        """Its own tensors are the results' gradients, and then what was saved."""
         own, (wanted, _) = tensors[self.operand_count :], setting
-        grads, kept = own[: self.result_count], own[self.result_count : self.result_count + self.kept_count]
-        saved = own[self.result_count + self.kept_count :]
-        return autograd.gradients_of(self._operands(tensors), self.request, saved, kept, grads, wanted)
+        grads, saved = own[: self.result_count], own[self.result_count :]
+        return autograd.gradients_of(self._operands(tensors), self.request, saved, grads, wanted)
 
     def __call__(self, hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None) -> Sequence[Tensor]:
         """As `autograd.evaluate`."""
@@ -82,12 +78,12 @@ class _Repeated(ReverseOnly):
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
         hidden, weight, bias, _, _, targets, repeat = inputs
         found = repeat.forward(_given(hidden, weight, targets, bias))
-        start, end = repeat.result_count, repeat.result_count + repeat.kept_count
-        ctx.save_for_backward(*found[start:end], hidden, weight, bias, None, None, targets, *found[end:])
-        ctx.request, ctx.main_grad, ctx.kept_count, ctx.repeat = repeat.request, None, repeat.kept_count, repeat
+        results, saved = found[: repeat.result_count], found[repeat.result_count :]
+        ctx.save_for_backward(hidden, weight, bias, None, None, targets, *saved)
+        ctx.request, ctx.main_grad, ctx.repeat = repeat.request, None, repeat
         if not repeat.request.reduction:
-            ctx.mark_non_differentiable(*[result for result in found[:start] if not result.is_floating_point()])
-        return tuple(found[:start])
+            ctx.mark_non_differentiable(*[result for result in results if not result.is_floating_point()])
+        return tuple(results)
 
     @staticmethod
     @first_order("halfwide's logprobs")
@@ -97,11 +93,10 @@ class _Repeated(ReverseOnly):
             return *autograd.backward(ctx, tensors, grads), None, None
         if assertions.pending:
             assertions.report()
-        repeat, kept = ctx.repeat, tensors[: ctx.kept_count]
-        hidden, weight, bias, _, _, targets, *saved = tensors[ctx.kept_count :]
+        hidden, weight, bias, _, _, targets, *saved = tensors
         operands = _given(hidden, weight, targets, bias)
         setting = autograd.wanted_by(ctx, hidden, weight), _compat.keeps_graph()
-        return *repeat.backward((*operands, *grads, *kept, *saved), setting), None, None
+        return *ctx.repeat.backward((*operands, *grads, *saved), setting), None, None
 
 
 known: dict[Hashable, Repeat] = {}
@@ -124,7 +119,8 @@ def key_of(hidden: Any, weight: Any, targets: Any, bias: Any, settings: tuple[An
 def remember(key: Hashable, operands: Operands, request: Request, temperature: Any) -> None:
     """Keep a checked and scheduled call, if it is short, and its passes are one sweep each."""
     is_short = 0 < operands.hidden.numel() * request.classes <= MAX_TERMS
-    if is_short and (request.saves_exp or not request.trained) and -(2**31) <= request.ignore_index < 2**31:
+    is_plain = temperature >= torch.finfo(torch.float32).tiny and -(2**31) <= request.ignore_index < 2**31
+    if is_short and is_plain and (request.saves_exp or not request.trained):
         if len(known) >= MAX_KNOWN:
             known.pop(next(iter(known), None), None)
         known[key] = Repeat(operands, request, temperature)

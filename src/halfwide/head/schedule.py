@@ -65,7 +65,7 @@ def _knows_direction(request: Request) -> bool:
     if not request.reduction or request.entropy:
         return False
     has_wgrad = request.trains_weight or "bias" in request.trained or "lora_b" in request.trained
-    return request.reduction in ("sum", "mean") or not has_wgrad
+    return request.is_reduced or not has_wgrad
 
 
 def _early_is_faster(sizes: Sizes, request: Request, extra_gemms: float) -> bool:

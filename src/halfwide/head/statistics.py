@@ -74,8 +74,8 @@ class TokenStatistics(NamedTuple):
 
 def named(outputs: Sequence[Tensor], optional_names: list[str]) -> TokenStatistics:
     """From a list as `outputs` gives it."""
-    logprob, logsumexp, is_top, *optional = outputs
-    return TokenStatistics(logprob, logsumexp, is_top, **dict(zip(optional_names, optional, strict=True)))
+    logprob, log_sum, is_top, *optional = outputs
+    return TokenStatistics(logprob, log_sum, is_top, **dict(zip(optional_names, optional, strict=True)))
 
 
 def exp2_scales(temperatures: Tensor) -> Tensor:
@@ -114,21 +114,25 @@ def _entropy(sums: Sums) -> Tensor:
     return _log(sums.sum_exp) - LN2 * sums.sum_t_exp / sums.sum_exp
 
 
+def logsumexp(sums: Sums, temperatures: Tensor) -> Tensor:
+    return sums.row_max / temperatures + _log(sums.sum_exp)
+
+
 def outputs(
     table: Tensor, temperatures: Tensor, is_live: Tensor, vocab_size: int, names: Collection[str]
 ) -> list[Tensor]:
     """From [tokens, Sums]: logprob, logsumexp, is_top, and the optional `names`. They are zero where not `is_live`."""
     sums = Sums(*table.unbind(1))
     log_sum = _log(sums.sum_exp)
-    found = [(sums.target_logit - sums.row_max) / temperatures - log_sum, sums.row_max / temperatures + log_sum]
+    found = [(sums.target_logit - sums.row_max) / temperatures - log_sum, logsumexp(sums, temperatures)]
     if "entropy" in names:
         found.append(_entropy(sums))
     if "mean_logprob" in names:
         found.append(sums.sum_t * (LN2 / vocab_size) - log_sum)
     if "log_collision" in names:
         found.append(_log(sums.sum_exp_squared) - 2 * log_sum)
-    logprob, logsumexp, *optional = [torch.where(is_live, values, 0) for values in found]
-    return [logprob, logsumexp, is_live & (sums.target_logit >= sums.row_max), *optional]
+    found = [torch.where(is_live, values, 0) for values in found]
+    return [*found[:2], is_live & (sums.target_logit >= sums.row_max), *found[2:]]
 
 
 def merge_ranks(parts: Tensor, counts: list[int], temperatures: Tensor, is_live: Tensor, names: str) -> list[Tensor]:

@@ -110,11 +110,19 @@ class Steps(Protocol):
     @property
     def selector(self) -> Selector: ...
 
-    def pack(self, targets: Tensor, temperatures: Tensor, request: Request, check: bool) -> Tokens:
-        """Put the live tokens first. With `check`, refuse a bad target or temperature."""
+    def pack(self, targets: Tensor, temperatures: Tensor, request: Request, check: bool, fill: float = 0) -> Tokens:
+        """Put the live tokens first. With `check`, refuse a bad target or temperature.
 
-    def gather(self, source: Tensor, tokens: Tokens, scales: Tensor | None, out: Tensor) -> None:
-        """out[row] = scales[row] * source[order[row]], or zero past the live rows."""
+        A positive `fill` is every token's temperature, and is written to the dense `temperatures`.
+        """
+
+    def gather(
+        self, source: Tensor, tokens: Tokens, scales: Tensor | None, out: Tensor, cleared: Tensor | None = None
+    ) -> None:
+        """out[row] = scales[row] * source[order[row]], or zero past the live rows.
+
+        It also zeroes `cleared`, which is FP32 in the shape of `out`.
+        """
 
     def scatter(self, source: Tensor, order: Tensor, scales: Tensor | None, out: Tensor, staging: Tensor) -> None:
         """out[order[row]] = scales[row] * source[row]. It may overwrite `source`, and `staging`, which is 16-bit."""
@@ -129,10 +137,10 @@ class Steps(Protocol):
         """As `logit_sums`, with the same bits. It writes the live rows of `logits`."""
 
     def outputs(self, sums: Tensor, targets: Tensor, temperatures: Tensor, request: Request) -> list[Tensor]:
-        """As `statistics.outputs`."""
+        """`losses.results` of `statistics.outputs`."""
 
     def coefficients(self, saved: Saved, grads: dict[str, Tensor], tokens: Tokens, request: Request) -> Tensor:
-        """`statistics.coefficients` in packed order, and zero past the live rows."""
+        """From the `grads` of `request.differentiable`: packed Coefficients, and zero past the live rows."""
 
     def logit_gradient(self, tokens: Tokens, panel: Panel, request: Request, out: Tensor) -> None:
         """out = the panel's dlogits in 16 bits, with zeros in the padding and in ignored rows that a GEMM may read."""

@@ -52,10 +52,7 @@ def over_support(
     operands, request, shards = calls.prepare(head, targets, ignore_index, task=SUPPORT)
     (logits,) = evaluate(operands, request, temperatures, ids, shards, head.into)
     found = _statistics(_tempered(logits, temperatures, is_live), ids, targets, is_live, names)
-    if not loss.reduction:
-        return [own for own in found if own is not None]
-    value, _ = losses.value(found, is_live.sum(), request._replace(**loss._asdict()))
-    return [value] if found.entropy is None else [value, found.entropy]
+    return losses.results(found, targets, request._replace(**loss._asdict()))
 
 
 def logprobs_at(head: calls.Head, ids: Tensor, support: Tensor) -> Tensor:

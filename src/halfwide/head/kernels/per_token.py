@@ -4,10 +4,12 @@
     move_rows           gathers or scatters the rows of a [tokens, width] matrix by that order
     merge_tile_sums     tile_sums[tokens, tiles, sums] -> sums[tokens, Sums]
     write_outputs       sums -> the log-prob and the other statistics, each [tokens]
+    write_loss          sums -> the loss of each token, or of all
     write_coefficients  sums and the outputs' gradients -> coefficients[tokens, Coefficients]
 
 A program takes BLOCK tokens, unless its kernel says otherwise. In torch these steps are a hundred launches, which at
-few tokens outlast the GEMMs. The formulas are in `head.statistics`. Vectors are dense, but may start anywhere.
+few tokens outlast the GEMMs. The formulas are in `head.statistics` and `head.losses`.
+Vectors are dense, but may start anywhere.
 """
 
 import triton
@@ -30,7 +32,7 @@ def exp2_scale_of(temperature: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(
-    do_not_specialize=["tokens", "ignore_index", "vocab_size"],
+    do_not_specialize=["tokens", "ignore_index", "vocab_size", "asserts"],
     do_not_specialize_on_alignment=["targets", "temperatures"],
 )
 def pack_tokens(
@@ -45,16 +47,22 @@ def pack_tokens(
     tokens: tl.tensor,
     ignore_index: tl.int64,
     vocab_size: tl.tensor,
+    fill: tl.tensor,
+    asserts: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program scans all tokens. Live ones fill the rows from the front, in order, and the rest from the back."""
+    """One program scans all tokens. Live ones fill the rows from the front, in order, and the rest from the back.
+
+    A positive `fill` is written to `temperatures`. The assertions exist only under Triton's option `debug`.
+    """
     num_live = 0
     faults = tl.zeros((BLOCK,), tl.int32)  # bit 0 for a bad target, and bit 1 for a bad temperature
     for start in range(0, tokens, BLOCK):
         token = start + tl.arange(0, BLOCK)
         mask = token < tokens
         target = tl.load(targets + token, mask).to(tl.int64)
-        temperature = tl.load(temperatures + token, mask, 1.0)
+        temperature = tl.where(fill > 0, fill, tl.load(temperatures + token, mask & (fill == 0), 1.0))
+        tl.store(temperatures + token, temperature, mask & (fill > 0))
         is_live = mask & (target != ignore_index)
         live_so_far = num_live + tl.cumsum(is_live.to(tl.int32))
         row = tl.where(is_live, live_so_far - 1, tokens - 1 - (token - live_so_far))
@@ -65,8 +73,12 @@ def pack_tokens(
         faults |= (is_live & ~((temperature > 0) & (temperature < INFINITY))).to(tl.int32) << 1
         num_live += tl.sum(is_live.to(tl.int32))
     tl.store(live_count, num_live)
-    tl.store(targets_valid, 1 - tl.max(faults & 1))
-    tl.store(temperatures_valid, 1 - tl.max(faults >> 1))
+    bad_target, bad_temperature = tl.max(faults & 1), tl.max(faults >> 1)
+    tl.store(targets_valid, 1 - bad_target)
+    tl.store(temperatures_valid, 1 - bad_temperature)
+    is_silent = (tl.arange(0, BLOCK) > 0) | (asserts == 0)  # one thread prints the message
+    tl.device_assert(is_silent | (bad_target == 0), "targets must be in [0, vocabulary) or be ignore_index")
+    tl.device_assert(is_silent | (bad_temperature == 0), "temperature must be positive and finite")
 
 
 @triton.jit(do_not_specialize=["rows", "row_stride", "column_stride"])
@@ -76,6 +88,7 @@ def move_rows(
     order: tl.tensor,
     live_count: tl.tensor,
     scales: tl.tensor,
+    cleared: tl.tensor,
     rows: tl.tensor,
     row_stride: tl.int64,
     column_stride: tl.int64,
@@ -90,6 +103,7 @@ def move_rows(
     out[order[row]] = source[row].
 
     A program moves one [BLOCK_M, BLOCK_N] tile. With `scales`, each row is multiplied by scales[row] on its way.
+    `cleared`, in the shape of `out`, gets zeros.
     """
     width, tiles_n = assume_multiple(width, VECTOR), tl.cdiv(width, BLOCK_N)
     row = tl.program_id(0) // tiles_n * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
@@ -103,6 +117,8 @@ def move_rows(
     if scales is not None:
         values = values.to(tl.float32) * tl.load(scales + row, row < rows, 0.0)
     tl.store(out + out_row * width + column, values.to(out.dtype.element_ty), mask)
+    if cleared is not None:
+        tl.store(cleared + out_row * width + column, 0.0, mask)
 
 
 @triton.jit(do_not_specialize=["classes", "vocab_start"])
@@ -170,6 +186,21 @@ def _load_sums(table: tl.tensor, token: tl.tensor, is_live: tl.tensor) -> Sums:
 
 
 @triton.jit
+def _logprob(sums: Sums, temperature: tl.tensor) -> tl.tensor:
+    return tl.div_rn(sums.target_logit - sums.row_max, temperature) - tl.log(sums.sum_exp)
+
+
+@triton.jit
+def _logsumexp(sums: Sums, temperature: tl.tensor) -> tl.tensor:
+    return tl.div_rn(sums.row_max, temperature) + tl.log(sums.sum_exp)
+
+
+@triton.jit
+def _mean_logprob(sums: Sums, inv_vocab_size: tl.tensor) -> tl.tensor:
+    return sums.sum_t * (LN2 * inv_vocab_size) - tl.log(sums.sum_exp)
+
+
+@triton.jit
 def _entropy(sums: Sums) -> tl.tensor:
     return tl.log(sums.sum_exp) - tl.div_rn(LN2 * sums.sum_t_exp, sums.sum_exp)
 
@@ -195,22 +226,62 @@ def write_outputs(
     mask = token < tokens
     is_live = mask & (tl.load(targets + token, mask).to(tl.int64) != ignore_index)
     sums = _load_sums(sums_table, token, is_live)
-    row_max, target_logit = sums.row_max, sums.target_logit
     temperature = tl.load(temperatures + token, is_live, 1.0)
-    log_sum = tl.log(sums.sum_exp)
-    tl.store(logprob + token, tl.where(is_live, tl.div_rn(target_logit - row_max, temperature) - log_sum, 0.0), mask)
-    tl.store(logsumexp + token, tl.where(is_live, tl.div_rn(row_max, temperature) + log_sum, 0.0), mask)
-    tl.store(is_top + token, is_live & (target_logit >= row_max), mask)
+    tl.store(logprob + token, tl.where(is_live, _logprob(sums, temperature), 0.0), mask)
+    tl.store(logsumexp + token, tl.where(is_live, _logsumexp(sums, temperature), 0.0), mask)
+    tl.store(is_top + token, is_live & (sums.target_logit >= sums.row_max), mask)
     if entropy is not None:
         tl.store(entropy + token, tl.where(is_live, _entropy(sums), 0.0), mask)
     if mean_logprob is not None:
-        tl.store(mean_logprob + token, tl.where(is_live, sums.sum_t * (LN2 * inv_vocab_size) - log_sum, 0.0), mask)
+        tl.store(mean_logprob + token, tl.where(is_live, _mean_logprob(sums, inv_vocab_size), 0.0), mask)
     if log_collision is not None:
-        tl.store(log_collision + token, tl.where(is_live, tl.log(sums.sum_exp_squared) - 2 * log_sum, 0.0), mask)
+        collision = tl.log(sums.sum_exp_squared) - 2 * tl.log(sums.sum_exp)
+        tl.store(log_collision + token, tl.where(is_live, collision, 0.0), mask)
 
 
 @triton.jit(
-    do_not_specialize=["tokens"],
+    do_not_specialize=["tokens", "ignore_index", "is_reduced", "is_mean"],
+    do_not_specialize_on_alignment=["targets", "temperatures"],
+)
+def write_loss(
+    sums_table: tl.tensor,
+    targets: tl.tensor,
+    temperatures: tl.tensor,
+    loss: tl.tensor,
+    entropy: tl.tensor,
+    per_logprob: tl.tensor,
+    per_mean_logprob: tl.tensor,
+    z_loss: tl.tensor,
+    inv_vocab_size: tl.tensor,
+    tokens: tl.tensor,
+    ignore_index: tl.int64,
+    is_reduced: tl.tensor,
+    is_mean: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """As `losses.results`, given its `Terms`. One program takes all tokens, so that a sum has one order."""
+    total, live = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, tokens, BLOCK):
+        token = start + tl.arange(0, BLOCK)
+        mask = token < tokens
+        is_live = mask & (tl.load(targets + token, mask).to(tl.int64) != ignore_index)
+        sums, temperature = _load_sums(sums_table, token, mask), tl.load(temperatures + token, mask, 1.0)
+        logsumexp = _logsumexp(sums, temperature)
+        value = per_logprob * _logprob(sums, temperature)
+        value += tl.where(per_mean_logprob != 0, per_mean_logprob * _mean_logprob(sums, inv_vocab_size), 0.0)
+        value += tl.where(z_loss != 0, z_loss * (logsumexp * logsumexp), 0.0)
+        value = tl.where(is_live, value, 0.0)
+        tl.store(loss + token, value, mask & (is_reduced == 0))
+        if entropy is not None:
+            tl.store(entropy + token, tl.where(is_live, _entropy(sums), 0.0), mask)
+        total += value
+        live += is_live.to(tl.int32)
+    divisor = tl.where(is_mean != 0, tl.maximum(tl.sum(live), 1), 1)
+    tl.store(loss, tl.div_rn(tl.sum(total), divisor.to(tl.float32)), is_reduced != 0)
+
+
+@triton.jit(
+    do_not_specialize=["tokens", "d_logprob_stride", "is_mean"],
     do_not_specialize_on_alignment=["sums_table", "temperatures", *[f"d_{name}" for name in statistics.DIFFERENTIABLE]],
 )
 def write_coefficients(
@@ -224,28 +295,41 @@ def write_coefficients(
     d_entropy: tl.tensor,
     d_mean_logprob: tl.tensor,
     d_log_collision: tl.tensor,
+    per_logprob: tl.tensor,
+    per_mean_logprob: tl.tensor,
+    z_loss: tl.tensor,
     scale: tl.tensor,
     inv_vocab_size: tl.tensor,
     tokens: tl.tensor,
+    d_logprob_stride: tl.int64,
+    is_mean: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """As `statistics.coefficients`, for each packed row, and zero if not live. Each `d_` is an upstream gradient."""
+    """As `statistics.coefficients`, for each packed row, and zero if not live. Each `d_` is an upstream gradient.
+
+    `d_logprob` is that of the value whose `losses.Terms` follow the gradients.
+    """
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    is_live = row < tl.load(live_count)
+    num_live = tl.load(live_count)
+    is_live = row < num_live
     token = tl.load(order + row, is_live, 0)
     sums = _load_sums(sums_table, token, is_live)
     temperature = tl.load(temperatures + token, is_live, 1.0)
-    at_target = tl.load(d_logprob + token, is_live, 0.0)
-    per_p = (0.0 if d_logsumexp is None else tl.load(d_logsumexp + token, is_live, 0.0)) - at_target
-    per_p_log_p, per_p_squared, constant = tl.zeros_like(per_p), tl.zeros_like(per_p), tl.zeros_like(per_p)
+    divisor = tl.where(is_mean != 0, tl.maximum(num_live, 1), 1) + tl.zeros((BLOCK,), tl.float32)
+    d_value = tl.div_rn(tl.load(d_logprob + token * d_logprob_stride, is_live, 0.0), divisor)
+    at_target = d_value * per_logprob
+    per_p = tl.where(z_loss != 0, d_value * z_loss * (2 * _logsumexp(sums, temperature)), 0.0)
+    if d_logsumexp is not None:
+        per_p = tl.load(d_logsumexp + token, is_live, 0.0)
+    per_p -= at_target
+    per_p_log_p, per_p_squared = tl.zeros_like(per_p), tl.zeros_like(per_p)
     if d_entropy is not None:
         upstream = tl.load(d_entropy + token, is_live, 0.0)
         per_p -= upstream * _entropy(sums)
         per_p_log_p = upstream * -LN2
-    if d_mean_logprob is not None:
-        upstream = tl.load(d_mean_logprob + token, is_live, 0.0)
-        per_p -= upstream
-        constant = upstream * inv_vocab_size
+    d_mean = d_value * per_mean_logprob if d_mean_logprob is None else tl.load(d_mean_logprob + token, is_live, 0.0)
+    per_p -= d_mean
+    constant = d_mean * inv_vocab_size
     if d_log_collision is not None:
         twice = 2 * tl.load(d_log_collision + token, is_live, 0.0)
         per_p -= twice

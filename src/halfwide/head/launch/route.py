@@ -13,13 +13,13 @@ from halfwide.dispatch.buffers import make_allocator
 from halfwide.dispatch.launcher import ceil_div
 from halfwide.dispatch.recording import as_step
 from halfwide.dispatch.routes import Backend
-from halfwide.head import alternatives, arguments, configs, passes
+from halfwide.head import alternatives, arguments, configs, losses, passes
 from halfwide.head.blocking import align_up
 from halfwide.head.launch import portable, sm90
 from halfwide.head.launch.portable import THREADS, bind_small
 from halfwide.head.launch.selection import TritonSelector
 from halfwide.head.problem import ALIGN, Problem, Request
-from halfwide.head.statistics import DIFFERENTIABLE, OPTIONAL, Coefficients
+from halfwide.head.statistics import DIFFERENTIABLE, OPTIONAL, Coefficients, TokenStatistics
 from halfwide.head.steps import Panel, Saved, Stored, Tokens
 from halfwide.tiling.configs import Config
 from halfwide.tiling.operands import Matrix, is_aligned, rounded_rows
@@ -70,7 +70,10 @@ class TritonSteps:
         self.workspace_size = configs.workspace_size(problem)
         self.new = make_allocator(problem.device)
         self.logit_tiles = functools.cache(self._bind_logits)
-        self.pack_tokens = functools.cache(lambda dtype: bind_small(per_token.pack_tokens, problem, 256, BLOCK=1024))
+        self.asserts = problem.hardware.vendor == "nvidia"  # on AMD that would abort, and lose the message
+        bind_scan = functools.partial(bind_small, problem=problem, threads=256, BLOCK=1024)  # one program, all tokens
+        self.pack_tokens = functools.cache(lambda dtype: bind_scan(per_token.pack_tokens, asserts=self.asserts))
+        self.write_loss = functools.cache(lambda dtype: bind_scan(per_token.write_loss))
         self.write_outputs = functools.cache(lambda dtype: bind_small(per_token.write_outputs, problem, BLOCK=THREADS))
         self.write_coefficients = functools.cache(
             lambda *names: bind_small(per_token.write_coefficients, problem, BLOCK=THREADS)
@@ -94,36 +97,46 @@ class TritonSteps:
     def _vectors(self, length: int, *dtypes: torch.dtype) -> list[Tensor]:
         return [self.new((length,), (1,), dtype) for dtype in dtypes]
 
-    def pack(self, targets: Tensor, temperatures: Tensor, request: Request, check: bool) -> Tokens:
+    def pack(self, targets: Tensor, temperatures: Tensor, request: Request, check: bool, fill: float = 0) -> Tokens:
         count = targets.numel()
         live_count, targets_valid, temperatures_valid = self._vectors(1, torch.int32, torch.int32, torch.int32)
         valid = targets_valid, temperatures_valid
         order, packed_targets, exp2_scales = self._vectors(count, torch.int64, torch.int32, torch.float32)
         tokens = Tokens(order, packed_targets, exp2_scales, live_count)
         dense = targets.contiguous(), temperatures.contiguous()
-        self.pack_tokens(targets.dtype)(1, *dense, *tokens, *valid, count, request.ignore_index, request.vocab_size)
-        if check:
+        asserts = check and self.asserts and targets.is_cuda
+        scalars = count, request.ignore_index, request.vocab_size, float(fill), int(asserts)
+        self.pack_tokens(targets.dtype)(1, *dense, *tokens, *valid, *scalars)
+        if check and not asserts:
             _assert_valid(valid, targets, temperatures, request, exp2_scales)
         return tokens
 
     def _move(
-        self, source: Tensor, out: Tensor, order: Tensor, live_count: Tensor | None, scales: Tensor | None
+        self,
+        source: Tensor,
+        out: Tensor,
+        order: Tensor,
+        live_count: Tensor | None,
+        scales: Tensor | None,
+        cleared: Tensor | None,
     ) -> None:
         rows, width = order.numel(), source.shape[1]
         row_stride, column_stride = source.stride()
         aligned = source.data_ptr() % 16 == 0, out.data_ptr() % 16 == 0
         vector = 8 if column_stride == 1 and row_stride % 8 == width % 8 == 0 else 1
-        key = width, vector, aligned, source.dtype, out.dtype, live_count is None, scales is None
+        key = width, vector, aligned, source.dtype, out.dtype, live_count is None, scales is None, cleared is None
         if key not in self.bound:
             self.bound[key] = self.bind_move(width=width, VECTOR=vector)
         programs = ceil_div(rows, _MOVE_M) * ceil_div(width, _MOVE_N)
-        self.bound[key](programs, source, out, order, live_count, scales, rows, row_stride, column_stride)
+        self.bound[key](programs, source, out, order, live_count, scales, cleared, rows, row_stride, column_stride)
 
-    def gather(self, source: Tensor, tokens: Tokens, scales: Tensor | None, out: Tensor) -> None:
-        self._move(source, out, tokens.order, tokens.live_count, scales)
+    def gather(
+        self, source: Tensor, tokens: Tokens, scales: Tensor | None, out: Tensor, cleared: Tensor | None = None
+    ) -> None:
+        self._move(source, out, tokens.order, tokens.live_count, scales, cleared)
 
     def scatter(self, source: Tensor, order: Tensor, scales: Tensor | None, out: Tensor, staging: Tensor) -> None:
-        self._move(source, out, order, None, scales)
+        self._move(source, out, order, None, scales, None)
 
     def _logit_tiles(self, tokens: Tokens, panel: Panel, request: Request, out: Tensor | None, *results: Any) -> None:
         """`results` are the kernel's tile_sums, target_logits and saved_max."""
@@ -153,21 +166,35 @@ class TritonSteps:
         self.merge(rows, tile_sums, target_logits, *tokens, out, classes, panel.vocab_start)
         return Stored(logits, tile_sums, self.config.block_n, classes)
 
-    def outputs(self, sums: Tensor, targets: Tensor, temperatures: Tensor, request: Request) -> list[Tensor]:
+    def _loss(self, sums: Tensor, targets: Tensor, temperatures: Tensor, request: Request) -> list[Tensor]:
         count = targets.numel()
-        always = self._vectors(count, torch.float32, torch.float32, torch.bool)  # logprob, logsumexp, is_top
+        loss = self.new((), (), torch.float32) if request.is_reduced else self.new((count,), (1,), torch.float32)
+        entropy = self.new((count,), (1,), torch.float32) if request.entropy else None
+        tensors = sums, targets.contiguous(), temperatures.contiguous(), loss, entropy
+        reduction = int(request.is_reduced), int(request.reduction == "mean")
+        scalars = *losses.Terms.of(request), 1 / request.vocab_size, count, request.ignore_index, *reduction
+        self.write_loss(targets.dtype)(1, *tensors, *scalars)
+        return [loss] if entropy is None else [loss, entropy]
+
+    def outputs(self, sums: Tensor, targets: Tensor, temperatures: Tensor, request: Request) -> list[Tensor]:
+        if request.reduction in losses.REDUCTIONS:
+            return self._loss(sums, targets, temperatures, request)
+        count = targets.numel()
+        logprob, logsumexp, is_top = always = self._vectors(count, torch.float32, torch.float32, torch.bool)
         optional = {name: self.new((count,), (1,), torch.float32) for name in request.optional_outputs}
         tensors = sums, targets.contiguous(), temperatures.contiguous(), *always, *map(optional.get, OPTIONAL)
         scalars = 1 / request.vocab_size, count, request.ignore_index
         self.write_outputs(targets.dtype)(ceil_div(count, THREADS), *tensors, *scalars)
-        return [*always, *optional.values()]
+        return losses.results(TokenStatistics(logprob, logsumexp, is_top, **optional), targets, request)
 
     def coefficients(self, saved: Saved, grads: dict[str, Tensor], tokens: Tokens, request: Request) -> Tensor:
         count, fields = tokens.order.numel(), len(Coefficients._fields)
         out = self.new((count, fields), (fields, 1), torch.float32)
-        upstream = [grads[name].contiguous() if name in grads else None for name in DIFFERENTIABLE]
+        d_value = grads["logprob"]  # one for all tokens, if it has no dimension
+        upstream = d_value, *[grads[name].contiguous() if name in grads else None for name in DIFFERENTIABLE[1:]]
         tensors = saved.sums.contiguous(), saved.temperatures.contiguous(), tokens.order, tokens.live_count, out
-        scalars = request.scale, 1 / request.vocab_size, count
+        stride, is_mean = d_value.stride(0) if d_value.dim() else 0, int(request.reduction == "mean")
+        scalars = *losses.Terms.of(request), request.scale, 1 / request.vocab_size, count, stride, is_mean
         self.write_coefficients(*grads)(ceil_div(count, THREADS), *tensors, *upstream, *scalars)
         return out
 

@@ -41,8 +41,8 @@ class Blocks:
         self.lora_xa = None if lora_xa is None else lora_xa.new_empty(height, lora_xa.shape[1])
         self.live_count = torch.empty_like(tokens.live_count) if height < count else None
 
-    def load(self, rows: slice) -> tuple[Tokens, Panel]:
-        """These rows by all rows of the weight, padding included."""
+    def load(self, rows: slice, cleared: Tensor | None = None) -> tuple[Tokens, Panel]:
+        """These rows by all rows of the weight, padding included. `cleared` is that of `Steps.gather`."""
         tokens, hidden, lora_xa = self.tokens, self.hidden, self.lora_xa
         if self.live_count is not None:
             height = rows.stop - rows.start
@@ -51,7 +51,7 @@ class Blocks:
             hidden = hidden[:height] if self.gathers_hidden else hidden[rows]
             lora_xa = None if lora_xa is None else lora_xa[:height]
         if self.gathers_hidden:
-            self.steps.gather(self.whole.hidden, tokens, None, hidden)
+            self.steps.gather(self.whole.hidden, tokens, None, hidden, cleared)
         if self.whole.lora_xa is not None and lora_xa is not None:
             self.steps.gather(self.whole.lora_xa, tokens, None, lora_xa)
         return tokens, self.whole.with_rows(rows, hidden, lora_xa)

@@ -43,10 +43,7 @@ def _add_block(
     forward_pass.fill(problem, steps, operands, request, tokens, own)
     saved.sums[rows] = own.sums
 
-    logsumexp = None
-    if request.z_loss:
-        _, logsumexp, *_ = steps.outputs(own.sums, operands.targets, temperatures, request)
-    grads = losses.statistics_gradients(temperatures.new_ones(()), logsumexp, len(temperatures), request)
+    grads = {"logprob": temperatures.new_ones(())}
     tokens = tokens._replace(row_params=steps.coefficients(own, grads, tokens, request))
     gradients = Gradients(
         hidden=None if totals.hidden is None else totals.hidden[rows],
@@ -72,10 +69,12 @@ def forward(problem: Problem, steps: Steps, operands: Operands, request: Request
             total.zero_()
     # The blocks are cut to fit, so each may take all the memory that it needs.
     block_request = request._replace(early=False, saves_exp=True, max_scratch=2**62)
+    if request.reduction == "mean":  # backward divides, by the count of all blocks' tokens
+        block_request = block_request._replace(reduction="sum")
     for rows in schedule.early_blocks(Sizes.of(operands, request), request):
         _add_block(problem, steps, operands, block_request, saved, rows, totals)
     outputs = steps.outputs(saved.sums, operands.targets, temperatures, request)
-    return forward_pass.results(saved, outputs, all_tokens.live_count)
+    return forward_pass.results(saved, outputs)
 
 
 def _scale(sums: Tensor, factors: Tensor, out: Tensor) -> None:
@@ -95,18 +94,20 @@ def backward(
     wanted: Wanted,
     outlet: Outlet,
 ) -> list[Tensor | None]:
-    """`upstream` holds each token's factor. Where a gradient sums over the tokens, all factors are the same."""
+    """Where a gradient sums over the tokens, `upstream` is one factor for all."""
     (factors,) = upstream
+    if request.reduction == "mean":
+        factors = factors / losses.divisor(operands.targets, request)
     gradients, classes = new_gradients(operands, wanted), request.classes
     by_token = torch.where(operands.targets != request.ignore_index, factors, 0)
     for name, gradient, sums in zip(Wanted._fields, gradients, saved.more, strict=True):
         if gradient is not None and name in _BY_TOKEN:
             _scale(sums, by_token.view(-1, 1), gradient)
         elif gradient is not None:
-            _scale(sums[:classes], factors[0], gradient[:classes])
+            _scale(sums[:classes], factors, gradient[:classes])
             gradient[classes:].zero_()
     if outlet.main_grad is not None:
         _, weight_sums, *_ = saved.more
         with writing(outlet):
-            outlet.main_grad[:classes].addcmul_(weight_sums[:classes], factors[0])
+            outlet.main_grad[:classes].addcmul_(weight_sums[:classes], factors)
     return gradients

@@ -39,15 +39,17 @@ def fill(problem: Problem, steps: Steps, operands: Operands, request: Request, t
         steps.logit_sums(block_tokens, panel, request, saved.sums, [own.of(block, rows) for own in chunks] or [panel])
 
 
-def results(saved: Saved, outputs: list[Tensor], live_count: Tensor) -> list[Tensor]:
+def results(saved: Saved, outputs: list[Tensor]) -> list[Tensor]:
     """As the operator lists them."""
-    return [saved.sums, saved.exp, saved.max, *outputs, live_count, *saved.more]
+    return [saved.sums, saved.exp, saved.max, *outputs, *saved.more]
 
 
-def run(problem: Problem, steps: Steps, operands: Operands, request: Request, temperatures: Tensor) -> list[Tensor]:
-    """Its outputs hold only if this is the only rank."""
+def run(
+    problem: Problem, steps: Steps, operands: Operands, request: Request, temperatures: Tensor, temperature: float = 0
+) -> list[Tensor]:
+    """Its outputs hold only if this is the only rank. A positive `temperature` is written to `temperatures` first."""
     blocking.check_max_scratch(Sizes.of(operands, request), request)
-    tokens = steps.pack(operands.targets, temperatures, request, check=True)
+    tokens = steps.pack(operands.targets, temperatures, request, check=True, fill=temperature)
     saved = new_saved(operands, temperatures, request)
     fill(problem, steps, operands, request, tokens, saved)
-    return results(saved, steps.outputs(saved.sums, operands.targets, temperatures, request), tokens.live_count)
+    return results(saved, steps.outputs(saved.sums, operands.targets, temperatures, request))

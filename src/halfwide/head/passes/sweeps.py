@@ -126,9 +126,9 @@ class Sweeps:
             self.hidden_scales, inv_scale = fp16_scaling.for_hidden(inv_scales, hidden, tokens.order)
             self.wgrads.append(_Gemm(None, gradients.weight, inv_scale))
 
-    def _load(self, rows: slice) -> tuple[Tokens, Panel, Tensor]:
+    def _load(self, rows: slice, cleared: Tensor | None = None) -> tuple[Tokens, Panel, Tensor]:
         """A block, and its hidden states as the weight's wgrad takes them."""
-        tokens, block = self.blocks.load(rows)
+        tokens, block = self.blocks.load(rows, cleared)
         if self.hidden_scales is None or self.scaled_hidden is None:
             return tokens, block, block.hidden
         scaled = part(self.scaled_hidden, slice(0, rows.stop - rows.start))
@@ -153,8 +153,13 @@ class Sweeps:
         """Through all chunks of these blocks. The wgrads sum over them all; the dgrads are for the first alone."""
         steps, first = self.steps, swept[0]
         height = slice(0, first.stop - first.start)
-        dgrad_sums = [part(sums, height).zero_() for sums in self.dgrad_sums]
-        only_block = self._load(first) if len(swept) == 1 else None  # a lone block is loaded once, for all chunks
+        dgrad_sums = [part(sums, height) for sums in self.dgrad_sums]
+        # A lone block is loaded once, for all chunks. That launch also clears the sums of hidden's gradient.
+        cleared = dgrad_sums[0] if len(swept) == 1 and self.dgrads and self.dgrads[0].b is None else None
+        only_block = self._load(first, cleared) if len(swept) == 1 else None
+        for acc in dgrad_sums:
+            if acc is not cleared:
+                acc.zero_()
         for chunk in self.chunks:
             outs = [part(gemm.out, chunk.classes) for gemm in wgrads]
             # A 16-bit result is written once, so over several blocks it is summed in FP32 beside it.
