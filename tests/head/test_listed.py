@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import halfwide as hw
+from halfwide.head import blocking
 from halfwide.testing.head.cases import ALIGNED, at_ids, listing, top
 from halfwide.testing.head.operands import forward, make, run
 from tests.head.test_autograd import compiled
 from tests.head.test_sampling import from_logits
-from tests.support.checks import TorchCalls
-from tests.support.logprobs import assert_same_bits, check_logprob_case, fused_on, head_operands
+from tests.support.logprobs import assert_same_bits, fused_on, head_operands
 
 
 def test_they_have_the_bits_of_logprobs(head_device):
@@ -32,7 +32,7 @@ def staircase(classes):
     ("logits", "k"),
     [
         (torch.zeros(2100), 4),
-        (torch.tensor([0.0, -0.0, -1.0, 0.0, -2.0] * 100), 301),
+        (torch.tensor([0.0, -0.0, -1.0, 0.0, -2.0] * 60), 181),
         (staircase(2100), 5),
         (staircase(2100).mul(16).floor(), 5),
         (-torch.logspace(-30, 30, 700), 40),
@@ -41,9 +41,11 @@ def staircase(classes):
     ],
     ids=["all tie", "signed zeros", "bunched", "bunched ties", "every magnitude", "too few", "all"],
 )
-def test_the_top_is_that_of_a_stable_sort(logits, k, head_device):
+@pytest.mark.parametrize("scans", [False, True], ids=["stored", "scanned"])
+def test_the_top_is_that_of_a_stable_sort(logits, k, scans, head_device, monkeypatch):
     hidden, weight, bias = from_logits(logits.to(head_device))
-    (found,), (ids,) = hw.top_logprobs(hidden, weight, k, bias)
+    monkeypatch.setattr(blocking, "scans", lambda *_: scans)
+    (found,), (ids,) = hw.top_logprobs(hidden, weight, k, bias, max_scratch=3000 if scans else 2**20)
     wanted = bias.sort(descending=True, stable=True).indices[:k]
     assert ids.tolist() == wanted.masked_fill(bias[wanted].isneginf(), -1).tolist()
     torch.testing.assert_close(found, bias.log_softmax(0)[wanted])
@@ -81,14 +83,6 @@ def test_a_greedy_token_in_fp16_spares_the_others_gradients(head_device):
     greedy = run(case, operands)["grad_weight"]
     operands.ids[0] = -1
     assert torch.equal(greedy, run(case, operands)["grad_weight"])
-
-
-def test_logits_are_stored_a_block_at_a_time():
-    case = at_ids(100, 9000, 16, listed=4, scratch=2**21)
-    with TorchCalls() as seen:
-        check_logprob_case(case, "cpu", "torch")
-    stored = [result for _, _, result in seen.calls if torch.is_tensor(result) and result.dtype == torch.float32]
-    assert case.scratch / 2 < max(tensor.nbytes for tensor in stored if tensor.shape[-1:] > (9000,)) <= case.scratch
 
 
 @pytest.mark.parametrize(

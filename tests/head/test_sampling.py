@@ -87,6 +87,29 @@ def test_classes_that_tie_with_a_filters_last_are_kept(settings, kept, head_devi
     torch.testing.assert_close(found.truncated_logprob, (mass[found.token] / mass[kept].sum()).log())
 
 
+def _hiding_from_the_sample(logits):
+    """The kernel's sample takes every other run of four."""
+    return torch.where(torch.arange(len(logits)) // 4 % 2 == 0, logits, logits + 1)
+
+
+@pytest.mark.parametrize(
+    "make_logits",
+    [
+        pytest.param(lambda normal: 7 * normal, id="peaked"),
+        pytest.param(lambda normal: normal.round(), id="too many ties to set aside"),
+        pytest.param(lambda normal: _hiding_from_the_sample(normal), id="the edge is over the guess"),
+        pytest.param(lambda normal: -_hiding_from_the_sample(normal), id="the edge is under the guess"),
+    ],
+)
+def test_top_p_is_exact_where_a_sample_of_the_row_misleads(make_logits, head_device):
+    logits = make_logits(torch.randn(16384)).to(head_device)
+    found = hw.sample(*from_logits(logits), seed=3, top_p=0.9)
+    settings = (torch.tensor([[value]], device=head_device) for value in (len(logits), 0.9, 0.0))
+    (kept,) = truncate(logits.double().log_softmax(0)[None], *settings)
+    wanted = (kept[found.token] / kept.sum()).log().float()
+    torch.testing.assert_close(found.truncated_logprob, wanted, rtol=0, atol=4e-6)
+
+
 def test_greedy_takes_the_lowest_id_and_scores_it_at_a_temperature_of_1(head_device):
     logits = torch.zeros(900, device=head_device).index_fill(0, torch.tensor([800, 300, 301], device=head_device), 2)
     found = hw.sample(*from_logits(logits, 2), seed=0, temperature=0, top_p=0.1)

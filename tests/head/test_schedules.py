@@ -114,6 +114,19 @@ def test_gemms_and_memory(case, gemms, logits_multiplied):
     assert len(trained) + 1 <= sum(logits_multiplied) / (case.tokens * case.vocabulary) <= gemms
 
 
+@pytest.mark.parametrize(("k", "schedule"), [(None, "scanned logits"), (64, "scanned logits"), (300, "stored logits")])
+def test_many_ids_take_one_gemm_within_the_bound(k, schedule, logits_multiplied):
+    tokens, classes, scratch = 1000, 151936, 32 * MIB
+    hidden, weight = (torch.empty(rows, 256, dtype=torch.bfloat16) for rows in (tokens, classes))
+    ids = torch.zeros(tokens, 64, dtype=torch.int64)
+    call, listed = (hw.logprobs_at, ids) if k is None else (hw.top_logprobs, k)
+    with hw.trace() as calls:
+        peak = peak_bytes(lambda: call(hidden, weight, listed, max_scratch=scratch))
+    assert [own.schedule for own in calls] == [schedule]
+    assert scratch / 2 < peak <= scratch + 16 * tokens * (k or 64)
+    assert sum(logits_multiplied) == tokens * classes
+
+
 @pytest.mark.parametrize("case", [KEEPS_SOME, EARLY_FROZEN], ids=str)
 def test_forward_bits_do_not_follow_the_schedule(case, head_runner, head_device):
     case = replace(case, reduction="none", batch_invariant=head_runner.route == "torch")

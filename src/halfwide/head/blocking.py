@@ -9,12 +9,14 @@ from typing import NamedTuple
 import torch
 
 from halfwide.dispatch.launcher import ceil_div
-from halfwide.head.problem import ALIGN, DEFAULT_SCRATCH, GROUP, Operands, Request
+from halfwide.head.problem import ALIGN, DEFAULT_SCRATCH, GROUP, SAMPLE, TOP, Operands, Request
 
 _NARROWEST_CHUNK = 2048  # with fewer classes, dgrad is bound by adding to its FP32 sums
 _WIDEST_CHUNK = 2**15
 _TILE_ELEMENTS = 128 * 256
 _FEWEST_STORED_ROWS = 16
+_NARROWEST_SCAN = 4096  # classes
+_MOST_SCANNED_TOP = 256
 
 # The threads that search one row of stored logits, and how many logits each may set aside.
 SEARCH_LANES = 512
@@ -97,6 +99,16 @@ def forward_blocks(sizes: Sizes, request: Request) -> list[slice]:
     return [slice(0, sizes.tokens)] if sizes.tokens <= most else even_blocks(sizes.tokens, most)
 
 
+def _for_full_waves(most: int, other_sides: tuple[int, ...], compute_units: int) -> int:
+    """A chunk's width, for GEMMs with these other sides. It gives up as much as a quarter for fuller last waves."""
+
+    def idle_share(width: int) -> float:
+        tiles = [ceil_div(width * other, _TILE_ELEMENTS) for other in other_sides]
+        return sum(-count % compute_units / max(count, 1) for count in tiles)
+
+    return min(range(most // GROUP * GROUP, most * 3 // 4 - GROUP, -GROUP), key=idle_share)
+
+
 @functools.lru_cache(maxsize=32)
 def backward_blocks(
     sizes: Sizes, scratch: int, held: int, rounds_wgrad: bool, compute_units: int
@@ -120,14 +132,7 @@ def backward_blocks(
         return blocks, align_up(classes)
     if most < 2 * GROUP:
         return blocks, max(ALIGN, most // ALIGN * ALIGN)
-
-    def idle_share(width: int) -> float:
-        """Of the last wave, in the GEMMs whose count of tiles follows the chunk's width: the logits, and wgrad."""
-        tiles = [ceil_div(width * other, _TILE_ELEMENTS) for other in (height, features)]
-        return sum(-count % compute_units / max(count, 1) for count in tiles)
-
-    # Give up as much as a quarter of the width for fuller waves.
-    return blocks, min(range(most // GROUP * GROUP, most * 3 // 4 - GROUP, -GROUP), key=idle_share)
+    return blocks, _for_full_waves(most, (height, features), compute_units)  # of the logits, and of wgrad
 
 
 def spill_depth(classes: int) -> int:
@@ -140,11 +145,38 @@ def stored_width(classes: int) -> int:
     return ceil_div(classes, GROUP) * GROUP + spill_depth(classes) * SEARCH_LANES
 
 
-def stored_blocks(sizes: Sizes, request: Request, copies: int = 1) -> list[slice]:
+def _blocks_within(tokens: int, most: int) -> list[slice]:
+    if tokens <= most:
+        return [slice(0, tokens)]
+    return even_blocks(tokens, most, ALIGN if most >= ALIGN else _FEWEST_STORED_ROWS)
+
+
+def stored_bytes(sizes: Sizes, copies: int = 1) -> int:
     """A token holds `copies` of its row of FP32 logits, and two words for each group."""
-    row_bytes = sizes.forward_bytes + 4 * copies * stored_width(sizes.classes) + 8 * ceil_div(sizes.classes, GROUP)
-    _check_fits(min(sizes.tokens, _FEWEST_STORED_ROWS) * row_bytes, sizes, request)
-    most = request.max_scratch // row_bytes
-    if sizes.tokens <= most:
-        return [slice(0, sizes.tokens)]
-    return even_blocks(sizes.tokens, most, ALIGN if most >= ALIGN else _FEWEST_STORED_ROWS)
+    return sizes.forward_bytes + 4 * copies * stored_width(sizes.classes) + 8 * ceil_div(sizes.classes, GROUP)
+
+
+def stored_blocks(sizes: Sizes, request: Request, copies: int = 1) -> list[slice]:
+    _check_fits(min(sizes.tokens, _FEWEST_STORED_ROWS) * stored_bytes(sizes, copies), sizes, request)
+    return _blocks_within(sizes.tokens, request.max_scratch // stored_bytes(sizes, copies))
+
+
+def scans(sizes: Sizes, request: Request) -> bool:
+    """Whether a task takes its logits in chunks. Whole rows are faster for a top-k that is large, or of one block."""
+    if request.task != TOP:
+        return request.task != SAMPLE
+    return request.top <= _MOST_SCANNED_TOP and sizes.tokens * stored_bytes(sizes) > request.max_scratch
+
+
+def scanned_blocks(sizes: Sizes, request: Request, compute_units: int) -> tuple[list[slice], int]:
+    """The blocks of tokens, and the width of a chunk of FP32 logits. Tall blocks read the weight seldom."""
+    groups = ceil_div(sizes.classes, GROUP)
+    # A token holds its packed hidden state, a floor for each group, and two sums for each tile, in the chunk twice.
+    token_bytes, group_bytes = 2 * sizes.features + 20 * groups, 4 * GROUP + 32
+    _check_fits(min(sizes.tokens, _FEWEST_STORED_ROWS) * (token_bytes + group_bytes), sizes, request)
+    most = request.max_scratch // (token_bytes + min(groups, _NARROWEST_SCAN // GROUP) * group_bytes)
+    blocks = _blocks_within(sizes.tokens, most)
+    widest = max(1, (request.max_scratch // blocks[0].stop - token_bytes) // group_bytes)
+    if groups <= widest or widest == 1:
+        return blocks, min(groups, widest) * GROUP
+    return blocks, _for_full_waves(widest * GROUP, (blocks[0].stop,), compute_units)

@@ -70,8 +70,15 @@ def refuse_sm90_logits(problem: Problem) -> str | None:
 
 
 def configure_sm90(problem: Problem) -> Config:
-    """A row lies in the same four lanes in both tiles, and so is summed in the same order."""
-    return sm90(64, 256, 64, 4, 5) if problem.tokens <= DECODE_ROWS else sm90(128, 256, 64, 8, 4)
+    """In tiles of one width a row lies in the same four lanes, and so is summed in the same order.
+
+    One row of tiles waits for the weight, which memory gives faster in longer runs of K.
+    """
+    if problem.tokens <= DECODE_ROWS:
+        return sm90(64, 256, 128, 4, 2)
+    if problem.tokens <= 128 and not problem.batch_invariant:
+        return sm90(128, 128, 128, 8, 3)
+    return sm90(128, 256, 64, 8, 4)
 
 
 def _allows_sm90_gemms(problem: Problem) -> bool:

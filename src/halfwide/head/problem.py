@@ -122,6 +122,7 @@ class Flags:
     saves_exp: bool
     saved_exp_scale: int
     stores_logits: bool = False
+    stores_some: bool = False  # in place of that: only the rows of a tile that reach their floor
 
 
 @dataclass(frozen=True)

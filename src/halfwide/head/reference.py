@@ -15,7 +15,7 @@ from halfwide.head.arguments import check_values
 from halfwide.head.blocking import align_up, slices
 from halfwide.head.problem import ALIGN, SAVED_EXP_SCALE, Request
 from halfwide.head.statistics import MIN_EXPONENT, MIN_ROW_MAX, Coefficients, Sums
-from halfwide.head.steps import Panel, Saved, Stored, Tokens
+from halfwide.head.steps import Panel, Saved, Stored, Tokens, Visit
 
 _TILE_ROWS, _TILE_COLUMNS = 512, 8192  # 16 MiB of logits, of which a step holds a handful
 _NO_KERNELS = encode(Options(avoid=(("mm", "triton"),)))
@@ -157,6 +157,15 @@ def store_logits(tokens: Tokens, panel: Panel, request: Request, out: Tensor, lo
 
     _sum_tiles(tokens, panel, request, out, keep)
     return Stored(logits, tile_sums=None, tile_width=0, classes=len(panel.weight))
+
+
+def scan_logits(
+    tokens: Tokens, panel: Panel, request: Request, out: Tensor, width: int, floors: Tensor, visit: Visit
+) -> None:
+    def keep(tile: Tensor, rows: slice, columns: slice) -> None:
+        visit(rows, columns.start, Stored(tile, tile_sums=None, tile_width=0, classes=tile.shape[1]))
+
+    _sum_tiles(tokens, panel, request, out, keep)
 
 
 def outputs(sums: Tensor, targets: Tensor, temperatures: Tensor, request: Request) -> list[Tensor]:

@@ -115,3 +115,15 @@ def top_keys(stored: Stored, k: int, vocab_start: int, out: Tensor) -> None:
     out.fill_(keys.NOTHING)
     for rows in _row_tiles(stored):
         out[rows, :count] = keys.pack(stored.logits[rows, : stored.classes], ids).topk(count, 1, sorted=False).values
+
+
+def update_top(chunk: Stored, vocab_start: int, top_keys: Tensor, floors: Tensor) -> None:
+    ids = torch.arange(vocab_start, vocab_start + chunk.classes, device=top_keys.device)
+    for rows in _row_tiles(chunk):
+        both = torch.cat([top_keys[rows], keys.pack(chunk.logits[rows], ids)], 1)
+        top_keys[rows] = both.topk(top_keys.shape[1], 1, sorted=False).values
+
+
+def take_listed(chunk: Stored, first: int, columns: Tensor, out: Tensor) -> None:
+    nearest = (columns - first).clamp_(0, chunk.classes - 1)
+    out.copy_(torch.where(nearest + first == columns, chunk.logits.gather(1, nearest), out))

@@ -130,6 +130,11 @@ def choose(operands: Operands, request: Request, recompute: bool | None, is_shar
 def describe(sizes: Sizes, request: Request) -> tuple[str, str]:
     """The schedule's name and its reason, for the trace."""
     bound = f"max_scratch of {request.max_scratch / 2**20:.4g} MiB"
+    if request.task != STATISTICS and blocking.scans(sizes, request):
+        return (
+            "scanned logits",
+            f"of each chunk of the vocabulary that fits in {bound}, the tiles that matter are stored",
+        )
     if request.task != STATISTICS:
         return "stored logits", f"FP32 logits are stored for as many tokens at a time as fit in {bound}"
     if not request.trained:

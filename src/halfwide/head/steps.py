@@ -1,6 +1,6 @@
 """The steps that a route gives a schedule, and the records that they work on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -82,10 +82,13 @@ class Saved(NamedTuple):
 class Stored(NamedTuple):
     """The FP32 logits of a block of tokens, after the scale and the cap."""
 
-    logits: Tensor  # [rows, `blocking.stored_width`]. A selector may write to the columns past the classes.
+    logits: Tensor  # whole rows are `blocking.stored_width` wide, and a selector may write past their classes
     tile_sums: Tensor | None  # [rows, tiles, 2]: each tile's row_max and sum_exp, if the route has them
     tile_width: int
     classes: int
+
+
+Visit = Callable[[slice, int, Stored], None]  # (a panel's rows, the first of its classes, their logits)
 
 
 class Selector(Protocol):
@@ -99,6 +102,12 @@ class Selector(Protocol):
 
     def top_keys(self, stored: Stored, k: int, vocab_start: int, out: Tensor) -> None:
         """Fill out[rows, 3 * k] with `keys` in any order, among which are each row's k largest."""
+
+    def update_top(self, chunk: Stored, vocab_start: int, top_keys: Tensor, floors: Tensor) -> None:
+        """top_keys[rows, k] = the k largest of them and the chunk's, unsorted. It may raise `floors` to the k-th."""
+
+    def take_listed(self, chunk: Stored, first: int, columns: Tensor, out: Tensor) -> None:
+        """out[row, j] = the logit at columns[row, j], where that is in the chunk, which starts at `first`."""
 
 
 class Steps(Protocol):
@@ -135,6 +144,14 @@ class Steps(Protocol):
 
     def store_logits(self, tokens: Tokens, panel: Panel, request: Request, out: Tensor, logits: Tensor) -> Stored:
         """As `logit_sums`, with the same bits. It writes the live rows of `logits`."""
+
+    def scan_logits(
+        self, tokens: Tokens, panel: Panel, request: Request, out: Tensor, width: int, floors: Tensor, visit: Visit
+    ) -> None:
+        """As `logit_sums`, with the same bits. It shows `visit` the logits in order, about `width` classes at a time.
+
+        `floors` is [groups, rows], with dense rows. A live row's logits in a group are there if one reaches its floor.
+        """
 
     def outputs(self, sums: Tensor, targets: Tensor, temperatures: Tensor, request: Request) -> list[Tensor]:
         """`losses.results` of `statistics.outputs`."""

@@ -12,15 +12,24 @@ import triton.language as tl
 
 from halfwide.head import problem, statistics
 from halfwide.head.statistics import Coefficients
-from halfwide.kernels.common import tanh
+from halfwide.kernels.common import assume_multiple, tanh
 
-ALIGN = tl.constexpr(problem.ALIGN)
+ALIGN, GROUP = tl.constexpr(problem.ALIGN), tl.constexpr(problem.GROUP)
 MIN_ROW_MAX = tl.constexpr(statistics.MIN_ROW_MAX)
 MIN_EXPONENT = tl.constexpr(statistics.MIN_EXPONENT)
 NUM_COEFFICIENTS = tl.constexpr(len(Coefficients._fields))
 MASKED = tl.constexpr(float("-inf"))
 # An entry of `tile_sums` holds row_max, sum_exp, and then those of sum_t_exp, sum_t and sum_exp_squared that are used.
 SUM_EXP, OPTIONAL_SUMS = tl.constexpr(1), tl.constexpr(2)
+
+
+class SomeLogits(NamedTuple):
+    """For FLAGS.stores_some. A row of a tile is stored if its maximum reaches floors[the tile's group, the row]."""
+
+    floors: tl.tensor
+    floor_stride: tl.tensor  # between groups
+    out: tl.tensor  # [tokens, classes rounded up to GROUP]
+    out_stride: tl.tensor
 
 
 class Epilogue(NamedTuple):
@@ -37,6 +46,7 @@ class Epilogue(NamedTuple):
     softcap: tl.tensor
     classes: tl.tensor
     vocab_start: tl.tensor  # the id of the weight's first row
+    some: SomeLogits
 
 
 class Tile(NamedTuple):
@@ -89,6 +99,9 @@ def write_tile_sums(
     token = rows.to(tl.int64)
     place = tl.where(is_live & (target < classes), target - n_start, -1)
     is_target = columns[None, :] == place[:, None]
+    if FLAGS.stores_some:
+        floors, floor_stride, out, out_stride = epilogue.some
+        floor = tl.load(floors + (n_start // GROUP).to(tl.int64) * floor_stride + rows, is_live)
     if IN_GLUON:
         tl.store(epilogue.target_logits + rows[:, None] + 0 * columns[None, :], logits, is_target)
     else:  # for that store, Triton would send the whole tile through shared memory
@@ -97,6 +110,9 @@ def write_tile_sums(
     if n_start + BLOCK_N > classes:
         logits = tl.where(columns[None, :] < classes - n_start, logits, MASKED)
     row_max = tl.maximum(tl.max(logits, 1), MIN_ROW_MAX)
+    if FLAGS.stores_some:
+        starts = out + (token * assume_multiple(out_stride, GROUP) + assume_multiple(n_start, BLOCK_N))
+        tl.store(starts[:, None] + columns[None, :], logits, (is_live & ~(row_max < floor))[:, None])
     t = (logits - row_max[:, None]) * exp2_scale[:, None]
     exp = tl.exp2(t)
     entry = epilogue.tile_sums + (token * tl.cdiv(classes, BLOCK_N) + n_start // BLOCK_N) * FLAGS.num_sums

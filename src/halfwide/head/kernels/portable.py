@@ -44,7 +44,10 @@ def _matmul_tile(
     return main_loop(a, b, a_mask, b_mask, 1, b_k_stride, 0, K, PROMOTE_EVERY=0, EVEN_K=EVEN_K, LOOP=LOOP)
 
 
-@triton.jit(do_not_specialize=["tokens", "classes", "vocab_start", "out_stride"])
+@triton.jit(
+    do_not_specialize=["tokens", "classes", "vocab_start", "floor_stride", "out_stride"],
+    do_not_specialize_on_alignment=["floors"],
+)
 def logit_tiles(
     hidden: tl.tensor,
     weight: tl.tensor,
@@ -63,6 +66,9 @@ def logit_tiles(
     tokens: tl.tensor,
     classes: tl.tensor,
     vocab_start: tl.tensor,
+    floors: tl.tensor,
+    floor_stride: tl.tensor,
+    some_logits: tl.tensor,
     out_stride: tl.tensor,
     K: tl.tensor,
     RANK: tl.constexpr,
@@ -84,8 +90,9 @@ def logit_tiles(
     M = tl.minimum(align_up(num_live), tokens) if FLAGS.backward else num_live  # wgrad reads whole blocks of rows
     tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(classes, BLOCK_N)
     epilogue = Epilogue(
-        bias, targets, row_params, num_live, tile_sums, target_logits, saved_max, scale, softcap, classes, vocab_start
-    )
+        bias, targets, row_params, num_live, tile_sums, target_logits, saved_max, scale, softcap, classes, vocab_start,
+        epilogues.SomeLogits(floors, floor_stride, some_logits, out_stride),
+    )  # fmt: skip
     if tl.program_id(0) < tiles_m * tiles_n:
         number = remap_xcd(tl.program_id(0), tiles_m * tiles_n, NUM_XCDS)
         tile_m, tile_n = tile_position(number, tiles_m, tiles_n, LOOP.group_m)

@@ -9,7 +9,7 @@ its own, and the best wins. It is run twice, among the groups of classes and the
 few hundred random numbers and not one for each class. Each comes from Philox, keyed by the seed and counted by the
 entrant, the position and the row's stream.
 
-With no filter, the tiles' sums give each group's score to a few last bits, and only the groups near the best are read.
+The tiles' sums bound each group's score, to a few last bits, and only the groups that may still win are read.
 Their masses are then summed from the logits themselves, so the draw does not follow the tile.
 """
 
@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from halfwide.head import settings
-from halfwide.head.kernels import search
+from halfwide.head.kernels import nucleus, search
 from halfwide.head.kernels.epilogues import MIN_ROW_MAX, SUM_EXP
 from halfwide.head.kernels.per_token import INFINITY, NUM_SUMS, exp2_scale_of
 from halfwide.head.kernels.search import GROUP, LOADS, SLOTS, SPAN, Row
@@ -107,25 +107,35 @@ def _race(weights: tl.tensor, numbers: tl.tensor, integers: tl.tensor, is_greedy
 
 
 @triton.jit
-def _list_contenders(row: Row, integers: tl.tensor, row_max: tl.tensor, exp2_scale: tl.tensor) -> tl.tensor:
-    """List the groups that may win a race with no filter, and return their count."""
-    count, best = 0, 0.0
-    for start in range(0, row.groups, SPAN):
-        group = start + tl.arange(0, SPAN)
-        masses = tl.zeros((SPAN,), tl.float32)
-        for part in tl.static_range(2):
-            tile_max, sum_exp = search.load_tile(row, group, part)
-            masses += widened(sum_exp) * tl.exp2((tile_max - row_max) * exp2_scale)
-        scores = masses / _exponentials(integers, group.to(tl.uint32) + GROUP_COUNTER)
-        best = tl.maximum(best, tl.max(scores))
-        count = search.append(row, count, group, (scores > 0) & (scores >= best * NEAR_BEST))
-    tl.debug_barrier()
-    return count
+def _weights(logits: tl.tensor, floor: tl.tensor, row_max: tl.tensor, exp2_scale: tl.tensor) -> tl.tensor:
+    return tl.where(logits >= floor, tl.exp2((logits - row_max) * exp2_scale), 0.0)
 
 
 @triton.jit
-def _weights(logits: tl.tensor, floor: tl.tensor, row_max: tl.tensor, exp2_scale: tl.tensor) -> tl.tensor:
-    return tl.where(logits >= floor, tl.exp2((logits - row_max) * exp2_scale), 0.0)
+def _list_contenders(
+    row: Row, floor: tl.tensor, integers: tl.tensor, row_max: tl.tensor, exp2_scale: tl.tensor
+) -> tl.tensor:
+    """List the groups that may win the race, and return their count.
+
+    A group's whole mass bounds its score from above. The score that the favourite really has bounds the winner's.
+    """
+    count, best, places = 0, 0.0, tl.arange(0, SPAN)
+    for start in range(0, row.groups, SPAN):
+        group = start + places
+        masses = tl.zeros((SPAN,), tl.float32)
+        for part in tl.static_range(2):
+            tile_max, sum_exp = search.load_tile(row, group, part)
+            masses += tl.where(tile_max >= floor, widened(sum_exp) * tl.exp2((tile_max - row_max) * exp2_scale), 0.0)
+        variates = _exponentials(integers, group.to(tl.uint32) + GROUP_COUNTER)
+        bounds = masses / variates
+        favourite = tl.min(tl.where(bounds == tl.max(bounds), group, row.groups - 1))
+        kept = tl.sum(
+            _weights(tl.load(row.logits + favourite * GROUP + tl.arange(0, GROUP)), floor, row_max, exp2_scale)
+        )
+        best = tl.maximum(best, tl.max(tl.where(group == favourite, kept / variates, 0.0)))
+        count = search.append(row, count, group, (bounds > 0) & (bounds >= best * NEAR_BEST))
+    tl.debug_barrier()
+    return count
 
 
 @triton.jit(do_not_specialize=["classes", "tile_width", "depth"])
@@ -160,20 +170,26 @@ def draw_tokens(
     # 1. The filters.
     floor = tl.where(is_greedy, row_max, tl.maximum(row_max + tl.log2(min_p) / exp2_scale, MIN_ROW_MAX))
     if (top_k < classes) & ~is_greedy:
-        bound, _ = search.bound_kth(row, top_k)
+        bound, _ = search.bound_by_maxima(row, top_k, None, None)
         floor = tl.maximum(floor, bound)
-        floor = search.find_edge(row, floor, floor, top_k, row_max, None)
-    if (top_p < 1) & ~is_greedy:
+        floor, _ = search.find_edge(row, search.bracket_from(floor, top_k), floor, top_k, False, row_max, None)
+    has_top_p, nucleus_mass = (top_p < 1) & ~is_greedy, 0.0
+    if has_top_p:
+        bracket, goal = search.bracket_from(floor, top_p), top_p
+        is_share = (floor > MIN_ROW_MAX) | (classes < nucleus.LONG_ROW)
+        if not is_share:
+            bracket, goal = nucleus.narrow(row, top_p, row_max, sum_exp, exp2_scale)
         # All classes that are this far under the largest hold less than the mass that may be dropped.
-        guess = tl.maximum(floor, row_max + tl.log2((1 - top_p) / classes) / exp2_scale)
-        floor = search.find_edge(row, floor, guess, top_p, row_max, exp2_scale)
+        guess = row_max + tl.log2((1 - top_p) / classes) / exp2_scale
+        floor, nucleus_mass = search.find_edge(row, bracket, guess, goal, is_share, row_max, exp2_scale)
 
-    # 2. The mass that is left in each group that may win.
+    # 2. The mass that is left in each group that may win; or in all groups, if no search has added that up.
     is_filtered = is_greedy | (top_k < classes) | (top_p < 1) | (min_p > 0)
-    if is_filtered:
+    tl.debug_barrier()
+    if is_filtered & ~has_top_p:
         count = search.list_groups(row, floor)
     else:
-        count = _list_contenders(row, integers, row_max, exp2_scale)
+        count = _list_contenders(row, floor, integers, row_max, exp2_scale)
     for start in range(0, count, LOADS * SLOTS):
         block = search.load_groups(row, start, count, LOADS * SLOTS)[1]
         slots = start + tl.arange(0, LOADS * SLOTS)
@@ -196,7 +212,7 @@ def draw_tokens(
     # The log-prob is that of `per_token.write_outputs`, to the bit.
     shifted = tl.div_rn(tl.load(row.logits + token) - row_max, temperature)
     logprob = shifted - tl.log(sum_exp)
-    truncated = tl.where(is_greedy, 0.0, shifted - tl.log(kept_mass))
+    truncated = tl.where(is_greedy, 0.0, shifted - tl.log(tl.where(has_top_p, nucleus_mass, kept_mass)))
     tl.store(tokens + number, token)
     tl.store(logprobs + number, logprob)
     tl.store(truncated_logprobs + number, tl.where(is_filtered & (tl.abs(logprob) < INFINITY), truncated, logprob))

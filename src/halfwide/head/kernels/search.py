@@ -39,6 +39,20 @@ class Row(NamedTuple):
     depth: tl.tensor  # how many logits a lane may set aside
 
 
+class Bracket(NamedTuple):
+    """The logits from `low` up to before `high`, among which an edge lies."""
+
+    low: tl.tensor
+    high: tl.tensor
+    above: tl.tensor  # the weight of the logits from `high` on
+    spilled: tl.tensor  # if its logits are set aside, how many groups `list_spilled` has listed; or else 0
+
+
+@triton.jit
+def bracket_from(floor: tl.tensor, goal: tl.tensor) -> Bracket:
+    return Bracket(floor, tl.full((), INFINITY, tl.float32), tl.zeros_like(goal), tl.zeros((), tl.int32))
+
+
 @triton.jit
 def open_row(
     logits: tl.tensor,
@@ -104,9 +118,8 @@ def load_groups(row: Row, start: tl.tensor, count: tl.tensor, HEIGHT: tl.constex
 
 
 @triton.jit
-def _load_by_lane(row: Row, start: tl.tensor, count: tl.tensor) -> tl.tuple:
-    """SLOTS listed groups, as four [LANES] vectors. Each lane keeps what it loaded, and then needs one of each sum."""
-    _, logits = load_groups(row, start, count, SLOTS)
+def by_lane(logits: tl.tensor) -> tl.tuple:
+    """One load's logits, as four [LANES] vectors. Each lane keeps what it loaded, and then needs one of each sum."""
     evens, odds = logits.reshape(LANES, 2, 2).split()
     first, third = evens.split()
     second, fourth = odds.split()
@@ -114,22 +127,29 @@ def _load_by_lane(row: Row, start: tl.tensor, count: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def bound_kth(row: Row, k: tl.tensor) -> tl.tuple:
-    """A value that at least k logits reach, and the largest logit, from the groups' maxima alone.
+def bisect(values: tl.tensor, weights: tl.tensor, goal: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tuple:
+    """Narrow a range around the highest value from which on the weights reach `goal`."""
+    for _ in range(BISECTIONS):
+        middle = 0.5 * low + 0.5 * high
+        reaches = tl.sum(tl.where(values >= middle, weights, 0)) >= goal
+        low, high = tl.where(reaches, middle, low), tl.where(reaches, high, middle)
+    return low, high
 
-    Maxima are logits of distinct classes, so the k-th largest of them will do. Usually few other logits pass it.
+
+@triton.jit
+def bound_by_maxima(row: Row, goal: tl.tensor, row_max: tl.tensor, exp2_scale: tl.tensor) -> tl.tuple:
+    """A value from which on the logits weigh at least `goal`, and the largest logit. Weights are as in `_weigh`.
+
+    It reads only the groups' maxima, which are logits of distinct classes. Usually few other logits pass the value.
     """
     maxima = tl.full((SPAN,), MASKED, tl.float32)
     for start in range(0, row.groups, SPAN):
         maxima = tl.maximum(maxima, group_max(row, start + tl.arange(0, SPAN)))
     is_logit = maxima > MIN_ROW_MAX  # which is what a masked tile has
+    weights = tl.where(is_logit, 1 if exp2_scale is None else tl.exp2((maxima - row_max) * exp2_scale), 0)
     largest = tl.max(maxima)
-    low, high = tl.min(tl.where(is_logit, maxima, largest)), largest
-    for _ in range(BISECTIONS):
-        middle = 0.5 * low + 0.5 * high
-        reaches = tl.sum((maxima >= middle).to(tl.int32)) >= k
-        low, high = tl.where(reaches, middle, low), tl.where(reaches, high, middle)
-    return tl.where(tl.sum(is_logit.to(tl.int32)) >= k, low, MIN_ROW_MAX), largest
+    low, _ = bisect(maxima, weights, goal, tl.min(tl.where(is_logit, maxima, largest)), largest)
+    return tl.where(tl.sum(weights) >= goal, low, MIN_ROW_MAX), largest
 
 
 @triton.jit
@@ -156,7 +176,7 @@ def _weigh(
     for start in range(0, count, LOADS * SLOTS):
         vectors = ()
         for load in tl.static_range(LOADS):
-            vectors += _load_by_lane(row, start + load * SLOTS, count)
+            vectors += by_lane(load_groups(row, start + load * SLOTS, count, SLOTS)[1])
         for vector in tl.static_range(len(vectors)):
             logits = vectors[vector]
             is_inside = (logits >= pivots[0]) & (logits < high)
@@ -176,7 +196,7 @@ def _weigh(
 
 
 @triton.jit
-def _list_spilled(row: Row, met: tl.tensor, most: tl.tensor) -> tl.tensor:
+def list_spilled(row: Row, met: tl.tensor, most: tl.tensor) -> tl.tensor:
     """Fill each lane up to `most` logits with masked ones, and list what was set aside as groups past the row's own."""
     for level in range(most):
         tl.store(row.logits + (row.groups * GROUP + level * LANES + tl.arange(0, LANES)), MASKED, met <= level)
@@ -188,17 +208,23 @@ def _list_spilled(row: Row, met: tl.tensor, most: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def find_edge(
-    row: Row, floor: tl.tensor, guess: tl.tensor, goal: tl.tensor, row_max: tl.tensor, exp2_scale: tl.tensor
-) -> tl.tensor:
-    """A value that parts the fewest largest logits that reach `goal`, and their ties, from the rest.
+    row: Row,
+    bracket: Bracket,
+    guess: tl.tensor,
+    goal: tl.tensor,
+    is_share: tl.tensor,
+    row_max: tl.tensor,
+    exp2_scale: tl.tensor,
+) -> tl.tuple:
+    """A value that parts the fewest largest logits that reach `goal`, and their ties, from the rest; and their weight.
 
-    Only logits from `floor` on count. With an `exp2_scale`, the goal is a share of their mass, and without one a
-    number of them. The edge probably lies over `guess`, which only places the first pivots.
+    With an `exp2_scale` the goal is a mass, or if `is_share` a share of the bracket's. Without one it is a number of
+    logits. The edge probably lies over `guess`, which only places the first pivots.
     """
-    low, high = floor, tl.full((), INFINITY, tl.float32)  # the bracket, which holds the edge
-    bottom, top = guess, row_max  # what the pivots are spread over
-    above = tl.zeros_like(goal)  # the weight from `high` on
-    count, is_spilled, is_found = 0, False, False
+    low, high, above, count = bracket
+    bottom, top = tl.maximum(guess, low), tl.minimum(high, row_max)  # what the pivots are spread over
+    reached = above  # the weight from `low` on
+    is_spilled, is_found = count > 0, False
     for number in range(MAX_PASSES):  # for gfx1201, a `while` might never end
         if not is_found:
             if not is_spilled:
@@ -211,11 +237,12 @@ def find_edge(
             depth = tl.where(is_spilled | (number == 0) | (count <= LOADS * SLOTS), 0, row.depth)
             totals, least, largest, met = _weigh(row, count, pivots, high, depth, row_max, exp2_scale)
             if exp2_scale is not None:
-                goal = tl.where(number == 0, goal * totals[0], goal)
-            before = above
+                goal = tl.where(is_share & (number == 0), goal * totals[0], goal)
+            before, reached = above, above + totals[0]
             for step in tl.static_range(PIVOTS + 1):
                 weight, pivot = before + totals[step], pivots[step]
-                low = tl.where(weight >= goal, tl.maximum(low, pivot), low)
+                reaches = (weight >= goal) & (pivot >= low)
+                low, reached = tl.where(reaches, pivot, low), tl.where(reaches, weight, reached)
                 is_past = (weight < goal) & (pivot < high)
                 high, above = tl.where(is_past, pivot, high), tl.where(is_past, weight, above)
                 is_found |= weight == goal
@@ -225,5 +252,5 @@ def find_edge(
             if depth > 0:
                 most = tl.max(met)
                 if most <= depth:
-                    count, is_spilled = _list_spilled(row, met, most), True
-    return low
+                    count, is_spilled = list_spilled(row, met, most), True
+    return low, reached

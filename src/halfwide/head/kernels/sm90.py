@@ -81,7 +81,10 @@ def _logit_consumer(
     tma.store_wait(0)  # shared memory must outlive the TMA stores that read it
 
 
-@gluon.jit(do_not_specialize=["tokens", "classes", "vocab_start"])
+@gluon.jit(
+    do_not_specialize=["tokens", "classes", "vocab_start", "floor_stride", "out_stride"],
+    do_not_specialize_on_alignment=["floors"],
+)
 def logit_tiles(
     hidden: gl.tensor,
     weight: gl.tensor,
@@ -100,6 +103,10 @@ def logit_tiles(
     tokens: gl.tensor,
     classes: gl.tensor,
     vocab_start: gl.tensor,
+    floors: gl.tensor,
+    floor_stride: gl.tensor,
+    some_logits: gl.tensor,
+    out_stride: gl.tensor,
     K: gl.tensor,
     RANK: gl.constexpr,
     FLAGS: gl.constexpr,
@@ -114,8 +121,9 @@ def logit_tiles(
     output = Output(out, sm90.allocate_blocks(out, gl.constexpr(TILE.epilogue_stages)))
     k_with_lora = gl.cdiv(K, TILE.block_k) * TILE.block_k + RANK
     epilogue = Epilogue(
-        bias, targets, row_params, num_live, tile_sums, target_logits, saved_max, scale, softcap, classes, vocab_start
-    )
+        bias, targets, row_params, num_live, tile_sums, target_logits, saved_max, scale, softcap, classes, vocab_start,
+        epilogues.SomeLogits(floors, floor_stride, some_logits, out_stride),
+    )  # fmt: skip
     gl.warp_specialize(
         [
             (_logit_consumer, (pipeline, output, Shape(tiles_m, tiles_n, k_with_lora), epilogue, FLAGS, TILE)),

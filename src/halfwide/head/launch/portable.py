@@ -36,7 +36,7 @@ def _rows(count: int, stride: int, problem: Problem) -> Matrix:
 
 
 def bind_logits(problem: Problem, config: Config, rank: int) -> Callable[..., None]:
-    """Gives a function of a panel, `out`, and the kernel's arguments from `targets` to `vocab_start`."""
+    """Gives a function of a panel, `out`, `some_logits`, and the arguments from `targets` to `floor_stride`."""
     from halfwide.head.kernels.portable import logit_tiles
 
     weight = problem.weight
@@ -57,10 +57,11 @@ def bind_logits(problem: Problem, config: Config, rank: int) -> Callable[..., No
     }
     kernel = make_launcher(logit_tiles, problem.device, fixed, launch_options(problem.hardware, config))
 
-    def launch(panel: Panel, out: Tensor | None, *rest: Any) -> None:
+    def launch(panel: Panel, out: Tensor | None, some: Tensor | None, *rest: Any) -> None:
         programs = ceil_div(panel.hidden.shape[0], config.block_m) * ceil_div(panel.weight.shape[0], config.block_n)
-        stride = 0 if out is None else out.stride(0)
-        kernel(programs, panel.hidden, panel.weight, panel.lora_xa, panel.lora_b, out, panel.bias, *rest, stride)
+        stored = out if some is None else some
+        stride = 0 if stored is None else stored.stride(0)
+        kernel(programs, panel.hidden, panel.weight, panel.lora_xa, panel.lora_b, out, panel.bias, *rest, some, stride)
 
     return launch
 

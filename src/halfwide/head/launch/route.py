@@ -1,9 +1,8 @@
 """The `triton` route of `logprobs`: its table of backends, and which kernels each step launches."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,13 +13,13 @@ from halfwide.dispatch.launcher import ceil_div
 from halfwide.dispatch.recording import as_step
 from halfwide.dispatch.routes import Backend
 from halfwide.head import alternatives, arguments, configs, losses, passes
-from halfwide.head.blocking import align_up
+from halfwide.head.blocking import align_up, slices
 from halfwide.head.launch import portable, sm90
 from halfwide.head.launch.portable import THREADS, bind_small
 from halfwide.head.launch.selection import TritonSelector
-from halfwide.head.problem import ALIGN, Problem, Request
+from halfwide.head.problem import ALIGN, GROUP, Problem, Request
 from halfwide.head.statistics import DIFFERENTIABLE, OPTIONAL, Coefficients, TokenStatistics
-from halfwide.head.steps import Panel, Saved, Stored, Tokens
+from halfwide.head.steps import Panel, Saved, Stored, Tokens, Visit
 from halfwide.tiling.configs import Config
 from halfwide.tiling.operands import Matrix, is_aligned, rounded_rows
 
@@ -86,11 +85,14 @@ class TritonSteps:
 
     @functools.cached_property
     def selector(self) -> TritonSelector:
-        return TritonSelector(self.problem)
+        return TritonSelector(self.problem, self.config.block_n)
 
-    def _bind_logits(self, rank: int, saves_exp: bool) -> Callable[..., None]:
-        """A pass may keep the exponentials of only some classes."""
-        problem = replace(self.problem, flags=replace(self.problem.flags, saves_exp=saves_exp))
+    def _bind_logits(self, rank: int, saves_exp: bool, stores_some: bool) -> Callable[..., None]:
+        """A pass may keep the exponentials of only some classes, or store only some logits."""
+        flags = replace(self.problem.flags, saves_exp=saves_exp)
+        problem = replace(
+            self.problem, flags=replace(flags, stores_logits=False, stores_some=True) if stores_some else flags
+        )
         launch: Callable[..., None] = _LAUNCHERS[self.config.backend].bind_logits(problem, self.config, rank)
         return launch
 
@@ -138,33 +140,63 @@ class TritonSteps:
     def scatter(self, source: Tensor, order: Tensor, scales: Tensor | None, out: Tensor, staging: Tensor) -> None:
         self._move(source, out, order, None, scales, None)
 
-    def _logit_tiles(self, tokens: Tokens, panel: Panel, request: Request, out: Tensor | None, *results: Any) -> None:
-        """`results` are the kernel's tile_sums, target_logits and saved_max."""
-        launch = self.logit_tiles(0 if panel.lora_xa is None else panel.lora_xa.shape[1], panel.saved_exp is not None)
+    def _logit_tiles(
+        self,
+        tokens: Tokens,
+        panel: Panel,
+        request: Request,
+        out: Tensor | None,
+        sums: tuple[Tensor | None, Tensor | None] = (None, None),
+        floors: Tensor | None = None,
+    ) -> None:
+        """`sums` are the kernel's tile_sums and target_logits. With `floors`, `out` takes only some logits."""
+        rank = 0 if panel.lora_xa is None else panel.lora_xa.shape[1]
+        launch = self.logit_tiles(rank, panel.saved_exp is not None, floors is not None)
+        tensors = tokens.targets, tokens.row_params, tokens.live_count, *sums, panel.saved_max
         scalars = request.scale, request.softcap, panel.hidden.shape[0], panel.weight.shape[0], panel.vocab_start
-        launch(panel, out, tokens.targets, tokens.row_params, tokens.live_count, *results, *scalars)
+        if floors is None:
+            launch(panel, out, None, *tensors, *scalars, None, None)
+        else:
+            launch(panel, None, out, *tensors, *scalars, floors, floors.stride(0))
 
     def _new_tile_sums(self, panel: Panel) -> Tensor:
         tiles, sums = ceil_div(panel.weight.shape[0], self.config.block_n), self.problem.flags.num_sums
         return self.new((panel.hidden.shape[0], tiles, sums), (tiles * sums, sums, 1), torch.float32)
 
-    def logit_sums(self, tokens: Tokens, panel: Panel, request: Request, out: Tensor, cuts: Sequence[Panel]) -> None:
+    def _summed(
+        self, tokens: Tokens, panel: Panel, out: Tensor, cuts: Sequence[Panel]
+    ) -> Iterator[tuple[Panel, tuple[Tensor, Tensor]]]:
+        """Each cut, with the `sums` that the caller is to fill. After the last, it merges them all into `out`."""
         rows, classes = panel.hidden.shape[0], panel.weight.shape[0]
         tile_sums, target_logits = self._new_tile_sums(panel), self.new((rows,), (1,), torch.float32)
         for cut in cuts:
             own = tile_sums if len(cuts) == 1 else self._new_tile_sums(cut)
-            self._logit_tiles(tokens, cut, request, cut.saved_exp, own, target_logits, cut.saved_max)
+            yield cut, (own, target_logits)
             if own is not tile_sums:  # one merge then adds all tiles, in the order of an uncut pass
                 first = (cut.vocab_start - panel.vocab_start) // self.config.block_n
                 tile_sums.narrow(1, first, own.shape[1]).copy_(own)
         self.merge(rows, tile_sums, target_logits, *tokens, out, classes, panel.vocab_start)
 
+    def logit_sums(self, tokens: Tokens, panel: Panel, request: Request, out: Tensor, cuts: Sequence[Panel]) -> None:
+        for cut, sums in self._summed(tokens, panel, out, cuts):
+            self._logit_tiles(tokens, cut, request, cut.saved_exp, sums)
+
     def store_logits(self, tokens: Tokens, panel: Panel, request: Request, out: Tensor, logits: Tensor) -> Stored:
-        rows, classes = panel.hidden.shape[0], panel.weight.shape[0]
-        tile_sums, target_logits = self._new_tile_sums(panel), self.new((rows,), (1,), torch.float32)
-        self._logit_tiles(tokens, panel, request, logits[:, : align_up(classes)], tile_sums, target_logits, None)
-        self.merge(rows, tile_sums, target_logits, *tokens, out, classes, panel.vocab_start)
-        return Stored(logits, tile_sums, self.config.block_n, classes)
+        classes = panel.weight.shape[0]
+        for _, sums in self._summed(tokens, panel, out, [panel]):
+            self._logit_tiles(tokens, panel, request, logits[:, : align_up(classes)], sums)
+        return Stored(logits, sums[0], self.config.block_n, classes)
+
+    def scan_logits(
+        self, tokens: Tokens, panel: Panel, request: Request, out: Tensor, width: int, floors: Tensor, visit: Visit
+    ) -> None:
+        rows = panel.hidden.shape[0]
+        logits = self.new((rows, width), (width, 1), torch.float32)
+        cuts = [panel.cut(classes) for classes in slices(panel.weight.shape[0], width)]
+        for cut, sums in self._summed(tokens, panel, out, cuts):
+            first = cut.vocab_start - panel.vocab_start
+            self._logit_tiles(tokens, cut, request, logits, sums, floors[first // GROUP :])
+            visit(slice(0, rows), first, Stored(logits, sums[0], self.config.block_n, cut.weight.shape[0]))
 
     def _loss(self, sums: Tensor, targets: Tensor, temperatures: Tensor, request: Request) -> list[Tensor]:
         count = targets.numel()
@@ -200,7 +232,7 @@ class TritonSteps:
 
     def logit_gradient(self, tokens: Tokens, panel: Panel, request: Request, out: Tensor) -> None:
         if panel.saved_exp is None:
-            return self._logit_tiles(tokens, panel, request, out, None, None, None)
+            return self._logit_tiles(tokens, panel, request, out)
         rows, classes = panel.hidden.shape[0], panel.weight.shape[0]
         tensors = panel.saved_exp, panel.saved_max, out, tokens.targets, tokens.row_params, tokens.live_count
         scalars = request.softcap, rows, classes, panel.vocab_start, out.stride(0), panel.saved_exp.stride(0)

@@ -15,15 +15,23 @@ from halfwide.head.problem import GROUP, Problem
 from halfwide.head.settings import RULES, Draws, Settings, check_tensors
 from halfwide.head.steps import Stored, Tokens
 
+_TAKEN = 512  # entries, by one program of `take_listed`
+_FEWEST_PLACES = 64
+
 
 class TritonSelector:
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, tile_width: int) -> None:
         from halfwide.head.kernels import sampling, top
 
         self.new = make_allocator(problem.device)
         self.write_settings = functools.cache(lambda *kinds: bind_small(sampling.write_settings, problem, BLOCK=256))
         self.draw_tokens: Callable[..., None] = bind_small(sampling.draw_tokens, problem, blocking.SEARCH_LANES)
         self.collect_top: Callable[..., None] = bind_small(top.collect_top, problem, blocking.SEARCH_LANES)
+        wave = problem.hardware.wave_size
+        self.update = functools.cache(
+            lambda places: bind_small(top.update_top, problem, wave, TILE_N=tile_width, PLACES=places)
+        )
+        self.take: Callable[..., None] = bind_small(top.take_listed, problem, BLOCK=_TAKEN)
 
     def _table(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         return self.new((rows, columns), (columns, 1), dtype)
@@ -62,3 +70,12 @@ class TritonSelector:
 
     def top_keys(self, stored: Stored, k: int, vocab_start: int, out: Tensor) -> None:
         self.collect_top(stored.logits.shape[0], *self._rows(stored), out, k, vocab_start)
+
+    def update_top(self, chunk: Stored, vocab_start: int, top_keys: Tensor, floors: Tensor) -> None:
+        (rows, k), logits = top_keys.shape, chunk.logits
+        update = self.update(max(_FEWEST_PLACES, 1 << (k - 1).bit_length()))
+        update(rows, logits, chunk.tile_sums, top_keys, floors, chunk.classes, vocab_start, logits.stride(0), k)
+
+    def take_listed(self, chunk: Stored, first: int, columns: Tensor, out: Tensor) -> None:
+        scalars = chunk.classes, first, chunk.logits.stride(0), *columns.shape
+        self.take(ceil_div(columns.numel(), _TAKEN), chunk.logits, columns, out, *scalars)

@@ -29,11 +29,12 @@ def bind_logits(problem: Problem, config: Config, rank: int) -> Callable[..., No
     fixed = {"K": problem.weight.columns, "RANK": rank, "FLAGS": problem.flags, "TILE": tile}
     kernel = make_launcher(logit_tiles, problem.device, fixed, launch_options(problem.hardware, config), describers)
 
-    def launch(panel: Panel, out: Tensor | None, *rest: Any) -> None:
+    def launch(panel: Panel, out: Tensor | None, some: Tensor | None, *rest: Any) -> None:
         # A descriptor can't be None, so one that goes unused describes the hidden states or the weight.
         lora = (panel.lora_xa, panel.lora_b) if rank else (panel.hidden, panel.weight)
         out = panel.hidden if out is None else out
-        kernel(problem.hardware.compute_units, panel.hidden, panel.weight, *lora, out, panel.bias, *rest)
+        stride = None if some is None else some.stride(0)
+        kernel(problem.hardware.compute_units, panel.hidden, panel.weight, *lora, out, panel.bias, *rest, some, stride)
 
     return launch
 

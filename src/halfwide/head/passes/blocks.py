@@ -64,11 +64,10 @@ def stored_logits(
     tokens: Tokens,
     block_rows: list[slice],
     sums: Tensor,
-    in_order: bool,
 ) -> Iterator[tuple[slice, Stored]]:
-    """Each block's packed rows, and their logits, which the next block overwrites. It writes their tokens' `sums`."""
+    """For live tokens alone: each block's rows, and their logits, which the next overwrites. It writes `sums`."""
     height = block_rows[0].stop
-    blocks = Blocks(steps, operands, request, tokens, height, in_order=in_order)
+    blocks = Blocks(steps, operands, request, tokens, height, in_order=True)
     buffer = sums.new_empty(height, blocking.stored_width(request.classes))
     for rows in block_rows:
         block_tokens, block = blocks.load(rows)

@@ -76,7 +76,7 @@ def run(
     tokens, draws = steps.selector.prepare(settings, sizes.tokens, problem.device)
     sums = draws.reals.new_empty(sizes.tokens, len(Sums._fields))
     if request.classes:
-        blocks = stored_logits(steps, operands, request, tokens, block_rows, sums, in_order=True)
+        blocks = stored_logits(steps, operands, request, tokens, block_rows, sums)
     else:
         blocks = _no_logits(block_rows, sums)
     for rows, stored in blocks:

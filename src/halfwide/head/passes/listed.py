@@ -1,25 +1,29 @@
 """Both passes at listed ids: `logprobs_at`, `top_logprobs`, and the logits of a `support`.
 
-The forward pass stores the FP32 logits of one block of tokens at a time, and reads the listed ones. They come from the
-kernel of `logprobs`, and so have its bits. Backward is that of `logprobs`, but that the entries of dlogits at the
-listed ids are made here, in FP32: a likely id's two terms nearly cancel, and must do so before they are rounded.
+The forward pass scans the vocabulary in chunks, and stores the FP32 logits of only those tiles that it will read. They
+come from the kernel of `logprobs`, and so have its bits. Backward is that of `logprobs`, but that the entries of
+dlogits at the listed ids are made here, in FP32: a likely id's two terms nearly cancel, and must do so before they are
+rounded.
 """
 
+import functools
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from halfwide.dispatch import assertions
+from halfwide.dispatch.launcher import ceil_div
 from halfwide.head import arguments, blocking, keys, sharding, statistics
 from halfwide.head.blocking import Sizes
 from halfwide.head.passes.backward import Outlet, from_coefficients, zeros
-from halfwide.head.passes.blocks import stored_logits
+from halfwide.head.passes.blocks import Blocks, stored_logits
 from halfwide.head.passes.sweeps import Listed
-from halfwide.head.problem import PADDING, SUPPORT, Operands, Problem, Request, Wanted
+from halfwide.head.problem import GROUP, PADDING, SUPPORT, Operands, Problem, Request, Wanted
 from halfwide.head.sharding import Shards
 from halfwide.head.statistics import Coefficients, Sums
-from halfwide.head.steps import Saved, Steps, Tokens
+from halfwide.head.steps import Panel, Saved, Steps, Stored, Tokens, part
 
 
 def _check_values(ids: Tensor, targets: Tensor, temperatures: Tensor, request: Request, tokens: Tokens) -> None:
@@ -32,31 +36,64 @@ def _check_values(ids: Tensor, targets: Tensor, temperatures: Tensor, request: R
         arguments.require(is_valid, targets, "a target must be among its token's support", tokens.row_params)
 
 
-def _blocks(operands: Operands, request: Request) -> list[slice]:
+def _scanned_panels(
+    problem: Problem, steps: Steps, operands: Operands, request: Request, tokens: Tokens, in_order: bool
+) -> Iterator[tuple[slice, Tokens, Panel, int]]:
+    """Each block's packed rows, and its tokens, panel and width for `Steps.scan_logits`."""
     sizes = Sizes.of(operands, request)
-    return blocking.stored_blocks(sizes, request) if sizes.tokens and sizes.classes else []
+    if sizes.tokens and sizes.classes:
+        block_rows, width = blocking.scanned_blocks(sizes, request, problem.hardware.compute_units)
+        blocks = Blocks(steps, operands, request, tokens, block_rows[0].stop, in_order=in_order)
+        for rows in block_rows:
+            block_tokens, block = blocks.load(rows)
+            yield rows, block_tokens, block.cut(slice(0, request.classes)), width
 
 
-def _logits_at(steps: Steps, operands: Operands, request: Request, tokens: Tokens, ids: Tensor, sums: Tensor) -> Tensor:
+def _take(steps: Steps, columns: Tensor, out: Tensor, rows: slice, first: int, chunk: Stored) -> None:
+    steps.selector.take_listed(chunk, first, part(columns, rows), part(out, rows))
+
+
+def _logits_at(
+    problem: Problem, steps: Steps, operands: Operands, request: Request, tokens: Tokens, ids: Tensor, sums: Tensor
+) -> Tensor:
     """[tokens, K], with -inf at padding and at the ids of other ranks."""
     columns = ids.long() - request.vocab_start
     is_elsewhere = (columns < 0) | (columns >= request.classes)
-    columns = columns.masked_fill_(is_elsewhere, 0)[tokens.order]
+    columns = columns.masked_fill_(is_elsewhere, 0).index_select(0, tokens.order)
     packed = sums.new_empty(ids.shape)
-    if block_rows := _blocks(operands, request):
-        for rows, stored in stored_logits(steps, operands, request, tokens, block_rows, sums, in_order=False):
-            torch.gather(stored.logits, 1, columns[rows], out=packed[rows])
+    for rows, block_tokens, panel, width in _scanned_panels(problem, steps, operands, request, tokens, in_order=False):
+        floors = sums.new_full((ceil_div(request.classes, GROUP), rows.stop - rows.start), math.inf)
+        floors.scatter_(0, columns[rows].t() // GROUP, -math.inf)  # only the groups with a listed id are stored
+        take = functools.partial(_take, steps, columns[rows], packed[rows])
+        steps.scan_logits(block_tokens, panel, request, sums, width, floors, take)
+        del floors  # or two blocks' would be alive at once
     if assertions.DEFERRED:  # a failed check has spoiled the scales, and the logits must follow
         packed += 0 * tokens.row_params[:1]
     return torch.empty_like(packed).index_copy_(0, tokens.order, packed).masked_fill_(is_elsewhere, -math.inf)
 
 
-def _top_keys(steps: Steps, operands: Operands, request: Request, tokens: Tokens, sums: Tensor) -> Tensor:
-    """[tokens, k]: those of this rank's largest logits."""
-    found = tokens.order.new_full((len(sums), request.top), keys.NOTHING)
-    if block_rows := _blocks(operands, request):
+def _update(
+    steps: Steps, vocab_start: int, top_keys: Tensor, floors: Tensor, rows: slice, first: int, chunk: Stored
+) -> None:
+    steps.selector.update_top(chunk, vocab_start + first, part(top_keys, rows), part(floors, rows))
+
+
+def _top_keys(
+    problem: Problem, steps: Steps, operands: Operands, request: Request, tokens: Tokens, sums: Tensor
+) -> Tensor:
+    """[tokens, k]: those of this rank's largest logits, in order."""
+    sizes, found = Sizes.of(operands, request), tokens.order.new_full((len(sums), request.top), keys.NOTHING)
+    if blocking.scans(sizes, request):
+        floors = sums.new_full((sizes.tokens,), -math.inf)
+        for rows, block_tokens, panel, width in _scanned_panels(problem, steps, operands, request, tokens, True):
+            update = functools.partial(_update, steps, request.vocab_start, found[rows], floors[rows])
+            by_group = floors[rows].expand(ceil_div(request.classes, GROUP), -1)
+            steps.scan_logits(block_tokens, panel, request, sums, width, by_group, update)
+        return found.sort(1, descending=True).values
+    if sizes.tokens and sizes.classes:
+        block_rows = blocking.stored_blocks(sizes, request)
         buffer = found.new_empty(block_rows[0].stop, 3 * request.top)
-        for rows, stored in stored_logits(steps, operands, request, tokens, block_rows, sums, in_order=True):
+        for rows, stored in stored_logits(steps, operands, request, tokens, block_rows, sums):
             steps.selector.top_keys(stored, request.top, request.vocab_start, own := buffer[: len(stored.logits)])
             found[rows] = own.topk(request.top, 1).values
     return found
@@ -77,13 +114,13 @@ def forward(
     sums = statistics.sums_of_nothing(len(targets), problem.device)
     found_ids = tokens.order.new_empty(0)
     if ids is None:
-        top = _top_keys(steps, operands, request, tokens, sums)
+        top = _top_keys(problem, steps, operands, request, tokens, sums)
         if shards is not None:
             top = torch.cat(sharding.all_gather(top, shards.group).unbind(), 1).topk(request.top, 1).values
         logits, found_ids = keys.unpack(top)
     else:
         _check_values(ids, targets, temperatures, request, tokens)
-        logits = _logits_at(steps, operands, request, tokens, ids, sums)
+        logits = _logits_at(problem, steps, operands, request, tokens, ids, sums)
         if shards is not None:
             logits = sharding.all_gather(logits, shards.group).amax(0)
     if request.task == SUPPORT:
