@@ -7,13 +7,15 @@ import pytest
 import torch
 
 import halfwide as hw
+from halfwide.head import blocking
 from halfwide.head.launch import portable, sm90
+from halfwide.head.passes import kept
 from halfwide.testing.head.cases import GPU_SCHEDULED, SCHEDULED, compare, cross_entropy
 from halfwide.testing.head.operands import forward, make, run
 from halfwide.testing.head.oracle import expected
 from tests.head.test_autograd import CHECKPOINTS, compiled
 from tests.head.test_routing import meta_call
-from tests.support.logprobs import assert_same_bits, fused_on, own
+from tests.support.logprobs import assert_same_bits, check_logprob_case, fused_on, own
 
 pytestmark = pytest.mark.usefixtures("stock_torch")
 
@@ -35,7 +37,7 @@ def schedule_of(function, *arguments, **keywords):
         ((8192, 151936, 4096), False, {"recompute": False}, "keep all"),
         ((8192, 151936, 4096), False, {"return_entropy": True}, "keep some"),
         ((8192, 151936, 4096), True, {"reduction": "none"}, "early"),
-        ((8192, 151936, 4096), True, {"return_entropy": True}, "recompute"),
+        ((8192, 151936, 4096), True, {"return_entropy": True}, "keep some"),
         ((32768, 151936, 2048), False, {}, "recompute"),
         ((32768, 151936, 2048), False, {"max_scratch": 2**31}, "early"),
         ((32768, 151936, 2048), False, {"max_scratch": 2**31, "reduction": "none"}, "keep some"),
@@ -87,8 +89,8 @@ def peak_bytes(action):
     ("case", "gemms"),
     [
         (cross_entropy(1024, 151936, 4096), 3),
-        (cross_entropy(8192, 151936, 4096, outputs=("entropy",)), 3.51),
-        (cross_entropy(8192, 256000, 2304, outputs=("entropy",)), 3.72),
+        (cross_entropy(8192, 151936, 4096, outputs=("entropy",)), 3.42),
+        (cross_entropy(8192, 256000, 2304, outputs=("entropy",)), 3.66),
         (cross_entropy(2048, 151936, 4096, torch.float16), 3),
         (cross_entropy(8192, 151936, 4096, frozen=("weight",)), 2),
         (cross_entropy(8192, 256000, 2304, frozen=("weight",)), 2),
@@ -138,6 +140,17 @@ def test_forward_bits_do_not_follow_the_schedule(case, head_runner, head_device)
         assert_same_bits(other, first)
 
 
+def test_kept_chunks_turn_into_dlogits_in_place_and_free_their_scratch(head_runner, head_device, monkeypatch):
+    laid_out, lay_out = [], kept.chunks
+    monkeypatch.setattr(blocking, "_NARROWEST_CHUNK", 256)
+    monkeypatch.setattr(kept, "chunks", lambda *given: laid_out.append(lay_out(*given)) or laid_out[-1])
+    case = cross_entropy(32, 3300, 16, outputs=("entropy",), recompute=None, ignored="scattered", scratch=82_000)
+    check_logprob_case(case, head_device, head_runner.route)
+    forward_chunks, _ = laid_out
+    kinds = [(chunk.exp is not None, chunk.dlogits is not None) for chunk in forward_chunks]
+    assert list(dict.fromkeys(kinds)) == [(True, False), (True, True), (False, True)]
+
+
 def test_the_weights_gradient_is_the_memory_that_held_the_exponentials():
     operands = make(KEEPS_SOME, "cpu")
     weight, loss = operands.inputs["weight"], forward(KEEPS_SOME, operands)["loss"]
@@ -180,7 +193,7 @@ def test_an_early_forward_pass_leaves_main_grad_alone():
         (EARLY, lambda step: compiled(step, fullgraph=True, dynamic=True), "early"),
         (KEEPS_SOME, lambda step: compiled(step, fullgraph=True), "recompute"),
         (KEEPS_IN_SCRATCH, lambda step: lambda: CHECKPOINTS["saving ours"](step), "keep some"),
-        (KEEPS_SOME, lambda step: lambda: CHECKPOINTS["offloaded"](step), "recompute"),
+        (KEEPS_SOME, lambda step: lambda: CHECKPOINTS["offloaded"](step), "keep some"),
         (EARLY, lambda step: lambda: CHECKPOINTS["non-reentrant"](step), "recompute"),
     ],
     ids=["compiled early", "compiled", "selective", "offloaded", "checkpointed"],

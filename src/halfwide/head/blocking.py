@@ -12,7 +12,7 @@ from halfwide.dispatch.launcher import ceil_div
 from halfwide.head.problem import ALIGN, DEFAULT_SCRATCH, GROUP, SAMPLE, TOP, Operands, Request
 
 _NARROWEST_CHUNK = 2048  # with fewer classes, dgrad is bound by adding to its FP32 sums
-_WIDEST_CHUNK = 2**15
+WIDEST_CHUNK = 2**15
 _TILE_ELEMENTS = 128 * 256
 _FEWEST_STORED_ROWS = 16
 _NARROWEST_SCAN = 4096  # classes
@@ -99,7 +99,7 @@ def forward_blocks(sizes: Sizes, request: Request) -> list[slice]:
     return [slice(0, sizes.tokens)] if sizes.tokens <= most else even_blocks(sizes.tokens, most)
 
 
-def _for_full_waves(most: int, other_sides: tuple[int, ...], compute_units: int) -> int:
+def for_full_waves(most: int, other_sides: tuple[int, ...], compute_units: int) -> int:
     """A chunk's width, for GEMMs with these other sides. It gives up as much as a quarter for fuller last waves."""
 
     def idle_share(width: int) -> float:
@@ -127,12 +127,12 @@ def backward_blocks(
         left -= held
     elif held:  # `recompute=False` has passed the bound, so add little more to the peak
         left = min(left, scratch // 3)
-    most = min(_WIDEST_CHUNK, left // (2 * height + 4 * features * (rounds_wgrad and len(blocks) > 1)))
+    most = min(WIDEST_CHUNK, left // (2 * height + 4 * features * (rounds_wgrad and len(blocks) > 1)))
     if align_up(classes) <= most:
         return blocks, align_up(classes)
     if most < 2 * GROUP:
         return blocks, max(ALIGN, most // ALIGN * ALIGN)
-    return blocks, _for_full_waves(most, (height, features), compute_units)  # of the logits, and of wgrad
+    return blocks, for_full_waves(most, (height, features), compute_units)  # of the logits, and of wgrad
 
 
 def spill_depth(classes: int) -> int:
@@ -179,4 +179,4 @@ def scanned_blocks(sizes: Sizes, request: Request, compute_units: int) -> tuple[
     widest = max(1, (request.max_scratch // blocks[0].stop - token_bytes) // group_bytes)
     if groups <= widest or widest == 1:
         return blocks, min(groups, widest) * GROUP
-    return blocks, _for_full_waves(widest * GROUP, (blocks[0].stop,), compute_units)
+    return blocks, for_full_waves(widest * GROUP, (blocks[0].stop,), compute_units)

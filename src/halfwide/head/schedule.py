@@ -21,7 +21,9 @@ from halfwide.head.problem import ALIGN, GROUP, STATISTICS, Operands, Request
 
 _CONVERSION = 0.1  # the cost of turning all kept exponentials into dlogits
 _LEAST_SHARE = 1 / 16  # of the exponentials, that is worth the extra launches
-_ROOMY_CHUNK = 2**14  # dlogits gets this many columns of the scratch before any exponential is kept there
+# With fewer tokens than this many times the features, few chunks in the gradient can turn into dlogits in place (see
+# `passes.kept`). Then dlogits gets a roomy buffer, of this many columns, before any exponential is kept in scratch.
+_GROWING_CHUNKS, _ROOMY_CHUNK = 1.5, 2**14
 # An early block of this many tokens costs one more GEMM, in reading the weight or in adding to its FP32 gradient.
 _ROWS_PER_READ, _ROWS_PER_SUM = 150, 900
 
@@ -87,7 +89,8 @@ def _keeping_some(sizes: Sizes, request: Request, in_gradient: bool) -> Request:
     spare = request.max_scratch - blocking.held_bytes(tokens, kept) - tokens * sizes.backward_bytes
     if spare < 0:
         return request
-    spare -= 2 * tokens * min(_ROOMY_CHUNK, classes // 8)
+    if first and tokens < _GROWING_CHUNKS * features:
+        spare -= 2 * tokens * min(_ROOMY_CHUNK, classes // 8)
     group_bytes = 2 * tokens * GROUP + 4 * align_up(tokens) * GROUP // ALIGN
     kept = kept._replace(kept_in_scratch=min(classes - first, max(spare, 0) // group_bytes * GROUP))
     return kept if kept.kept_classes >= _LEAST_SHARE * classes else request

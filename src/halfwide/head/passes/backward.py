@@ -72,7 +72,7 @@ def from_coefficients(
     in_place = outlet.may_reuse_saved and steps.works_in_place
     sweeps = Sweeps(problem, steps, operands, request, saved, tokens, outs, in_place, listed)
     if takes_memory or sweeps.in_place:  # should the pass be interrupted, autograd then refuses to run it again
-        _mark_overwritten(saved.more if takes_memory else saved.exp)
+        _mark_overwritten([saved.exp, *saved.more])
     with writing(outlet):
         sweeps.run()
     if gradients.weight is not None and request.classes < gradients.weight.shape[0]:

@@ -62,7 +62,7 @@ class _Padded(NamedTuple):
 
 
 class Sweeps:
-    """One backward pass. `tokens` hold their coefficients. With `in_place`, dlogits may replace all exponentials."""
+    """One backward pass. `tokens` hold their coefficients. With `in_place`, dlogits may replace the exponentials."""
 
     def __init__(
         self,
@@ -84,13 +84,14 @@ class Sweeps:
         held, units = blocking.held_bytes(sizes.tokens, request), problem.hardware.compute_units
         self.block_rows, width = blocking.backward_blocks(sizes, request.max_scratch, held, self.rounds_wgrad, units)
         height = self.block_rows[0].stop
-        self.in_place = in_place and request.saves_exp and len(self.block_rows) == 1
+        self.in_place = in_place and bool(request.saves_exp or request.kept_classes) and len(self.block_rows) == 1
+        needs_buffer = not (self.in_place and request.saves_exp)
         if request.kept_classes:
-            self.chunks = kept.chunks(problem, sizes, request, saved)
+            self.chunks = kept.chunks(problem, sizes, request, saved, self.in_place)
         else:
-            self.chunks = [kept.Chunk(own) for own in slices(sizes.classes, sizes.classes if self.in_place else width)]
+            self.chunks = [kept.Chunk(own) for own in slices(sizes.classes, width if needs_buffer else sizes.classes)]
         # A listed id that is not in the chunk is written to a spare column.
-        self.dlogits = saved.exp if self.in_place else hidden.new_empty(height, width + (ALIGN if listed else 0))
+        self.dlogits = hidden.new_empty(height, width + (ALIGN if listed else 0)) if needs_buffer else saved.exp
         self.dgrad_sums = [tokens.row_params.new_empty(height, gemm.out.shape[1]) for gemm in self.dgrads]
         self.blocks = Blocks(steps, operands, request, tokens, height, saved)
         self.scaled_hidden = None if self.hidden_scales is None else torch.empty_like(self.blocks.hidden)
@@ -135,8 +136,8 @@ class Sweeps:
         self.steps.gather(self.operands.hidden, tokens, part(self.hidden_scales, rows), scaled)
         return tokens, block, scaled
 
-    def _make_dlogits(self, tokens: Tokens, panel: Panel, rows: slice) -> Tensor:
-        classes, buffer = panel.weight.shape[0], part(self.dlogits, slice(0, rows.stop - rows.start))
+    def _make_dlogits(self, tokens: Tokens, panel: Panel, rows: slice, buffer: Tensor) -> Tensor:
+        classes, buffer = panel.weight.shape[0], part(buffer, slice(0, rows.stop - rows.start))
         dlogits = buffer if buffer.shape[1] == align_up(classes) else buffer[:, : align_up(classes)]
         if self.listed and self.listed.are_all:
             dlogits.zero_()
@@ -167,7 +168,9 @@ class Sweeps:
             for rows in swept:
                 tokens, block, hidden = only_block or self._load(rows)
                 panel = chunk.of(block, rows)
-                dlogits = self._make_dlogits(tokens, panel, rows)
+                dlogits = self._make_dlogits(
+                    tokens, panel, rows, self.dlogits if chunk.dlogits is None else chunk.dlogits
+                )
                 if rows == first:
                     for gemm, acc in zip(self.dgrads, dgrad_sums, strict=True):
                         b = panel.weight if gemm.b is None else part(gemm.b, chunk.classes)
