@@ -29,7 +29,7 @@ def test_every_way_is_checked_and_reported(tmp_path):
     losses, draws = report["schedules"]["rows"], report["sampling"]["rows"]
     assert {(row["right"], row["route"]) for row in losses + draws} == {(True, "torch")}
     assert list(losses[-1]["microseconds"]) == ["halfwide", schedules.RECOMPUTING, measure.EAGER]
-    assert list(draws[0]["microseconds"]) == ["logits", *sampling.FILTERS]
+    assert list(draws[0]["microseconds"]) == ["logits", *sampling.FILTERS, *sampling.BY_TORCH]
     assert "Time over that of logprobs alone" in printed
 
 

@@ -11,6 +11,7 @@ import torch
 
 import halfwide as hw
 from halfwide.dispatch import descriptors, plans
+from halfwide.head import repeats
 from tests.stress.workloads import FEATURES, seeded_step
 from tests.support.checks import rand
 
@@ -25,6 +26,7 @@ MOST_KERNELS = 24
 @pytest.fixture(autouse=True)
 def _small_caches(monkeypatch):
     monkeypatch.setattr(plans, "MAX_PLANS", CACHE_SIZE)
+    monkeypatch.setattr(repeats, "MAX_KNOWN", CACHE_SIZE)
     monkeypatch.setattr(descriptors, "MAX_ENCODINGS", CACHE_SIZE)
 
 

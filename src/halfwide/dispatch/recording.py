@@ -64,7 +64,7 @@ class Recorder(TorchFunctionMode):
         self.buffers = {_storage_id(tensor): _Buffer(tensor, False) for tensor in inputs}  # by storage
         self.steps: list[_Step] = []
         self.is_paused = False
-        self.is_sound = len(self.buffers) == len(inputs)  # or a pointer could be one of either input
+        self.is_sound = True
 
     def give_up(self) -> None:
         self.is_sound = False
@@ -211,14 +211,15 @@ class Replayer:
         known = self.known.get(key, 0)
         if type(known) is Tape:
             return known.replay(tensors)
-        if known == CALLS_BEFORE_RECORDING:
+        # Where two inputs share a storage, a pointer could be one of either. A later call may do.
+        if known == CALLS_BEFORE_RECORDING and len(set(map(_storage_id, tensors))) == len(tensors):
             results, self.known[key] = self._record(tensors, setting)
             return results
         if len(self.known) >= _MAX_LAYOUTS and key not in self.known:
             self.known.clear()
         results = self.function(tensors, setting)
         if isinstance(known, int):
-            self.known[key] = known + 1
+            self.known[key] = min(known + 1, CALLS_BEFORE_RECORDING)
         return results
 
     def _record(self, tensors: Sequence[Tensor], setting: Hashable) -> tuple[Sequence[Any], Tape | None]:

@@ -24,6 +24,8 @@ TOKENS = 1, 16, 64, 128, 256
 SPREADS = {"peaked": 7.0, "flat": 0.5}
 FILTERS: dict[str, dict[str, Any]] = {"plain": {}, "top-k 50": {"top_k": 50}, "top-p 0.95": {"top_p": 0.95}}
 
+BY_TORCH = {"torch, plain": 1.0, "torch, top-p 0.95": 0.95}  # each with its top_p
+
 _IDS = 64
 _CHECKED_TOKENS = 64
 _BOUND = 1e-3  # on the largest error of a log-prob. Those of logits with a deviation of 7 are about 1e-4.
@@ -48,6 +50,18 @@ def _sample_error(found: hw.Sample, log_p: Tensor, top_k: int = 2**30, top_p: fl
     return judging.worst(float(error.abs().max()) for error in errors)
 
 
+def _sample_by_torch(hidden: Tensor, weight: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
+    """A token and its log-prob from the same logits, as engines draw them: a sort for top-p, and then a race."""
+    log_p = hw.logits(hidden, weight).log_softmax(1)
+    p, ids = log_p.exp(), None
+    if top_p < 1:
+        p, ids = p.sort(1, descending=True)
+        p.masked_fill_(p.cumsum(1) - p >= top_p, 0)
+    place = p.div_(torch.empty_like(p).exponential_()).argmax(1, keepdim=True)
+    token = place if ids is None else ids.gather(1, place)
+    return token, log_p.gather(1, token)
+
+
 def _row(name: str, shape: Shape, call: hw.Call, errors: list[float], times: dict[str, float]) -> Row:
     """The first of the times is the one that the others are compared with."""
     error = judging.worst(errors)
@@ -59,6 +73,7 @@ def _measure_sample(name: str, shape: Shape, spread: float, device: torch.device
     hidden, weight, _ = _operands(shape, spread, device)
     ways: dict[str, Callable[[], Any]] = {"logits": functools.partial(hw.logits, hidden, weight)}
     ways |= {way: functools.partial(hw.sample, hidden, weight, seed=0, **own) for way, own in FILTERS.items()}
+    ways |= {way: functools.partial(_sample_by_torch, hidden, weight, top_p) for way, top_p in BY_TORCH.items()}
     with hw.trace() as calls:
         ways["plain"]()
     if device.type == "cuda":
