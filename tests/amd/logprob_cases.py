@@ -12,7 +12,19 @@ from triton.runtime import driver
 
 from halfwide import hardware
 from halfwide.head.configs import LARGE_WMMA_TILE
-from halfwide.testing.head.cases import ALIGNED, ENTROPY, ODD, SCHEDULED, features, listing, logprobs, statistics, top
+from halfwide.testing.head.cases import (
+    ALIGNED,
+    ENTROPY,
+    ODD,
+    SCHEDULED,
+    at_ids,
+    cross_entropy,
+    features,
+    listing,
+    logprobs,
+    statistics,
+    top,
+)
 from halfwide.testing.head.operands import LogprobCase, make
 from halfwide.testing.head.sampling import SampleCase
 from halfwide.tiling.configs import Config, large_tiles, tiles_for
@@ -28,12 +40,14 @@ TILES = (
     logprobs(DECODE_ROWS + 3, 515, ALIGNED, outputs=ENTROPY),
 )
 INVARIANT = logprobs(DECODE_ROWS + 3, 130, ALIGNED, outputs=ENTROPY, frozen=("hidden", "weight"))
-FAR_APART = logprobs(3, 5, 16, main_grad=True)
-# Every filter, ties, and a row that is wide enough to set logits aside. They share the kernel of their logits.
+FAR_APART = cross_entropy(3, 5, 16, main_grad=True)
+# Every filter, ties, and a row that is long enough to be sifted; then whole rows and scans at listed ids.
 SELECTING = (
     SampleCase(8, 700, 16, logits="tied", banned=True),
-    SampleCase(1, 8500, 16, settings=(0.8, 2**30, 0.9, 0.0), logits="flat"),
+    SampleCase(1, 16400, 16, settings=(0.8, 2**30, 0.9, 0.0), logits="flat"),
     top(3, 700, 16, listed=5, bias=torch.float32, frozen=("hidden", "weight", "bias")),
+    top(3, 700, 16, listed=5, bias=torch.float32, frozen=("hidden", "weight", "bias"), scratch=7000),
+    at_ids(3, 700, 16, listed=2, bias=torch.float32, frozen=("hidden", "weight", "bias"), scratch=7000),
 )
 
 
@@ -92,8 +106,8 @@ def shared_cases(target: str) -> list[LogprobCase]:
     aligned, odd = features(DECODE_ROWS + 1, 260, ALIGNED), features(11, 260, ODD)
     early = next(case for case, schedule in SCHEDULED.items() if schedule == "early")
     keeping_some = next(case for case in SCHEDULED if case.dtype == torch.float16)
-    at_ids, _, over_support, *_ = listing(11, 300, ALIGNED)
-    return [*aligned, *odd[:5], early, keeping_some, at_ids, over_support][TARGETS.index(target) :: len(TARGETS)]
+    listed, _, over_support, *_ = listing(11, 300, ALIGNED)
+    return [*aligned, *odd[:5], early, keeping_some, listed, over_support][TARGETS.index(target) :: len(TARGETS)]
 
 
 def checks_for(target: str) -> dict[str, Callable[[], None]]:

@@ -33,7 +33,7 @@ def held(names, cycles=16_000_000):
     ("timer", "sequence"),
     [
         (timing.device_microseconds, cold("ab") + cold("abba" * 25)),
-        (timing.sustained_microseconds, cold("aaabbbbbbaaa" * 2)),
+        (timing.sustained_microseconds, cold("ab") + cold([name for name in "abba" * 2 for _ in range(20)])),
         (timing.queued_microseconds, held("abba" * 3)),
     ],
 )

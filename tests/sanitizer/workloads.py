@@ -42,6 +42,11 @@ WORKLOADS = {
         SampleCase(8, 20001, 72, logits="flat", banned=True),
         heads.top(70, 2100, heads.ALIGNED, listed=20, frozen=("hidden", "weight")),
     ),
+    "head, scanned logits": (
+        heads,
+        heads.top(70, 2100, heads.ALIGNED, listed=20, frozen=("hidden", "weight"), scratch=100_000),
+        heads.at_ids(70, 2100, heads.ALIGNED, listed=3, ignored="runs", frozen=("hidden", "weight"), scratch=100_000),
+    ),
     "experts": (
         experts,
         experts.forward((70, 0, 1, 133, 64) * 8, 1032, 72, 2200, storage="reversed", bias=FP16),

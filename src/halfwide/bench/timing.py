@@ -26,6 +26,7 @@ _HELD_CYCLES = 16_000_000  # for which the device first sleeps while the host qu
 _HELD_MICROSECONDS = 8000  # about how long that is on an H100
 _LONG_HOLD_SECONDS = 0.25  # a hold that may have lasted this long is not doubled: Windows resets a GPU after 2 s
 _PROBED_KERNELS = 128
+_TURN_MICROSECONDS, _MOST_IN_HALF_A_TURN = 300_000, 10  # of `sustained_microseconds`
 _HOST_RUN_MICROSECONDS = 10_000  # long enough to dwarf the cost of waiting for the device
 
 _false_events: set[torch.device] = set()  # the GPUs whose events have given an impossible time
@@ -139,15 +140,18 @@ def once_microseconds(call: Run, device: torch.device) -> float:
 def sustained_microseconds(variants: Variants[Name], device: torch.device) -> dict[Name, float]:
     """For calls so long that the card's power limit sets their pace.
 
-    A variant that draws less power would give the next a head start, so each turn is three calls in a row, of which
-    the first doesn't count.
+    A variant that draws less power would give the next a head start. So a turn is a run of calls that lasts long enough
+    for the clock to settle, and its first half doesn't count.
     """
     if device.type != "cuda":
         return device_microseconds(variants, device)
     _warm_up(variants)
-    order = _turns(variants, 4)
-    times = _time_each([variants[name] for name in order for _ in range(3)], device)
-    return _medians(order * 2, times[1::3] + times[2::3])
+    once = dict(zip(variants, _time_each(list(variants.values()), device), strict=True))
+    halves = {name: max(2, min(_MOST_IN_HALF_A_TURN, round(_TURN_MICROSECONDS / 2 / once[name]))) for name in variants}
+    calls = [(name, counts) for name in _turns(variants, 4) for counts in (False, True) for _ in range(halves[name])]
+    times = _time_each([variants[name] for name, _ in calls], device)
+    counted = [(name, spent) for (name, counts), spent in zip(calls, times, strict=True) if counts]
+    return _medians([name for name, _ in counted], [spent for _, spent in counted])
 
 
 @functools.cache

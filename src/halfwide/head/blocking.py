@@ -15,7 +15,7 @@ _NARROWEST_CHUNK = 2048  # with fewer classes, dgrad is bound by adding to its F
 WIDEST_CHUNK = 2**15
 _TILE_ELEMENTS = 128 * 256
 _FEWEST_STORED_ROWS = 16
-_NARROWEST_SCAN = 4096  # classes
+_NARROWEST_SCAN = 8192  # classes
 _MOST_SCANNED_TOP = 256
 
 # The threads that search one row of stored logits, and how many logits each may set aside.
@@ -171,8 +171,8 @@ def scans(sizes: Sizes, request: Request) -> bool:
 def scanned_blocks(sizes: Sizes, request: Request, compute_units: int) -> tuple[list[slice], int]:
     """The blocks of tokens, and the width of a chunk of FP32 logits. Tall blocks read the weight seldom."""
     groups = ceil_div(sizes.classes, GROUP)
-    # A token holds its packed hidden state, a floor for each group, and two sums for each tile, in the chunk twice.
-    token_bytes, group_bytes = 2 * sizes.features + 20 * groups, 4 * GROUP + 32
+    # A token holds its packed hidden state, a floor for each group, and two sums for each tile.
+    token_bytes, group_bytes = 2 * sizes.features + 20 * groups, 4 * GROUP
     _check_fits(min(sizes.tokens, _FEWEST_STORED_ROWS) * (token_bytes + group_bytes), sizes, request)
     most = request.max_scratch // (token_bytes + min(groups, _NARROWEST_SCAN // GROUP) * group_bytes)
     blocks = _blocks_within(sizes.tokens, most)

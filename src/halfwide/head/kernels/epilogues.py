@@ -40,6 +40,7 @@ class Epilogue(NamedTuple):
     row_params: tl.tensor  # forward: each token's exp2_scale. Backward: [tokens, Coefficients]
     num_live: tl.tensor  # the rows from here on are ignored tokens
     tile_sums: tl.tensor  # written in the forward pass: [tokens, tiles along the classes, FLAGS.num_sums]
+    sums_stride: tl.tensor  # between its tokens, since a launch may fill only some of the tiles
     target_logits: tl.tensor  # written in the forward pass: [tokens]
     saved_max: tl.tensor  # written with saved exponentials: [tokens, classes / ALIGN]
     scale: tl.tensor
@@ -115,7 +116,7 @@ def write_tile_sums(
         tl.store(starts[:, None] + columns[None, :], logits, (is_live & ~(row_max < floor))[:, None])
     t = (logits - row_max[:, None]) * exp2_scale[:, None]
     exp = tl.exp2(t)
-    entry = epilogue.tile_sums + (token * tl.cdiv(classes, BLOCK_N) + n_start // BLOCK_N) * FLAGS.num_sums
+    entry = epilogue.tile_sums + (token * epilogue.sums_stride + n_start // BLOCK_N * FLAGS.num_sums)
     tl.store(entry, row_max, is_live)
     tl.store(entry + SUM_EXP, tl.sum(exp, 1), is_live)
     if FLAGS.entropy:

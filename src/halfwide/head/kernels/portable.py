@@ -45,8 +45,8 @@ def _matmul_tile(
 
 
 @triton.jit(
-    do_not_specialize=["tokens", "classes", "vocab_start", "floor_stride", "out_stride"],
-    do_not_specialize_on_alignment=["floors"],
+    do_not_specialize=["sums_stride", "tokens", "classes", "vocab_start", "floor_stride", "out_stride"],
+    do_not_specialize_on_alignment=["tile_sums", "floors"],
 )
 def logit_tiles(
     hidden: tl.tensor,
@@ -59,6 +59,7 @@ def logit_tiles(
     row_params: tl.tensor,
     live_count: tl.tensor,
     tile_sums: tl.tensor,
+    sums_stride: tl.tensor,
     target_logits: tl.tensor,
     saved_max: tl.tensor,
     scale: tl.tensor,
@@ -90,8 +91,8 @@ def logit_tiles(
     M = tl.minimum(align_up(num_live), tokens) if FLAGS.backward else num_live  # wgrad reads whole blocks of rows
     tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(classes, BLOCK_N)
     epilogue = Epilogue(
-        bias, targets, row_params, num_live, tile_sums, target_logits, saved_max, scale, softcap, classes, vocab_start,
-        epilogues.SomeLogits(floors, floor_stride, some_logits, out_stride),
+        bias, targets, row_params, num_live, tile_sums, sums_stride, target_logits, saved_max, scale, softcap,
+        classes, vocab_start, epilogues.SomeLogits(floors, floor_stride, some_logits, out_stride),
     )  # fmt: skip
     if tl.program_id(0) < tiles_m * tiles_n:
         number = remap_xcd(tl.program_id(0), tiles_m * tiles_n, NUM_XCDS)

@@ -82,8 +82,8 @@ def _logit_consumer(
 
 
 @gluon.jit(
-    do_not_specialize=["tokens", "classes", "vocab_start", "floor_stride", "out_stride"],
-    do_not_specialize_on_alignment=["floors"],
+    do_not_specialize=["sums_stride", "tokens", "classes", "vocab_start", "floor_stride", "out_stride"],
+    do_not_specialize_on_alignment=["tile_sums", "floors"],
 )
 def logit_tiles(
     hidden: gl.tensor,
@@ -96,6 +96,7 @@ def logit_tiles(
     row_params: gl.tensor,
     live_count: gl.tensor,
     tile_sums: gl.tensor,
+    sums_stride: gl.tensor,
     target_logits: gl.tensor,
     saved_max: gl.tensor,
     scale: gl.tensor,
@@ -121,8 +122,8 @@ def logit_tiles(
     output = Output(out, sm90.allocate_blocks(out, gl.constexpr(TILE.epilogue_stages)))
     k_with_lora = gl.cdiv(K, TILE.block_k) * TILE.block_k + RANK
     epilogue = Epilogue(
-        bias, targets, row_params, num_live, tile_sums, target_logits, saved_max, scale, softcap, classes, vocab_start,
-        epilogues.SomeLogits(floors, floor_stride, some_logits, out_stride),
+        bias, targets, row_params, num_live, tile_sums, sums_stride, target_logits, saved_max, scale, softcap,
+        classes, vocab_start, epilogues.SomeLogits(floors, floor_stride, some_logits, out_stride),
     )  # fmt: skip
     gl.warp_specialize(
         [

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +27,17 @@ from halfwide.tiling.operands import Matrix, is_aligned, rounded_rows
 _LAUNCHERS = {"sm90": sm90, "portable": portable}  # by backend: a module with `bind_logits` and `bind_gemm`
 _MOVE_M, _MOVE_N = 8, 256  # the tile of `move_rows`
 _SAVED_M = 32  # the rows in a tile of `gradient_from_saved`
+
+
+class _Sums(NamedTuple):
+    """What a forward launch of `logit_tiles` writes its sums to."""
+
+    by_tile: Tensor | None
+    stride: int | None
+    target_logits: Tensor | None
+
+
+_NO_SUMS = _Sums(None, None, None)
 
 
 def _layout(tensor: Tensor) -> Matrix:
@@ -146,10 +158,10 @@ class TritonSteps:
         panel: Panel,
         request: Request,
         out: Tensor | None,
-        sums: tuple[Tensor | None, Tensor | None] = (None, None),
+        sums: _Sums = _NO_SUMS,
         floors: Tensor | None = None,
     ) -> None:
-        """`sums` are the kernel's tile_sums and target_logits. With `floors`, `out` takes only some logits."""
+        """With `floors`, `out` takes only some logits."""
         rank = 0 if panel.lora_xa is None else panel.lora_xa.shape[1]
         launch = self.logit_tiles(rank, panel.saved_exp is not None, floors is not None)
         tensors = tokens.targets, tokens.row_params, tokens.live_count, *sums, panel.saved_max
@@ -159,22 +171,17 @@ class TritonSteps:
         else:
             launch(panel, None, out, *tensors, *scalars, floors, floors.stride(0))
 
-    def _new_tile_sums(self, panel: Panel) -> Tensor:
-        tiles, sums = ceil_div(panel.weight.shape[0], self.config.block_n), self.problem.flags.num_sums
-        return self.new((panel.hidden.shape[0], tiles, sums), (tiles * sums, sums, 1), torch.float32)
-
     def _summed(
         self, tokens: Tokens, panel: Panel, out: Tensor, cuts: Sequence[Panel]
-    ) -> Iterator[tuple[Panel, tuple[Tensor, Tensor]]]:
-        """Each cut, with the `sums` that the caller is to fill. After the last, it merges them all into `out`."""
-        rows, classes = panel.hidden.shape[0], panel.weight.shape[0]
-        tile_sums, target_logits = self._new_tile_sums(panel), self.new((rows,), (1,), torch.float32)
+    ) -> Iterator[tuple[Panel, _Sums]]:
+        """Each cut, with the sums that the caller is to fill. Then one merge adds all tiles, as in an uncut pass."""
+        rows, classes, width = panel.hidden.shape[0], panel.weight.shape[0], self.config.block_n
+        tiles, sums = ceil_div(classes, width), self.problem.flags.num_sums
+        tile_sums = self.new((rows, tiles, sums), (tiles * sums, sums, 1), torch.float32)
+        target_logits = self.new((rows,), (1,), torch.float32)
         for cut in cuts:
-            own = tile_sums if len(cuts) == 1 else self._new_tile_sums(cut)
-            yield cut, (own, target_logits)
-            if own is not tile_sums:  # one merge then adds all tiles, in the order of an uncut pass
-                first = (cut.vocab_start - panel.vocab_start) // self.config.block_n
-                tile_sums.narrow(1, first, own.shape[1]).copy_(own)
+            first = (cut.vocab_start - panel.vocab_start) // width
+            yield cut, _Sums(tile_sums[:, first:] if first else tile_sums, tiles * sums, target_logits)
         self.merge(rows, tile_sums, target_logits, *tokens, out, classes, panel.vocab_start)
 
     def logit_sums(self, tokens: Tokens, panel: Panel, request: Request, out: Tensor, cuts: Sequence[Panel]) -> None:
@@ -185,7 +192,7 @@ class TritonSteps:
         classes = panel.weight.shape[0]
         for _, sums in self._summed(tokens, panel, out, [panel]):
             self._logit_tiles(tokens, panel, request, logits[:, : align_up(classes)], sums)
-        return Stored(logits, sums[0], self.config.block_n, classes)
+        return Stored(logits, sums.by_tile, self.config.block_n, classes)
 
     def scan_logits(
         self, tokens: Tokens, panel: Panel, request: Request, out: Tensor, width: int, floors: Tensor, visit: Visit
@@ -196,7 +203,7 @@ class TritonSteps:
         for cut, sums in self._summed(tokens, panel, out, cuts):
             first = cut.vocab_start - panel.vocab_start
             self._logit_tiles(tokens, cut, request, logits, sums, floors[first // GROUP :])
-            visit(slice(0, rows), first, Stored(logits, sums[0], self.config.block_n, cut.weight.shape[0]))
+            visit(slice(0, rows), first, Stored(logits, sums.by_tile, self.config.block_n, cut.weight.shape[0]))
 
     def _loss(self, sums: Tensor, targets: Tensor, temperatures: Tensor, request: Request) -> list[Tensor]:
         count = targets.numel()

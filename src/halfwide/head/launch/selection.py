@@ -21,7 +21,7 @@ _FEWEST_PLACES = 64
 
 class TritonSelector:
     def __init__(self, problem: Problem, tile_width: int) -> None:
-        from halfwide.head.kernels import sampling, top
+        from halfwide.head.kernels import sampling, scan, top
 
         self.new = make_allocator(problem.device)
         self.write_settings = functools.cache(lambda *kinds: bind_small(sampling.write_settings, problem, BLOCK=256))
@@ -29,9 +29,9 @@ class TritonSelector:
         self.collect_top: Callable[..., None] = bind_small(top.collect_top, problem, blocking.SEARCH_LANES)
         wave = problem.hardware.wave_size
         self.update = functools.cache(
-            lambda places: bind_small(top.update_top, problem, wave, TILE_N=tile_width, PLACES=places)
+            lambda places: bind_small(scan.update_top, problem, wave, TILE_N=tile_width, PLACES=places)
         )
-        self.take: Callable[..., None] = bind_small(top.take_listed, problem, BLOCK=_TAKEN)
+        self.take: Callable[..., None] = bind_small(scan.take_listed, problem, BLOCK=_TAKEN)
 
     def _table(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         return self.new((rows, columns), (columns, 1), dtype)
@@ -72,9 +72,10 @@ class TritonSelector:
         self.collect_top(stored.logits.shape[0], *self._rows(stored), out, k, vocab_start)
 
     def update_top(self, chunk: Stored, vocab_start: int, top_keys: Tensor, floors: Tensor) -> None:
-        (rows, k), logits = top_keys.shape, chunk.logits
+        (rows, k), (logits, tile_sums, _, classes) = top_keys.shape, chunk
+        strides = logits.stride(0), 0 if tile_sums is None else tile_sums.stride(0)
         update = self.update(max(_FEWEST_PLACES, 1 << (k - 1).bit_length()))
-        update(rows, logits, chunk.tile_sums, top_keys, floors, chunk.classes, vocab_start, logits.stride(0), k)
+        update(rows, logits, tile_sums, top_keys, floors, classes, vocab_start, *strides, k)
 
     def take_listed(self, chunk: Stored, first: int, columns: Tensor, out: Tensor) -> None:
         scalars = chunk.classes, first, chunk.logits.stride(0), *columns.shape
