@@ -8,16 +8,16 @@ from torch.utils.checkpoint import checkpoint
 
 import halfwide as hw
 from halfwide.dispatch.recording import CALLS_BEFORE_RECORDING
-from halfwide.head import repeats
+from halfwide.head import blocking, repeats
 from halfwide.head.ops import REPLAYED
 from halfwide.testing.head.cases import ALIGNED, ENTROPY, EVERY, cross_entropy, logprobs, statistics
-from halfwide.testing.head.operands import make, run
+from halfwide.testing.head.operands import forward, make, run
 from tests.support.logprobs import assert_same_bits, fused_on, head_operands
 
 WARM_CALLS = CALLS_BEFORE_RECORDING + 2  # the first is only remembered, and the last is recorded
 SHAPE = 9, 257, ALIGNED
+RECOMPUTING = cross_entropy(*SHAPE, ignored="scattered", recompute=True)
 CASES = [
-    cross_entropy(*SHAPE, ignored="scattered"),
     cross_entropy(*SHAPE, reduction="sum", label_smoothing=0.1, z_loss=0.01, frozen=("weight",), padding=7),
     logprobs(*SHAPE, outputs=ENTROPY, temperature=0.7, bias=torch.float32, banned=True, ignored="runs", int32=True),
     statistics(*SHAPE, torch.float16, EVERY, scale=-1.5, bias=torch.float16, ignored="scattered"),
@@ -59,11 +59,24 @@ def loss_and_gradients(hidden, weight, targets, call=hw.cross_entropy):
     return {"loss": loss.detach(), "hidden": grad_hidden, "weight": grad_weight}
 
 
-@pytest.mark.parametrize("case", [replace(case, recompute=None) for case in CASES], ids=str)
+@pytest.mark.parametrize("case", [RECOMPUTING, *[replace(case, recompute=None) for case in CASES]], ids=str)
 def test_a_replay_on_other_tensors_has_the_bits_of_a_first_call(case, kernel_device):
     recorded, other = (make(case, kernel_device, seed) for seed in (0, 1))
     warm_up(lambda: run(case, recorded))
     assert_same_bits(replayed(lambda: run(case, other)), as_first_call(lambda: run(case, other)))
+
+
+def test_a_replay_hands_over_the_gradient_that_held_the_exponentials(kernel_device, monkeypatch):
+    monkeypatch.setattr(blocking, "_NARROWEST_CHUNK", 256)
+    case = cross_entropy(9, 1100, 16, outputs=ENTROPY, recompute=None, scratch=20_000)
+    operands = make(case, kernel_device)
+    weight, wanted = operands.inputs["weight"], run(case, operands)
+    warm_up(lambda: run(case, operands))
+    weight.grad, outputs = None, forward(case, operands)
+    held = outputs["loss"].grad_fn.saved_tensors[-1].data_ptr()
+    replayed(lambda: torch.autograd.backward(list(outputs.values()), list(operands.upstream.values())))
+    assert weight.grad.data_ptr() == held
+    assert torch.equal(weight.grad, wanted["grad_weight"])
 
 
 def test_two_replays_share_no_memory(kernel_device):

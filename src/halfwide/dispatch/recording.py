@@ -147,7 +147,10 @@ class _Numbering:
         offset = int(tensor.storage_offset() * tensor.itemsize - base.storage_offset() * base.itemsize)
         if key in self.starts:
             return View(self.arena, self.starts[key] + offset, layout, is_whole=False)
-        return View(self.order.index(key), offset, layout, is_whole=offset == 0 and layout == Layout.of(base))
+        buffer = self.order.index(key)
+        # An input's alias stays another tensor: autograd would copy a gradient that something else refers to.
+        is_whole = tensor is base if buffer < self.arena else offset == 0 and layout == Layout.of(base)
+        return View(buffer, offset, layout, is_whole)
 
     def with_views(self, value: Any) -> Any:
         """With a View for each tensor, in nested lists and tuples too."""

@@ -17,10 +17,11 @@ from halfwide.dispatch.options import active
 from halfwide.dispatch.recording import Replayer
 from halfwide.dispatch.transforms import ReverseOnly
 from halfwide.head import autograd, ops
+from halfwide.head.blocking import Sizes
 from halfwide.head.problem import Operands, Request, Wanted
 from halfwide.tiling.autocast import autocast, autocasting
 
-MAX_TERMS = 2**38  # tokens * classes * features. Past this the device hides the host's time.
+MAX_TERMS = 2**39  # tokens * classes * features. Past this the device hides the host's time.
 MAX_KNOWN = 256
 
 _PLAIN_SETTINGS = frozenset([bool, int, float, str, type(None)])
@@ -37,7 +38,9 @@ class Repeat:
         self.request, self.temperature = request, temperature
         self.operand_count = 3 if operands.bias is None else 4
         self.result_count = request.result_count
-        self.forward = Replayer(self._forward, request.max_scratch)
+        self.forward = Replayer(
+            self._forward, request.max_scratch + operands.weight.nbytes * (request.kept_in_gradient > 0)
+        )
         self.backward = Replayer(self._backward, request.max_scratch + operands.hidden.nbytes + operands.weight.nbytes)
 
     def _operands(self, tensors: Sequence[Tensor]) -> Operands:
@@ -117,10 +120,12 @@ def key_of(hidden: Any, weight: Any, targets: Any, bias: Any, settings: tuple[An
 
 
 def remember(key: Hashable, operands: Operands, request: Request, temperature: Any) -> None:
-    """Keep a checked and scheduled call, if it is short, and its passes are one sweep each."""
+    """Keep a checked and scheduled call, if it is short. Several blocks in backward would hold too much on a tape."""
+    sizes = Sizes.of(operands, request)
+    is_one_block = not request.trained or sizes.tokens * sizes.backward_bytes <= request.max_scratch
     is_short = 0 < operands.hidden.numel() * request.classes <= MAX_TERMS
     is_plain = temperature >= torch.finfo(torch.float32).tiny and -(2**31) <= request.ignore_index < 2**31
-    if is_short and is_plain and (request.saves_exp or not request.trained):
+    if is_short and is_plain and is_one_block and not request.early:
         if len(known) >= MAX_KNOWN:
             known.pop(next(iter(known), None), None)
         known[key] = Repeat(operands, request, temperature)

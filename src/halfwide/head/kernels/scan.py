@@ -14,7 +14,7 @@ import triton.language as tl
 
 from halfwide.head.kernels.epilogues import GROUP, MASKED, MIN_ROW_MAX
 from halfwide.head.kernels.per_token import INFINITY
-from halfwide.head.kernels.search import bisect
+from halfwide.head.kernels.search import LOADS, bisect
 from halfwide.head.kernels.top import LOW_BITS, NOTHING, key_of
 from halfwide.kernels.common import assume_multiple
 
@@ -40,11 +40,17 @@ def _load_top(keys: tl.tensor, k: tl.tensor, PLACES: tl.constexpr) -> Top:
 
 
 @triton.jit
+def _load_tile(logits: tl.tensor, tile: tl.tensor, tiles: tl.tensor, TILE_N: tl.constexpr) -> tl.tensor:
+    return tl.load(logits + tile * TILE_N + tl.arange(0, TILE_N), tile < tiles, other=MASKED)
+
+
+@triton.jit
 def _first_bound(logits: tl.tensor, tiles: tl.tensor, k: tl.tensor, TILE_N: tl.constexpr) -> tl.tensor:
     """A value that k logits reach, from each column's maximum over the tiles. It spares most of the evictions."""
     maxima = tl.full((TILE_N,), MASKED, tl.float32)
-    for tile in range(tiles):
-        maxima = tl.maximum(maxima, tl.load(logits + tile * TILE_N + tl.arange(0, TILE_N)))
+    for start in range(0, tiles, LOADS):
+        for load in tl.static_range(LOADS):
+            maxima = tl.maximum(maxima, _load_tile(logits, start + load, tiles, TILE_N))
     is_logit, largest = maxima >= MIN_ROW_MAX, tl.max(maxima)
     low, _ = bisect(maxima, is_logit.to(tl.int32), k, tl.min(tl.where(is_logit, maxima, largest)), largest)
     return tl.where(tl.sum(is_logit.to(tl.int32)) >= k, low, MIN_ROW_MAX)
@@ -98,10 +104,13 @@ def update_top(
         numbers = start + tl.arange(0, SPAN)
         maxima = tl.load(tile_sums + 2 * numbers, numbers < tiles, other=MASKED)
         waiting = tl.where((maxima > top.least) & (maxima >= bound), numbers, tiles)
+        next_tile = tl.min(waiting)
+        ahead = _load_tile(logits, next_tile, tiles, TILE_N)  # each tile loads while the one before it is admitted
         for _ in range(tl.sum((waiting < tiles).to(tl.int32))):
-            tile = tl.min(waiting)
+            tile, entrants = next_tile, ahead
             waiting = tl.where(waiting == tile, tiles, waiting)
-            entrants = tl.load(logits + tile * TILE_N + tl.arange(0, TILE_N))
+            next_tile = tl.min(waiting)
+            ahead = _load_tile(logits, next_tile, tiles, TILE_N)
             top = _admit(top, entrants, tl.load(tile_sums + 2 * tile), vocab_start + tile * TILE_N, bound, k)
     place = tl.arange(0, PLACES)
     tl.store(keys + place, tl.where(top.ids < 0, NOTHING, key_of(top.logits, top.ids)), place < k)
