@@ -74,7 +74,7 @@ class TritonSteps:
     works_in_place = True
 
     def __init__(self, problem: Problem, config: Config) -> None:
-        from halfwide.head.kernels import per_token
+        from halfwide.head.kernels import packing, per_token
         from halfwide.head.kernels.portable import gradient_from_saved
 
         self.problem, self.config = problem, config
@@ -83,7 +83,7 @@ class TritonSteps:
         self.logit_tiles = functools.cache(self._bind_logits)
         self.asserts = problem.hardware.vendor == "nvidia"  # on AMD that would abort, and lose the message
         bind_scan = functools.partial(bind_small, problem=problem, threads=256, BLOCK=1024)  # one program, all tokens
-        self.pack_tokens = functools.cache(lambda dtype: bind_scan(per_token.pack_tokens, asserts=self.asserts))
+        self.pack_tokens = functools.cache(lambda dtype: bind_scan(packing.pack_tokens, asserts=self.asserts))
         self.write_loss = functools.cache(lambda dtype: bind_scan(per_token.write_loss))
         self.write_outputs = functools.cache(lambda dtype: bind_small(per_token.write_outputs, problem, BLOCK=THREADS))
         self.write_coefficients = functools.cache(
@@ -92,7 +92,7 @@ class TritonSteps:
         flags = problem.flags
         self.merge = bind_small(per_token.merge_tile_sums, problem, TILE_N=config.block_n, BLOCK=256, FLAGS=flags)
         self.gradient_from_saved = bind_small(gradient_from_saved, problem, BLOCK_M=_SAVED_M, FLAGS=flags)
-        self.bind_move = functools.partial(bind_small, per_token.move_rows, problem, BLOCK_M=_MOVE_M, BLOCK_N=_MOVE_N)
+        self.bind_move = functools.partial(bind_small, packing.move_rows, problem, BLOCK_M=_MOVE_M, BLOCK_N=_MOVE_N)
         self.bound: dict[Hashable, Callable[..., None]] = {}
 
     @functools.cached_property
