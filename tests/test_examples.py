@@ -26,7 +26,8 @@ def test_the_student_learns(monkeypatch):
     with hw.trace() as calls:
         first, *_, last = distillation.train("cpu")
     assert 0 < last < first / 2
-    assert {(call.op, call.route, call.schedule) for call in calls} == {("logprobs", "torch", "stored logits")}
+    assert {(call.op, call.route) for call in calls} == {("logprobs", "torch")}
+    assert {call.schedule for call in calls} == {"stored logits", "scanned logits"}
 
 
 @pytest.mark.usefixtures("one_thread")

@@ -4,7 +4,7 @@ A token's bits follow the backend and the tile. With `batch_invariant`, nothing 
 """
 
 from halfwide.dispatch.launcher import ceil_div
-from halfwide.head.problem import ALIGN, Problem
+from halfwide.head.problem import ALIGN, SAMPLE, Problem
 from halfwide.tiling.configs import (
     Config,
     fastest_tile,
@@ -76,7 +76,7 @@ def configure_sm90(problem: Problem) -> Config:
     """
     if problem.tokens <= DECODE_ROWS:
         return sm90(64, 256, 128, 4, 2)
-    if problem.tokens <= 128 and not problem.batch_invariant:
+    if problem.task == SAMPLE and problem.tokens <= 128 and not problem.batch_invariant:
         return sm90(128, 128, 128, 8, 3)
     return sm90(128, 256, 64, 8, 4)
 

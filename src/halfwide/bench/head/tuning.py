@@ -96,7 +96,7 @@ class _Trial:
 
     def _forward(self, launch: Launch, temperatures: Tensor) -> tuple[Saved, list[Tensor]]:
         """What backward needs, and the differentiable outputs."""
-        sums, exp, row_max, logprob, logsumexp, _, *optional, _ = launch(self.operands, self.request, temperatures)
+        sums, exp, row_max, logprob, logsumexp, _, *optional = launch(self.operands, self.request, temperatures)
         return Saved(temperatures, sums, exp, row_max), [logprob, logsumexp, *optional]
 
     def _z(self, logits: Tensor, temperatures: Tensor) -> Tensor:
