@@ -143,6 +143,7 @@ def test_forward_bits_do_not_follow_the_schedule(case, head_runner, head_device)
 def test_kept_chunks_turn_into_dlogits_in_place_and_free_their_scratch(head_runner, head_device, monkeypatch):
     laid_out, lay_out = [], kept.chunks
     monkeypatch.setattr(blocking, "_NARROWEST_CHUNK", 256)
+    monkeypatch.setattr(blocking, "grows_chunks", lambda hardware: True)
     monkeypatch.setattr(kept, "chunks", lambda *given: laid_out.append(lay_out(*given)) or laid_out[-1])
     case = cross_entropy(32, 3300, 16, outputs=("entropy",), recompute=None, ignored="scattered", scratch=82_000)
     check_logprob_case(case, head_device, head_runner.route)

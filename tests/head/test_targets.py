@@ -141,7 +141,11 @@ def test_the_forced_portable_backend_runs_every_kernel_of_both_passes():
         logprob.sum().backward()
     assert {call.backend for call in calls} == {"portable"}
     assert [launch.name for launch in gpu.launches].count("gradient_gemm") == 5  # hidden, weight, bias and two factors
-    assert {launch.kernel.__module__.rpartition(".")[-1] for launch in gpu.launches} == {"portable", "packing", "per_token"}
+    assert {launch.kernel.__module__.rpartition(".")[-1] for launch in gpu.launches} == {
+        "portable",
+        "packing",
+        "per_token",
+    }
 
 
 @pytest.mark.parametrize(

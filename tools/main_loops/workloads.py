@@ -28,7 +28,7 @@ def _logits(tokens: int, features: int, classes: int, dtype: torch.dtype = torch
 
 
 def _logprobs(tokens: int, features: int, classes: int) -> None:
-    """The forward kernel comes in three forms: plain, keeping its exponentials, and storing its logits."""
+    """The forward kernel comes in three forms: plain, keeping its exponentials, and storing some of its logits."""
     hidden = _empty(tokens, features).requires_grad_()
     weight = _empty(classes, features).requires_grad_()
     targets = torch.zeros(tokens, dtype=torch.int64)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from halfwide.dispatch.launcher import ceil_div
+from halfwide.hardware import Hardware
 from halfwide.head.problem import ALIGN, DEFAULT_SCRATCH, GROUP, SAMPLE, TOP, Operands, Request
 
 _NARROWEST_CHUNK = 2048  # with fewer classes, dgrad is bound by adding to its FP32 sums
@@ -74,6 +75,14 @@ def held_bytes(tokens: int, request: Request) -> int:
         return tokens * exp_bytes(request.classes)
     maxima = align_up(tokens) * ceil_div(request.kept_classes, ALIGN)
     return 2 * tokens * align_up(request.kept_in_scratch) + 4 * maxima
+
+
+def grows_chunks(hardware: Hardware) -> bool:
+    """Whether kept chunks start narrow, and turn into dlogits in place: see `passes.kept`.
+
+    A narrow chunk would not fill a large AMD card, whose GEMMs also lose their buffer loads in a gradient over 2 GiB.
+    """
+    return hardware.vendor != "amd"
 
 
 def _check_fits(least: int, sizes: Sizes, request: Request) -> None:

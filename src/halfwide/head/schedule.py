@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 
 from halfwide import _compat
+from halfwide.dispatch import plans
 from halfwide.head import blocking
 from halfwide.head.blocking import Sizes, align_up
 from halfwide.head.problem import ALIGN, GROUP, STATISTICS, Operands, Request
@@ -34,6 +35,7 @@ class Freedom(NamedTuple):
     keep_some: bool  # the sizes are plain numbers
     in_gradient: bool  # backward may write over what was saved, and hand it out as a gradient
     early: bool
+    grows_chunks: bool = False
 
 
 def _gradient_elements(sizes: Sizes, request: Request, with_weight: bool) -> int:
@@ -79,17 +81,17 @@ def _early_is_faster(sizes: Sizes, request: Request, extra_gemms: float) -> bool
     return align_up(rows) * token_bytes <= room
 
 
-def _keeping_some(sizes: Sizes, request: Request, in_gradient: bool) -> Request:
+def _keeping_some(sizes: Sizes, request: Request, freedom: Freedom) -> Request:
     """The request with as many classes kept as fit beside one block of all tokens, if that is worth it."""
     tokens, classes, features, _ = sizes
     first = 0
-    if in_gradient and "weight" in request.trained:
+    if freedom.in_gradient and "weight" in request.trained:
         first = classes * features // max(tokens, features) // GROUP * GROUP
     kept = request._replace(kept_in_gradient=first)
     spare = request.max_scratch - blocking.held_bytes(tokens, kept) - tokens * sizes.backward_bytes
     if spare < 0:
         return request
-    if first and tokens < _GROWING_CHUNKS * features:
+    if not freedom.grows_chunks or (first and tokens < _GROWING_CHUNKS * features):
         spare -= 2 * tokens * min(_ROOMY_CHUNK, classes // 8)
     group_bytes = 2 * tokens * GROUP + 4 * align_up(tokens) * GROUP // ALIGN
     kept = kept._replace(kept_in_scratch=min(classes - first, max(spare, 0) // group_bytes * GROUP))
@@ -100,7 +102,7 @@ def _fastest(sizes: Sizes, request: Request, freedom: Freedom) -> Request:
     working_bytes = max(sizes.forward_bytes, sizes.backward_bytes)
     if sizes.tokens * (blocking.exp_bytes(sizes.classes) + working_bytes) <= request.max_scratch:
         return request._replace(saves_exp=True)
-    best = _keeping_some(sizes, request, freedom.in_gradient) if freedom.keep_some else request
+    best = _keeping_some(sizes, request, freedom) if freedom.keep_some else request
     if not (freedom.early and _knows_direction(request)):
         return best
     extra_gemms = (1 - _CONVERSION) * (1 - best.kept_classes / sizes.classes if best.kept_classes else 1)
@@ -126,7 +128,8 @@ def choose(operands: Operands, request: Request, recompute: bool | None, is_shar
         return _fastest(sizes, request, Freedom(keep_some=False, in_gradient=False, early=not is_sharded))
     # Under hooks the saved memory is someone else's, and a checkpoint would make the early gradients twice.
     is_plain = not _compat.has_saved_tensor_hooks()
-    freedom = Freedom(keep_some=True, in_gradient=is_plain, early=is_plain and not is_sharded)
+    grows = blocking.grows_chunks(plans.planned_hardware(operands.hidden.device, request.options_key))
+    freedom = Freedom(keep_some=True, in_gradient=is_plain, early=is_plain and not is_sharded, grows_chunks=grows)
     return _fastest_cached(sizes, request, freedom)
 
 

@@ -38,21 +38,22 @@ def _matrix(memory: Tensor, start: int, rows: int, columns: int) -> Tensor:
     return memory.view(-1)[start : start + rows * columns].view(rows, columns)
 
 
-def _in_gradient(sizes: Sizes, request: Request, width: int) -> Iterator[tuple[slice, bool]]:
+def _in_gradient(sizes: Sizes, request: Request, width: int, widest: int) -> Iterator[tuple[slice, bool]]:
     """The classes of each chunk, and whether it lies past its own rows. The room for that grows with each chunk."""
     start, spacing = 0, max(sizes.tokens, sizes.features)
     while start < request.kept_in_gradient:
-        room = min(start * spacing // sizes.features - start, WIDEST_CHUNK) // GROUP * GROUP
+        room = min(start * spacing // sizes.features - start, widest) // GROUP * GROUP
         stop = min(start + max(width, room), request.kept_in_gradient)
         yield slice(start, stop), stop - start <= room
         start = stop
 
 
-def _kept(sizes: Sizes, request: Request, saved: Saved, width: int) -> list[Chunk]:
+def _kept(sizes: Sizes, request: Request, saved: Saved, width: int, widest: int) -> list[Chunk]:
+    """`width` is that of the pass's buffer, and `widest` that of a chunk that needs none, or 0."""
     tokens, first = sizes.tokens, request.kept_in_gradient
-    in_scratch = [(classes, True) for classes in slices(request.kept_classes, WIDEST_CHUNK, first)]
+    in_scratch = [(classes, widest > 0) for classes in slices(request.kept_classes, widest or width, first)]
     found = []
-    for classes, is_clear in [*_in_gradient(sizes, request, width), *in_scratch]:
+    for classes, is_clear in [*_in_gradient(sizes, request, width, widest), *in_scratch]:
         start, columns = classes.start, align_up(classes.stop - classes.start)
         if start < first:
             (gradient,) = saved.more
@@ -76,10 +77,11 @@ def chunks(problem: Problem, sizes: Sizes, request: Request, saved: Saved, in_pl
     """All classes, in order. Both passes must lay them out alike, so this goes by what the forward pass knew."""
     held, units = blocking.held_bytes(sizes.tokens, request), problem.hardware.compute_units
     _, width = blocking.backward_blocks(sizes, request.max_scratch, held, False, units)
-    found, freed = _kept(sizes, request, saved, width), None
+    widest = WIDEST_CHUNK if blocking.grows_chunks(problem.hardware) else 0
+    found, freed = _kept(sizes, request, saved, width, widest), None
     if not in_place:
         found = [piece for chunk in found for piece in _in_pieces(chunk, width)]
-    elif (most := min(request.kept_in_scratch, WIDEST_CHUNK)) > max(width, 2 * GROUP):
+    elif (most := min(request.kept_in_scratch, widest)) > max(width, 2 * GROUP):
         width = blocking.for_full_waves(most, (sizes.tokens, sizes.features), units)
         freed = _matrix(saved.exp, 0, sizes.tokens, width)
     return found + [Chunk(classes, dlogits=freed) for classes in slices(sizes.classes, width, request.kept_classes)]
