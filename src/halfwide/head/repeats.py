@@ -23,6 +23,7 @@ from halfwide.tiling.autocast import autocast, autocasting
 
 MAX_TERMS = 2**39  # tokens * classes * features. Past this the device hides the host's time.
 MAX_KNOWN = 256
+_WORKSPACE_BYTES = 2**26  # room for that of dgrad, which is beside `max_scratch`
 
 _PLAIN_SETTINGS = frozenset([bool, int, float, str, type(None)])
 
@@ -41,7 +42,8 @@ class Repeat:
         self.forward = Replayer(
             self._forward, request.max_scratch + operands.weight.nbytes * (request.kept_in_gradient > 0)
         )
-        self.backward = Replayer(self._backward, request.max_scratch + operands.hidden.nbytes + operands.weight.nbytes)
+        gradient_bytes = operands.hidden.nbytes + operands.weight.nbytes
+        self.backward = Replayer(self._backward, request.max_scratch + gradient_bytes + _WORKSPACE_BYTES)
 
     def _operands(self, tensors: Sequence[Tensor]) -> Operands:
         hidden, weight, targets, *bias = tensors[: self.operand_count]

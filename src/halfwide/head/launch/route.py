@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from halfwide.dispatch import assertions
 from halfwide.dispatch.backends import triton_route
 from halfwide.dispatch.buffers import make_allocator
 from halfwide.dispatch.launcher import ceil_div
@@ -118,7 +119,7 @@ class TritonSteps:
         order, packed_targets, exp2_scales = self._vectors(count, torch.int64, torch.int32, torch.float32)
         tokens = Tokens(order, packed_targets, exp2_scales, live_count)
         dense = targets.contiguous(), temperatures.contiguous()
-        asserts = check and self.asserts and targets.is_cuda
+        asserts = check and self.asserts and targets.is_cuda and not assertions.DEFERRED
         scalars = count, request.ignore_index, request.vocab_size, float(fill), int(asserts)
         self.pack_tokens(targets.dtype)(1, *dense, *tokens, *valid, *scalars)
         if check and not asserts:
