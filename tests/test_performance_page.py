@@ -5,6 +5,7 @@ import re
 import pytest
 from PIL import Image
 
+from halfwide.bench.head import sampling
 from scripts.performance_page import benchmarks, formats, losses, pages, plots, reports
 
 PAGE = reports.ROOT / pages.PAGE
@@ -25,7 +26,8 @@ def scale_our_times(part, factor, keys=()):
         return [scale_our_times(inner, factor, keys) for inner in part]
     last_two = keys[-2:]
     is_time = any(key.endswith("microseconds") for key in last_two) or keys[-1] == "step"
-    is_ours = any(key.startswith(("halfwide", "grouped_mm,", "grouped_wgrad,", "separate views")) for key in last_two)
+    ours = "halfwide", "grouped_mm,", "grouped_wgrad,", "separate views"
+    is_ours = any(key.startswith(ours) for key in last_two) or keys[-1] in sampling.FILTERS
     return part * factor if is_time and is_ours else part
 
 

@@ -21,6 +21,10 @@ MAIN_GRAD = "halfwide, into main_grad"
 CAST = "FP32 cast"
 COMPILED = "compiled BF16 logits"
 LIGER = "Liger"
+LIGER_SM90 = "Liger's Hopper kernel"
+EAGER = "eager BF16 logits"
+RECOMPUTING = "recompute=True"
+ONE_GEMM = "one vendor GEMM"
 GRAPHED = "4 streams, graphed"
 GROUPED = "torch._grouped_mm"
 GROUPED_THEN_ADD = "torch._grouped_mm + add_"
@@ -148,9 +152,26 @@ def _logprobs(section: Row) -> AllSeries:
         "scoring_portable": Series("logprobs", "Forward, portable kernels", portable),
         "loss": loss,
         "loss_saved": Series("logprobs", "With backward, `recompute=False`", saved),
-        "loss_liger": loss.against(LIGER)._replace(title="With backward, no logits stored"),
+        "loss_liger": loss.against(LIGER)._replace(title="With backward, in bounded memory"),
         "loss_host": Series("logprobs", "Host time", [_of_times(row) for row in section["host"]], in_overview=False),
     }
+
+
+def _schedules(section: Row) -> AllSeries:
+    steps = Series("logprobs", "With entropy and backward", list(map(_of_times, section["rows"])))
+    found = {
+        "loss_entropy": steps.having(LIGER_SM90),
+        "loss_short": steps.having(EAGER)._replace(title="Short losses, wall time"),
+    }
+    return {key: series for key, series in found.items() if series.benchmarks}
+
+
+def _sampling(section: Row) -> AllSeries:
+    def of(way: str) -> Series:
+        rows = [row for row in section["rows"] if way in row["microseconds"]]
+        return Series("logprobs", f"`sample`, {way}", [_of_times(row, way).against(f"torch, {way}") for row in rows])
+
+    return {"sample": of("plain"), "sample_top_p": of("top-p 0.95")}
 
 
 def _grouped(section: Row) -> AllSeries:
@@ -241,6 +262,7 @@ def _models(reports: Reports) -> AllSeries:
 def gather(reports: Reports) -> AllSeries:
     """In the order of `GROUPS`."""
     found = _gemm(reports["h100"], reports["h200"]) | _logprobs(reports["h100-logprobs"]["logprobs"])
+    found |= _schedules(reports["h100-schedules"]["schedules"]) | _sampling(reports["h100-sampling"]["sampling"])
     found |= _grouped(reports["h100-experts"]["experts"])
     found |= _layers(reports["h100-layers"]["layers"])
     found |= _bags(reports["h100-bags"]["bags"], reports["h100-cache"]["cache"])

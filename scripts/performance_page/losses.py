@@ -25,7 +25,8 @@ _BY_SERIES = {
     "scoring": "The baseline only computes the logits, and takes no softmax.",
     "scoring_portable": "The baseline takes no softmax. These kernels are for other cards, and use no TMA.",
     "forward_portable": "These kernels are for other cards, and use no TMA.",
-    "loss": "halfwide computes the logits twice, so as not to store them.",
+    "loss": "halfwide computes some of the logits twice, so as not to store them.",
+    "loss_short": "The smallest are bound by the host.",
     "loss_host": "A small loss is bound by the host, unless other work is queued before it.",
 }
 _BY_WORKLOAD = {
