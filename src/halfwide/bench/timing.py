@@ -140,8 +140,8 @@ def once_microseconds(call: Run, device: torch.device) -> float:
 def sustained_microseconds(variants: Variants[Name], device: torch.device) -> dict[Name, float]:
     """For calls so long that the card's power limit sets their pace.
 
-    A variant that draws less power would give the next a head start. So a turn is a run of calls that lasts long enough
-    for the clock to settle, and its first half doesn't count.
+    A variant that draws less power would give the next a head start. So a turn is a long run of calls, whose first
+    half doesn't count.
     """
     if device.type != "cuda":
         return device_microseconds(variants, device)

@@ -13,7 +13,7 @@ from halfwide import _compat
 
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]  # (shape, dense strides, dtype)
 
-_ALIGNMENT = 512  # as torch's own allocator gives
+ALIGNMENT = 512  # as torch's own allocator gives
 
 recorders: dict[int, Any] = {}  # by thread: each `recording.Recorder` that is at work, and must see all allocations
 
@@ -54,14 +54,14 @@ def in_one_tensor(new: Allocator, size: int, buffers: int) -> Allocator:
 
     It returns pointers (`Part`) until the workspace is full, and then tensors from `new`.
     """
-    words = (size // _ALIGNMENT + buffers) * (_ALIGNMENT // 4)
+    words = (size // ALIGNMENT + buffers) * (ALIGNMENT // 4)
     whole = new((words,), (1,), torch.float32)
     free = whole.data_ptr()
     end = free + 4 * words
 
     def cut(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Any:
         nonlocal free
-        after = free + ((math.prod(shape) * dtype.itemsize + _ALIGNMENT - 1) & -_ALIGNMENT)
+        after = free + ((math.prod(shape) * dtype.itemsize + ALIGNMENT - 1) & -ALIGNMENT)
         if after > end:
             return new(shape, strides, dtype)
         part = Part(free)

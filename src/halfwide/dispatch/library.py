@@ -24,7 +24,7 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _compiling = torch.compiler.is_compiling
 
 
-def _tensors_in(args: Sequence[Any]) -> list[Tensor]:
+def tensors_in(args: Sequence[Any]) -> list[Tensor]:
     values = [value for arg in args for value in (arg if isinstance(arg, list | tuple) else (arg,))]
     return [value for value in values if isinstance(value, Tensor)]
 
@@ -46,7 +46,7 @@ def _autograd_kernel(name: str, operator: Any, run: Callable[..., Any], has_resu
         if not torch.is_grad_enabled() and dual_level() < 0:
             # A compiled graph calls this way, and is spared a second trip through the dispatcher.
             return run(*args) if _compat.only_device_is_left(_compat.key_bits(keys)) else compute(keys, args)
-        tensors = _tensors_in(args)
+        tensors = tensors_in(args)
         records = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         if not (records or transforms.has_tangent(tensors)):
             return compute(keys, args)
@@ -86,12 +86,12 @@ def _for_any_tensor(name: str, operator: Any, written: list[int]) -> Callable[..
     def call(*args: Any) -> Any:
         if _compiling():
             return operator(*with_static_floats(args))
-        if negated := [tensor for tensor in _tensors_in([args[index] for index in written]) if tensor.is_neg()]:
+        if negated := [tensor for tensor in tensors_in([args[index] for index in written]) if tensor.is_neg()]:
             return _write_through_copies(operator, args, negated)
         try:
             return operator(*args)
         except (RuntimeError, TypeError, AssertionError) as error:
-            kinds = {type(tensor).__name__ for tensor in _tensors_in(args) if type(tensor) not in _PLAIN}
+            kinds = {type(tensor).__name__ for tensor in tensors_in(args) if type(tensor) not in _PLAIN}
             if not (kinds and f"halfwide.{name}" in str(error)):
                 raise
             raise TypeError(

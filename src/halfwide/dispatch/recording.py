@@ -16,16 +16,16 @@ from torch.overrides import TorchFunctionMode
 
 from halfwide import _compat
 from halfwide.dispatch import launcher
-from halfwide.dispatch.buffers import recorders
+from halfwide.dispatch.buffers import ALIGNMENT, recorders
 from halfwide.dispatch.launcher import Launched, ceil_div, tensor_key
-from halfwide.dispatch.tape import DirectStep, HostStep, Layout, Tape, View, tensors_in
+from halfwide.dispatch.library import tensors_in
+from halfwide.dispatch.tape import DirectStep, HostStep, Layout, Tape, View
 
 Function = TypeVar("Function", bound=Callable[..., None])
 
-CALLS_BEFORE_RECORDING = 3  # a recording costs about three calls, which a layout that is rare would not earn back
+CALLS_BEFORE_RECORDING = 3  # a layout that is rare would not earn back the cost of a recording
 _MAX_LAYOUTS = 16
 _MAX_ARENA = 2**31 - 1  # bytes: AMD's binaries are compiled for storages under 2 GiB
-_ALIGNMENT = 512
 
 # torch's functions, by name. One that is not listed is replayed if it gives tensors or None, and else ends the tape.
 _ALLOCATIONS = {"empty", "new_empty", "empty_like"}
@@ -104,7 +104,7 @@ class Recorder(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if self.is_paused or not self.is_sound:
             return result
-        name, tensors = func.__name__, tensors_in(result)
+        name, tensors = func.__name__, tensors_in([result])
         new_results = [place for place, tensor in enumerate(tensors) if not self.knows(tensor)]
         if name in (_VIEWS if tensors else _QUESTIONS) and not new_results:
             return result
@@ -134,7 +134,7 @@ class _Numbering:
         self.arena, size = recorder.input_count, 0
         self.starts: dict[int, int] = {}  # in the arena
         for key in allocated:
-            end = size + ceil_div(self.buffers[key].tensor.nbytes, _ALIGNMENT) * _ALIGNMENT
+            end = size + ceil_div(self.buffers[key].tensor.nbytes, ALIGNMENT) * ALIGNMENT
             if key not in as_tensors and end <= _MAX_ARENA:
                 self.starts[key], size = size, end
         apart = [key for key in allocated if key not in self.starts]

@@ -16,6 +16,7 @@ from torch import Tensor
 from halfwide import _compat
 from halfwide.dispatch.buffers import make_allocator
 from halfwide.dispatch.launcher import Launched
+from halfwide.dispatch.library import tensors_in
 
 _MAX_ENCODINGS = 64  # sets of descriptors' addresses, for one launch
 
@@ -61,11 +62,6 @@ def _filled(values: Sequence[Any], buffers: Sequence[Tensor]) -> list[Any]:
     return filled
 
 
-def tensors_in(result: Any) -> list[Tensor]:
-    values = result if isinstance(result, list | tuple) else [result]
-    return [value for value in values if isinstance(value, Tensor)]
-
-
 class HostStep(NamedTuple):
     """A torch op, or another function of the host's."""
 
@@ -80,7 +76,7 @@ class HostStep(NamedTuple):
             keywords = dict(zip(keywords, _filled([*keywords.values()], buffers), strict=True))
         result = function(*_filled(arguments, buffers), **keywords)
         for place in new_results:
-            buffers.append(tensor := result if type(result) is Tensor else tensors_in(result)[place])
+            buffers.append(tensor := result if type(result) is Tensor else tensors_in([result])[place])
             addresses.append(tensor.data_ptr())
 
 

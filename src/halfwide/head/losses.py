@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from halfwide.head.problem import Request
-from halfwide.head.statistics import TokenStatistics
+from halfwide.head.statistics import Sums, TokenStatistics, logsumexp
 
 LOGPROB = "logprob"  # a `Request.reduction`, beside those of a loss: the result is the log-prob itself
 REDUCTIONS = "none", "sum", "mean"
@@ -52,17 +52,17 @@ def results(found: TokenStatistics, targets: Tensor, request: Request) -> list[T
 
 
 def statistics_gradients(
-    grads: dict[str, Tensor], logsumexp: Tensor, live_count: Tensor, request: Request
+    grads: dict[str, Tensor], sums: Tensor, temperatures: Tensor, live_count: Tensor, request: Request
 ) -> dict[str, Tensor]:
     """From the gradients of `request.differentiable`, that of each statistic, for each token."""
     if request.reduction not in REDUCTIONS:
         return grads
-    terms, factor = Terms.of(request), grads["logprob"].expand_as(logsumexp)
+    terms, factor = Terms.of(request), grads["logprob"].expand_as(temperatures)
     if request.reduction == "mean":
         factor = factor / live_count.clamp(min=1)
     found = grads | {"logprob": factor * terms.logprob}
     if terms.z_loss:
-        found["logsumexp"] = factor * terms.z_loss * (2 * logsumexp)
+        found["logsumexp"] = factor * terms.z_loss * (2 * logsumexp(Sums(*sums.unbind(1)), temperatures))
     if request.mean_logprob:
         found["mean_logprob"] = factor * terms.mean_logprob
     return found

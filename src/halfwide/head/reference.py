@@ -175,8 +175,7 @@ def outputs(sums: Tensor, targets: Tensor, temperatures: Tensor, request: Reques
 
 
 def coefficients(saved: Saved, grads: dict[str, Tensor], tokens: Tokens, request: Request) -> Tensor:
-    logsumexp = statistics.logsumexp(Sums(*saved.sums.unbind(1)), saved.temperatures)
-    grads = losses.statistics_gradients(grads, logsumexp, tokens.live_count, request)
+    grads = losses.statistics_gradients(grads, saved.sums, saved.temperatures, tokens.live_count, request)
     table = statistics.coefficients(saved.sums, saved.temperatures, request.vocab_size, request.scale, grads)
     gather(table, tokens, None, packed := torch.empty_like(table))
     return packed

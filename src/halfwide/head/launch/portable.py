@@ -20,7 +20,7 @@ def bind_small(
     kernel: Any, problem: Problem, threads: int = THREADS, asserts: bool = False, **fixed: Any
 ) -> Callable[..., None]:
     """The launcher of a kernel that is no GEMM. Its `tl.device_assert`s are compiled only with `asserts`."""
-    options = {"num_warps": max(threads // problem.hardware.wave_size, 1), "enable_fp_fusion": False}
+    options = {"num_warps": threads // problem.hardware.wave_size, "enable_fp_fusion": False}
     if asserts:
         options |= {"debug": True, "sanitize_overflow": False}
     return make_launcher(kernel, problem.device, fixed, options)

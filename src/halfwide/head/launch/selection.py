@@ -14,6 +14,7 @@ from halfwide.head.launch.portable import bind_small
 from halfwide.head.problem import GROUP, Problem
 from halfwide.head.settings import RULES, Draws, Settings, check_tensors
 from halfwide.head.steps import Stored, Tokens
+from halfwide.tiling.operands import rounded_rows
 
 _TAKEN = 512  # entries, by one program of `take_listed`
 _FEWEST_PLACES = 64
@@ -74,7 +75,7 @@ class TritonSelector:
     def update_top(self, chunk: Stored, vocab_start: int, top_keys: Tensor, floors: Tensor) -> None:
         (rows, k), (logits, tile_sums, _, classes) = top_keys.shape, chunk
         strides = logits.stride(0), 0 if tile_sums is None else tile_sums.stride(0)
-        update = self.update(max(_FEWEST_PLACES, 1 << (k - 1).bit_length()))
+        update = self.update(max(_FEWEST_PLACES, rounded_rows(k)))
         update(rows, logits, tile_sums, top_keys, floors, classes, vocab_start, *strides, k)
 
     def take_listed(self, chunk: Stored, first: int, columns: Tensor, out: Tensor) -> None:

@@ -85,7 +85,9 @@ def _top_keys(
     sizes, found = Sizes.of(operands, request), tokens.order.new_full((len(sums), request.top), keys.NOTHING)
     if blocking.scans(sizes, request):
         floors = sums.new_full((sizes.tokens,), -math.inf)
-        for rows, block_tokens, panel, width in _scanned_panels(problem, steps, operands, request, tokens, True):
+        for rows, block_tokens, panel, width in _scanned_panels(
+            problem, steps, operands, request, tokens, in_order=True
+        ):
             update = functools.partial(_update, steps, request.vocab_start, found[rows], floors[rows])
             by_group = floors[rows].expand(ceil_div(request.classes, GROUP), -1)
             steps.scan_logits(block_tokens, panel, request, sums, width, by_group, update)
