@@ -19,7 +19,7 @@ CHOSEN := (test$(foreach word,$(WITHOUT), and not $(word)))
 # The bars on compiled code, and the HIP launcher.
 BARS := (test_main_loops.py or test_compiled_costs.py or test_launches.py)
 # The tests that no other target runs.
-ORDINARY := not interpreter and not compiler and not simulator and not fbgemm and not torchrec and not megatron and not vllm and not trl and not install and not stress
+ORDINARY := not interpreter and not compiler and not simulator and not fbgemm and not torchrec and not megatron and not vllm and not trl and not deepspeed and not install and not stress
 
 NEWEST_TRITON := 3.9.0
 # The one that ships with ROCm's torch, and on Windows.
@@ -29,6 +29,7 @@ TORCHREC := 1.8.0
 MEGATRON ?= 0.21.0
 VLLM := 0.33.0
 TRL ?= 1.21.0
+DEEPSPEED := 0.20.4
 TORCH := 2.13.0
 OLDEST_TORCH := 2.11.0
 TRITON := 3.6.0
@@ -42,7 +43,7 @@ MEGATRON_READY := .venv/python3.12/ready
 MEGATRON_RUN := .venv/python3.12/bin/python -m
 endif
 
-.PHONY: demo docs test lint test-interpreter test-compiler test-stress test-simulator test-slow test-newest-triton test-rocm-triton test-oldest-torch test-fbgemm test-torchrec test-megatron test-vllm test-trl test-install
+.PHONY: demo docs test lint test-interpreter test-compiler test-stress test-simulator test-slow test-newest-triton test-rocm-triton test-oldest-torch test-fbgemm test-torchrec test-megatron test-vllm test-trl test-deepspeed test-install
 
 demo: .venv/plot.ready
 	$(RUN) halfwide demo
@@ -145,6 +146,14 @@ test-trl: .venv/trl-$(TRL)/site-packages/trl
 # Under any other folder name, dill takes pyarrow for the user's own code, and datasets can't hash a table.
 .venv/trl-%/site-packages/trl: tests/integrations/trl/requirements.txt | .venv/test.ready
 	$(INSTALL) --upgrade --target $(@D) trl==$* -r $<
+
+# The fused loss and TRL under the real DeepSpeed's stage 3, on two gloo ranks.
+test-deepspeed: .venv/deepspeed-$(DEEPSPEED)/deepspeed .venv/trl-$(TRL)/site-packages/trl
+	HF_HUB_OFFLINE=1 PYTHONPATH=$(<D):.venv/trl-$(TRL)/site-packages $(RUN) pytest -q -m deepspeed tests/integrations/deepspeed
+
+# It comes as source, whose build looks for this environment's torch.
+.venv/deepspeed-%/deepspeed: tests/integrations/deepspeed/requirements.txt | .venv/test.ready
+	$(INSTALL) --upgrade --no-build-isolation --target $(@D) deepspeed==$* -r $<
 
 # The wheel and a git URL, each in a new environment that borrows this one's torch.
 test-install: .venv/test.ready
