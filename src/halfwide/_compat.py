@@ -412,15 +412,32 @@ def group_named(name: str) -> Any:
     return _needed(path, "tracing a sharded sample, or sharded log-probs at listed ids")(name)
 
 
-def fsdp_policies() -> list[tuple[nn.Module, Any]]:
-    """Each unit of FSDP2 in this process, with its `MixedPrecisionPolicy`."""
+def _fsdp_states(feature: str) -> list[tuple[nn.Module, Any]]:
+    """Each unit of FSDP2 in this process, with its state."""
     unit_class = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
     if unit_class is None or not unit_class.__subclasses__():  # `fully_shard` makes a subclass for each kind of unit
         return []
-    feature = "the FP32 head beside FSDP2"
     units = _needed("torch.distributed._composable_state._module_state_mapping.items", feature)()
     states = [(unit, reference()) for unit, reference in list(units) if isinstance(unit, unit_class)]
-    return [(unit, _member(state, "_mp_policy", feature)) for unit, state in states if state is not None]
+    return [(unit, state) for unit, state in states if state is not None]
+
+
+def fsdp_policies() -> list[tuple[nn.Module, Any]]:
+    """Each unit of FSDP2 in this process, with its `MixedPrecisionPolicy`."""
+    feature = "the FP32 head beside FSDP2"
+    return [(unit, _member(state, "_mp_policy", feature)) for unit, state in _fsdp_states(feature)]
+
+
+def fsdp_shard_dims() -> Iterator[tuple[Any, int]]:
+    """Each mesh that FSDP2 shards parameters over in this process, with the dimension."""
+    feature = "a DTensor head beside FSDP2"
+    for _, state in _fsdp_states(feature):
+        has_several = hasattr(state, "_fsdp_param_groups")  # not yet in torch 2.11
+        groups = state._fsdp_param_groups if has_several else [_member(state, "_fsdp_param_group", feature)]
+        for group in filter(None, groups):
+            for name in ("mesh_info", "post_forward_mesh_info"):
+                if (info := _member(group, name, feature)) is not None and info.shard_mesh_dim is not None:
+                    yield info.mesh, info.shard_mesh_dim
 
 
 def sharded_like(other: Any, vector: Tensor, group: Any) -> Any:

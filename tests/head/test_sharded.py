@@ -32,6 +32,7 @@ from halfwide.testing.head.operands import forward, make, run
 from halfwide.testing.head.oracle import expected
 from halfwide.testing.judging import relative_error
 from tests.gemm.test_distributed import worker
+from tests.head import dtensors
 from tests.support.checks import TorchCalls, rand
 from tests.support.logprobs import assert_same_bits, check_gathered_tokens, fused_on, some_tokens
 
@@ -191,7 +192,7 @@ def under_fsdp2(rank):
         if not tied:
             register_fsdp_forward_method(fully_shard(sharded.head, mesh=mesh), "cross_entropy")
         fully_shard(sharded, mesh=mesh)
-        with pytest.raises(TypeError, match="weight is a DTensor"):
+        with pytest.raises(TypeError, match="FSDP2 has not gathered"):
             hw.logprobs(torch.ones(8, 16).bfloat16(), sharded.head.weight, batches[0, 0])
         with fused_on("torch"):
             loss = sharded(batches[rank])
@@ -224,6 +225,7 @@ def every_scenario(rank):
     second_derivatives_of_gathered_logits(rank)
     results_of_collectives_that_are_still_running(rank)
     ddp_would_never_average_main_grad(rank)
+    dtensors.every_scenario(rank)
     under_fsdp2(rank)
     uneven_padded_and_empty_shards(rank)
     listed_ids_and_schedules(rank)

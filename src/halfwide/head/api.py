@@ -1,5 +1,6 @@
 """`logits`, and what follows from FP32 logits without storing them: `logprobs`, `cross_entropy`, `token_statistics`."""
 
+import functools
 import math
 from collections.abc import Collection, Sequence
 from typing import Any, Literal, TypedDict, Unpack, overload
@@ -10,12 +11,24 @@ from torch import Tensor
 from halfwide.dispatch.arguments import as_float, as_integer, check_tensors
 from halfwide.dispatch.options import active
 from halfwide.gemm.api import project
+from halfwide.gemm.dtensor import is_dtensor, linear_on_shards
 from halfwide.gemm.problem import Request as GemmRequest
-from halfwide.head import arguments, calls, losses, repeats, sharding, statistics
+from halfwide.head import arguments, calls, dtensor, losses, repeats, sharding, statistics
 from halfwide.head.lora import LoRA
 from halfwide.head.problem import DEFAULT_SCRATCH
 from halfwide.head.statistics import TokenStatistics
 from halfwide.head.support import over_support
+
+
+def _logits_on_shards(hidden: Tensor, weight: Any, bias: Tensor | None, settings: dict[str, Any]) -> Tensor:
+    """From DTensors to a DTensor."""
+    if not any(place.is_shard(1) for place in weight.placements):
+        bias = None if bias is None else dtensor.placed_like("bias", bias, weight)
+    elif (settings["scale"], settings["softcap"]) != (1, None):
+        raise TypeError(
+            "with a scale or a soft cap, a DTensor weight must be split by its vocabulary, not its features"
+        )
+    return linear_on_shards(functools.partial(logits, **settings), hidden, weight, bias)
 
 
 def logits(
@@ -35,7 +48,7 @@ def logits(
 
     Args:
         hidden: [..., features], float16 or bfloat16.
-        weight: [vocabulary, features], of the same type.
+        weight: [vocabulary, features], of the same type. A DTensor that is split by its vocabulary implies `group`.
         bias: [vocabulary]. A class whose bias is -inf stays at -inf, whatever the scale and the cap.
         scale: Multiplies the logits before the cap.
         softcap: The bound of the logits, or None for no cap.
@@ -48,7 +61,7 @@ def logits(
             comes from a collective whose backward pass does that, such as Megatron's sequence-parallel gather.
 
     Returns:
-        [..., vocabulary] in FP32.
+        [..., vocabulary] in FP32. If hidden and weight are DTensors, so is this, and its vocabulary stays split.
 
     Raises:
         TypeError: An argument has the wrong type or dtype.
@@ -56,6 +69,14 @@ def logits(
     """
     check_tensors(("hidden", "weight"), hidden, weight, bias)
     scale, softcap = as_float("scale", scale), arguments.as_softcap(softcap)
+    if is_dtensor(weight):
+        dtensor.check_no_group(group, shard_sizes)
+        if is_dtensor(hidden):
+            settings = {"scale": scale, "softcap": softcap, "precise": precise, "batch_invariant": batch_invariant}
+            return _logits_on_shards(hidden, weight, bias, settings)
+        hidden, weight, bias, group, shard_sizes, reduce_hidden_grad = dtensor.localize(
+            hidden, weight, bias, reduce_hidden_grad
+        )
     request = GemmRequest(torch.float32, True, precise, batch_invariant, active.key, scale=scale, softcap=softcap)
     if group is not None or shard_sizes is not None:
         shard_sizes = sharding.as_shard_sizes(shard_sizes, group)
@@ -208,7 +229,8 @@ def logprobs(
 
     Args:
         hidden: [..., features], float16 or bfloat16, or under autocast.
-        weight: [vocabulary, features], of the same type.
+        weight: [vocabulary, features], of the same type. A DTensor that is split by its vocabulary implies `group`.
+            Then hidden, bias and a LoRA may be DTensors too, and the results are plain tensors.
         targets: [...], int32 or int64. They are not shifted: targets[i] is scored under hidden[i].
         bias: [vocabulary], in FP32 or a 16-bit type. A -inf masks a class.
         scale: Multiplies the logits before the cap.

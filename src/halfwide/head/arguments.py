@@ -13,6 +13,7 @@ from halfwide.dispatch.aliasing import check_no_alias
 from halfwide.dispatch.arguments import as_float, check_kind, check_tensor
 from halfwide.dispatch.library import computes
 from halfwide.dispatch.records import type_name
+from halfwide.gemm.dtensor import is_dtensor
 from halfwide.head.lora import LoRA
 from halfwide.head.problem import MAX_SIZE, Operands, Request
 from halfwide.head.statistics import FP32_MAX, OPTIONAL, TokenStatistics
@@ -35,9 +36,9 @@ def as_softcap(softcap: float | None) -> float | None:
 
 
 def _check_local(name: str, tensor: Tensor) -> None:
-    if type(tensor).__name__ == "DTensor":
-        remedy = "call this inside the forward of its FSDP unit, or pass the local rows with group="
-        raise TypeError(f"{name} is a DTensor, which is not gathered here; {remedy}")
+    if is_dtensor(tensor):
+        rule = "only hidden, bias, lora and main_grad may be, and only if weight is"
+        raise TypeError(f"{name} is a DTensor, but {rule}; pass {name}.full_tensor()")
 
 
 def _check_like(name: str, tensor: Tensor, shape: Sequence[int], dtypes: Sequence[torch.dtype], hidden: Tensor) -> None:
@@ -106,10 +107,14 @@ def as_temperatures(temperature: float | Tensor, hidden: Tensor) -> Tensor:
     return temperatures.float()
 
 
-def as_lora(lora: LoRA, hidden: Tensor, weight: Tensor) -> LoRA:
+def as_lora_record(lora: LoRA) -> LoRA:
     if not isinstance(lora, tuple | list) or not 2 <= len(lora) <= 4:
         raise TypeError(f"lora must be a halfwide.LoRA or a tuple (a, b, scaling), got {type(lora).__name__}")
-    a, b, scaling, own_input = LoRA(*lora)
+    return LoRA(*lora)
+
+
+def as_lora(lora: LoRA, hidden: Tensor, weight: Tensor) -> LoRA:
+    a, b, scaling, own_input = as_lora_record(lora)
     check_tensor("lora.a", a)
     if a.dim() != 2 or not a.shape[0]:
         raise ValueError(f"lora.a must have shape [rank, features] with a rank of 1 or more, got {tuple(a.shape)}")

@@ -9,7 +9,8 @@ from torch import Tensor
 from halfwide.dispatch.arguments import as_float, as_integer, check_tensors
 from halfwide.dispatch.library import outside_graph
 from halfwide.dispatch.options import active
-from halfwide.head import arguments, repeats, schedule, sharding
+from halfwide.gemm.dtensor import is_dtensor
+from halfwide.head import arguments, dtensor, repeats, schedule, sharding
 from halfwide.head.autograd import MainGrad, evaluate
 from halfwide.head.lora import LoRA, project_down
 from halfwide.head.problem import MIN_CAP_TO_SAVE, Operands, Request, Wanted
@@ -61,8 +62,32 @@ class Prepared(NamedTuple):
     shards: Shards | None
 
 
+def _check_shards(hidden: Tensor, weight: Any, bias: Tensor | None, keywords: Keywords) -> Head:
+    """For a DTensor weight."""
+    dtensor.check_no_group(keywords.group, keywords.shard_sizes)
+    local = dtensor.localize(hidden, weight, bias, keywords.reduce_hidden_grad)
+    lora: Any = keywords.lora
+    main_grad: Any = keywords.main_grad
+    if main_grad is True:
+        raise ValueError("main_grad=True needs a plain weight; for a DTensor, pass the FP32 buffer itself")
+    if is_dtensor(main_grad):
+        if (main_grad.device_mesh, main_grad.placements) != (weight.device_mesh, weight.placements):
+            raise ValueError(f"main_grad must be placed as weight is, {weight.placements}, got {main_grad.placements}")
+        main_grad = main_grad.to_local()
+    keywords = keywords._replace(
+        lora=None if lora is None else dtensor.localize_lora(arguments.as_lora_record(lora), weight),
+        main_grad=main_grad,
+        group=local.group,
+        shard_sizes=local.shard_sizes,
+        reduce_hidden_grad=local.reduce_hidden_grad,
+    )
+    return check(local.hidden, local.weight, local.bias, keywords)
+
+
 def check(hidden: Tensor, weight: Tensor, bias: Tensor | None, keywords: Keywords) -> Head:
     check_tensors(("hidden", "weight"), hidden, weight, bias)
+    if is_dtensor(weight):
+        return _check_shards(hidden, weight, bias, keywords)
     parameter, main_grad = weight, keywords.main_grad
     has_main_grad = main_grad is not None and main_grad is not False
     if has_main_grad and torch.compiler.is_compiling():

@@ -1,6 +1,5 @@
 """`LMHead`."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal, Unpack, overload
@@ -10,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfwide.dispatch.arguments import as_float
-from halfwide.gemm.dtensor import is_dtensor, linear_on_shards
 from halfwide.gemm.modules import RoutedLinear
 from halfwide.head import api, arguments, listed, sampling, sharding
 from halfwide.head.api import Keywords, LossKeywords, logits
@@ -67,9 +65,6 @@ class LMHead(RoutedLinear):
         weight = self.weight
         if self._is_full_precision(input, weight):
             return self._full_precision_logits(input, weight)
-        if is_dtensor(weight) and (self.scale, self.softcap, self.group) == (1, None, None):  # tensor parallelism
-            local_logits = functools.partial(logits, precise=self.precise, batch_invariant=self.batch_invariant)
-            return linear_on_shards(local_logits, input, weight, self.bias)
         return logits(
             input,
             weight,
