@@ -25,13 +25,16 @@ KERNEL = "_ChunkedLogProbFunction"
 # TRL's optional outputs in the order of its kernel's results, each with the one of ours that it needs.
 OUTPUTS = {"entropy": "entropy", "log_sum_sq_probs": "log_collision", "mean_logits": "mean_logprob", "is_top1": None}
 
+_STOCK_TILE_TOKENS = 4096
+_LEAST_SCRATCH = 32 * 2**20
+
 
 class Settings(NamedTuple):
     batch_invariant: bool
     recompute: bool | None
     parent: Any = None  # the module that holds the head, once these settings belong to one model
     head_name: str = ""  # the head's attribute there
-    max_scratch: int = hw.DEFAULT_SCRATCH
+    max_scratch: int | None = None
 
 
 class KernelCall(NamedTuple):
@@ -74,6 +77,16 @@ class _Handle(torch.nn.Module):
         raise RuntimeError("this model has lost TRL's fused head, as pickling does; give it to a trainer again")
 
 
+def _scratch_under_stock(hidden: Tensor, weight: Tensor, chunk_size: int) -> int:
+    """A `max_scratch` under what TRL's own backward takes: a tile of 16-bit logits, and each gradient in FP32."""
+    tokens = _STOCK_TILE_TOKENS if torch.compiler.is_compiling() else len(hidden)  # one graph serves any count
+    tile_bytes = 2 * min(tokens, _STOCK_TILE_TOKENS) * chunk_size
+    gradient_rows = tokens + (len(weight) if weight.requires_grad else 0)
+    # Half of the tile is left for what our kernels take beside the bound.
+    scratch = tile_bytes // 2 + 4 * gradient_rows * weight.shape[1]
+    return min(max(scratch, _LEAST_SCRATCH), hw.DEFAULT_SCRATCH)
+
+
 def _statistics(handle: _Handle, call: KernelCall) -> Outputs:
     """All six of the results that TRL's kernel has from 1.17."""
     if call.support_ids is not None:
@@ -88,12 +101,12 @@ def _statistics(handle: _Handle, call: KernelCall) -> Outputs:
         "vocab_size": call.vocab_size,
         "batch_invariant": handle.settings.batch_invariant or getattr(handle.head.base, "batch_invariant", False),
         "recompute": handle.settings.recompute,
-        "max_scratch": handle.settings.max_scratch,
         **transform.keywords(),
     }
 
     def compute(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, lora: Any) -> Outputs:
-        found = hw.token_statistics(hidden, weight, targets, bias, lora=lora, **options)
+        max_scratch = handle.settings.max_scratch or _scratch_under_stock(hidden, weight, call.chunk_size)
+        found = hw.token_statistics(hidden, weight, targets, bias, lora=lora, max_scratch=max_scratch, **options)
         # TRL promises these two without a gradient.
         collision = None if found.log_collision is None else found.log_collision.detach()
         mean_logit = None if found.mean_logprob is None else (found.mean_logprob + found.logsumexp).detach()

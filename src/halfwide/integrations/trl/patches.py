@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-import halfwide as hw
 from halfwide.integrations.dependencies import TRANSFORMERS, TRL
 from halfwide.integrations.transformers.head import is_fp32, promises_of, use_fp32_head
 from halfwide.integrations.trl.head import KERNEL, OUTPUTS, Kernel, KernelCall, Settings, add_head
@@ -97,7 +96,7 @@ def _checked_kernel() -> Any:
 
 
 def use_fp32_logprobs(
-    *, batch_invariant: bool = False, recompute: bool | None = None, max_scratch: int = hw.DEFAULT_SCRATCH
+    *, batch_invariant: bool = False, recompute: bool | None = None, max_scratch: int | None = None
 ) -> None:
     """Make the SFT, DPO, KTO, GRPO, AsyncGRPO and RLOO trainers that are built from now on use FP32 logits.
 
@@ -106,7 +105,8 @@ def use_fp32_logprobs(
 
     Args:
         batch_invariant: Give a log-prob the same bits in any batch. It covers the head, not the layers below it.
-        recompute, max_scratch: As for `halfwide.logprobs`. By default the call takes its fastest schedule that fits.
+        recompute: As for `halfwide.logprobs`. By default the call takes its fastest schedule that fits.
+        max_scratch: As for `halfwide.logprobs`. By default it is less than TRL's own head would take for each batch.
 
     Raises:
         ImportError: TRL can't be imported.
