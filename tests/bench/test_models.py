@@ -244,3 +244,8 @@ def test_a_model_that_does_not_fit_is_skipped(monkeypatch):
 def test_a_variant_that_leaves_out_an_error_is_not_right(errors, right):
     variants = {"halfwide": {"errors": errors, "routes": {"mm": ["widen"]}}}
     assert rows.make("a model", "", variants, {"a": 1, "b": 1})["right"] == right
+
+
+def test_without_trl_the_trainers_are_skipped(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "trl", None)
+    assert "pip install trl" in run("bench", "trainers", "--save", tmp_path / "run.json", status=2).stderr

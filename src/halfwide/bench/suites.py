@@ -16,7 +16,7 @@ from halfwide.bench.grouped import measure as experts
 from halfwide.bench.head import measure as logprobs
 from halfwide.bench.head import sampling, schedules
 from halfwide.bench.layers import measure as layers
-from halfwide.bench.models import curves, prompt
+from halfwide.bench.models import curves, prompt, trainers
 from halfwide.bench.models import measure as models
 from halfwide.bench.progress import Track, log, untracked
 from halfwide.bench.reports import Limits, Report, Row
@@ -33,6 +33,7 @@ FORMAT, REPORT_VERSION = "halfwide-bench", 1
 SECTIONS = {
     "models": models.run,
     "prompt": prompt.run,
+    "trainers": trainers.run,
     "curves": curves.run,
     "logprobs": logprobs.run,
     "schedules": schedules.run,

@@ -220,6 +220,7 @@ def _print_shapes(section: Report) -> None:
 _SECTIONS: dict[str, Callable[[Report], None]] = {
     "models": _print_models,
     "prompt": _print_prompt,
+    "trainers": _print_models,
     "curves": _print_curves,
     "logprobs": _print_logprobs,
     "schedules": _print_schedules,
