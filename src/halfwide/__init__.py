@@ -15,7 +15,8 @@ from halfwide.head.api import cross_entropy, logits, logprobs, token_statistics
 from halfwide.head.listed import TopLogprobs, logprobs_at, top_logprobs
 from halfwide.head.lora import LoRA
 from halfwide.head.problem import DEFAULT_SCRATCH
-from halfwide.head.sampling import Sample, sample
+from halfwide.head.sampling import RankedSample, Sample, sample
+from halfwide.head.settings import MAX_TOP_LOGPROBS
 from halfwide.head.statistics import TokenStatistics
 from halfwide.moe.activations import Activation
 from halfwide.moe.api import grouped_mlp, moe  # which takes the name of the subpackage: see its docstring
@@ -24,6 +25,7 @@ from halfwide.saved_trace import save_trace
 __version__ = "0.1.0"
 __all__ = [
     "DEFAULT_SCRATCH",
+    "MAX_TOP_LOGPROBS",
     "Activation",
     "BoundsWarning",
     "Cache",
@@ -31,6 +33,7 @@ __all__ = [
     "Call",
     "FallbackWarning",
     "LoRA",
+    "RankedSample",
     "RouteError",
     "Sample",
     "TokenStatistics",

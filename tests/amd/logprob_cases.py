@@ -43,7 +43,7 @@ INVARIANT = logprobs(DECODE_ROWS + 3, 130, ALIGNED, outputs=ENTROPY, frozen=("hi
 FAR_APART = cross_entropy(3, 5, 16, main_grad=True)
 # Every filter, ties, and a row that is long enough to be sifted; then whole rows and scans at listed ids.
 SELECTING = (
-    SampleCase(8, 700, 16, logits="tied", banned=True),
+    SampleCase(8, 700, 16, logits="tied", banned=True, top_logprobs=3, mode="raw"),
     SampleCase(1, 16400, 16, settings=(0.8, 2**30, 0.9, 0.0), logits="flat"),
     top(3, 700, 16, listed=5, bias=torch.float32, frozen=("hidden", "weight", "bias")),
     top(3, 700, 16, listed=5, bias=torch.float32, frozen=("hidden", "weight", "bias"), scratch=7000),

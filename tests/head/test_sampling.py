@@ -142,7 +142,45 @@ def test_its_logprob_has_the_trainers_bits(head_device):
     assert not found.logprob.requires_grad
 
 
-@pytest.mark.parametrize("settings", [{}, {"top_k": 5, "top_p": 0.5}, {"temperature": 0}], ids=str)
+@pytest.mark.parametrize("mode", ["raw", "tempered", "truncated"])
+def test_listed_logprobs_have_the_trainers_bits_and_leave_the_draw_alone(mode, head_device):
+    hidden, weight = (torch.randn(rows, 16, device=head_device).bfloat16() for rows in (3, 600))
+    temperature = torch.tensor([1.0, 0.7, 0.0], device=head_device)
+    keywords = {"seed": 1, "temperature": temperature, "top_k": 3, "batch_invariant": True}
+    plain = hw.sample(hidden, weight, **keywords)
+    found = hw.sample(
+        hidden[None], weight, top_logprobs=6, logprobs_mode=mode, **keywords | {"temperature": temperature[None]}
+    )
+    assert (found.rank.shape, found.ids.shape) == ((1, 3), (1, 3, 7))
+    assert torch.equal(found.token[0], plain.token)
+    heat = 1.0 if mode == "raw" else temperature.masked_fill(temperature == 0, 1)
+    trained = hw.logprobs_at(hidden, weight, found.ids[0], temperature=heat, batch_invariant=True)
+    uncut = slice(2, 3) if mode == "truncated" else slice(0, 3)
+    assert torch.equal(found.logprobs[0, uncut], trained[uncut])
+    if mode == "truncated":
+        assert torch.equal(found.logprobs[0, :2, 0], plain.truncated_logprob[:2])
+        assert found.logprobs[0, :2, 1:].isfinite().tolist() == [[True] * 3 + [False] * 3] * 2
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"top_logprobs": -1}, "top_logprobs must be at least 0"),
+        ({"top_logprobs": 1025}, "top_logprobs must be at most 1024"),
+        ({"top_logprobs": 1, "logprobs_mode": "processed"}, "logprobs_mode must be"),
+        ({"logprobs_mode": "raw"}, "needs top_logprobs"),
+    ],
+    ids=str,
+)
+def test_a_bad_listing_is_named(keywords, message):
+    with pytest.raises(ValueError, match=message):
+        hw.sample(*from_logits(torch.zeros(5)), seed=0, **keywords)
+
+
+_RAW = {"temperature": 0.5, "top_logprobs": 2, "logprobs_mode": "raw"}
+
+
+@pytest.mark.parametrize("settings", [_RAW, {"top_k": 5, "top_p": 0.5}, {"temperature": 0}], ids=str)
 def test_a_row_with_no_distribution_shows_it_and_spares_the_others(settings, head_device):
     hidden, weight, _, _ = sampling.make(SampleCase(3, 300, 16), head_device)
     wanted = hw.sample(hidden, weight, seed=1, **settings)
@@ -150,9 +188,9 @@ def test_a_row_with_no_distribution_shows_it_and_spares_the_others(settings, hea
     found = hw.sample(hidden, weight, seed=1, **settings)
     assert_same_bits(*({name: own[::2] for name, own in each._asdict().items()} for each in (found, wanted)))
     masked = hw.sample(*from_logits(torch.full((300,), -math.inf, device=head_device)), seed=1, **settings)
-    for token, *both in ([own[1] for own in found], masked):
-        assert 0 <= token < 300
-        assert all(logprob.isnan() for logprob in both)
+    for spoiled, row in ((found, 1), (masked, 0)):
+        assert 0 <= spoiled.token[row] < 300
+        assert all(own[row].isnan().all() for own in spoiled if own.is_floating_point())
 
 
 def test_shapes_a_module_and_seeds_of_64_bits():
@@ -194,7 +232,7 @@ def test_a_bad_setting_is_named(name, value, message, head_runner):
 @torch._dynamo.config.patch(error_on_recompile=True)
 def test_one_graph_serves_every_batch_and_position():
     def decode(hidden, weight, top_p, position):
-        return hw.sample(hidden, weight, seed=7, position=position, temperature=0.9, top_k=20, top_p=top_p)._asdict()
+        return hw.sample(hidden, weight, seed=7, position=position, top_k=20, top_p=top_p, **_RAW)._asdict()
 
     step, weight = compiled(decode, fullgraph=True, dynamic=True), torch.randn(300, 16).bfloat16()
     for rows, position in ((5, 2), (9, 3), (130, 2**40)):

@@ -86,7 +86,7 @@ def listed_ids_and_schedules(rank):
 
 
 def samples_are_those_of_the_whole_head(rank):
-    case = sampling.SampleCase(40, 1100, 24, banned=True, padding=7, scratch=600_000)
+    case = sampling.SampleCase(40, 1100, 24, banned=True, padding=7, scratch=600_000, top_logprobs=4)
     operands = hidden, weight, bias, keywords = sampling.make(case, "cpu")
     traced = torch.compile(hw.sample, fullgraph=True, backend="aot_eager")
     for boundary, draw in ((200, hw.sample), (1102, hw.sample), (700, traced)):
@@ -100,6 +100,12 @@ def samples_are_those_of_the_whole_head(rank):
             hidden, weight[mine], found.token, bias[mine], temperature=temperature, vocab_size=1100, **sharded
         )
         assert torch.equal(found.logprob, trained)
+        assert torch.equal(found.logprobs[:, 0], trained)
+    raw = operands._replace(keywords=keywords | {"logprobs_mode": "raw"})
+    found = hw.sample(hidden, weight[mine], bias[mine], **raw.keywords, **sharded)
+    assert sampling.judge(found, raw, []).fault is None
+    trained = hw.logprobs(hidden, weight[mine], found.token, bias[mine], vocab_size=1100, **sharded)
+    assert torch.equal(found.logprobs[:, 0], trained)
 
 
 def bits_do_not_follow_the_batch(rank):

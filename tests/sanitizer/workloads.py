@@ -39,7 +39,7 @@ WORKLOADS = {
     "head, schedules": (heads, _KEEPS_SOME, _EARLY),
     "head, stored logits": (
         heads,
-        SampleCase(8, 20001, 72, logits="flat", banned=True),
+        SampleCase(8, 20001, 72, logits="flat", banned=True, top_logprobs=20, mode="raw"),
         heads.top(70, 2100, heads.ALIGNED, listed=20, frozen=("hidden", "weight")),
     ),
     "head, scanned logits": (

@@ -156,7 +156,15 @@ class LMHead(RoutedLinear):
         """
         return listed.top_logprobs(hidden, self.weight, k, self.bias, **self._settings() | keywords)
 
-    def sample(self, hidden: Tensor, *, seed: int | Tensor, **keywords: Any) -> sampling.Sample:
+    # fmt: off
+    @overload
+    def sample(self, hidden: Tensor, *, seed: int | Tensor,
+               top_logprobs: None = None, **keywords: Unpack[sampling.Keywords]) -> sampling.Sample: ...
+    @overload
+    def sample(self, hidden: Tensor, *, seed: int | Tensor,
+               top_logprobs: int, **keywords: Unpack[sampling.Keywords]) -> sampling.RankedSample: ...
+    # fmt: on
+    def sample(self, hidden: Tensor, *, seed: int | Tensor, **keywords: Any) -> Any:
         """`halfwide.sample` with this head.
 
         Args:
@@ -165,7 +173,7 @@ class LMHead(RoutedLinear):
             **keywords: Its other keywords. They override the head's own settings.
 
         Returns:
-            A `Sample`.
+            A `Sample`, or with `top_logprobs` a `RankedSample`.
         """
         settings = {name: value for name, value in self._settings().items() if name != "reduce_hidden_grad"}
         return sampling.sample(hidden, self.weight, self.bias, seed=seed, **settings | keywords)

@@ -52,7 +52,7 @@ _REQUEST = (
     "bool entropy, bool mean_logprob, bool log_collision, bool batch_invariant, bool keeps, "
     f'SymInt max_scratch={DEFAULT_SCRATCH}, str task="{STATISTICS}", str trained="", '
     "SymInt kept_in_gradient=0, SymInt kept_in_scratch=0, bool early=False, "
-    'str reduction="", float label_smoothing=0., float z_loss=0., SymInt top=0'
+    'str reduction="", float label_smoothing=0., float z_loss=0., SymInt top=0, str logprobs_mode=""'
 )
 
 
@@ -242,13 +242,15 @@ def _draw(operands: Operands, request: Request, *arguments: Any) -> Any:
     return _forward(operands, request, Settings(*values, shares_seed), _resolved(group_name, counts))  # type: ignore[call-arg]
 
 
-_sample = _define(
-    "sample", f"{_SETTINGS}, {_SHARDS}", _draw, lambda operands, *_: draws.new_results(operands.hidden), _explain
-)
+def _fake_draw(operands: Operands, request: Request, *_: Any) -> list[Tensor]:
+    return draws.new_results(operands.hidden, request)
+
+
+_sample = _define("sample", f"{_SETTINGS}, {_SHARDS}", _draw, _fake_draw, _explain)
 
 
 def sample(operands: Operands, request: Request, settings: Settings, shards: Shards | None) -> list[Tensor]:
-    """token, logprob and truncated_logprob."""
+    """The fields of a `Sample`, or of a `RankedSample`."""
     *values, shares_seed = settings
     results: list[Tensor]
     if library.unobserved(*operands, *[value for value in values if isinstance(value, Tensor)]):

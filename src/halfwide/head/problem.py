@@ -76,6 +76,7 @@ class Request(NamedTuple):
     label_smoothing: float = 0.0
     z_loss: float = 0.0
     top: int = 0  # how many of the largest log-probs
+    logprobs_mode: str = ""  # of a sample that lists those: one of `settings.LOGPROBS_MODES`
 
     @property
     def kept_classes(self) -> int:

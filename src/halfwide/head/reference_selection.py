@@ -10,7 +10,7 @@ from torch import Tensor
 from halfwide.head import keys, statistics
 from halfwide.head.blocking import slices
 from halfwide.head.problem import GROUP
-from halfwide.head.settings import GREEDY_BELOW, GROUP_COUNTER, Draws, Settings, check_tensors
+from halfwide.head.settings import GREEDY_BELOW, GROUP_COUNTER, RAW, TRUNCATED, Draws, Reals, Settings, check_tensors
 from halfwide.head.statistics import MIN_ROW_MAX, Sums
 from halfwide.head.steps import Stored, Tokens
 
@@ -22,7 +22,7 @@ def _row_tiles(stored: Stored) -> list[slice]:
     return slices(len(stored.logits), max(1, _TILE_ELEMENTS // stored.classes))
 
 
-def prepare(settings: Settings, count: int, device: torch.device) -> tuple[Tokens, Draws]:
+def prepare(settings: Settings, count: int, device: torch.device, is_raw: bool) -> tuple[Tokens, Draws]:
     def column(value: Tensor | float, dtype: torch.dtype) -> Tensor:
         return value if isinstance(value, Tensor) else torch.full((count,), value, dtype=dtype, device=device)
 
@@ -32,10 +32,12 @@ def prepare(settings: Settings, count: int, device: torch.device) -> tuple[Token
     top_k, seed, position = (column(own, torch.int64) for own in (settings.top_k, settings.seed, settings.position))
     is_greedy = temperature < GREEDY_BELOW
     temperature = temperature.masked_fill(is_greedy, 1)
-    exp2_scales, order = statistics.exp2_scales(temperature), torch.arange(count, device=device)
+    exp2_scales = statistics.exp2_scales(torch.ones_like(temperature) if is_raw else temperature)
+    order = torch.arange(count, device=device)
     check_tensors(settings, exp2_scales)
     live_count = torch.full((1,), count, dtype=torch.int32, device=device)
-    reals = torch.stack([temperature, top_p, min_p, is_greedy.float()], 1)
+    unwritten = torch.empty_like(temperature)
+    reals = torch.stack(Reals(temperature, top_p, min_p, is_greedy.float(), unwritten, unwritten), 1)
     integers = torch.stack([top_k, seed, position, (order + 1) * settings.shares_seed], 1)
     return Tokens(order, torch.zeros_like(order, dtype=torch.int32), exp2_scales, live_count), Draws(reals, integers)
 
@@ -75,9 +77,13 @@ def _may_hold(condition: Tensor) -> bool:
     return not condition.is_cpu or bool(condition.any())
 
 
+def _log_sum_exp(sums: Tensor) -> Tensor:
+    return statistics.log(Sums(*sums.unbind(1)).sum_exp)[:, None]
+
+
 def _draw_rows(logits: Tensor, sums: Tensor, reals: Tensor, integers: Tensor) -> list[Tensor]:
     classes, row_max = logits.shape[1], Sums(*sums[:, :, None].unbind(1)).row_max
-    temperature, top_p, min_p, greedy = reals[:, :, None].unbind(1)
+    temperature, top_p, min_p, greedy, kept_floor, log_kept = reals[:, :, None].unbind(1)
     top_k, is_greedy, exp2_scale = integers[:, :1], greedy > 0, statistics.exp2_scales(temperature)
     floor = torch.where(is_greedy, row_max, row_max + min_p.double().log2().float() / exp2_scale)
     is_kept, ranks = logits >= floor.clamp(min=MIN_ROW_MAX), keys.ranks(logits)
@@ -86,7 +92,8 @@ def _draw_rows(logits: Tensor, sums: Tensor, reals: Tensor, integers: Tensor) ->
     weights = ((logits - row_max) * exp2_scale).double().exp2_().masked_fill_(~is_kept, 0)
     if _may_hold(top_p < 1):
         edge = _edge(ranks, weights, top_p * weights.sum(1, keepdim=True))
-        weights.masked_fill_((ranks < edge) & (top_p < 1), 0)
+        is_kept &= (ranks >= edge) | (top_p >= 1)
+        weights.masked_fill_(~is_kept, 0)
 
     groups = F.pad(weights, (0, -classes % GROUP)).unflatten(1, (-1, GROUP))
     masses, numbers = groups.sum(2), torch.arange(max(groups.shape[1:]), device=logits.device)
@@ -97,10 +104,23 @@ def _draw_rows(logits: Tensor, sums: Tensor, reals: Tensor, integers: Tensor) ->
     sums, logit = sums.clone(), logits.gather(1, token)
     Sums(*sums.unbind(1)).target_logit.copy_(logit[:, 0])
     logprob, *_ = statistics.outputs(sums, temperature[:, 0], token[:, 0] >= 0, classes, ())
-    among_kept = (logit - row_max) / temperature - masses.sum(1, keepdim=True).log().float()
-    is_filtered = is_greedy | (top_k < classes) | (top_p < 1) | (min_p > 0)
-    truncated = among_kept.masked_fill_(is_greedy, 0)[:, 0]
-    return [token[:, 0], logprob, torch.where(is_filtered[:, 0] & logprob.isfinite(), truncated, logprob)]
+    is_finite = logprob[:, None].isfinite()
+    is_cut = ((top_k < classes) | (top_p < 1) | (min_p > 0)) & ~is_greedy & is_finite
+    kept_floor.copy_(torch.where(is_cut, torch.where(is_kept, logits, row_max).amin(1, keepdim=True), MIN_ROW_MAX))
+    log_kept.copy_(torch.where(is_cut, masses.sum(1, keepdim=True).log().float(), _log_sum_exp(sums)))
+    truncated = ((logit - row_max) / temperature - log_kept).masked_fill_(is_greedy & is_finite, 0)
+    return [token[:, 0], logprob, truncated[:, 0]]
+
+
+def temper(stored: Stored, raw_sums: Tensor, draws: Draws) -> Tensor:
+    table = raw_sums.clone()
+    for rows in _row_tiles(stored):
+        sums = Sums(*table[rows, :, None].unbind(1))
+        temperature = Reals(*draws.reals[rows, :, None].unbind(1)).temperature
+        exponents = (stored.logits[rows, : stored.classes] - sums.row_max) * statistics.exp2_scales(temperature)
+        tempered = exponents.double().exp2_().sum(1, keepdim=True).float() + 0 * sums.sum_exp  # a NaN must stay
+        sums.sum_exp.copy_(torch.where(temperature == 1, sums.sum_exp, tempered))
+    return table
 
 
 def draw(stored: Stored, sums: Tensor, draws: Draws, out: list[Tensor]) -> None:
@@ -108,6 +128,23 @@ def draw(stored: Stored, sums: Tensor, draws: Draws, out: list[Tensor]) -> None:
         found = _draw_rows(stored.logits[rows, : stored.classes], sums[rows], draws.reals[rows], draws.integers[rows])
         for results, own in zip(out, found, strict=True):
             results[rows] = own
+
+
+def rank(stored: Stored, sums: Tensor, draws: Draws, token: Tensor, mode: str, out: list[Tensor]) -> None:
+    ranks, ids, logprobs = out
+    k, reals = ids.shape[1] - 1, Reals(*draws.reals[:, :, None].unbind(1))
+    logit = stored.logits.gather(1, token[:, None])
+    for rows in _row_tiles(stored):
+        ranks[rows] = (stored.logits[rows, : stored.classes] >= logit[rows].clamp(min=MIN_ROW_MAX)).sum(1)
+    top_keys(stored, k, 0, found := ids.new_empty(len(ids), k))
+    top_logits, top_ids = keys.unpack(found.sort(1, descending=True).values)
+    torch.cat([token[:, None], top_ids], 1, out=ids)
+    logits = torch.cat([logit, top_logits], 1)
+    if mode == TRUNCATED:
+        logits.masked_fill_(logits < reals.floor, -torch.inf)
+    shifted = logits - Sums(*sums[:, :, None].unbind(1)).row_max
+    log_mass = reals.log_kept if mode == TRUNCATED else _log_sum_exp(sums)
+    torch.sub(shifted if mode == RAW else shifted / reals.temperature, log_mass, out=logprobs)
 
 
 def top_keys(stored: Stored, k: int, vocab_start: int, out: Tensor) -> None:

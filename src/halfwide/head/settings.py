@@ -10,6 +10,13 @@ from halfwide.head.statistics import FP32_MAX
 GREEDY_BELOW = 2.0**-120  # a lower temperature counts as 0, since its inverse would not fit in FP32
 GROUP_COUNTER = 2**31  # added to a group's number, to keep its random bits apart from those of the classes
 
+# What the log-probs that `top_logprobs` lists are of.
+RAW = "raw"  # the logits, at a temperature of 1
+TEMPERED = "tempered"  # the whole vocabulary, at the row's temperature
+TRUNCATED = "truncated"  # the classes that the filters keep
+LOGPROBS_MODES = RAW, TEMPERED, TRUNCATED
+MAX_TOP_LOGPROBS = 1024  # the kernel sorts them by comparing all pairs
+
 RULES = {
     "temperature": "temperature must be finite and not negative",
     "top_p": "top_p must be over 0 and at most 1",
@@ -31,10 +38,21 @@ class Settings(NamedTuple):
     shares_seed: bool  # then a row's number enters its draw
 
 
+class Reals(NamedTuple):
+    """The columns of `Draws.reals`. The draw writes the last two, as if a greedy row had no filter."""
+
+    temperature: Tensor  # 1 if the row is greedy
+    top_p: Tensor
+    min_p: Tensor
+    greedy: Tensor  # 1 or 0
+    floor: Tensor  # the filters keep the logits from here on
+    log_kept: Tensor  # the log of those logits' part of sum_exp
+
+
 class Draws(NamedTuple):
     """Settings, as tables with a row for each token."""
 
-    reals: Tensor  # [tokens, 4] in FP32: temperature, top_p, min_p, and 1 if the row is greedy. Its temperature is 1.
+    reals: Tensor  # [tokens, Reals] in FP32
     integers: Tensor  # [tokens, 4] in int64: top_k, seed, position, and the row's stream of random numbers
 
 

@@ -106,16 +106,16 @@ def merge(parts: Tensor, counts: list[int], exp2_scale: Tensor) -> Tensor:
     return torch.stack(Sums(largest.row_max, sum_exp, sum_t_exp, sum_t, sum_exp_squared, largest.target_logit), 1)
 
 
-def _log(values: Tensor) -> Tensor:
+def log(values: Tensor) -> Tensor:
     return values.double().log().float() if values.is_cpu else values.log()
 
 
 def _entropy(sums: Sums) -> Tensor:
-    return _log(sums.sum_exp) - LN2 * sums.sum_t_exp / sums.sum_exp
+    return log(sums.sum_exp) - LN2 * sums.sum_t_exp / sums.sum_exp
 
 
 def logsumexp(sums: Sums, temperatures: Tensor) -> Tensor:
-    return sums.row_max / temperatures + _log(sums.sum_exp)
+    return sums.row_max / temperatures + log(sums.sum_exp)
 
 
 def outputs(
@@ -123,14 +123,14 @@ def outputs(
 ) -> list[Tensor]:
     """From [tokens, Sums]: logprob, logsumexp, is_top, and the optional `names`. They are zero where not `is_live`."""
     sums = Sums(*table.unbind(1))
-    log_sum = _log(sums.sum_exp)
+    log_sum = log(sums.sum_exp)
     found = [(sums.target_logit - sums.row_max) / temperatures - log_sum, logsumexp(sums, temperatures)]
     if "entropy" in names:
         found.append(_entropy(sums))
     if "mean_logprob" in names:
         found.append(sums.sum_t * (LN2 / vocab_size) - log_sum)
     if "log_collision" in names:
-        found.append(_log(sums.sum_exp_squared) - 2 * log_sum)
+        found.append(log(sums.sum_exp_squared) - 2 * log_sum)
     found = [torch.where(is_live, values, 0) for values in found]
     return [*found[:2], is_live & (sums.target_logit >= sums.row_max), *found[2:]]
 

@@ -94,11 +94,17 @@ Visit = Callable[[slice, int, Stored], None]  # (a panel's rows, the first of it
 class Selector(Protocol):
     """The steps that pick classes from stored logits: `launch.selection`, and the module `reference_selection`."""
 
-    def prepare(self, settings: Settings, count: int, device: torch.device) -> tuple[Tokens, Draws]:
-        """Check the settings. All tokens are live, and keep their order."""
+    def prepare(self, settings: Settings, count: int, device: torch.device, is_raw: bool) -> tuple[Tokens, Draws]:
+        """Check the settings. All tokens are live, and keep their order. If `is_raw`, they sum at temperature 1."""
+
+    def temper(self, stored: Stored, raw_sums: Tensor, draws: Draws) -> Tensor:
+        """From sums at a temperature of 1, those that `draw` reads, at each row's own. It may rewrite the tiles'."""
 
     def draw(self, stored: Stored, sums: Tensor, draws: Draws, out: list[Tensor]) -> None:
         """Write each row's token, log-prob and truncated log-prob to `out`."""
+
+    def rank(self, stored: Stored, sums: Tensor, draws: Draws, token: Tensor, mode: str, out: list[Tensor]) -> None:
+        """After `draw`, write a `RankedSample`'s rank, ids and logprobs to `out`. In RAW mode `sums` are raw too."""
 
     def top_keys(self, stored: Stored, k: int, vocab_start: int, out: Tensor) -> None:
         """Fill out[rows, 3 * k] with `keys` in any order, among which are each row's k largest."""

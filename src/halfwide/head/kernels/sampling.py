@@ -21,9 +21,12 @@ from halfwide.head.kernels import nucleus, search
 from halfwide.head.kernels.epilogues import MIN_ROW_MAX, SUM_EXP
 from halfwide.head.kernels.per_token import INFINITY, NUM_SUMS, exp2_scale_of
 from halfwide.head.kernels.search import GROUP, LOADS, SLOTS, SPAN, Row
+from halfwide.head.settings import Reals
 from halfwide.kernels.workarounds import widened
 
 GREEDY_BELOW, GROUP_COUNTER = tl.constexpr(settings.GREEDY_BELOW), tl.constexpr(settings.GROUP_COUNTER)
+NUM_REALS = tl.constexpr(len(Reals._fields))
+FLOOR, LOG_KEPT = tl.constexpr(Reals._fields.index("floor")), tl.constexpr(Reals._fields.index("log_kept"))
 NEAR_BEST = tl.constexpr(1 - 2.0**-7)  # a score from the tiles' sums is off by less than 2^-14
 
 
@@ -33,7 +36,7 @@ def _setting(vector: tl.tensor, number: tl.tensor, token: tl.tensor, mask: tl.te
 
 
 @triton.jit(
-    do_not_specialize=["top_k", "seed", "position", "shares_seed", "tokens"],
+    do_not_specialize=["top_k", "seed", "position", "shares_seed", "is_raw", "tokens"],
     do_not_specialize_on_alignment=["temperatures", "top_ps", "min_ps", "top_ks", "seeds", "positions"],
 )
 def write_settings(
@@ -57,6 +60,7 @@ def write_settings(
     seed: tl.int64,
     position: tl.int64,
     shares_seed: tl.tensor,
+    is_raw: tl.tensor,
     tokens: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -76,11 +80,11 @@ def write_settings(
         heat = tl.where(is_greedy, 1.0, heat)
         tl.store(order + token, token, mask)
         tl.store(targets + token, 0, mask)
-        tl.store(exp2_scales + token, exp2_scale_of(heat), mask)
+        tl.store(exp2_scales + token, exp2_scale_of(tl.where(is_raw != 0, 1.0, heat)), mask)
         own_reals = heat, share, ratio, is_greedy.to(tl.float32)
         own_integers = k, _setting(seeds, tl.cast(seed, tl.int64), token, mask), step, (token + 1) * shares_seed
         for column in tl.static_range(4):
-            tl.store(reals + 4 * token + column, own_reals[column], mask)
+            tl.store(reals + NUM_REALS * token + column, own_reals[column], mask)
             tl.store(integers + 4 * token + column, own_integers[column], mask)
     tl.store(live_count, tokens)
     tl.store(is_valid, 1 - tl.max(faults))
@@ -157,7 +161,7 @@ def draw_tokens(
     """One binary serves every mix of settings, so none compiles while a server runs. `masses` is scratch."""
     number = tl.program_id(0).to(tl.int64)
     row = search.open_row(logits, tile_sums, lists, classes, tile_width, depth)
-    reals, integers, masses = reals + 4 * number, integers + 4 * number, masses + number * row.groups
+    reals, integers, masses = reals + NUM_REALS * number, integers + 4 * number, masses + number * row.groups
     row_max, sum_exp = tl.load(sums_table + number * NUM_SUMS), tl.load(sums_table + number * NUM_SUMS + SUM_EXP)
     temperature, top_p, min_p, is_greedy = (
         tl.load(reals),
@@ -212,7 +216,10 @@ def draw_tokens(
     # The log-prob is that of `per_token.write_outputs`, to the bit.
     shifted = tl.div_rn(tl.load(row.logits + token) - row_max, temperature)
     logprob = shifted - tl.log(sum_exp)
-    truncated = tl.where(is_greedy, 0.0, shifted - tl.log(tl.where(has_top_p, nucleus_mass, kept_mass)))
+    is_cut = is_filtered & ~is_greedy & (tl.abs(logprob) < INFINITY)
+    log_kept = tl.log(tl.where(is_cut, tl.where(has_top_p, nucleus_mass, kept_mass), sum_exp))
     tl.store(tokens + number, token)
     tl.store(logprobs + number, logprob)
-    tl.store(truncated_logprobs + number, tl.where(is_filtered & (tl.abs(logprob) < INFINITY), truncated, logprob))
+    tl.store(truncated_logprobs + number, tl.where(is_greedy & (tl.abs(logprob) < INFINITY), 0.0, shifted - log_kept))
+    tl.store(reals + FLOOR, tl.where(is_cut, floor, MIN_ROW_MAX))
+    tl.store(reals + LOG_KEPT, log_kept)

@@ -22,7 +22,7 @@ def key_of(logits: tl.tensor, ids: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _collect(row: Row, edge: tl.tensor, out: tl.tensor, k: tl.tensor, vocab_start: tl.tensor) -> tl.tuple:
+def _write_keys(row: Row, edge: tl.tensor, out: tl.tensor, k: tl.tensor, vocab_start: tl.tensor) -> tl.tuple:
     """Write the keys that fit. Return how many logits are over the edge, and how many on it."""
     count = search.list_groups(row, edge)
     over, on = 0, 0
@@ -39,6 +39,23 @@ def _collect(row: Row, edge: tl.tensor, out: tl.tensor, k: tl.tensor, vocab_star
     return over, on
 
 
+@triton.jit
+def collect(row: Row, out: tl.tensor, k: tl.tensor, vocab_start: tl.tensor) -> None:
+    """Fill out[3 * k]."""
+    wide_k = k.to(tl.int64)
+    bound, largest = search.bound_by_maxima(row, k, None, None)
+    over, on = _write_keys(row, bound, out, wide_k, vocab_start)
+    if over > 2 * wide_k:
+        edge, _ = search.find_edge(row, search.bracket_from(bound, k), bound, k, False, largest, None)
+        over, on = _write_keys(row, edge, out, wide_k, vocab_start)
+    tl.debug_barrier()
+    for start in range(0, k, LANES):
+        place = start + tl.arange(0, LANES).to(tl.int64)
+        tl.store(out + place, NOTHING, (place < k) & (place >= over))
+        tl.store(out + wide_k + place, NOTHING, (place < k) & (wide_k + place >= over))
+        tl.store(out + 2 * wide_k + place, NOTHING, (place < k) & (place >= on))
+
+
 @triton.jit(do_not_specialize=["classes", "tile_width", "depth", "k", "vocab_start"])
 def collect_top(
     logits: tl.tensor,
@@ -52,16 +69,4 @@ def collect_top(
     vocab_start: tl.tensor,
 ) -> None:
     row = search.open_row(logits, tile_sums, lists, classes, tile_width, depth)
-    wide_k = k.to(tl.int64)
-    out += tl.program_id(0) * 3 * wide_k
-    bound, largest = search.bound_by_maxima(row, k, None, None)
-    over, on = _collect(row, bound, out, wide_k, vocab_start)
-    if over > 2 * wide_k:
-        edge, _ = search.find_edge(row, search.bracket_from(bound, k), bound, k, False, largest, None)
-        over, on = _collect(row, edge, out, wide_k, vocab_start)
-    tl.debug_barrier()
-    for start in range(0, k, LANES):
-        place = start + tl.arange(0, LANES).to(tl.int64)
-        tl.store(out + place, NOTHING, (place < k) & (place >= over))
-        tl.store(out + wide_k + place, NOTHING, (place < k) & (wide_k + place >= over))
-        tl.store(out + 2 * wide_k + place, NOTHING, (place < k) & (place >= on))
+    collect(row, out + tl.program_id(0) * 3 * k.to(tl.int64), k, vocab_start)

@@ -12,7 +12,7 @@ from halfwide.dispatch.launcher import ceil_div
 from halfwide.head import arguments, blocking
 from halfwide.head.launch.portable import bind_small
 from halfwide.head.problem import GROUP, Problem
-from halfwide.head.settings import RULES, Draws, Settings, check_tensors
+from halfwide.head.settings import RAW, RULES, TRUNCATED, Draws, Reals, Settings, check_tensors
 from halfwide.head.steps import Stored, Tokens
 from halfwide.tiling.operands import rounded_rows
 
@@ -22,11 +22,13 @@ _FEWEST_PLACES = 64
 
 class TritonSelector:
     def __init__(self, problem: Problem, tile_width: int) -> None:
-        from halfwide.head.kernels import sampling, scan, top
+        from halfwide.head.kernels import ranking, sampling, scan, top
 
         self.new = make_allocator(problem.device)
         self.write_settings = functools.cache(lambda *kinds: bind_small(sampling.write_settings, problem, BLOCK=256))
         self.draw_tokens: Callable[..., None] = bind_small(sampling.draw_tokens, problem, blocking.SEARCH_LANES)
+        self.temper_sums: Callable[..., None] = bind_small(ranking.temper_sums, problem, blocking.SEARCH_LANES)
+        self.write_ranking: Callable[..., None] = bind_small(ranking.write_ranking, problem, blocking.SEARCH_LANES)
         self.collect_top: Callable[..., None] = bind_small(top.collect_top, problem, blocking.SEARCH_LANES)
         wave = problem.hardware.wave_size
         self.update = functools.cache(
@@ -37,7 +39,7 @@ class TritonSelector:
     def _table(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         return self.new((rows, columns), (columns, 1), dtype)
 
-    def prepare(self, settings: Settings, count: int, device: torch.device) -> tuple[Tokens, Draws]:
+    def prepare(self, settings: Settings, count: int, device: torch.device, is_raw: bool) -> tuple[Tokens, Draws]:
         *values, shares_seed = settings
         is_tensor = [isinstance(value, Tensor) for value in values]
         # The kernel takes each setting twice: as a tensor or None, and as a number.
@@ -48,8 +50,8 @@ class TritonSelector:
         )
         live_count, is_valid = (self.new((1,), (1,), torch.int32) for _ in range(2))
         tokens = Tokens(order, targets, exp2_scales, live_count)
-        draws = Draws(self._table(count, 4, torch.float32), self._table(count, 4, torch.int64))
-        scalars = *map(float, numbers[:3]), *numbers[3:], int(shares_seed), count
+        draws = Draws(self._table(count, len(Reals._fields), torch.float32), self._table(count, 4, torch.int64))
+        scalars = *map(float, numbers[:3]), *numbers[3:], int(shares_seed), int(is_raw), count
         self.write_settings(*is_tensor)(1, *tokens, *draws, is_valid, *tensors, *scalars)
         rules = [rule for name, rule in RULES.items() if isinstance(getattr(settings, name), Tensor)]
         if rules and device.type != "cpu":
@@ -64,10 +66,23 @@ class TritonSelector:
         lists = self._table(logits.shape[0], ceil_div(classes, GROUP), torch.int32)
         return logits, tile_sums, lists, classes, tile_width, blocking.spill_depth(classes)
 
+    def temper(self, stored: Stored, raw_sums: Tensor, draws: Draws) -> Tensor:
+        rows, fields = raw_sums.shape
+        sums = self._table(rows, fields, torch.float32)
+        self.temper_sums(rows, *self._rows(stored), raw_sums, draws.reals, sums)
+        return sums
+
     def draw(self, stored: Stored, sums: Tensor, draws: Draws, out: list[Tensor]) -> None:
         rows = stored.logits.shape[0]
         masses = self._table(rows, ceil_div(stored.classes, GROUP), torch.float32)
         self.draw_tokens(rows, *self._rows(stored), sums, *draws, masses, *out)
+
+    def rank(self, stored: Stored, sums: Tensor, draws: Draws, token: Tensor, mode: str, out: list[Tensor]) -> None:
+        _, ids, _ = out
+        rows, k = ids.shape[0], ids.shape[1] - 1
+        keys = self._table(rows, max(1, 3 * k), torch.int64)
+        flags = int(mode == RAW), int(mode == TRUNCATED)
+        self.write_ranking(rows, *self._rows(stored), sums, draws.reals, token, keys, *out, k, *flags)
 
     def top_keys(self, stored: Stored, k: int, vocab_start: int, out: Tensor) -> None:
         self.collect_top(stored.logits.shape[0], *self._rows(stored), out, k, vocab_start)

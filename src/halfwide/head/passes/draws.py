@@ -11,15 +11,20 @@ from halfwide.head import blocking, sharding, statistics
 from halfwide.head.blocking import Sizes
 from halfwide.head.passes.blocks import stored_logits
 from halfwide.head.problem import GROUP, Operands, Problem, Request
-from halfwide.head.settings import Draws, Settings
+from halfwide.head.settings import RAW, Draws, Reals, Settings
 from halfwide.head.sharding import Shards
 from halfwide.head.statistics import MIN_ROW_MAX, Sums
-from halfwide.head.steps import Steps, Stored, part
+from halfwide.head.steps import Selector, Steps, Stored, part
 
 
-def new_results(hidden: Tensor) -> list[Tensor]:
-    """token, logprob and truncated_logprob, unwritten."""
-    return [hidden.new_empty(hidden.shape[0], dtype=dtype) for dtype in (torch.int64, torch.float32, torch.float32)]
+def new_results(hidden: Tensor, request: Request) -> list[Tensor]:
+    """The fields of a `Sample`, or of a `RankedSample`, unwritten."""
+    count = hidden.shape[0]
+    results = [hidden.new_empty(count, dtype=dtype) for dtype in (torch.int64, torch.float32, torch.float32)]
+    if request.logprobs_mode:
+        results.append(hidden.new_empty(count, dtype=torch.int64))
+        results += [hidden.new_empty(count, 1 + request.top, dtype=dtype) for dtype in (torch.int64, torch.float32)]
+    return results
 
 
 def _copies(shards: Shards) -> int:
@@ -43,17 +48,33 @@ def _gather(local: Tensor, exp2_scales: Tensor, shards: Shards) -> Stored:
     return Stored(logits, torch.stack([group_max, sum_exp], 2), GROUP, classes)
 
 
-def _draw_sharded(steps: Steps, local: Tensor, sums: Tensor, draws: Draws, out: list[Tensor], shards: Shards) -> None:
+def _select(selector: Selector, stored: Stored, sums: Tensor, draws: Draws, mode: str, out: list[Tensor]) -> None:
+    token, logprob, truncated, *ranking = out
+    tempered = selector.temper(stored, sums, draws) if mode == RAW else sums
+    selector.draw(stored, tempered, draws, [token, logprob, truncated])
+    if mode:
+        selector.rank(stored, sums, draws, token, mode, ranking)
+
+
+def _select_sharded(
+    selector: Selector, local: Tensor, sums: Tensor, draws: Draws, mode: str, out: list[Tensor], shards: Shards
+) -> None:
     """Each rank draws from all the logits, and so gets the same token."""
-    token, logprob, truncated = out
-    temperatures, *_ = draws.reals.unbind(1)
-    exp2_scales, is_live = statistics.exp2_scales(temperatures), torch.ones_like(token, dtype=torch.bool)
+    token, logprob, truncated, *ranking = out
+    temperatures = Reals(*draws.reals.unbind(1)).temperature
+    summed_at = torch.ones_like(temperatures) if mode == RAW else temperatures
+    exp2_scales, is_live = statistics.exp2_scales(summed_at), torch.ones_like(token, dtype=torch.bool)
     stored = _gather(local, exp2_scales, shards)
     sums = statistics.merge(sharding.all_gather(sums, shards.group), list(shards.counts), exp2_scales)
-    steps.selector.draw(stored, sums, draws, out)
-    # A sharded `logprobs` takes its logarithm in torch, and this one must have the same bits.
+    _select(selector, stored, sums, draws, mode, out)
+    # A sharded `logprobs` takes its logarithm in torch, and the token's log-prob must have the same bits.
     Sums(*sums.unbind(1)).target_logit.copy_(stored.logits.gather(1, token[:, None])[:, 0])
-    exact, *_ = statistics.outputs(sums, temperatures, is_live, stored.classes, ())
+    exact, *_ = statistics.outputs(sums, summed_at, is_live, stored.classes, ())
+    if mode:
+        _, ids, listed = ranking
+        is_same = (ids == token[:, None]) & ((listed == logprob[:, None]) | (mode == RAW))
+        listed.copy_(torch.where(is_same, exact[:, None], listed))
+    exact = torch.where(summed_at == temperatures, exact, logprob) if mode == RAW else exact
     truncated.copy_(torch.where(truncated == logprob, exact, truncated))
     logprob.copy_(exact)
 
@@ -67,13 +88,14 @@ def _no_logits(block_rows: list[slice], sums: Tensor) -> Iterator[tuple[slice, S
 def run(
     problem: Problem, steps: Steps, operands: Operands, request: Request, settings: Settings, shards: Shards | None
 ) -> list[Tensor]:
-    results = new_results(operands.hidden)
+    results = new_results(operands.hidden, request)
     # Ranks exchange each block, so all must cut the same ones.
     sizes = Sizes.of(operands, request)._replace(classes=request.vocab_size)
     if not sizes.tokens:
         return results
     block_rows = blocking.stored_blocks(sizes, request, 1 if shards is None else _copies(shards))
-    tokens, draws = steps.selector.prepare(settings, sizes.tokens, problem.device)
+    mode = request.logprobs_mode
+    tokens, draws = steps.selector.prepare(settings, sizes.tokens, problem.device, mode == RAW)
     sums = draws.reals.new_empty(sizes.tokens, len(Sums._fields))
     if request.classes:
         blocks = stored_logits(steps, operands, request, tokens, block_rows, sums)
@@ -82,7 +104,7 @@ def run(
     for rows, stored in blocks:
         own, out = Draws(part(draws.reals, rows), part(draws.integers, rows)), [part(each, rows) for each in results]
         if shards is None:
-            steps.selector.draw(stored, part(sums, rows), own, out)
+            _select(steps.selector, stored, part(sums, rows), own, mode, out)
         else:
-            _draw_sharded(steps, stored.logits[:, : stored.classes], sums[rows], own, out, shards)
+            _select_sharded(steps.selector, stored.logits[:, : stored.classes], sums[rows], own, mode, out, shards)
     return results

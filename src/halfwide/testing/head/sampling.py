@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.head.problem import DEFAULT_SCRATCH, GROUP
+from halfwide.head.problem import DEFAULT_SCRATCH, GROUP, PADDING
 from halfwide.head.reference_selection import philox
 from halfwide.head.settings import GROUP_COUNTER
 from halfwide.testing.estimates import ULP, Estimate
@@ -47,22 +47,25 @@ class SampleCase:
     own_seeds: bool = False
     padding: int = 0
     scratch: int = DEFAULT_SCRATCH
+    top_logprobs: int | None = None
+    mode: Literal["raw", "tempered", "truncated"] = "tempered"
 
     def __str__(self) -> str:
         return name_of("sample", self)
 
 
 CASES = (
-    SampleCase(8, 1, 8),
-    SampleCase(19, 1100, 24, logits="tied", banned=True, padding=7, scratch=100_000),
-    SampleCase(8, 777, 35, torch.float16, own_seeds=True),
+    SampleCase(8, 1, 8, top_logprobs=2),
+    SampleCase(19, 1100, 24, logits="tied", banned=True, padding=7, scratch=100_000, top_logprobs=30, mode="raw"),
+    SampleCase(8, 777, 35, torch.float16, own_seeds=True, top_logprobs=5, mode="truncated"),
     SampleCase(2, 17000, 8, settings=(0.8, 2**30, 0.9, 0.0), logits="flat"),  # wide enough to set logits aside
 )
 GPU_CASES = (
     SampleCase(1, 151936, 256, settings=(0.8, 2**30, 0.95, 0.0), logits="flat"),
-    SampleCase(256, 151936, 256, own_seeds=True),
-    SampleCase(70, 262208, 64, torch.float16, logits="flat", banned=True, scratch=2**25),
-    SampleCase(200, 50257, 35, logits="tied", padding=47),
+    SampleCase(256, 151936, 256, own_seeds=True, top_logprobs=1, mode="raw"),
+    SampleCase(100, 151936, 64, logits="flat", top_logprobs=1024, mode="raw"),
+    SampleCase(70, 262208, 64, torch.float16, logits="flat", banned=True, scratch=2**25, top_logprobs=0),
+    SampleCase(200, 50257, 35, logits="tied", padding=47, top_logprobs=20, mode="truncated"),
 )
 
 
@@ -97,6 +100,8 @@ def make(case: SampleCase, device: torch.device | str, seed: int = 0) -> Operand
     keywords = dict(zip(("temperature", "top_k", "top_p", "min_p"), settings, strict=True))
     keywords |= {"seed": -SEED + row // 2, "position": row} if case.own_seeds else {"seed": SEED, "position": POSITION}
     keywords |= {"vocab_size": case.vocabulary, "max_scratch": case.scratch}
+    if case.top_logprobs is not None:
+        keywords |= {"top_logprobs": case.top_logprobs, "logprobs_mode": case.mode}
     return Operands(hidden.to(case.dtype), weight.to(case.dtype), bias, keywords)
 
 
@@ -126,7 +131,32 @@ def _draw(p: Tensor, seed: Tensor, position: Tensor, stream: Tensor) -> Tensor:
     return ids.gather(1, race(p.gather(1, ids), ids))
 
 
-def judge(found: hw.Sample, operands: Operands, calls: list[hw.Call]) -> Verdict:
+def _rounding(logprobs: Tensor, classes: int) -> Tensor:
+    return (8 + math.sqrt(classes) / 4 + 4 * logprobs.abs() + 4 * math.log(classes)) * ULP
+
+
+def _wrong_ranking(found: hw.RankedSample, logits: Tensor) -> str | None:
+    token, k = found.token[:, None], found.ids.shape[1] - 1
+    in_order, ids = F.pad(logits, (0, k), value=-math.inf).sort(dim=1, descending=True, stable=True)
+    if not torch.equal(found.ids, torch.cat([token, ids.masked_fill(in_order.isneginf(), PADDING)[:, :k]], 1)):
+        return "ids are not the token and then the likeliest classes"
+    return None if torch.equal(found.rank, (logits >= logits.gather(1, token)).sum(1)) else "a rank is wrong"
+
+
+def _listed(found: hw.RankedSample, log_p: Tensor, least: Tensor, most: Tensor) -> tuple[Tensor, Estimate]:
+    """The listed log-probs, and what they are due to be over the classes of `least` or `most`. -inf becomes 1."""
+    ids = found.ids.clamp(min=0)
+    low, high = (p.sum(1, keepdim=True).log() for p in (least, most))
+    exact, is_out = log_p.gather(1, ids), found.logprobs.isneginf()
+    may_be_out, may_be_in = (least.gather(1, ids) == 0) | (found.ids == PADDING), found.ids != PADDING
+    may_be_in &= (most.gather(1, ids) > 0) | (exact.exp() == 0)  # in float64 too, a cold row's classes underflow
+    is_due_out = torch.where(is_out, may_be_out, ~may_be_in)
+    error = _rounding(exact, log_p.shape[1]) + (high - low) / 2
+    due = Estimate((exact - (low + high) / 2).masked_fill(is_due_out, 1), error.masked_fill(is_due_out, 0))
+    return found.logprobs.masked_fill(is_out, 1), due
+
+
+def judge(found: hw.Sample | hw.RankedSample, operands: Operands, calls: list[hw.Call]) -> Verdict:
     hidden, weight, bias, keywords = operands
     classes, row = keywords["vocab_size"], torch.arange(len(hidden), device=hidden.device)[:, None]
 
@@ -150,13 +180,20 @@ def judge(found: hw.Sample, operands: Operands, calls: list[hw.Call]) -> Verdict
         )
 
     logprob = log_p.gather(1, token)
-    error = (8 + math.sqrt(classes) / 4 + 4 * logprob.abs() + 4 * math.log(classes)) * ULP
+    error = _rounding(logprob, classes)
     low, high = (torch.where(is_greedy, logprob, p.sum(1, keepdim=True).log()) for p in (least, most))
     truncated = Estimate(logprob - (low + high) / 2, error + (high - low) / 2)
     findings = [
         compared("logprob", found.logprob[:, None], Estimate(logprob, error)),
         compared("truncated_logprob", found.truncated_logprob[:, None], truncated),
     ]
+    if isinstance(found, hw.RankedSample):
+        if fault := _wrong_ranking(found, logits):
+            return Verdict(calls, math.inf, fault)
+        log_p = logits.log_softmax(1) if keywords["logprobs_mode"] == "raw" else log_p
+        is_whole = is_greedy | (keywords["logprobs_mode"] != "truncated")
+        kept = (torch.where(is_whole, log_p.exp(), p) for p in (least, most))
+        findings.append(compared("logprobs", *_listed(found, log_p, *kept)))
     return Verdict(calls, *combined(findings))
 
 
