@@ -14,6 +14,9 @@ A model's own layers:
     has_plain_weight(layer): Whether its weight is no tensor subclass, such as a quantised one.
     KEEPS_FP32: The name of an attribute. Where it is true, `hw.nn.convert` leaves the module's inner layers alone.
 
+Settings:
+    read_switch(environ, name): An environment variable that is on or off, spelled as halfwide's own are.
+
 Embedding tables:
     PerCallEmbeddingBags: A base class for modules with another library's interface and checkpoints.
 """
@@ -22,6 +25,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from halfwide import nn, optim
+from halfwide.dispatch.options import read_switch
 from halfwide.gemm.dtensor import is_dtensor, linear_on_shards
 from halfwide.gemm.modules import KEEPS_FP32, adopt, has_plain_weight
 from halfwide.tiling.autocast import autocasting
@@ -30,7 +34,7 @@ from halfwide.tiling.scatter import scatter_into
 
 __all__ = ["HALF_TYPES", "autocasting", "is_dtensor", "linear_on_shards", "scatter_into"]
 __all__ += ["KEEPS_FP32", "adopt", "has_plain_weight"]
-__all__ += ["PerCallEmbeddingBags"]
+__all__ += ["PerCallEmbeddingBags", "read_switch"]
 
 
 class PerCallEmbeddingBags(nn.EmbeddingBags):

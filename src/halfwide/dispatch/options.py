@@ -102,7 +102,7 @@ def _with_routes(outer: Options, forced: list[tuple[str, str]], avoided: list[tu
     return replace(outer, route=tuple(sorted((kept | chosen).items())), avoid=tuple(sorted(avoid)))
 
 
-def _switch(environ: Mapping[str, str], name: str) -> bool:
+def read_switch(environ: Mapping[str, str], name: str) -> bool:
     value = environ.get(name, "").strip().lower()
     if value not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
         raise ValueError(f"{name} must be 0 or 1, got {environ[name]!r}")
@@ -110,7 +110,7 @@ def _switch(environ: Mapping[str, str], name: str) -> bool:
 
 
 def from_environment(environ: Mapping[str, str]) -> Options:
-    switches = Options(strict=_switch(environ, "HALFWIDE_STRICT"), log=_switch(environ, "HALFWIDE_LOG"))
+    switches = Options(strict=read_switch(environ, "HALFWIDE_STRICT"), log=read_switch(environ, "HALFWIDE_LOG"))
     forced = _pairs("HALFWIDE_ROUTE", environ.get("HALFWIDE_ROUTE", ""), one_each=True)
     avoided = _pairs("HALFWIDE_AVOID", environ.get("HALFWIDE_AVOID", ""))
     routed = _with_routes(switches, forced, avoided)

@@ -1,4 +1,4 @@
-"""A vLLM plugin that serves `head_dtype=float32` through `halfwide.logits`. vLLM finds it by its entry point."""
+"""A vLLM plugin that serves an FP32 head, and on request the sampler too. vLLM finds it by its entry point."""
 
 from halfwide.integrations.vllm.head import register
 

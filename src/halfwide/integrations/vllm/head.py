@@ -10,6 +10,7 @@ after the plugin has loaded, so `__init__` is wrapped too, to look at each proce
 
 import functools
 import importlib.util
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -17,18 +18,18 @@ import torch
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.adapters import HALF_TYPES
+from halfwide.adapters import HALF_TYPES, read_switch
 from halfwide.integrations.dependencies import VLLM, HostChangedError
 from halfwide.integrations.vllm import dependency
 from halfwide.integrations.vllm.warm_up import warm_up
 
-_MARK = "_wrapped_by_halfwide"
+_SAMPLED = "_halfwide_samples"  # true on a processor whose head is FP32 because we serve its sampler
 
 
 def _serves(vllm: dependency.Vllm, processor: Any, lm_head: Any, hidden: Tensor) -> bool:
     """Whether this call is halfwide's. If it asks for FP32 and is not, the log says why."""
     try:
-        wants_fp32 = VLLM.read(processor, "head_dtype") == torch.float32
+        wants_fp32 = VLLM.read(processor, "head_dtype") == torch.float32 or _SAMPLED in vars(processor)
         if not wants_fp32 or hidden.dtype not in HALF_TYPES or hidden.device.type != vllm.device_type:
             return False
         # Asked at each call, because the other plugin may load after this one.
@@ -61,6 +62,16 @@ def _check_logits(processor: Any, args: Any, logits: Any) -> None:
         )
 
 
+def _ask_for_sampler(vllm: dependency.Vllm, processor: Any) -> None:
+    """The switch alone gives an FP32 head, so that the batches which vLLM samples have such logits too."""
+    from halfwide.integrations.vllm.runner import serve_sampler  # it needs NumPy, which vLLM brings
+
+    config = VLLM.find("config", "get_current_vllm_config")()
+    if VLLM.read(config, "speculative_config") is None:  # a drafter keeps logits in the type that the config names
+        setattr(processor, _SAMPLED, True)
+    serve_sampler(vllm, config, functools.partial(_serves, vllm))
+
+
 def _patch(vllm: dependency.Vllm, stock_apply: Callable[..., Tensor], stock_init: Callable[..., None]) -> None:
     @functools.wraps(stock_apply)
     def _apply_head(self: Any, lm_head: Any, hidden_states: Tensor, embedding_bias: Tensor | None) -> Tensor:
@@ -75,6 +86,8 @@ def _patch(vllm: dependency.Vllm, stock_apply: Callable[..., Tensor], stock_init
     @functools.wraps(stock_init)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         stock_init(self, *args, **kwargs)
+        if read_switch(os.environ, dependency.SAMPLER_SWITCH):
+            _ask_for_sampler(vllm, self)
         has_own_forward = type(self).forward is not vllm.processor.forward
         wants_fp32 = getattr(self, "head_dtype", None) == torch.float32
         if has_own_forward and wants_fp32 and not vllm.replacements.get("LogitsProcessor"):
@@ -82,13 +95,15 @@ def _patch(vllm: dependency.Vllm, stock_apply: Callable[..., Tensor], stock_init
                 self._base_forward = functools.partial(_inkling_forward, vllm.processor, self)
             self.register_forward_hook(_check_logits)
 
-    setattr(_apply_head, _MARK, True)
+    dependency.mark(_apply_head)
     vllm.processor._apply_head = _apply_head
     vllm.processor.__init__ = __init__
 
 
 def register() -> None:
     """Serve `head_dtype=float32` through `halfwide.logits`. vLLM calls this in each of its processes.
+
+    With `HALFWIDE_VLLM_SAMPLER=1`, a model that is built later gets its head and sampler from `halfwide.sample`.
 
     Calling it again, without vLLM, or on a platform other than CUDA or ROCm does nothing. It never raises: if vLLM has
     changed, or another plugin has replaced the head, it logs a warning and leaves vLLM as it is.
@@ -103,7 +118,7 @@ def register() -> None:
         change = error if isinstance(error, HostChangedError) else VLLM.changed(f"loading it raised {error!r}")
         dependency.decline(str(change))
         return
-    if hasattr(stock := vllm.processor._apply_head, _MARK):
+    if dependency.is_marked(stock := vllm.processor._apply_head):
         return
     if (owner := getattr(stock, "__globals__", {}).get("__name__", stock)) == vllm.processor.__module__:
         _patch(vllm, stock, vllm.processor.__init__)
