@@ -1,0 +1,1 @@
+"""`halfwide bench engine`: the plugin in a real vLLM engine."""
