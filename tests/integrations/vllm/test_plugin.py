@@ -105,9 +105,9 @@ def test_the_manuals_examples_ask_for_a_head_that_is_served(tmp_path, monkeypatc
     given = start.call_args.kwargs["engine_args"]
 
     (command,) = blocks("docs/vllm.md", "sh")
-    setting, _, _, *arguments = shlex.split(command.content)
+    switch, setting, _, _, *arguments = shlex.split(command.content)
     parsed = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(["--model", *arguments])
-    assert (parsed.model, parsed.hf_overrides) == (given.model, given.hf_overrides)
+    assert (parsed.model, switch) == (given.model, f"{dependency.SAMPLER_SWITCH}=1")
 
     head_dtype = given.create_model_config().head_dtype
     monkeypatch.setenv(*setting.split("="))
@@ -123,6 +123,24 @@ def test_loading_twice_wraps_once(layer, stock, said, monkeypatch):
     load_plugins(monkeypatch)
     assert layer._apply_head.__wrapped__ is stock
     assert not said
+
+
+@pytest.mark.parametrize("words", ["V1 model runner", "new options ['mask']"])
+def test_the_switch_gives_an_fp32_head_even_where_the_sampler_is_left_to_vllm(words, said, monkeypatch):
+    from vllm.v1.worker.gpu.sample.sampler import Sampler
+
+    monkeypatch.setenv(dependency.SAMPLER_SWITCH, "1")
+    monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", str(int("V1" not in words)))
+    monkeypatch.setattr(Sampler, "__init__", lambda self, vocab_size, mask: None)
+    stock_call = Sampler.__call__
+    load_plugins(monkeypatch)
+    head, weight, _ = make_head()
+    hidden = states(3)
+    with served(head, 3):
+        assert_exact(make_processor(torch.bfloat16)(head, hidden), hidden.double() @ weight.T)
+    assert Sampler.__call__ is stock_call
+    assert said[0].startswith("WARNING halfwide leaves to vLLM's own sampler every batch")
+    assert words in said[0]
 
 
 def test_only_the_first_call_warms_up_and_no_weight_is_kept(said, monkeypatch):
