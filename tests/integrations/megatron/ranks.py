@@ -40,7 +40,7 @@ def _stand_in_for_cuda():
     dist.all_to_all_single = with_listed_sizes
 
 
-def _prepare():
+def prepare():
     warnings.filterwarnings("ignore", module="megatron")  # about the GPU libraries that it does without
     torch.compiler.set_stance("force_eager")  # Megatron compiles its activations, which takes most of a minute
     import megatron.core  # noqa: F401  (its annotations name the real CUDA classes)
@@ -48,4 +48,11 @@ def _prepare():
     _stand_in_for_cuda()
 
 
-run_all = partial(run_on_two, _prepare)
+def selected_scenarios(session, fixture):
+    """For each test that will run and takes this fixture, the entry of its module's SCENARIOS that it names."""
+    tests = [(item.module, item.callspec.params["name"]) for item in session.items if fixture in item.fixturenames]
+    assert len(tests) == len({name for _, name in tests}), "two modules have a scenario of the same name"
+    return {name: module.SCENARIOS[name] for module, name in tests}
+
+
+run_all = partial(run_on_two, prepare)

@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 
 from tests.integrations.megatron.moe import load, local_parts, make_config, make_layer, whole_weights
-from tests.integrations.megatron.ranks import run_all
 
 pytestmark = pytest.mark.megatron
 
@@ -74,12 +73,6 @@ SCENARIOS = {
 }
 
 
-@pytest.fixture(scope="module")
-def check(tmp_path_factory):
-    pytest.importorskip("megatron", reason="run `make test-megatron`")
-    return run_all(SCENARIOS, tmp_path_factory.mktemp("checkpoints"))
-
-
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_on_two_ranks(name, check):
-    check(name)
+def test_on_two_ranks(name, check_megatron):
+    check_megatron(name)

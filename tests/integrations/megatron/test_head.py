@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import halfwide as hw
-from tests.integrations.megatron.ranks import run_all
 from tests.support.checks import rand
 from tests.support.logprobs import check_gathered_tokens
 
@@ -67,12 +66,6 @@ SCENARIOS = {
 }
 
 
-@pytest.fixture(scope="module")
-def check(tmp_path_factory):
-    pytest.importorskip("megatron", reason="run `make test-megatron`")
-    return run_all(SCENARIOS, tmp_path_factory.mktemp("head"))
-
-
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_on_two_ranks(name, check):
-    check(name)
+def test_on_two_ranks(name, check_megatron):
+    check_megatron(name)

@@ -10,7 +10,6 @@ import torch.distributed as dist
 import halfwide as hw
 from halfwide.testing.judging import relative_error
 from tests.integrations.megatron.moe import HIDDEN, load, local_parts, make_config, make_layer, plain_moe, whole_weights
-from tests.integrations.megatron.ranks import run_all
 
 pytestmark = pytest.mark.megatron
 
@@ -136,19 +135,10 @@ SETTINGS = {
     },
     "expert tensor parallel": {"etp": 2},
 }
+SCENARIOS = {name: functools.partial(train, **settings) for name, settings in SETTINGS.items()}
+SCENARIOS["experts that are still being gathered"] = gather_during_forward
 
 
-@pytest.fixture(scope="module")
-def check(tmp_path_factory):
-    pytest.importorskip("megatron", reason="run `make test-megatron`")
-    scenarios = {name: functools.partial(train, **settings) for name, settings in SETTINGS.items()}
-    return run_all(scenarios | {"gather": gather_during_forward}, tmp_path_factory.mktemp("training"))
-
-
-@pytest.mark.parametrize("name", SETTINGS)
-def test_two_steps_of_three_microbatches(name, check):
-    check(name)
-
-
-def test_the_fused_call_waits_for_parameters_that_are_still_being_gathered(check):
-    check("gather")
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_on_two_ranks(name, check_megatron):
+    check_megatron(name)

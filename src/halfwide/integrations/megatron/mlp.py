@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import halfwide as hw
-from halfwide import _compat
 from halfwide.adapters import HALF_TYPES, autocasting
 from halfwide.integrations.dependencies import MEGATRON
+from halfwide.integrations.megatron.hooks import await_parameters, other_hooks
 from halfwide.integrations.megatron.layers import ColumnParallelGroupedLinear, RowParallelGroupedLinear
 
 # Each of these settings asks for a step that only Megatron's forward takes. Not every release has them all.
@@ -30,8 +30,6 @@ _UNFUSED_SETTINGS = (
     "moe_use_grouped_tensor",
     "use_te_activation_func",
 )
-# Under `overlap_param_gather` every module has this hook, which waits for the module's parameters and reads no input.
-_AWAITS_PARAMETERS = "DistributedDataParallel._make_forward_pre_hook.<locals>.hook"
 
 _QUICK_GELU_ALPHA = 1.702
 
@@ -42,15 +40,11 @@ def _is_known_release() -> bool:
     return any(version.split(".")[:2] == series for version in MEGATRON.in_ci)
 
 
-def _only_awaits_parameters(hook: Any) -> bool:
-    return getattr(getattr(hook, "__code__", None), "co_qualname", None) == _AWAITS_PARAMETERS
-
-
 def _can_be_bypassed(layer: Any, kind: type[torch.nn.Module]) -> bool:
     """Not if it is an adapter or a subclass, has a forward of its own, or queues its weight gradients."""
     if type(layer) is not kind or "forward" in vars(layer) or vars(layer)["delay_wgrad_compute"]:
         return False
-    return all(map(_only_awaits_parameters, _compat.all_hooks(layer)))
+    return not other_hooks(layer)
 
 
 @functools.lru_cache(maxsize=64)
@@ -114,9 +108,8 @@ class _Fused:
 
         gate_up = self.linear_fc1
         down = self.linear_fc2
-        for layer in (gate_up, down):
-            for await_parameters in _compat.all_hooks(layer):
-                await_parameters(layer, ())
+        await_parameters(gate_up)
+        await_parameters(down)
         if permuted_probs.dtype == torch.float64:  # from `moe_router_dtype`. The kernels apply them in FP32.
             permuted_probs = permuted_probs.float()
         is_on_host = isinstance(tokens_per_expert, Tensor) and tokens_per_expert.is_cpu
