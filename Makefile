@@ -19,7 +19,7 @@ CHOSEN := (test$(foreach word,$(WITHOUT), and not $(word)))
 # The bars on compiled code, and the HIP launcher.
 BARS := (test_main_loops.py or test_compiled_costs.py or test_launches.py)
 # The tests that no other target runs.
-ORDINARY := not interpreter and not compiler and not simulator and not fbgemm and not torchrec and not megatron and not vllm and not trl and not deepspeed and not install and not stress
+ORDINARY := not interpreter and not compiler and not simulator and not fbgemm and not torchrec and not megatron and not vllm and not trl and not deepspeed and not verl and not install and not stress
 
 NEWEST_TRITON := 3.9.0
 # The one that ships with ROCm's torch, and on Windows.
@@ -30,6 +30,9 @@ MEGATRON ?= 0.21.0
 VLLM := 0.33.0
 TRL ?= 1.21.0
 DEEPSPEED := 0.20.4
+VERL := 0.9.1
+# verl can't import a newer one.
+VERL_MEGATRON := 0.19.2
 TORCH := 2.13.0
 OLDEST_TORCH := 2.11.0
 TRITON := 3.6.0
@@ -43,7 +46,7 @@ MEGATRON_READY := .venv/python3.12/ready
 MEGATRON_RUN := .venv/python3.12/bin/python -m
 endif
 
-.PHONY: demo docs test lint test-interpreter test-compiler test-stress test-simulator test-slow test-newest-triton test-rocm-triton test-oldest-torch test-fbgemm test-torchrec test-megatron test-vllm test-trl test-deepspeed test-install
+.PHONY: demo docs test lint test-interpreter test-compiler test-stress test-simulator test-slow test-newest-triton test-rocm-triton test-oldest-torch test-fbgemm test-torchrec test-megatron test-vllm test-trl test-deepspeed test-verl test-install
 
 demo: .venv/plot.ready
 	$(RUN) halfwide demo
@@ -117,9 +120,9 @@ test-torchrec: .venv/torchrec-$(TORCHREC)/torchrec .venv/fbgemm-$(FBGEMM)/fbgemm
 .venv/torchrec-%/torchrec: tests/integrations/torchrec/requirements.txt | .venv/test.ready
 	$(INSTALL) --upgrade --target $(@D) torchrec==$* -r $<
 
-# The expert layers under the real megatron-core.
+# The output layer and the expert layers under the real megatron-core.
 test-megatron: .venv/megatron-$(MEGATRON)/megatron $(MEGATRON_READY)
-	PYTHONPATH=$(<D) $(MEGATRON_RUN) pytest -q -m megatron tests/integrations/megatron
+	PYTHONPATH=$(<D) $(MEGATRON_RUN) pytest -q -m megatron -k "$(CHOSEN)" tests/integrations/megatron
 
 .venv/megatron-%/megatron: | $(MEGATRON_READY)
 	$(MEGATRON_RUN) pip install --quiet --no-compile --no-deps --target $(@D) megatron-core==$*
@@ -141,7 +144,7 @@ test-vllm: .venv/vllm-$(VLLM)/vllm
 
 # The log-probs under the real TRL. Its other dependencies are in the environment, and none of these needs torch.
 test-trl: .venv/trl-$(TRL)/site-packages/trl
-	HF_HUB_OFFLINE=1 PYTHONPATH=$(<D) $(RUN) pytest -q -m trl tests/integrations/trl
+	HF_HUB_OFFLINE=1 PYTHONPATH=$(<D) $(RUN) pytest -q -m trl -k "$(CHOSEN)" tests/integrations/trl
 
 # Under any other folder name, dill takes pyarrow for the user's own code, and datasets can't hash a table.
 .venv/trl-%/site-packages/trl: tests/integrations/trl/requirements.txt | .venv/test.ready
@@ -154,6 +157,13 @@ test-deepspeed: .venv/deepspeed-$(DEEPSPEED)/deepspeed .venv/trl-$(TRL)/site-pac
 # It comes as source, whose build looks for this environment's torch.
 .venv/deepspeed-%/deepspeed: tests/integrations/deepspeed/requirements.txt | .venv/test.ready
 	$(INSTALL) --upgrade --no-build-isolation --target $(@D) deepspeed==$* -r $<
+
+# The real verl's FSDP and Megatron engines, on two gloo ranks with no Ray cluster.
+test-verl: .venv/verl-$(VERL)/verl .venv/megatron-$(VERL_MEGATRON)/megatron $(MEGATRON_READY)
+	HF_HUB_OFFLINE=1 PYTHONPATH=$(<D):.venv/megatron-$(VERL_MEGATRON) $(MEGATRON_RUN) pytest -q -m verl tests/integrations/verl
+
+.venv/verl-%/verl: tests/integrations/verl/requirements.txt | $(MEGATRON_READY)
+	$(MEGATRON_RUN) pip install --quiet --no-compile --no-deps --upgrade --target $(@D) verl==$* -r $<
 
 # The wheel and a git URL, each in a new environment that borrows this one's torch.
 test-install: .venv/test.ready

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from halfwide import torch_check
-from halfwide.integrations import HostChangedError, dependencies, fbgemm, megatron, torchrec, trl, vllm
+from halfwide.integrations import HostChangedError, dependencies, fbgemm, megatron, torchrec, trl, verl, vllm
 from halfwide.integrations import transformers as ours
 from halfwide.integrations.dependencies import (
     ACCELERATE,
@@ -25,6 +25,7 @@ from halfwide.integrations.dependencies import (
     TORCHREC,
     TRANSFORMERS,
     TRL,
+    VERL,
     VLLM,
     Dependency,
 )
@@ -106,6 +107,8 @@ ENTRIES = [
     pytest.param(TRANSFORMERS, lambda: ours.use_fp32_head(torch.nn.Linear(2, 2)), id="head"),
     pytest.param(TRL, trl.use_fp32_logprobs, id="trl"),
     pytest.param(MEGATRON, megatron.experts_spec, id="megatron"),
+    pytest.param(MEGATRON, megatron.loss_processor, id="megatron's loss"),
+    pytest.param(VERL, verl.use_fp32_logprobs, id="verl"),
     pytest.param(TORCHREC, lambda: torchrec.EmbeddingBagCollectionSharder, id="torchrec"),
 ]
 

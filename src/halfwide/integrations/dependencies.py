@@ -102,7 +102,8 @@ TRL = Dependency("TRL", "trl", in_ci=("1.16.0", "1.21.0"), once=("1.20.0",))
 DEEPSPEED = Dependency("DeepSpeed", "deepspeed", in_ci=("0.20.4",))
 VLLM = Dependency("vLLM", "vllm", in_ci=("0.33.0",), once=("0.26.0",))
 MEGATRON = Dependency("megatron-core", "megatron.core", in_ci=("0.19.2", "0.21.0"), once=("0.18.2",))
+VERL = Dependency("verl", "verl", in_ci=("0.9.1",))
 FBGEMM = Dependency("FBGEMM", "fbgemm_gpu", in_ci=("1.8.0",), once=("1.6.0",))
 TORCHREC = Dependency("TorchRec", "torchrec", in_ci=("1.8.0",), once=("1.6.1",))
 
-DEPENDENCIES = TORCH, TRITON, TRANSFORMERS, PEFT, ACCELERATE, TRL, DEEPSPEED, VLLM, MEGATRON, FBGEMM, TORCHREC
+DEPENDENCIES = TORCH, TRITON, TRANSFORMERS, PEFT, ACCELERATE, TRL, DEEPSPEED, VLLM, MEGATRON, VERL, FBGEMM, TORCHREC

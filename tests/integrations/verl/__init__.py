@@ -1,0 +1,1 @@
+"""The verl integration, under the real verl."""
