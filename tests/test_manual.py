@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import importlib
+import importlib.util
 import inspect
 import re
 import shlex
@@ -23,7 +23,10 @@ from halfwide.dispatch.options import BACKENDS_OF_OP, ROUTES_OF_OP
 from tests.support.manual import PAGES, ROOT, blocks, run_examples, tokens
 
 # Pages whose examples need a library that only its own suite installs.
-DEPENDENCY_OF = {f"docs/{name}.md": name for name in ("megatron", "torchrec", "trl", "vllm")}
+DEPENDENCY_OF = {f"docs/{name}.md": name for name in ("megatron", "torchrec", "trl", "verl", "vllm")}
+# Pages whose examples only define what a test of their own then calls.
+TEST_OF = {"docs/frameworks.md": "tests/integrations/test_frameworks.py"}
+ACT_ON_IMPORT = {"halfwide.integrations.verl.enable"}
 FOLDERS = "src", "tests", "tools", "scripts", "examples", "docs", ".ci", ".github"
 LANGUAGES = {"python", "sh", "text", "json", "mermaid"}
 COMMANDS = typer.main.get_command(app).commands
@@ -70,7 +73,9 @@ def source_paths():
 
 
 @pytest.mark.usefixtures("stock_torch")
-@pytest.mark.parametrize("page", [page for page in PAGES if page not in DEPENDENCY_OF and blocks(page, "python")])
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page not in DEPENDENCY_OF | TEST_OF and blocks(page, "python")]
+)
 def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     with hw.trace() as calls:
@@ -83,6 +88,11 @@ def test_an_integrations_examples_run_in_its_suite(page, dependency):
     suite = (ROOT / "tests" / "integrations" / dependency).glob("test_*.py")
     assert any(f'run_examples("{page}")' in read(path) for path in suite)
     assert f"test-{dependency}" in read(".ci/run").split()
+
+
+@pytest.mark.parametrize(("page", "test"), TEST_OF.items())
+def test_recipes_run_in_a_test_of_their_own(page, test):
+    assert f'PAGE = "{page}"' in read(test)
 
 
 @each_page
@@ -153,7 +163,7 @@ def test_the_names_are_the_packages_and_none_is_left_out():
     text = "\n".join(map(read, PAGES))
     code = "\n".join(code for page in PAGES for code in code_in(page))
     for name in set(re.findall(r"(?<![\w/.-])(?:hw|halfwide)(?:\.\w+)+", code)):
-        assert find(name) is not None
+        assert (importlib.util.find_spec(name) if name in ACT_ON_IMPORT else find(name)) is not None
     for name in (*hw.__all__, *hw.nn.__all__, *hw.optim.__all__):
         assert re.search(rf"[`.]{name}\b", text), name
     source = "\n".join(map(read, (ROOT / "src").rglob("*.py")))
