@@ -20,7 +20,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.12" # megatron-core needs it; with 3.11 its tests would need micromamba
+          python-version: "3.12" # megatron-core needs it; with 3.11 its tests and verl's would need micromamba
       - name: Create .venv, with the CPU build of torch
         # pip prefers this index's "+cpu" build to PyPI's, which would bring 3 GB of CUDA.
         env:
