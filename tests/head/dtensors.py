@@ -105,6 +105,15 @@ def compiled_and_into_main_grad(mesh, values, wide):
     assert given["weight"].grad is None or not given["weight"].grad.full_tensor().any()
 
 
+def after_collectives_that_are_still_running(mesh, values, wide):
+    rows = [Shard(0)]
+    given = leaves(values, mesh, {"hidden": [Shard(1)], "weight": rows, "bias": rows, "a": [Shard(1)], "b": rows})
+    pending = {name: given[name].redistribute(mesh, [Replicate()], async_op=True) for name in given if name != "weight"}
+    op, exact = OPS[0]
+    found = op(pending["hidden"], given["weight"], bias=pending["bias"], lora=hw.LoRA(pending["a"], pending["b"]))
+    check(found, given, exact(exact_logits(wide).log_softmax(-1)), wide)
+
+
 def a_module_under_tensor_parallelism(mesh, values, wide):
     head = hw.nn.LMHead(16, CLASSES, dtype=torch.bfloat16, scale=0.5)
     head.weight.detach().copy_(values["weight"])
@@ -143,5 +152,6 @@ def every_scenario(rank):
     wide = {name: value.double().requires_grad_() for name, value in values.items()}
     every_op_in_every_placement(mesh, values, wide)
     compiled_and_into_main_grad(mesh, values, wide)
+    after_collectives_that_are_still_running(mesh, values, wide)
     a_module_under_tensor_parallelism(mesh, values, wide)
     what_is_not_served_raises(mesh, values)

@@ -52,13 +52,12 @@ def _identify(mesh: Any, dim: int) -> tuple[str | None, tuple[int, ...]]:
     return name, tuple(dist.get_process_group_ranks(mesh.get_group(dim)))
 
 
-def _whole(name: str, tensor: Any, weight: Any, vocabulary_dim: int | None) -> Tensor:
+def _whole(name: str, tensor: Any, weight: Any, vocabulary_dim: int | None) -> Any:
     """All of a tensor that has no axis of classes, such as hidden states that are split by sequence."""
     from torch.distributed.tensor import Replicate
 
     if not is_dtensor(tensor):
-        plain: Tensor = tensor
-        return plain
+        return tensor
     if tensor.device_mesh != weight.device_mesh:
         raise ValueError(f"{name} is on {tensor.device_mesh}, but weight is on {weight.device_mesh}")
     mesh = weight.device_mesh
@@ -68,19 +67,12 @@ def _whole(name: str, tensor: Any, weight: Any, vocabulary_dim: int | None) -> T
                 f"{name} is placed as {tensor.placements}, but may be split only over the ranks that split the "
                 "vocabulary; give both tensors on that dimension of the mesh alone"
             )
-    return _local(_moved(tensor, mesh, (Replicate(),) * mesh.ndim))
+    return _moved(tensor, mesh, (Replicate(),) * mesh.ndim).to_local()
 
 
 def _moved(tensor: Any, mesh: Any, placements: tuple[Any, ...]) -> Any:
     is_there = (tensor.device_mesh, tensor.placements) == (mesh, placements)
     return tensor if is_there else tensor.redistribute(mesh, placements)
-
-
-def _local(split: Any) -> Tensor:
-    """This rank's shard as a plain tensor, though a collective may still be making it."""
-    tensor = split.to_local()
-    plain: Tensor = tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
-    return plain
 
 
 def placed_like(name: str, tensor: Any, weight: Any) -> Any:
@@ -113,7 +105,7 @@ def localize(hidden: Tensor, weight: Any, bias: Tensor | None, reduce_hidden_gra
     return Local(
         hidden=_whole("hidden", hidden, weight, dim),
         weight=weight.to_local(),
-        bias=None if bias is None else _local(placed_like("bias", bias, weight)),
+        bias=None if bias is None else placed_like("bias", bias, weight).to_local(),
         group=None if dim is None else mesh.get_group(dim),
         shard_sizes=sizes,
         reduce_hidden_grad=reduce_hidden_grad,
@@ -124,7 +116,7 @@ def localize_lora(lora: LoRA, weight: Any) -> LoRA:
     dim = _vocabulary_dim(weight)
     return LoRA(
         a=_whole("lora.a", lora.a, weight, dim),
-        b=_local(placed_like("lora.b", lora.b, weight)),
+        b=placed_like("lora.b", lora.b, weight).to_local(),
         scaling=lora.scaling,
         input=_whole("lora.input", lora.input, weight, dim),
     )
