@@ -7,19 +7,24 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from peft import LoraConfig, get_peft_model
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, distribute_module, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from transformers import AutoModelForCausalLM
 
+import halfwide as hw
 from halfwide.integrations.transformers import (
     check_fp32_head,
     use_experts,
     use_fp32_head,
     use_fp32_router,
     use_fused_loss,
+    use_fused_sampling,
 )
 from halfwide.testing.judging import relative_error
+from tests.integrations.transformers.exact import exact_loss, last_norm, tasks_of, with_values
 from tests.integrations.transformers.test_experts import EXPERTS, HIDDEN, default_route, experts_of, moe_model
 from tests.support.fp32_head import (
     GRADIENT_TOLERANCE,
@@ -70,17 +75,61 @@ def assert_as_on_one_rank(model):
     check_fp32_head(model)
 
 
+def assert_loss_as_on_one_rank(model, unsharded):
+    """Sharded layers round otherwise, so the reference's head is given the values that reached ours."""
+    seen = []
+    with last_norm(model).register_forward_hook(lambda *given: seen.append(given[-1].detach())), hw.trace() as calls:
+        got = step(model, batch())
+    with with_values(unsharded, seen[0]):
+        (wanted,) = exact_loss(unsharded, [batch()])
+    assert [call.problem.backward for call in calls if call.op == "logprobs"] == [False, True]
+    assert got.logits is None
+    torch.testing.assert_close(got.loss.double(), wanted, rtol=1e-5, atol=0)
+    assert_close_as_vectors(gradients(model), gradients(unsharded), GRADIENT_TOLERANCE)
+
+
 def head_by_transformers(style, folder):
     model = loaded_in_parallel(folder, small_model("phi"), {"lm_head": style})
-    with pytest.raises(TypeError, match="tensor parallelism"):
-        use_fused_loss(model)
-    assert_as_on_one_rank(use_fp32_head(model))
+    assert_loss_as_on_one_rank(use_fused_loss(model), small_model("phi"))
+    assert_as_on_one_rank(use_fp32_head(use_fused_loss(model, in_eval=False)))
 
 
 def tied_model_by_transformers(folder):
     model = use_fp32_head(loaded_in_parallel(folder, small_model(tie_word_embeddings=True), None))
     assert model.lm_head.weight.to_local().shape == (48, 32)
     assert_as_on_one_rank(model)
+
+
+def tied_head(folder):
+    """The embedding is sharded with the head."""
+    unsharded = small_model("gemma2", final_logit_softcapping=3.0)
+    model = use_fused_sampling(use_fused_loss(loaded_in_parallel(folder, unsharded, None)))
+    assert_loss_as_on_one_rank(model, unsharded)
+    prompts, greedy = batch()["input_ids"], {"max_new_tokens": 3, "do_sample": False}
+    with hw.trace() as calls:
+        drawn = model.generate(prompts, **greedy)
+    assert tasks_of(calls) == ["sample"] * 2
+    assert torch.equal(drawn, unsharded.generate(prompts, **greedy))
+
+
+def lora_on_a_sharded_head(folder):
+    def adapted(model):
+        torch.manual_seed(1)
+        return get_peft_model(model, LoraConfig(r=4, target_modules=["lm_head"], init_lora_weights=False))
+
+    model = adapted(loaded_in_parallel(folder, small_model(), {"lm_head": "colwise_gather_output"}))
+    unsharded = adapted(small_model())
+    unsharded.load_state_dict({name: whole(value) for name, value in model.state_dict().items()})
+    assert_loss_as_on_one_rank(use_fused_loss(model), unsharded)
+
+
+def other_sharding_is_refused(folder):
+    with pytest.raises(TypeError, match='plan it as "colwise_gather_output"'):
+        use_fused_loss(loaded_in_parallel(folder, small_model(), {"lm_head": "colwise"}))
+    model = use_fused_loss(small_model())
+    parallelize_module(model.lm_head, init_device_mesh("cpu", (2,)), ColwiseParallel(output_layouts=Replicate()))
+    with pytest.raises(TypeError, match="sharded by something other than"):
+        model(**batch())
 
 
 def under_ddp(folder):
@@ -145,6 +194,9 @@ SCENARIOS = {
     "colwise": functools.partial(head_by_transformers, "colwise_gather_output"),
     "rowwise": functools.partial(head_by_transformers, "rowwise_split_input"),
     "tied": tied_model_by_transformers,
+    "tied loss": tied_head,
+    "lora": lora_on_a_sharded_head,
+    "other sharding": other_sharding_is_refused,
     "ddp": under_ddp,
     "output_dtype": output_dtype,
     "expert parallel": expert_parallel,

@@ -14,6 +14,7 @@ from torch import Tensor
 import halfwide as hw
 from halfwide.integrations.dependencies import TRANSFORMERS
 from halfwide.integrations.transformers.layers import Head, Outputs, run_head
+from halfwide.integrations.transformers.parallel import rows_of
 
 
 def unsupported(what: str) -> TypeError:
@@ -155,7 +156,7 @@ class DeferredLogits:
             raise unsupported(f"its cross-entropy takes logits of {self.shape} and targets of {target.dtype}")
         options = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
         options.update({**self._options, **self._transform.keywords()})
-        if self._vocabulary != self._head.base.weight.shape[0]:
+        if self._vocabulary != rows_of(self._head.base):
             options["vocab_size"] = self._vocabulary
 
         def loss(*operands: Any, lora: Any) -> Outputs:

@@ -20,9 +20,11 @@ from halfwide import _compat
 from halfwide._compat import disable_dynamo
 from halfwide.adapters import HALF_TYPES, KEEPS_FP32, adopt, has_plain_weight, is_dtensor, linear_on_shards
 from halfwide.integrations.transformers.dependency import Model, forward_name, method_of
+from halfwide.integrations.transformers.parallel import peek_at_weight, rows_of, torchs_linear
 from halfwide.integrations.transformers.wrapping import wrap_forward
 
 _HEAD_NAME = "_halfwide_head_name"  # kept on the head's parent
+_SCORE_NAMES = ("score", "classifier")  # what transformers calls the head of a classifier or a reward model
 _PROMISES = ("precise", "batch_invariant")  # the flags of a layer that restrict which kernels may run
 
 
@@ -37,7 +39,9 @@ class _WideLinear(TorchFunctionMode):
         return (self._linear if func is F.linear else func)(*args, **(kwargs or {}))
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if weight.dtype in HALF_TYPES and (weight is self.base.weight or weight.shape[1] == self.base.in_features):
+        if weight.dtype in HALF_TYPES and (
+            weight is peek_at_weight(self.base) or weight.shape[1] == self.base.in_features
+        ):
             linear = functools.partial(hw.linear, precise=self.base.precise, batch_invariant=self.base.batch_invariant)
             if is_dtensor(weight):
                 return linear_on_shards(linear, input.to(weight.dtype), weight, bias)
@@ -50,7 +54,7 @@ class _WideLinear(TorchFunctionMode):
 
 
 def _wide_forward(forward: Callable[..., Tensor], base: Any, *args: Any, **kwargs: Any) -> Tensor:
-    with _WideLinear(base):
+    with torchs_linear(), _WideLinear(base):
         logits = forward(*args, **kwargs)
     if logits.dtype != torch.float32:
         raise TypeError(f"the module around the head rounded its logits to {logits.dtype}")
@@ -71,10 +75,10 @@ def _widen(head: Any, base: torch.nn.Linear) -> None:
     vars(head).update({name: wide, KEEPS_FP32: True})
 
 
-def has_own_forward(layer: torch.nn.Module) -> bool:
-    """Whether this one layer was given another forward than its class's, as transformers' tensor parallelism does."""
+def own_forward(layer: torch.nn.Module) -> Any:
+    """The forward that this one layer was given in place of its class's, as by tensor parallelism, or None."""
     forward = _narrow_forward(layer.__dict__.get(forward_name(layer)))
-    return forward is not None and getattr(forward, "__func__", None) is not type(layer).forward
+    return None if getattr(forward, "__func__", None) is type(layer).forward else forward
 
 
 def is_fp32(head: torch.nn.Module) -> bool:
@@ -83,8 +87,8 @@ def is_fp32(head: torch.nn.Module) -> bool:
 
 def unserved_weight(layer: torch.nn.Linear) -> str | None:
     """What is wrong with a head's weight, if anything is."""
-    weight = layer.weight
-    plain = has_plain_weight(layer) or is_dtensor(weight)
+    weight = peek_at_weight(layer)
+    plain = type(weight) in (torch.nn.Parameter, Tensor) or is_dtensor(weight) or has_plain_weight(layer)
     if plain and weight.dtype in (torch.float32, *HALF_TYPES):
         return None
     found = f"a {type(weight).__name__} of {weight.dtype}"
@@ -92,14 +96,25 @@ def unserved_weight(layer: torch.nn.Linear) -> str | None:
 
 
 def _base_layer(head: torch.nn.Module) -> torch.nn.Linear:
-    """The layer that holds the head's weight: the head itself, or the largest one inside its wrappers."""
-    layers = [layer for layer in head.modules() if isinstance(layer, torch.nn.Linear)]
+    """The layer that holds the head's weight: the head itself, the one that an adapter wraps, or the largest inside."""
+    # A reward model's head is smaller than the factors of a LoRA on it.
+    wrapped = getattr(head, "base_layer", head)
+    layers = [layer for layer in wrapped.modules() if isinstance(layer, torch.nn.Linear)]
     if not layers:
         raise TypeError(f"the head must be a torch.nn.Linear or an adapter around one, got {type(head).__name__}")
     base = max(layers, key=lambda layer: layer.in_features * layer.out_features)
     if fault := unserved_weight(base):
         raise TypeError(f"the head's weight {fault}")
     return base
+
+
+def why_not_fp32(head: torch.nn.Module) -> str | None:
+    """Why `use_fp32_head` would refuse this head, if it would."""
+    try:
+        _base_layer(head)
+    except TypeError as error:
+        return str(error)
+    return None
 
 
 def promises_of(head: torch.nn.Module) -> set[str]:
@@ -118,7 +133,7 @@ def _make_fp32(head: torch.nn.Module, promises: set[str]) -> None:
         if layer is base or isinstance(layer, hw.nn.LMHead):
             vars(layer).update({name: name in promises for name in _PROMISES})
     # A forward of the layer's own may hold on to that of its old class.
-    if not isinstance(head, hw.nn.LMHead) or has_own_forward(head):
+    if not isinstance(head, hw.nn.LMHead) or own_forward(head) is not None:
         _widen(head, base)
 
 
@@ -136,6 +151,28 @@ def head_of(model: Any) -> torch.nn.Module:
     head: torch.nn.Module | None = method_of(model, "get_output_embeddings")()
     if head is None:
         raise ValueError(f"{type(model).__name__} has no language-model head; load it with AutoModelForCausalLM")
+    return head
+
+
+def score_of(model: Any) -> torch.nn.Module | None:
+    """The head of a classifier or a reward model, where that is one linear layer, with or without PEFT's wrappers."""
+    for name in _SCORE_NAMES:
+        head = layer = getattr(model, name, None)
+        while hasattr(layer, "active_adapters"):
+            children = dict(layer.named_children())  # type: ignore[union-attr]
+            layer = children.get("original_module", children.get("base_layer"))
+        if isinstance(layer, torch.nn.Linear):
+            return head
+    return None
+
+
+def _any_head_of(model: Any) -> torch.nn.Module:
+    head: torch.nn.Module | None = method_of(model, "get_output_embeddings")()
+    if head is None and (head := score_of(model)) is None:
+        raise ValueError(
+            f"{type(model).__name__} has no language-model head, and no linear layer named score or classifier; "
+            "load it with AutoModelForCausalLM or AutoModelForSequenceClassification"
+        )
     return head
 
 
@@ -163,7 +200,7 @@ def _any_unit_rounds() -> bool:
 
 @disable_dynamo
 def _refuse_around(model: Any) -> None:
-    head = model.get_output_embeddings()
+    head = _any_head_of(model)
     inside = set(head.modules())
     for unit in _rounding_units():
         if unit in inside or any(module is head for module in unit.modules()):
@@ -198,7 +235,8 @@ def use_fp32_head(model: Model, *, precise: bool = False, batch_invariant: bool 
     after loading a checkpoint.
 
     Args:
-        model: A transformers model with a language-model head, or a PEFT model around one.
+        model: A transformers model, or a PEFT model around one. Its head is that of a language model, or else the
+            linear layer `score` or `classifier` of a reward model or a classifier.
         precise: Hold FP32 accuracy however wide the hidden states are.
         batch_invariant: Give a row of logits the same bits in any batch. Like `precise`, once set it stays set.
 
@@ -207,10 +245,10 @@ def use_fp32_head(model: Model, *, precise: bool = False, batch_invariant: bool 
 
     Raises:
         TypeError: It is no transformers model, or its head is quantised or holds no `torch.nn.Linear`.
-        ValueError: It has no language-model head.
+        ValueError: It has no such head.
         HostChangedError: transformers or accelerate lacks something that this relies on.
     """
-    head = head_of(model)
+    head = _any_head_of(model)
     places = places_of(head, model)
     _make_fp32(head, {name for name, asked in zip(_PROMISES, (precise, batch_invariant), strict=True) if asked})
     for parent, name in places:
@@ -222,7 +260,7 @@ def use_fp32_head(model: Model, *, precise: bool = False, batch_invariant: bool 
 
 
 def check_fp32_head(model: torch.nn.Module) -> None:
-    """Run one token through a causal language model, to check that its logits come out of a GEMM in FP32.
+    """Run one token through a causal model or a classifier, to check that its logits come out of a GEMM in FP32.
 
     Args:
         model: One that `use_fp32_head` was given.
@@ -230,8 +268,8 @@ def check_fp32_head(model: torch.nn.Module) -> None:
     Raises:
         RuntimeError: The head did not run through halfwide, or the model rounds the logits afterwards.
     """
-    weight: Any = _base_layer(head_of(model)).weight
-    rows = {len(weight), len(weight.to_local() if is_dtensor(weight) else weight)}  # gathered, or this rank's
+    base: Any = _base_layer(_any_head_of(model))
+    rows = {rows_of(base), len(base.weight.to_local() if is_dtensor(base.weight) else base.weight)}  # or this rank's
     device = next((weight.device for weight in model.parameters() if not weight.is_meta), None)
     with torch.no_grad(), hw.trace() as calls:
         logits = model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=device)).logits

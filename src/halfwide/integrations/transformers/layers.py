@@ -13,7 +13,8 @@ from halfwide import _compat
 from halfwide._compat import disable_dynamo
 from halfwide.adapters import HALF_TYPES, autocasting, is_dtensor
 from halfwide.integrations.transformers.dependency import check_adapter
-from halfwide.integrations.transformers.head import has_own_forward, unserved_weight
+from halfwide.integrations.transformers.head import own_forward, unserved_weight
+from halfwide.integrations.transformers.parallel import acts_as_whole_layer, is_tensor_parallel, split_by_vocabulary
 
 Outputs = tuple[Tensor | None, ...]
 
@@ -34,7 +35,10 @@ class Head(NamedTuple):
         return [*self.wrappers, self.base, *factors]
 
 
-_TENSOR_PARALLEL = "tensor parallelism has sharded it; use FSDP2, or use_fp32_head alone"
+_OTHER_SHARDING = (
+    "it is sharded by something other than FSDP2, ZeRO-3, or a tp_plan of transformers 5.17 or newer that gathers its "
+    'output; plan it as "colwise_gather_output", or use use_fp32_head alone'
+)
 
 
 def _refuse(what: str) -> TypeError:
@@ -96,22 +100,42 @@ def _check_lora(lora: Any, names: Sequence[str]) -> None:
             raise _refuse(f"{len(names)} LoRAs are active on it, and {name!r} has dropout; activate one, or merge")
 
 
+def _check_forward(layer: Any, base: Any) -> None:
+    forward = own_forward(layer)
+    if is_tensor_parallel(forward):
+        if not (is_dtensor(base.weight) and acts_as_whole_layer(forward)):
+            raise _refuse(_OTHER_SHARDING)
+    elif forward is not None:
+        raise _refuse(f"the forward of its {type(layer).__name__} has been replaced")
+    # Up to 5.7 at least, transformers marks a layer and leaves it a plain shard.
+    elif "_hf_tp_plan" in layer.__dict__:
+        raise _refuse(_OTHER_SHARDING)
+
+
 def read_head(module: Any) -> Head:
     """Raises a TypeError for a head that computes anything but what `run_head` would."""
     head = _unwrap(module)
     for layer in head.layers():
-        # transformers marks the layer up to 5.7 at least, and by 5.17 gives it a DTensor and a forward of its own.
-        if "_hf_tp_plan" in layer.__dict__ or (has_own_forward(layer) and is_dtensor(head.base.weight)):
-            raise _refuse(_TENSOR_PARALLEL)
-        if has_own_forward(layer):
-            raise _refuse(f"the forward of its {type(layer).__name__} has been replaced")
-    if hasattr(head.base.weight, "ds_id"):
-        raise _refuse("DeepSpeed ZeRO-3 has partitioned its weight; use ZeRO-2 or FSDP2")
+        _check_forward(layer, head.base)
     if fault := unserved_weight(head.base):
         raise _refuse(f"its weight {fault}")
     if getattr(head.base, "group", None) is not None:
         raise _refuse("its vocabulary is sharded over a group; call LMHead.logprobs or LMHead.cross_entropy instead")
     return head
+
+
+def is_opaque(module: Any) -> bool:
+    """Whether a head has no adapter on it, and yet only its own forward knows its logits, as when it is quantised."""
+    if any(hasattr(layer, "active_adapters") for layer in module.modules()):
+        return False
+    forward = own_forward(module)
+    is_replaced = forward is not None and not is_tensor_parallel(forward)
+    return is_replaced or not _is_linear(module) or unserved_weight(module) is not None
+
+
+def is_full_precision(weight: Tensor) -> bool:
+    """Whether a GEMM with this weight runs in FP32 as it is, so that there is nothing to widen."""
+    return weight.dtype == torch.float32 and not autocasting(weight)
 
 
 def _low_rank(head: Head, hidden: Tensor, bias: Tensor | None) -> tuple[hw.LoRA, Tensor | None]:
@@ -137,16 +161,20 @@ def low_rank_input(lora: hw.LoRA, hidden: Tensor) -> Tensor:
     return F.linear(source.float(), lora.a.float()) * lora.scaling
 
 
-def _compute(head: Head, function: Callable[..., Outputs], targets: Tensor | None, hidden: Tensor) -> Outputs:
+def _compute(
+    head: Head, function: Callable[..., Outputs], targets: Tensor | None, takes_fp32: bool, hidden: Tensor
+) -> Outputs:
     weight, bias = head.base.weight, head.base.bias
-    if is_dtensor(weight):  # FSDP2 would have gathered it by now
-        raise _refuse(_TENSOR_PARALLEL)
+    if is_dtensor(weight):
+        if own_forward(head.base) is None:  # FSDP2 would have gathered it by now
+            raise _refuse(_OTHER_SHARDING)
+        weight = split_by_vocabulary(weight)
     if head.tokens is not None:
         weight = head.tokens.get_merged_weights(list(head.adapters))
-    if weight.dtype == torch.float32 and not autocasting(weight):
+    if is_full_precision(weight) and not takes_fp32:
         raise _refuse("its weight is float32 and autocast is off; load the model in 16 bits, or use mixed precision")
-    dtype = weight.dtype if weight.dtype in HALF_TYPES else torch.get_autocast_dtype(weight.device.type)
-    hidden = hidden.to(weight.device, dtype)
+    is_cast = weight.dtype not in HALF_TYPES and autocasting(weight)
+    hidden = hidden.to(weight.device, torch.get_autocast_dtype(weight.device.type) if is_cast else weight.dtype)
     lora, bias = (None, bias) if head.lora is None else _low_rank(head, hidden, bias)
     return function(hidden, weight, None if targets is None else targets.to(weight.device), bias, lora=lora)
 
@@ -173,28 +201,40 @@ def _call_with_hooks(layer: Any, forward: Callable[..., Any], *args: Any) -> Any
     return result
 
 
+def _is_alias(returned: Any, computed: Tensor | None) -> bool:
+    """ZeRO-3 passes each result through an autograd function, whose backward gathers the weight again."""
+    if returned is computed or computed is None or not isinstance(returned, Tensor):
+        return returned is computed
+    return returned.dtype == computed.dtype and returned.is_set_to(computed)
+
+
 @disable_dynamo  # unlike torch.compiler.disable, it imports no compiler until it is called
-def _inside(layer: Any, compute: Callable[[Tensor], Outputs], hidden: Tensor) -> Outputs:
+def inside_hooks(layer: Any, compute: Callable[[Tensor], Outputs], hidden: Tensor) -> Outputs:
     """Run `compute` between a layer's hooks, which gather or load its parameters, and release them."""
-    computed: list[Outputs] = []
+    computed: list[Tensor | None] = []
 
     def forward(hidden: Tensor, *args: Any, **kwargs: Any) -> Outputs:
         if args or any(value is not None for value in kwargs.values()):
             raise _refuse(f"it was given more than hidden states: {[*args, *kwargs]}")
-        computed.append(compute(hidden))
-        return computed[0]
+        computed.extend(compute(hidden))
+        return tuple(computed)
 
     returned = _call_with_hooks(layer, forward, hidden)
-    if not isinstance(returned, tuple) or list(map(id, returned)) != list(map(id, computed[0])):
+    if not (isinstance(returned, tuple) and len(returned) == len(computed) and all(map(_is_alias, returned, computed))):
         raise _refuse(f"a hook on its {type(layer).__name__} changes what it returns")
-    return computed[0]
+    return returned
 
 
-def run_head(head: Head, function: Callable[..., Outputs], hidden: Tensor, targets: Tensor | None) -> Outputs:
-    """Return `function(hidden, weight, targets, bias, lora=...)`, a tuple, as if the head had computed it."""
-    compute: Callable[[Tensor], Outputs] = functools.partial(_compute, head, function, targets)
+def run_head(
+    head: Head, function: Callable[..., Outputs], hidden: Tensor, targets: Tensor | None, *, takes_fp32: bool = False
+) -> Outputs:
+    """Return `function(hidden, weight, targets, bias, lora=...)`, a tuple, as if the head had computed it.
+
+    An FP32 weight outside autocast is refused, unless the function `takes_fp32`.
+    """
+    compute: Callable[[Tensor], Outputs] = functools.partial(_compute, head, function, targets, takes_fp32)
     for layer in reversed(head.layers()):
         hooks = _compat.forward_hooks(layer, before=True) + _compat.forward_hooks(layer, before=False)
         if hooks or "_hf_hook" in layer.__dict__:
-            compute = functools.partial(_inside, layer, compute)
+            compute = functools.partial(inside_hooks, layer, compute)
     return compute(hidden)

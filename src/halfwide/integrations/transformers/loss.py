@@ -20,6 +20,7 @@ from halfwide.integrations.transformers.deferred import DeferredLogits, LogitTra
 from halfwide.integrations.transformers.dependency import Model, language_model
 from halfwide.integrations.transformers.head import check_not_rounded, head_of, is_fp32, places_of
 from halfwide.integrations.transformers.layers import Head, Outputs, low_rank_input, read_head, run_head
+from halfwide.integrations.transformers.parallel import gathered, peek_at_weight, rows_of
 from halfwide.integrations.transformers.wrapping import make_wrappable, stand_in_for, standing_in, wrap_forward
 
 
@@ -65,7 +66,7 @@ class _DeferringHead(_StandIn):
             "recompute": self._settings.recompute,
             "max_scratch": self._settings.max_scratch,
         }
-        return DeferredLogits(head, hidden, head.base.weight.shape[0], LogitTransform.of(head), options)
+        return DeferredLogits(head, hidden, rows_of(head.base), LogitTransform.of(head), options)
 
 
 class _WideHead(_StandIn):
@@ -75,7 +76,7 @@ class _WideHead(_StandIn):
         if is_fp32(self._module):
             return self._module(hidden)
         head = read_head(self._module)
-        if hidden.dtype == head.base.weight.dtype == torch.float32 and not autocasting(hidden):
+        if hidden.dtype == peek_at_weight(head.base).dtype == torch.float32 and not autocasting(hidden):
             return self._module(hidden)
         invariant = self._is_invariant(head)
 
@@ -86,7 +87,7 @@ class _WideHead(_StandIn):
             if invariant:
                 raise hw.RouteError("a LoRA's logits come from the vendor's SGEMM, which can't keep batch_invariant")
             with torch.autocast(hidden.device.type, enabled=False):
-                return (logits + F.linear(low_rank_input(lora, hidden), lora.b.float()),)
+                return (logits + F.linear(low_rank_input(lora, hidden), gathered(lora.b).float()),)
 
         return run_head(head, project, hidden, None)[0]
 
@@ -155,8 +156,8 @@ def use_fused_loss(
         `model`, now an instance of a subclass with the same name.
 
     Raises:
-        TypeError: It is no transformers model, its forward takes no labels, or its head is not served, as under DoRA,
-            quantisation or tensor parallelism.
+        TypeError: It is no transformers model, its forward takes no labels, or its head is not served, as under DoRA
+            or quantisation.
         ValueError: It has no language-model head.
         HostChangedError: transformers, PEFT or accelerate lacks something that this relies on.
     """

@@ -18,6 +18,7 @@ import halfwide as hw
 from halfwide.adapters import HALF_TYPES, KEEPS_FP32, autocasting, is_dtensor, linear_on_shards
 from halfwide.integrations.transformers.dependency import Model, language_model
 from halfwide.integrations.transformers.experts import is_experts
+from halfwide.integrations.transformers.parallel import torchs_linear
 from halfwide.integrations.transformers.wrapping import wrap_forward
 
 _ROUTER_NAMES = ("gate", "router")  # what transformers calls the module beside `experts`
@@ -96,7 +97,7 @@ class _Fp32Routing(TorchFunctionMode):
 
 
 def _fp32_forward(forward: Callable[..., Any], router: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with _Fp32Routing(type(router).__name__):
+    with torchs_linear(), _Fp32Routing(type(router).__name__):
         return forward(*args, **kwargs)
 
 

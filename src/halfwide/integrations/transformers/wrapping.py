@@ -1,4 +1,4 @@
-"""Wrapping a model's forward for good, and standing in for its head on one thread.
+"""Wrapping a model's forward or its decoding loops for good, and standing in for its head on one thread.
 
 accelerate, TRL and PEFT assign to `forward`, save it and put it back, so a wrapper that is kept there gets lost. Here
 the module gets a subclass of the same name, as under FSDP2, which wraps the class's forward and every one that is
@@ -16,6 +16,8 @@ from typing import Any, NamedTuple, TypeVar
 
 Result = TypeVar("Result")
 Forward = Callable[..., Any]
+
+_DECODING_LOOPS = ("_sample", "_beam_search", "_assisted_decoding")  # `generate` looks these up on the class
 
 
 class _Wrapper(NamedTuple):
@@ -41,6 +43,7 @@ class _Wrapped:
     """The first base of a wrapped module's class. The second is the class that the module had."""
 
     _halfwide_wrappers: tuple[_Wrapper, ...] = ()
+    _halfwide_decoding: _Wrapper | None = None
 
     def __getattr__(self, name: str) -> Any:
         value = stand_in_for(self, name)
@@ -93,10 +96,21 @@ def _around(module: Any, forward: Any) -> Any:
     return around
 
 
+def _wrap_loop(name: str, function: Forward) -> Forward:
+    @functools.wraps(function)
+    def loop(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (wrapper := self._halfwide_decoding) is None:
+            return function(self, *args, **kwargs)
+        return wrapper.function(name, functools.partial(function, self), self, *wrapper.settings, *args, **kwargs)
+
+    return loop
+
+
 @functools.cache
 def _subclass(stock: Any) -> Any:
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
     members = {"forward": _wrap_method(stock.forward), "_halfwide_stock": stock}
+    members |= {name: _wrap_loop(name, getattr(stock, name)) for name in _DECODING_LOOPS if hasattr(stock, name)}
     return type(stock.__name__, (_Wrapped, stock), names | members)
 
 
@@ -118,6 +132,12 @@ def wrap_forward(module: Any, function: Forward, *settings: Any) -> None:
     make_wrappable(module)
     others = [wrapper for wrapper in module._halfwide_wrappers if wrapper.function is not function]
     module._halfwide_wrappers = (*others, _Wrapper(function, settings))
+
+
+def wrap_decoding(model: Any, function: Forward, *settings: Any) -> None:
+    """Send each decoding loop of `generate` through `function(its name, loop, model, *settings, ...)`."""
+    make_wrappable(model)
+    model._halfwide_decoding = _Wrapper(function, settings)
 
 
 def stand_in_for(parent: Any, name: str) -> Any:
