@@ -5,38 +5,26 @@ import importlib
 import inspect
 import pickle
 import sys
+from unittest import mock
 
 import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from accelerate.utils import extract_model_from_parallel
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig
 
 import halfwide as hw
 from halfwide.integrations.dependencies import TRL
 from halfwide.integrations.transformers import check_fp32_head, use_fused_loss
-from halfwide.integrations.trl import restore_trl, scores, use_fp32_logprobs
+from halfwide.integrations.trl import restore_trl, use_fp32_logprobs
 from tests.integrations.trl.trainers import add_reference_head, build
 from tests.support.dependencies import raises_changed
-from tests.support.fp32_head import VOCABULARY, assert_close_as_vectors, batch, gradients, small_model, widen_head
+from tests.support.fp32_head import VOCABULARY, assert_close_as_vectors, batch, gradients, small_model
 
 pytestmark = pytest.mark.trl
 
 OUTPUTS = "log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"
-
-
-@pytest.fixture
-def utils(trl):
-    from trl.trainer import utils
-
-    return utils
-
-
-@pytest.fixture(params=[False, True], ids=["all-positions", "kept-positions"])
-def either_packing(request, utils, monkeypatch):
-    """On a GPU, TRL passes only the positions that have a label."""
-    monkeypatch.setattr(utils, "_use_triton", lambda device: request.param)
 
 
 def score(model, labels=None):
@@ -102,8 +90,19 @@ def test_the_last_calls_settings_reach_the_op_and_generation(tmp_path):
     check_fp32_head(model)
 
 
+@pytest.mark.parametrize(("max_scratch", "wanted"), [(None, 128 * 2**20 + 4 * 8192 * 32), (2**30, 2**30)])
+def test_the_scratch_stays_under_trls_own_unless_it_is_given(max_scratch, wanted, utils, monkeypatch):
+    statistics = mock.Mock(wraps=hw.token_statistics)
+    monkeypatch.setattr(hw, "token_statistics", statistics)
+    use_fp32_logprobs(max_scratch=max_scratch)
+    utils.add_fused_lm_head(model := small_model().requires_grad_(False))
+    tokens = torch.full((1024, 8), 5)
+    model(tokens, shift_labels=tokens, fused_lm_head=True)
+    assert statistics.call_args.kwargs["max_scratch"] == wanted
+
+
 def test_a_model_passes_from_one_trainer_to_the_next(tmp_path):
-    use_fp32_logprobs()
+    use_fp32_logprobs(fused_sampling=False)
     first = build("SFT", use_fused_loss(small_model()), tmp_path, max_steps=1)
     first.train()
     second = build("GRPO", use_fused_loss(first.model), tmp_path, max_steps=1, beta=0.0)
@@ -131,10 +130,14 @@ def test_heads_that_cannot_be_served_are_refused(tmp_path):
     use_fp32_logprobs()
     with pytest.raises(TypeError, match="DoraLinearVariant"):
         build("SFT", small_model(), tmp_path, LoraConfig(target_modules=["lm_head"], use_dora=True))
-    with pytest.raises(ValueError, match="cast_lm_head_to_fp32=False"):
-        build("GRPO", small_model(), tmp_path, cast_lm_head_to_fp32=True)
+    lora = LoraConfig(target_modules=["lm_head"])
+    with pytest.raises(ValueError, match="leave out the adapter"):
+        build("GRPO", small_model(), tmp_path, lora, cast_lm_head_to_fp32=True)
     with pytest.raises(TypeError, match="float32 and autocast is off"):
-        score(build("SFT", small_model(dtype=torch.float32), tmp_path, bf16=False).model, torch.full((3, 9), 5))
+        score(build("SFT", small_model(dtype=torch.float32), tmp_path, lora, bf16=False).model, torch.full((3, 9), 5))
+    use_fp32_logprobs(batch_invariant=True)
+    with pytest.raises(ValueError, match="can't keep batch_invariant"):
+        build("GRPO", small_model(), tmp_path, cast_lm_head_to_fp32=True)
 
 
 @pytest.mark.parametrize(
@@ -180,46 +183,6 @@ def test_a_colocated_vllm_is_asked_for_an_fp32_head(monkeypatch):
     arguments = vllm_generation.LLM(model="name")
     restore_trl()
     assert arguments == {"model": "name", "hf_overrides": {"head_dtype": "float32"}}
-
-
-def test_a_truncated_support_is_refused(trl, utils):
-    if trl.__version__.startswith("1.16."):
-        pytest.skip("TRL takes support_ids from 1.17 on")
-    model = small_model("phi")
-    tokens = torch.ones(1, 4, dtype=torch.long)
-    use_fp32_logprobs()
-    utils.add_fused_lm_head(model)
-    with pytest.raises(ValueError, match="takes no support_ids"):
-        model(tokens, labels=tokens, support_ids=tokens[..., None], fused_lm_head=True)
-
-
-@pytest.mark.usefixtures("either_packing")
-@pytest.mark.parametrize("adapted", [False, True])
-def test_the_log_probs_of_further_ids(adapted, trl, utils, monkeypatch):
-    """AsyncGRPO asks for them by default."""
-    if trl.__version__.startswith("1.16."):
-        pytest.skip("TRL takes score_ids from 1.17 on")
-    monkeypatch.setattr(scores, "GATHERED_BYTES", 2**11)
-    models = [small_model("phi") for _ in range(2)]
-    for model in models:
-        model.config.final_logit_softcapping = 4.0  # which only TRL reads
-        if adapted:
-            torch.manual_seed(1)
-            get_peft_model(model, LoraConfig(r=4, target_modules=["q_proj", "lm_head"], init_lora_weights=False))
-    ours, reference = models
-    use_fp32_logprobs()
-    utils.add_fused_lm_head(ours, temperature=0.7)
-    inputs = batch()
-    ids = torch.randint(-1, 12, (2, 9, 5))
-    got = ours(**inputs, score_ids=ids, fused_lm_head=True).score_log_probs
-    logits = widen_head(reference)(inputs["input_ids"]).logits[:, :-1]
-    wanted = (4 * (logits / 4).tanh() / 0.7).log_softmax(-1).gather(-1, ids[:, 1:].clamp(min=0))
-    wanted = wanted * (ids[:, 1:] >= 0) * (inputs["labels"][:, 1:, None] != -100)
-    torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-5)
-    grad_output = torch.randn(wanted.shape)
-    got.backward(grad_output)
-    wanted.backward(grad_output)
-    assert_close_as_vectors(gradients(ours), gradients(reference), 2**-6)
 
 
 def test_the_padding_of_a_head_is_not_scored(utils):

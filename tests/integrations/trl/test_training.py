@@ -2,14 +2,21 @@
 
 import pytest
 import torch
-import torch.distributed as dist
-import torch.multiprocessing as mp
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import halfwide as hw
 from halfwide.integrations.trl import restore_trl, use_fp32_logprobs
-from tests.integrations.trl.trainers import TRAINERS, build, dataset, reference_heads, tokenizer, train
+from tests.integrations.transformers.exact import tasks_of
+from tests.integrations.trl.trainers import (
+    COMPLETION_LENGTH,
+    TRAINERS,
+    build,
+    dataset,
+    reference_heads,
+    tokenizer,
+    train,
+)
 from tests.support.fp32_head import VOCABULARY, assert_close_as_vectors, small_model
 from tests.support.manual import run_examples
 
@@ -33,11 +40,13 @@ def compare(name, folder, make_model, make_adapter=lambda: None, **settings):
         for metric in set(COMPARED) & set(theirs):
             assert ours[metric] == pytest.approx(theirs[metric], rel=tolerance, abs=tolerance), (step, metric)
     assert_close_as_vectors(updates, wanted_updates, UPDATE_TOLERANCE)
-    passes = [call.problem.backward for call in calls if call.op == "logprobs"]
+    passes = [call.problem.backward for call in calls if call.op == "logprobs" and call.problem.task != "sample"]
     assert passes.count(True) == 3 * settings.get("gradient_accumulation_steps", 1)
     assert passes.count(False) >= passes.count(True) * (1 if name == "SFT" else 2)  # the reference model's too
     if samples:
-        assert torch.equal(drawn[0], samples[0])
+        first_draw = -COMPLETION_LENGTH  # transformers' sampler makes it
+        assert torch.equal(drawn[0][:, first_draw], samples[0][:, first_draw])
+        assert "sample" in tasks_of(calls)
         assert any(c.op == "mm" and (c.problem.n, c.problem.out.dtype) == (VOCABULARY, torch.float32) for c in calls)
     return updates
 
@@ -98,47 +107,4 @@ def test_the_manuals_example_runs(tmp_path, monkeypatch):
     monkeypatch.setattr(AutoTokenizer, "from_pretrained", lambda *args, **kwargs: tokenizer())
     with hw.trace() as calls:
         run_examples("docs/trl.md")
-    assert {call.op for call in calls} == {"logprobs", "mm"}
-
-
-def under_fsdp2(rank, folder):
-    """trl#4867. accelerate has no FSDP on the CPU, so this shards the model as it would."""
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-    from trl.trainer import utils
-
-    from tests.integrations.transformers.test_loss import check_under_fsdp2
-    from tests.integrations.trl.trainers import add_reference_head
-    from tests.support.fp32_head import gradients
-
-    dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
-    mesh = init_device_mesh("cpu", (2,))
-    use_fp32_logprobs()
-    tokens = torch.randint(VOCABULARY, (2, 2, 8), generator=torch.Generator().manual_seed(0))
-    for tied, units in [
-        (True, lambda model: []),
-        (True, lambda model: [[model.model.norm, model.model.embed_tokens, model.lm_head]]),
-        (False, lambda model: [[model.model.norm, model.lm_head]]),
-        (False, lambda model: [model.lm_head]),
-    ]:
-        sharded, reference = (small_model(tie_word_embeddings=tied) for _ in range(2))
-        utils.add_fused_lm_head(sharded)
-        add_reference_head(reference)
-        for unit in [*sharded.model.layers, *units(sharded), sharded]:
-            fully_shard(unit, mesh=mesh)
-        wanted = torch.stack([reference(ids, labels=ids, fused_lm_head=True).log_probs for ids in tokens])
-        wanted.sum().backward()
-        for _ in range(2):  # the second pass starts from what the first left behind
-            got = sharded(tokens[rank], labels=tokens[rank], fused_lm_head=True).log_probs
-            got.sum().backward()
-        torch.testing.assert_close(got, wanted[rank])
-        assert_close_as_vectors(gradients(sharded), gradients(reference), 2**-6)
-        assert (sharded.lm_head.weight is sharded.model.embed_tokens.weight) == tied
-        assert {p.dtype for p in sharded.parameters()} == {torch.bfloat16}
-    check_under_fsdp2(mesh)
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-def test_under_fsdp2_with_a_batch_for_each_rank(tmp_path):
-    mp.spawn(under_fsdp2, (tmp_path,), nprocs=2)
+    assert set(tasks_of(calls)) == {"statistics", "sample"}

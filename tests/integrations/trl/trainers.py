@@ -13,6 +13,7 @@ from tests.support.fp32_head import VOCABULARY, widen_head
 
 WORDS = ["<pad>", "<s>", "</s>", *(f"w{index}" for index in range(3, VOCABULARY))]
 TRAINERS = "SFT", "DPO", "KTO", "GRPO", "RLOO"
+COMPLETION_LENGTH = 6
 
 
 def tokenizer():
@@ -30,7 +31,8 @@ def dataset(name):
         rows = (torch.randint(3, VOCABULARY, (3 + row % 4,), generator=generator) for row in range(24))
         return ["".join(f" {WORDS[index]}" for index in row) for row in rows]
 
-    columns = {"SFT": ["completion"], "DPO": ["chosen", "rejected"], "KTO": ["completion"]}.get(name, [])
+    columns = {"SFT": ["completion"], "DPO": ["chosen", "rejected"], "KTO": ["completion"]}
+    columns = columns.get("DPO" if name == "Reward" else name, [])
     labels = {"label": [True, False] * 12} if name == "KTO" else {}
     return Dataset.from_dict({column: texts() for column in ["prompt", *columns]} | labels)
 
@@ -39,17 +41,21 @@ def reward(completion_ids, **_):
     return [sum(ids) / len(ids) / VOCABULARY for ids in completion_ids]
 
 
-def build(name, model, folder, peft_config=None, data=None, **settings):
+def build(name, model, folder, peft_config=None, data=None, rewards=reward, **settings):
     """SGD, since Adam turns the rounding noise in a small gradient into a full step."""
     import trl
 
     model.save_pretrained(folder / "model")  # where the trainers load their reference model from
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()  # only the first rank writes
     model.config._name_or_path = model.name_or_path = str(folder / "model")
     common = {"max_steps": 3, "per_device_train_batch_size": 4, "optim": "sgd", "learning_rate": 0.02, "bf16": True}
     quiet = {"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": True}
     online = name in ("GRPO", "RLOO")
-    sampling = {"num_generations": 4, "max_completion_length": 6, "temperature": 0.7, "beta": 0.1} if online else {}
-    args = getattr(trl, f"{name}Config")(str(folder / "run"), **(common | quiet | sampling | settings))
+    sampling = {"num_generations": 4, "max_completion_length": COMPLETION_LENGTH, "temperature": 0.7, "beta": 0.1}
+    args = getattr(trl, f"{name}Config")(
+        str(folder / "run"), **(common | quiet | (sampling if online else {}) | settings)
+    )
     torch.manual_seed(1)
     return getattr(trl, f"{name}Trainer")(
         model,
@@ -57,7 +63,7 @@ def build(name, model, folder, peft_config=None, data=None, **settings):
         train_dataset=dataset(name) if data is None else data,
         processing_class=tokenizer(),
         peft_config=peft_config,
-        **({"reward_funcs": reward} if online else {}),
+        **({"reward_funcs": rewards} if online else {}),
     )
 
 
@@ -112,3 +118,21 @@ def train(trainer, samples=()):
     after = {name: p.full_tensor() if hasattr(p, "full_tensor") else p for name, p in model.named_parameters()}
     steps = [entry for entry in trainer.state.log_history if "loss" in entry]
     return steps, {name: after[name].detach() - start for name, start in before.items()}, drawn
+
+
+class Int8Head(torch.nn.Module):
+    """Weight-only quantisation, with a scale for each row."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.register_buffer("scales", layer.weight.detach().abs().amax(1, keepdim=True) / 127)
+        self.register_buffer("weight", (layer.weight.detach().float() / self.scales).round().clamp(-127, 127).char())
+        self.bias = layer.bias
+
+    def forward(self, hidden):
+        return torch.nn.functional.linear(hidden, self.weight * self.scales, self.bias)
+
+
+def quantised(model):
+    model.lm_head = Int8Head(model.lm_head)
+    return model

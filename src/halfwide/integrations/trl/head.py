@@ -6,27 +6,36 @@ given a handle in the head's place, and `Kernel` takes the place of the kernel.
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable
 from types import MethodType
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
-import halfwide as hw
-from halfwide.integrations.dependencies import TRL
-from halfwide.integrations.transformers import wrapping
+from halfwide.adapters import autocasting
+from halfwide.integrations.dependencies import DEEPSPEED, TRL
+from halfwide.integrations.transformers import use_fp32_head, use_fused_sampling, wrapping
 from halfwide.integrations.transformers.deferred import LogitTransform
-from halfwide.integrations.transformers.head import check_not_rounded, head_of, places_of, use_fp32_head
-from halfwide.integrations.transformers.layers import Head, Outputs, read_head, run_head
-from halfwide.integrations.trl.scores import logits_at
+from halfwide.integrations.transformers.dependency import forward_name
+from halfwide.integrations.transformers.head import check_not_rounded, head_of, places_of, why_not_fp32
+from halfwide.integrations.transformers.layers import (
+    Head,
+    Outputs,
+    inside_hooks,
+    is_full_precision,
+    is_opaque,
+    read_head,
+    run_head,
+)
+from halfwide.integrations.transformers.parallel import gathered
+from halfwide.integrations.trl import own_logits, statistics
+from halfwide.integrations.trl.statistics import OUTPUTS, KernelCall
 
 KERNEL = "_ChunkedLogProbFunction"
-# TRL's optional outputs in the order of its kernel's results, each with the one of ours that it needs.
-OUTPUTS = {"entropy": "entropy", "log_sum_sq_probs": "log_collision", "mean_logits": "mean_logprob", "is_top1": None}
 
-_STOCK_TILE_TOKENS = 4096
-_LEAST_SCRATCH = 32 * 2**20
+log = logging.getLogger("halfwide.integrations.trl")
 
 
 class Settings(NamedTuple):
@@ -35,23 +44,8 @@ class Settings(NamedTuple):
     parent: Any = None  # the module that holds the head, once these settings belong to one model
     head_name: str = ""  # the head's attribute there
     max_scratch: int | None = None
-
-
-class KernelCall(NamedTuple):
-    """The arguments of TRL's kernel, in its order."""
-
-    hidden: Tensor
-    weight: Any
-    bias: Any
-    targets: Tensor
-    temperature: float
-    chunk_size: int
-    final_logit_softcapping: float | None
-    logit_scale: float
-    outputs: Sequence[str]
-    support_ids: Tensor | None = None  # from 1.17
-    score_ids: Tensor | None = None  # from 1.17, when the kernel also has one more result
-    vocab_size: int | None = None  # from 1.21
+    fused_sampling: bool = True
+    is_cast: bool = False  # by `cast_lm_head_to_fp32`, under which TRL's own head has FP32 logits
 
 
 class _Handle(torch.nn.Module):
@@ -62,9 +56,10 @@ class _Handle(torch.nn.Module):
 
     bias = None
 
-    def __init__(self, head: Head, settings: Settings, device: torch.device) -> None:
+    def __init__(self, module: torch.nn.Module, settings: Settings, device: torch.device) -> None:
         super().__init__()
-        self.head = head
+        self.is_opaque = is_opaque(module)
+        self.head = Head(module) if self.is_opaque else read_head(module)
         self.settings = settings
         self.device = device
         self.used = False
@@ -73,52 +68,13 @@ class _Handle(torch.nn.Module):
     def weight(self) -> "_Handle":
         return self
 
+    @property
+    def ds_status(self) -> Any:
+        """Tells TRL that there is nothing for it to gather under ZeRO-3."""
+        return DEEPSPEED.find("runtime.zero.partition_parameters", "ZeroParamStatus").AVAILABLE
+
     def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError("this model has lost TRL's fused head, as pickling does; give it to a trainer again")
-
-
-def _scratch_under_stock(hidden: Tensor, weight: Tensor, chunk_size: int) -> int:
-    """A `max_scratch` under what TRL's own backward takes: a tile of 16-bit logits, and each gradient in FP32."""
-    tokens = _STOCK_TILE_TOKENS if torch.compiler.is_compiling() else len(hidden)  # one graph serves any count
-    tile_bytes = 2 * min(tokens, _STOCK_TILE_TOKENS) * chunk_size
-    gradient_rows = tokens + (len(weight) if weight.requires_grad else 0)
-    # Half of the tile is left for what our kernels take beside the bound.
-    scratch = tile_bytes // 2 + 4 * gradient_rows * weight.shape[1]
-    return min(max(scratch, _LEAST_SCRATCH), hw.DEFAULT_SCRATCH)
-
-
-def _statistics(handle: _Handle, call: KernelCall) -> Outputs:
-    """All six of the results that TRL's kernel has from 1.17."""
-    if call.support_ids is not None:
-        raise ValueError(
-            "halfwide normalizes over the whole vocabulary, and takes no support_ids; sample without top_p, top_k and "
-            "min_p, or call restore_trl() before building the trainer"
-        )
-    transform = LogitTransform.of(handle.head).then(call.logit_scale, call.final_logit_softcapping)
-    options = {
-        "outputs": tuple([ours for theirs, ours in OUTPUTS.items() if ours is not None and theirs in call.outputs]),
-        "temperature": call.temperature,
-        "vocab_size": call.vocab_size,
-        "batch_invariant": handle.settings.batch_invariant or getattr(handle.head.base, "batch_invariant", False),
-        "recompute": handle.settings.recompute,
-        **transform.keywords(),
-    }
-
-    def compute(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, lora: Any) -> Outputs:
-        max_scratch = handle.settings.max_scratch or _scratch_under_stock(hidden, weight, call.chunk_size)
-        found = hw.token_statistics(hidden, weight, targets, bias, lora=lora, max_scratch=max_scratch, **options)
-        # TRL promises these two without a gradient.
-        collision = None if found.log_collision is None else found.log_collision.detach()
-        mean_logit = None if found.mean_logprob is None else (found.mean_logprob + found.logsumexp).detach()
-        scores = None
-        if call.score_ids is not None:
-            ids = call.score_ids.to(weight.device)
-            logits = logits_at(hidden, weight, ids.clamp(min=0), bias, lora, transform) / call.temperature
-            scores = (logits - found.logsumexp[:, None]).masked_fill(ids < 0, 0)
-        is_top = found.is_top if "is_top1" in call.outputs else None
-        return found.logprob, found.entropy, collision, mean_logit, is_top, scores
-
-    return run_head(handle.head, compute, call.hidden, call.targets)
 
 
 class Kernel:
@@ -126,31 +82,76 @@ class Kernel:
 
     def __init__(self, stock: Any) -> None:
         self.stock = stock
-        self.has_scores = "score_ids" in inspect.signature(stock.forward).parameters
+        self.takes = tuple(inspect.signature(stock.forward).parameters)[1:]
         self.refuses_stock = True  # until `restore_trl`
 
     def apply(self, *arguments: Any) -> Any:
         call = KernelCall(*arguments)
-        if isinstance(call.weight, _Handle):
-            found = _statistics(call.weight, call)
-            call.weight.used = True
-            return found if self.has_scores else found[:-1]  # the scores come last
-        if self.refuses_stock:
+        if isinstance(handle := call.weight, _Handle):
+            handle.used = True
+            found = self._results(handle, call)
+            return found if "score_ids" in self.takes else found[: 1 + len(OUTPUTS)]
+        is_fp32 = call.hidden.dtype == torch.float32 and not autocasting(call.hidden)
+        if self.refuses_stock and not is_fp32:
             raise RuntimeError(
                 "this model got TRL's own fused head, which rounds its logits: call use_fp32_logprobs() before "
                 "building the trainer, or restore_trl() to run without halfwide"
             )
         return self.stock.apply(*arguments)
 
+    def _results(self, handle: _Handle, call: KernelCall) -> Outputs:
+        head = handle.head
+        if handle.is_opaque:
+            forward = getattr(head.base, forward_name(head.base))
+            return inside_hooks(head.base, functools.partial(own_logits.compute, forward, call), call.hidden)
+        settings = handle.settings
+        transform = LogitTransform.of(head).then(call.logit_scale, call.final_logit_softcapping).keywords()
+        batch_invariant = settings.batch_invariant or getattr(head.base, "batch_invariant", False)
+
+        def compute(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, lora: Any) -> Outputs:
+            own = call._replace(hidden=hidden, weight=weight, bias=bias, targets=targets)
+            if is_full_precision(weight):
+                if batch_invariant or lora is not None:
+                    raise TypeError(
+                        "the head's weight is float32 and autocast is off, which leaves it to TRL's own kernel. That "
+                        "has no batch_invariant and no LoRA: load the model in 16 bits, or use mixed precision"
+                    )
+                return self._in_fp32(own, **transform)
+            keywords = {
+                "temperature": call.temperature,
+                "vocab_size": call.vocab_size,
+                "batch_invariant": batch_invariant,
+                "max_scratch": settings.max_scratch or statistics.scratch_under_stock(own),
+                "lora": lora,
+                **transform,
+            }
+            return statistics.compute(own, keywords, settings.recompute)
+
+        return run_head(head, compute, call.hidden, call.targets, takes_fp32=True)
+
+    def _in_fp32(self, call: KernelCall, scale: float, softcap: float | None = None) -> Outputs:
+        """With FP32 operands, TRL's own kernel rounds no logit."""
+        call = call._replace(
+            weight=gathered(call.weight),
+            bias=gathered(call.bias),
+            logit_scale=scale,
+            final_logit_softcapping=softcap,
+            support_ids=None if call.support_ids is None else call.support_ids.to(call.hidden.device),
+            score_ids=None if call.score_ids is None else call.score_ids.to(call.hidden.device),
+        )
+        found: Outputs = self.stock.apply(*call[: len(self.takes)])
+        return found
+
 
 def _forward(forward: Callable[..., Any], model: Any, settings: Settings, /, *args: Any, **kwargs: Any) -> Any:
     parent, name = settings.parent, settings.head_name
-    if not kwargs.get("fused_lm_head") or isinstance(wrapping.stand_in_for(parent, name), _Handle):
+    is_served = isinstance(wrapping.stand_in_for(parent, name), _Handle)  # by a wrapped forward further out
+    if not kwargs.get("fused_lm_head") or settings.is_cast or is_served:
         return forward(*args, **kwargs)
     check_not_rounded(model)
     # An offloaded weight is not where it will be used, so the hidden states move only once the head's hooks have run.
     labels = kwargs["labels" if kwargs.get("labels") is not None else "shift_labels"]
-    handle = _Handle(read_head(parent._modules[name]), settings, labels.device)
+    handle = _Handle(parent._modules[name], settings, labels.device)
     output = wrapping.standing_in(parent, name, handle, lambda: forward(*args, **kwargs))
     if not handle.used:
         raise TRL.changed(f"the fused forward does not give get_output_embeddings().weight to {KERNEL}")
@@ -174,6 +175,34 @@ def _copyable(fused: Any, plain: Any, model: Any) -> Any:
     return MethodType(forward, model)
 
 
+def _check_cast(module: Any, settings: Settings) -> None:
+    if settings.batch_invariant:
+        raise ValueError("an FP32 weight's GEMM can't keep batch_invariant; set cast_lm_head_to_fp32=False")
+    if hasattr(module, "base_layer"):  # TRL's own check is off, since we serve adapters
+        raise ValueError("TRL's FP32 head would leave out the adapter on lm_head; set cast_lm_head_to_fp32=False")
+
+
+def _prepare_generation(model: Any, settings: Settings) -> None:
+    """Raise if the head can't be served, and otherwise give `generate` the logits that training will have."""
+    module = head_of(model)
+    if settings.is_cast:
+        _check_cast(module, settings)
+        use_fp32_head(model)  # or else autocast would round the logits of `generate`
+    elif is_opaque(module):
+        what = f"the head is a {type(module).__name__} whose logits only its own forward can compute"
+        if settings.batch_invariant:
+            raise TypeError(f"{what}, which can't keep batch_invariant; leave it plain and unquantised")
+        is_rounded = why_not_fp32(module) is not None
+        log.warning("%s, so they are %s, and stored a block at a time", what, "its own" if is_rounded else "FP32")
+        if not is_rounded:
+            use_fp32_head(model)
+    else:
+        # Generation runs a LoRA's factors in the vendor's SGEMM, which can't promise invariance.
+        invariant = read_head(module).lora is None and settings.batch_invariant
+        use = use_fused_sampling if settings.fused_sampling and model.can_generate() else use_fp32_head
+        use(model, batch_invariant=invariant)
+
+
 def add_head(
     stock: Callable[..., None],
     settings: Settings,
@@ -183,15 +212,13 @@ def add_head(
     outputs: tuple[str, ...] = ("log_probs",),
 ) -> None:
     """TRL's `add_fused_lm_head`, with halfwide under it, and FP32 logits for generation."""
-    if cast_lm_head_to_fp32:
-        raise ValueError("use_fp32_logprobs gives FP32 logits from the 16-bit head; set cast_lm_head_to_fp32=False")
     if unknown := set(outputs) - {"log_probs", *OUTPUTS}:
         raise TRL.changed(f"a trainer asks for {sorted(unknown)}")
-    head = read_head(head_of(model))
-    # Generation runs a LoRA's factors in the vendor's SGEMM, which can't promise invariance.
-    use_fp32_head(model, batch_invariant=settings.batch_invariant and head.lora is None)
+    settings = settings._replace(is_cast=cast_lm_head_to_fp32)
+    _prepare_generation(model, settings)
+    wrapping.make_wrappable(model)
     plain = model.forward
-    stock(model, temperature=temperature, outputs=outputs)
+    stock(model, temperature=temperature, cast_lm_head_to_fp32=cast_lm_head_to_fp32, outputs=outputs)
     fused = wrapping.unwrapped(model.forward)
     if "fused_lm_head" not in inspect.signature(getattr(fused, "__func__", fused), follow_wrapped=False).parameters:
         raise TRL.changed("add_fused_lm_head gives the model no forward that takes fused_lm_head")

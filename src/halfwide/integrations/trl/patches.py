@@ -8,13 +8,15 @@ from typing import Any
 import torch
 
 from halfwide.integrations.dependencies import TRANSFORMERS, TRL
-from halfwide.integrations.transformers.head import is_fp32, promises_of, use_fp32_head
-from halfwide.integrations.trl.head import KERNEL, OUTPUTS, Kernel, KernelCall, Settings, add_head
+from halfwide.integrations.transformers.head import is_fp32, promises_of, score_of, use_fp32_head, why_not_fp32
+from halfwide.integrations.trl.head import KERNEL, Kernel, Settings, add_head, log
+from halfwide.integrations.trl.statistics import OUTPUTS, KernelCall
 
 _ADD = "add_fused_lm_head"
 _ADD_TAKES = ("model", "temperature", "cast_lm_head_to_fp32", "outputs")
 _TRAINERS = ("sft", "dpo", "kto", "grpo", "rloo")
 _COMPARED = ("model", "teacher_model", "ref_model")  # the attributes in which a trainer keeps its models
+_REWARDING = ("model", "reward_funcs")  # those in which it may keep one reward model, or a list with some
 _LAST_OF_KERNEL = ("outputs", "score_ids", "vocab_size")  # its last argument in 1.16, from 1.17, and from 1.21
 
 _replaced: list[tuple[Any, str, Any]] = []  # owner, name, TRL's own value
@@ -33,6 +35,37 @@ def _fp32_engine(stock: Callable[..., Any], *args: Any, hf_overrides: Any = None
     return stock(*args, hf_overrides={"head_dtype": "float32", **(hf_overrides or {})}, **kwargs)
 
 
+def _model_in(value: Any) -> Any:
+    """The transformers model itself, inside any wrappers of PEFT's, DeepSpeed's or torch's, or None."""
+    kind = TRANSFORMERS.find("modeling_utils", "PreTrainedModel")
+    modules = value.modules() if isinstance(value, torch.nn.Module) else ()
+    return next((module for module in modules if isinstance(module, kind)), None)
+
+
+@functools.cache
+def _say_once(model_name: str, reason: str) -> None:
+    log.warning("%s keeps its own logits, because %s", model_name, reason)
+
+
+def _widen(model: Any, head: torch.nn.Module, promises: set[str]) -> None:
+    """A head that `use_fp32_head` would refuse works in TRL, so it is left as it is."""
+    if reason := why_not_fp32(head):
+        _say_once(type(model).__name__, reason)
+    else:
+        use_fp32_head(model, **dict.fromkeys(promises, True))
+
+
+def _widen_rewards(value: Any) -> None:
+    """Give FP32 scores to a reward model, or to each one in a list of reward functions."""
+    for model in map(_model_in, value if isinstance(value, list) else [value]):
+        if model is None or model.get_output_embeddings() is not None:
+            continue
+        if (head := score_of(model)) is None:
+            _say_once(type(model).__name__, "it has no linear layer named score or classifier")
+        elif not is_fp32(head):
+            _widen(model, head, set())
+
+
 def _match_heads(trainer: Any) -> None:
     """Give all the models that a trainer compares an FP32 head, once one of them has it.
 
@@ -42,16 +75,14 @@ def _match_heads(trainer: Any) -> None:
     stored = [value for name in _COMPARED if isinstance(value := vars(trainer).get(name), torch.nn.Module)]
     if len(stored) < 2:
         return
-    # The models themselves, inside any wrappers of PEFT's, DeepSpeed's or torch's.
-    kind = TRANSFORMERS.find("modeling_utils", "PreTrainedModel")
-    models: list[Any] = [next((m for m in value.modules() if isinstance(m, kind)), None) for value in stored]
+    models = [_model_in(value) for value in stored]
     heads = [None if model is None else model.get_output_embeddings() for model in models]
     fp32_head = next((head for head in heads if head is not None and is_fp32(head)), None)
     for model, head in zip(models, heads, strict=True):
         if fp32_head is not None and head is not None and not is_fp32(head):
             # An adapter's logits can't be batch-invariant, and only a bare head is sure to have none.
             promises = promises_of(fp32_head) if isinstance(head, torch.nn.Linear) else set()
-            use_fp32_head(model, **dict.fromkeys(promises, True))
+            _widen(model, head, promises)
 
 
 def _bindings_of_add() -> list[tuple[Any, Any]]:
@@ -68,6 +99,8 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
     def __setattr__(trainer: Any, name: str, value: Any) -> None:
         # No function of TRL's sees every teacher, and the student's head may change last: look after each assignment.
         stock_setattr(trainer, name, value)
+        if name in _REWARDING:
+            _widen_rewards(value)
         _match_heads(trainer)
 
     yield base, "__setattr__", __setattr__
@@ -96,17 +129,23 @@ def _checked_kernel() -> Any:
 
 
 def use_fp32_logprobs(
-    *, batch_invariant: bool = False, recompute: bool | None = None, max_scratch: int | None = None
+    *,
+    batch_invariant: bool = False,
+    recompute: bool | None = None,
+    max_scratch: int | None = None,
+    fused_sampling: bool = True,
 ) -> None:
     """Make the SFT, DPO, KTO, GRPO, AsyncGRPO and RLOO trainers that are built from now on use FP32 logits.
 
-    That covers their subclasses, the policy, a reference model or a teacher, and generation inside the trainer. A
-    later call replaces the settings for later trainers.
+    That covers their subclasses, the policy, a reference model or a teacher, and generation inside the trainer.
+    Reward models get FP32 scores, in `RewardTrainer` and as reward functions. A later call replaces the settings
+    for later trainers.
 
     Args:
         batch_invariant: Give a log-prob the same bits in any batch. It covers the head, not the layers below it.
         recompute: As for `halfwide.logprobs`. By default the call takes its fastest schedule that fits.
         max_scratch: As for `halfwide.logprobs`. By default it is less than TRL's own head would take for each batch.
+        fused_sampling: Whether `generate` draws with `halfwide.sample` where it can, as under `use_fused_sampling`.
 
     Raises:
         ImportError: TRL can't be imported.
@@ -119,9 +158,8 @@ def use_fp32_logprobs(
     for owner, name, value in list(_replacements()):  # every check comes before the first change
         _replaced.append((owner, name, getattr(owner, name)))
         setattr(owner, name, value)
-    add = functools.partial(
-        add_head, stock_add, Settings(batch_invariant=batch_invariant, recompute=recompute, max_scratch=max_scratch)
-    )
+    settings = Settings(batch_invariant, recompute, max_scratch=max_scratch, fused_sampling=fused_sampling)
+    add = functools.partial(add_head, stock_add, settings)
     for module, _ in _bindings_of_add():
         setattr(module, _ADD, add)
     setattr(TRL.module("trainer.utils"), KERNEL, Kernel(kernel))

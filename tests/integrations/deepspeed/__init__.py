@@ -1,0 +1,1 @@
+"""The fused loss and TRL under the real DeepSpeed."""
