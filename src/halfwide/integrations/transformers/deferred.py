@@ -4,7 +4,9 @@ The model's own code runs on this record, so its scale, soft cap, shift and redu
 Whatever the record can't express raises, on every call.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -86,6 +88,13 @@ class DeferredLogits:
         self._transform = transform
         self._options = options  # further keywords of `hw.cross_entropy`
 
+    def run(self, op: Callable[..., Outputs], targets: Tensor) -> Outputs:
+        """`op(hidden, weight, targets, bias, **keywords)` inside the head's hooks. It is like `hw.logprobs`."""
+        keywords = {**self._options, **self._transform.keywords()}
+        if self._vocabulary != rows_of(self._head.base):
+            keywords["vocab_size"] = self._vocabulary
+        return run_head(self._head, functools.partial(op, **keywords), self._hidden, targets)
+
     def _reshaped(self, hidden: Tensor, vocabulary: int) -> "DeferredLogits":
         return DeferredLogits(self._head, hidden, vocabulary, self._transform, self._options)
 
@@ -155,14 +164,11 @@ class DeferredLogits:
         if self._hidden.ndim != 2 or target.is_floating_point():
             raise unsupported(f"its cross-entropy takes logits of {self.shape} and targets of {target.dtype}")
         options = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
-        options.update({**self._options, **self._transform.keywords()})
-        if self._vocabulary != rows_of(self._head.base):
-            options["vocab_size"] = self._vocabulary
 
-        def loss(*operands: Any, lora: Any) -> Outputs:
-            return (hw.cross_entropy(*operands, lora=lora, **options).to(target.device),)
+        def loss(*operands: Any, **keywords: Any) -> Outputs:
+            return (hw.cross_entropy(*operands, **keywords).to(target.device),)
 
-        return run_head(self._head, loss, self._hidden, target)[0]
+        return self.run(functools.partial(loss, **options), target)[0]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -3,6 +3,7 @@
 The statistics are computed inside the model's forward and between the head's hooks, where FSDP has gathered the weight.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from halfwide.integrations.dependencies import VERL
 from halfwide.integrations.transformers import wrapping
 from halfwide.integrations.transformers.deferred import DeferredLogits, LogitTransform, unsupported
 from halfwide.integrations.transformers.head import check_not_rounded, head_of, places_of, use_fp32_head
-from halfwide.integrations.transformers.layers import Outputs, read_head, run_head
+from halfwide.integrations.transformers.layers import Outputs, read_head
 from halfwide.integrations.verl.engine import LEAST_TEMPERATURE, Engine, Settings, model_outputs, wanted_outputs
 
 _IGNORED = -100
@@ -51,13 +52,11 @@ class _DeferringHead:
 
 
 def _statistics(logits: DeferredLogits, request: _Request) -> _Output:
-    keywords = {**request.keywords, **logits._transform.keywords(), "vocab_size": logits.size(-1)}
-
-    def compute(hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, lora: Any) -> Outputs:
-        found = hw.token_statistics(hidden, weight, labels, bias, lora=lora, **keywords)
+    def compute(*operands: Any, **keywords: Any) -> Outputs:
+        found = hw.token_statistics(*operands, **keywords)
         return tuple(_Output(**model_outputs(found)))
 
-    return _Output._make(run_head(logits._head, compute, logits._hidden, request.labels))
+    return _Output._make(logits.run(functools.partial(compute, **request.keywords), request.labels))
 
 
 def _forward(forward: Callable[..., Any], model: Any, parent: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
