@@ -15,7 +15,8 @@ from tests.support.logprobs import head_operands
 
 NAMES = list(public_calls("cpu", ""))
 # These only hold values.
-RECORDS = {"Call", "CacheStatistics", "DEFAULT_SCRATCH", "Sample", "TokenStatistics", "TopLogprobs", "nn.StorageNames"}
+RECORDS = {"Call", "CacheStatistics", "RankedSample", "Sample", "TokenStatistics", "TopLogprobs", "nn.StorageNames"}
+RECORDS |= {"DEFAULT_SCRATCH", "MAX_TOP_LOGPROBS"}
 ALWAYS_REFUSED = {"optim.TableOptimizer.add_param_group"}
 
 # Values of the right kind that are wrong all the same, by argument.
