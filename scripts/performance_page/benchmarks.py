@@ -253,7 +253,7 @@ def of_shapes(series: AllSeries) -> list[Series]:
 def _models(reports: Reports) -> AllSeries:
     """A series for each model, whose workloads are named as in "Decode, batch 1"."""
     found: AllSeries = {}
-    for row in model_rows(reports, "models") + model_rows(reports, "prompt"):
+    for row in (row for section in ("models", "prompt", "trainers", "engine") for row in model_rows(reports, section)):
         title, _, _ = row["workload"].partition(",")
         found.setdefault(title, Series("models", title, [])).benchmarks.append(_of_variants(row, "microseconds"))
     return found

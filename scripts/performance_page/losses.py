@@ -62,8 +62,8 @@ def of_time(series: AllSeries) -> Iterator[Loss]:
 
 def _more_memory(own: Series) -> Iterator[str]:
     for benchmark in own.benchmarks:
-        ours, theirs = (benchmark.row["ways"][variant]["peak_bytes"] for variant in (OURS, benchmark.baseline))
-        if ours > 1.01 * theirs:
+        ours, theirs = (benchmark.row["ways"][variant].get("peak_bytes") for variant in (OURS, benchmark.baseline))
+        if ours and ours > 1.01 * theirs:
             yield f"{size(ours - theirs)} more than {benchmark.baseline} on {benchmark.label}"
 
 

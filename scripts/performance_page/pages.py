@@ -37,7 +37,7 @@ def _templates(saved: reports.Reports) -> jinja2.Environment:
         "reports": saved,
         "benches": reports.of_bench(saved),
         "suites_of": reports.suites_of,
-        "model_rows": {section: reports.model_rows(saved, section) for section in ("models", "prompt", "curves")},
+        "model_rows": {section: reports.model_rows(saved, section) for section in reports.MODEL_SECTIONS},
         "wrong_rows": list(reports.wrong_rows(saved)),
         "benchmarks": benchmarks,
         "series": series,

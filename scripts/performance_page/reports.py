@@ -7,6 +7,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
 RESULTS = ROOT / "docs" / "results"
+MODEL_SECTIONS = "models", "prompt", "trainers", "engine", "curves"
 
 Reports = dict[str, dict[str, Any]]  # by the file's stem
 
@@ -22,8 +23,9 @@ def of_bench(reports: Reports) -> Reports:
 
 
 def model_rows(reports: Reports, section: str) -> list[dict[str, Any]]:
-    """Of "models", "prompt" or "curves". The report may be missing, or hold only some of them."""
-    rows: list[dict[str, Any]] = (reports.get("h100-models", {}).get(section) or {}).get("rows", [])
+    """Of one of MODEL_SECTIONS, from its own report or else from that of the models. Either may be missing."""
+    report = reports.get(f"h100-{section}") or reports.get("h100-models", {})
+    rows: list[dict[str, Any]] = (report.get(section) or {}).get("rows", [])
     return rows
 
 

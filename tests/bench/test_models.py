@@ -246,6 +246,7 @@ def test_a_variant_that_leaves_out_an_error_is_not_right(errors, right):
     assert rows.make("a model", "", variants, {"a": 1, "b": 1})["right"] == right
 
 
-def test_without_trl_the_trainers_are_skipped(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "trl", None)
-    assert "pip install trl" in run("bench", "trainers", "--save", tmp_path / "run.json", status=2).stderr
+@pytest.mark.parametrize(("suite", "package"), [("trainers", "trl"), ("engine", "vllm")])
+def test_a_suite_without_its_library_is_skipped(suite, package, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, package, None)
+    assert f"pip install {package}" in run("bench", suite, "--save", tmp_path / "run.json", status=2).stderr

@@ -144,7 +144,8 @@ def draw(report: Report) -> "Figure":
     from matplotlib.figure import Figure
 
     panels: list[tuple[Callable[[Any, Any], None], Any]] = [(_draw_gemms, suite) for suite in report["suites"].values()]
-    rows_of = {name: (report.get(name) or {}).get("rows", []) for name in ("logprobs", "models", "prompt", "curves")}
+    stepped = "models", "prompt", "trainers", "engine"
+    rows_of = {name: (report.get(name) or {}).get("rows", []) for name in ("logprobs", "curves", *stepped)}
     panels += [(partial(_draw_variants, "Loss of {}, with backward", "step"), row) for row in rows_of["logprobs"][:1]]
     for name, title, base in (("schedules", "The loss, with backward", OURS), ("sampling", "sample", "logits")):
         panels += [(partial(_draw_over, title, base), report[name]["rows"])] if report.get(name) else []
@@ -155,7 +156,7 @@ def draw(report: Report) -> "Figure":
     for name, title, floor in (("bags", "Embedding bags", "memory floor"), ("cache", "Tables in host memory", "floor")):
         panels += [(partial(_draw_bags, f"{title}, a training step", floor), report[name])] if report.get(name) else []
     panels += [(_draw_shapes, report["shapes"])] if report.get("shapes") else []
-    panels += [(partial(_draw_variants, "{}", "microseconds"), row) for row in rows_of["models"] + rows_of["prompt"]]
+    panels += [(partial(_draw_variants, "{}", "microseconds"), row) for name in stepped for row in rows_of[name]]
     panels += [(_draw_curves, row) for row in rows_of["curves"]]
     columns = min(len(panels), 3) or 1
     rows = ceil_div(len(panels), columns) or 1

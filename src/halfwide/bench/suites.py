@@ -10,6 +10,7 @@ from halfwide import hardware
 from halfwide.bench import meters, progress, reports, timing
 from halfwide.bench.embedding import cache_measure
 from halfwide.bench.embedding import measure as bags
+from halfwide.bench.engine import measure as engine
 from halfwide.bench.gemm import measure as gemms
 from halfwide.bench.gemm import workloads
 from halfwide.bench.grouped import measure as experts
@@ -34,6 +35,7 @@ SECTIONS = {
     "models": models.run,
     "prompt": prompt.run,
     "trainers": trainers.run,
+    "engine": engine.run,
     "curves": curves.run,
     "logprobs": logprobs.run,
     "schedules": schedules.run,

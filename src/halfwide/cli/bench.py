@@ -92,6 +92,17 @@ def _print_prompt(section: Report) -> None:
         console.print(f"With widen on it runs at {speed:.2f}x the speed. By default it is {default} here.\n")
 
 
+def _print_engine(section: Report) -> None:
+    def figures(variant: Row) -> dict[str, str]:
+        rounds = variant["rounds_tokens_per_second"]
+        return {
+            "tokens a second": f"{variant['tokens_per_second']:,.0f} ({min(rounds):,.0f} to {max(rounds):,.0f})",
+            "head and sampler": microseconds(variant["head_and_sampler_microseconds"]),
+        }
+
+    _print_models(section, figures)
+
+
 def _print_curves(section: Report) -> None:
     _print_models(section, lambda variant: {"loss": f"{variant['losses'][0]:.4f} to {variant['losses'][-1]:.4f}"})
 
@@ -221,6 +232,7 @@ _SECTIONS: dict[str, Callable[[Report], None]] = {
     "models": _print_models,
     "prompt": _print_prompt,
     "trainers": _print_models,
+    "engine": _print_engine,
     "curves": _print_curves,
     "logprobs": _print_logprobs,
     "schedules": _print_schedules,
