@@ -252,6 +252,15 @@ def test_other_adapters_on_the_head_are_refused(config, message):
         adapted(use_fused_loss(small_model()), config)(**batch())
 
 
+def test_a_factor_inside_a_wrapper_is_refused():
+    """PEFT's policy for FSDP1 wraps each factor, whose gradient is then averaged only if it is called."""
+    model = use_fused_loss(adapted(small_model(), lora("lm_head")))
+    factors = model.get_output_embeddings().lora_B
+    factors["default"] = torch.nn.Sequential(factors["default"])
+    with pytest.raises(TypeError, match="a factor of its adapter 'default' is a Sequential; under FSDP1"):
+        model(**batch())
+
+
 def test_mixed_adapter_batches_are_refused():
     model = use_fused_loss(adapted(small_model(), lora("lm_head"))).eval()
     with pytest.raises(TypeError, match="adapter_names"):

@@ -93,6 +93,10 @@ def _unwrap(layer: Any) -> Head:
 
 def _check_lora(lora: Any, names: Sequence[str]) -> None:
     for name in names:
+        for factor in (lora.lora_A[name], lora.lora_B[name]):
+            if not _is_linear(factor):  # FSDP1 gathers a unit's weight, and averages its gradient, only around a call
+                what = f"a factor of its adapter {name!r} is a {type(factor).__name__}"
+                raise _refuse(f"{what}; under FSDP1, leave the head out of the LoRA or use FSDP2")
         if name in lora.lora_variant:
             variant = type(lora.lora_variant[name]).__name__
             raise _refuse(f"its adapter {name!r} is a {variant}; use a plain LoRA there, or merge the adapter")
