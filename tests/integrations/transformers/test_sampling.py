@@ -1,12 +1,15 @@
 """`use_fused_sampling`: the tokens that `generate` draws, and the calls that it leaves to transformers."""
 
 import copy
+import functools
+import itertools
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModel, LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
+from transformers import AutoModel, CompileConfig, LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
 
 import halfwide as hw
 from halfwide.integrations.transformers import sampling, use_fp32_head, use_fused_loss, use_fused_sampling
@@ -102,10 +105,15 @@ def test_a_sequence_that_has_ended_is_padded():
 
 def after_the_head(change):
     def prepare(model):
-        def hook(module, args, output):
-            output.logits = change(output.logits)
+        stock = model.forward
 
-        model.register_forward_hook(hook)
+        @functools.wraps(stock)
+        def forward(*args, **kwargs):
+            output = stock(*args, **kwargs)
+            output.logits = change(output.logits)
+            return output
+
+        model.forward = forward
 
     return prepare
 
@@ -113,6 +121,35 @@ def after_the_head(change):
 def ban_the_likeliest(logits):
     logits[..., logits[0, -1].argmax()] = -torch.inf
     return logits
+
+
+def compile_on_the_cpu(model):
+    """transformers then compiles for a static cache, as it does on a GPU. The stand-in spares it the time."""
+    model.generation_config.compile_config = CompileConfig()
+    model.generation_config.compile_config._compile_all_devices = True
+    model.get_compiled_call = lambda config: model.__call__
+
+
+def test_a_model_that_changes_its_logits_only_later_is_an_error():
+    model, steps = use_fused_sampling(small_model()), itertools.count()
+    after_the_head(lambda logits: logits.masked_fill(logits > 0, -torch.inf) if next(steps) > 2 else logits)(model)
+    with pytest.raises(RuntimeError, match="did something to its logits that the first did not"):
+        generate(model, do_sample=False)
+
+
+def test_a_criterion_or_a_streamer_that_calls_the_model_gets_real_logits():
+    model, ids, seen = use_fused_sampling(small_model()), batch()["input_ids"], []
+    wanted = model(ids).logits
+
+    def look(*given):
+        seen.append(torch.equal(model(ids).logits, wanted))
+        return torch.zeros(len(ids), dtype=torch.bool)
+
+    streamer = SimpleNamespace(put=look, end=look)
+    got, fused_steps = generate(model, do_sample=True, stopping_criteria=[look], streamer=streamer)
+    assert seen == [True] * (2 * STEPS + 2)
+    assert fused_steps == STEPS - 1
+    assert torch.equal(got, generate(model, do_sample=True, cache_implementation="static", disable_compile=True)[0])
 
 
 def test_padding_that_the_model_cuts_off_is_never_drawn():
@@ -132,7 +169,8 @@ def test_padding_that_the_model_cuts_off_is_never_drawn():
         (None, {"logits_processor": LogitsProcessorList([TopKLogitsWarper(3, filter_value=0.0)])}, "filter_value"),
         (None, {"output_scores": True, "return_dict_in_generate": True}, "output_scores"),
         (None, {"num_beams": 2}, "beam search"),
-        (None, {"cache_implementation": "static"}, "static cache"),
+        (compile_on_the_cpu, {"cache_implementation": "static"}, "static cache"),
+        (lambda model: model.register_forward_hook(lambda *given: None), {}, "hook on its LlamaForCausalLM"),
         (torch.nn.Module.float, {}, "float32, and autocast is off"),
         (lambda model: model.lm_head.register_forward_hook(lambda *given: given[-1] * 3), {}, "a forward hook"),
         (after_the_head(lambda logits: logits + torch.arange(VOCABULARY)), {}, "applies add"),

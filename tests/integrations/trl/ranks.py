@@ -33,8 +33,6 @@ def train_beside(trainer, reference):
     upstream = []
 
     def repeat(module, args, inputs, output):
-        if not inputs.get("fused_lm_head"):
-            return
         with with_values(reference, hidden[-1]):
             logits = reference(input_ids=inputs["input_ids"], attention_mask=inputs.get("attention_mask")).logits
         labels = inputs["labels"][:, 1:]
@@ -45,10 +43,15 @@ def train_beside(trainer, reference):
         if output.log_probs.requires_grad:
             output.log_probs.register_hook(lambda grad: upstream.append((wanted, grad.double())))
 
+    def repeat_this_call(model, args, kwargs):
+        """A forward hook that stayed would keep `generate` from drawing with `hw.sample`."""
+        if kwargs.get("fused_lm_head"):
+            hook = model.register_forward_hook(lambda *given: hook.remove() or repeat(*given), with_kwargs=True)
+
     for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
         model = getattr(model, "module", model)  # inside DeepSpeed's engine
         last_norm(model).register_forward_hook(lambda *given: hidden.append(given[-1].detach()))
-        model.register_forward_hook(repeat, with_kwargs=True)
+        model.register_forward_pre_hook(repeat_this_call, with_kwargs=True)
     with hw.trace() as calls:
         trainer.train()
     generates = hasattr(trainer, "reward_funcs")

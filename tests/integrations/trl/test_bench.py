@@ -17,6 +17,7 @@ def test_each_trainer_is_checked_and_timed_beside_stock(tmp_path):
     result = run("bench", "trainers", "--small", "--json", "--save", tmp_path / "run.json")
     found = json.loads(result.stdout)["trainers"]["rows"]
     assert [row["workload"] for row in found] == list(trainers.WORKLOADS)
+    assert "stored logits" in found[0]["ways"]["halfwide"]["schedules"]  # so GRPO drew with hw.sample
     on_gpu = hardware.default_device().type == "cuda"
     for row in found:
         ours, stock = row["ways"].values()

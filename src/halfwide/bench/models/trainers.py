@@ -142,15 +142,18 @@ class _HeadCheck:
         self.seen: dict[str, Tensor] = {}
         self.hooks = [
             model.model.norm.register_forward_hook(self._keep_hidden),
-            trained.register_forward_hook(self._keep_results, with_kwargs=True),
+            trained.register_forward_pre_hook(self._watch_results, with_kwargs=True),
         ]
+
+    def _watch_results(self, model: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """Only now, since with a forward hook on the model `generate` would not draw with `hw.sample`."""
+        if kwargs.get("fused_lm_head") and torch.is_grad_enabled():
+            self.hooks.append(model.register_forward_hook(self._keep_results, with_kwargs=True))
 
     def _keep_hidden(self, norm: Any, args: Any, hidden: Tensor) -> None:
         self.seen["hidden"] = hidden
 
     def _keep_results(self, model: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-        if not (kwargs.get("fused_lm_head") and torch.is_grad_enabled()):
-            return
         self.seen |= {"targets": kwargs["labels"][:, 1:], "logprobs": output.log_probs}
         self.seen["hidden"].retain_grad()
         output.log_probs.retain_grad()

@@ -10,7 +10,7 @@ Pickled models refer to `_decode` by name.
 import functools
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -76,8 +76,15 @@ def _check_call(model: Any, method: str, arguments: dict[str, Any]) -> None:
         raise _Unserved("it is asked for output_scores or output_logits")
     if not type(model)._sample.__qualname__.startswith("GenerationMixin."):
         raise _Unserved(f"{type(model).__name__} has a decoding loop of its own")
-    if not config.disable_compile and any(getattr(value, "is_compileable", False) for value in arguments.values()):
-        raise _Unserved("it may compile the model for its static cache")
+    if TRANSFORMERS.read(model, "_valid_auto_compile_criteria")(arguments, config):
+        raise _Unserved("it compiles the model for its static cache")
+
+
+def _check_hooks(modules: Iterable[torch.nn.Module]) -> None:
+    for module in modules:
+        for hook, _ in _compat.forward_hooks(module, before=False):
+            if not str(getattr(hook, "__module__", None)).startswith(_SHARDING_LIBRARIES):
+                raise _Unserved(f"a forward hook on its {type(module).__name__} may read or change the logits")
 
 
 def _served_head(module: torch.nn.Module) -> Head:
@@ -85,10 +92,7 @@ def _served_head(module: torch.nn.Module) -> Head:
         head = read_head(module)
     except TypeError as error:
         raise _Unserved(error) from error
-    for layer in head.layers():
-        for hook, _ in _compat.forward_hooks(layer, before=False):
-            if not str(getattr(hook, "__module__", None)).startswith(_SHARDING_LIBRARIES):
-                raise _Unserved("a forward hook on the head may read or change the logits")
+    _check_hooks(head.layers())
     if is_split_by_features(peek_at_weight(head.base)):
         raise _Unserved("tensor parallelism splits the head by features")
     return head
@@ -123,7 +127,9 @@ class _Sampler:
         self._options["batch_invariant"] = getattr(self._head.base, "batch_invariant", False)
         self._do_sample = do_sample
         self._is_first_step = True
-        self._watch: Watch | None = None  # of the first step's logits
+        self._is_paused = False
+        self._watch: Watch | None = None  # of this step's logits
+        self._transform = LogitTransform()  # all that the first step did to its logits
         self._fault = "the model is compiled, or does not call its head"
         self._is_fused = False
         self._position = 0
@@ -133,26 +139,46 @@ class _Sampler:
         return getattr(self._module, name)
 
     def __call__(self, hidden: Tensor) -> Any:
-        if torch.compiler.is_compiling() or not (self._is_first_step or self._is_fused):
+        if torch.compiler.is_compiling() or self._is_paused or not (self._is_first_step or self._is_fused):
             return self._module(hidden)
         if self._is_first_step:
-            return self._watched_logits(hidden)
+            return self._first_logits(hidden)
         if self._position == 0:
             # It comes from the generator that transformers' sampler uses, which greedy decoding leaves alone.
             self._options["seed"] = int(torch.randint(2**63 - 1, (), device=hidden.device)) if self._do_sample else 0
         self._position += 1
         (self._tokens,) = run_head(self._head, self._draw, hidden[:, -1], None)
-        return hidden.new_empty((*hidden.shape[:-1], 0), dtype=torch.float32)
+        return self._watched(hidden.new_empty((*hidden.shape[:-1], 0), dtype=torch.float32))
 
-    def _watched_logits(self, hidden: Tensor) -> Any:
+    def paused(self, call: Callable[[], Any]) -> Any:
+        """Run code that is not the loop's, in which the model must give real logits."""
+        was_paused, self._is_paused = self._is_paused, True
+        try:
+            return call()
+        finally:
+            self._is_paused = was_paused
+
+    def _take_watch(self) -> tuple[Watch | None, Tensor | None]:
+        """The watch and its latest result, which no longer refer to each other."""
+        watch, self._watch = self._watch, None
+        if watch is None:
+            return None, None
+        latest, watch.latest = watch.latest, None
+        return watch, latest
+
+    def _watched(self, logits: Tensor) -> Tensor:
+        self._take_watch()  # a prompt that comes in chunks has had one for each
+        self._watch = Watch(LogitTransform.of(self._head))
+        return WatchedLogits.of(logits, self._watch)
+
+    def _first_logits(self, hidden: Tensor) -> Any:
         logits = self._module(hidden)
         if is_full_precision(peek_at_weight(self._head.base)):
             self._fault = "the head's weight is float32, and autocast is off"
         elif hidden.ndim != 3:
             self._fault = f"the head takes hidden states of {hidden.ndim} dimensions"
         else:
-            self._watch = Watch(LogitTransform.of(self._head))
-            logits = WatchedLogits.of(logits, self._watch)
+            logits = self._watched(logits)
         return logits
 
     def _draw(self, hidden: Tensor, weight: Tensor, targets: None, bias: Tensor | None, lora: Any) -> Outputs:
@@ -160,16 +186,15 @@ class _Sampler:
 
     def _end_first_step(self, logits: Tensor) -> None:
         self._is_first_step = False
-        watch, self._watch = self._watch, None
+        watch, latest = self._take_watch()
         if watch is None:
             _say_once(self._fault)
             return
-        is_followed = watch.fault is None and watch.latest is logits
-        watch.latest = None  # they refer to each other
-        if not is_followed:
+        if watch.fault or latest is not logits:
             _say_once(f"the model applies {watch.fault or 'something of its own'} to its logits")
             return
         self._options |= {"vocab_size": logits.shape[-1], **watch.transform.keywords()}
+        self._transform = watch.transform
         self._is_fused = True
 
     def scores(self, input_ids: Tensor, logits: Tensor) -> Any:
@@ -178,7 +203,33 @@ class _Sampler:
             self._end_first_step(logits)
             return self._processors(input_ids, logits.as_subclass(Tensor))
         tokens, self._tokens = self._tokens, None
-        return self._processors(input_ids, logits) if tokens is None else _Drawn(tokens.to(logits.device))
+        if tokens is None:
+            return self._processors(input_ids, logits)
+        watch, latest = self._take_watch()
+        if watch is None or watch.fault or latest is not logits or watch.transform != self._transform:
+            raise RuntimeError(
+                "this step did something to its logits that the first did not, after hw.sample had drawn its token; "
+                "give this model use_fp32_head in place of use_fused_sampling, or in TRL pass fused_sampling=False"
+            )
+        return _Drawn(tokens.to(logits.device))
+
+
+class _OutsideTheLoop:
+    """Stands for the stopping criteria or the streamer, whose code may call the model."""
+
+    def __init__(self, wrapped: Any, sampler: _Sampler) -> None:
+        self._wrapped = wrapped
+        self._sampler = sampler
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._sampler.paused(lambda: self._wrapped(*args, **kwargs))
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._wrapped
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._wrapped, name)
+        return _OutsideTheLoop(value, self._sampler) if callable(value) else value
 
 
 def _decode(
@@ -187,12 +238,16 @@ def _decode(
     """Run one of `generate`'s decoding loops. `parent.<name>` is the model's head."""
     try:
         _check_call(model, method, kwargs)
+        _check_hooks([model, parent])
         sampler = _Sampler(parent._modules[name], kwargs["logits_processor"], kwargs["generation_config"].do_sample)
     except _Unserved as reason:
         _say_once(str(reason))
     else:
         check_not_rounded(model)
         kwargs["logits_processor"] = sampler.scores
+        for callback in ("stopping_criteria", "streamer"):
+            if kwargs.get(callback) is not None:
+                kwargs[callback] = _OutsideTheLoop(kwargs[callback], sampler)
         return standing_in(parent, name, sampler, lambda: loop(*args, **kwargs))
     return loop(*args, **kwargs)
 
