@@ -77,10 +77,12 @@ def _serve(model: Path, setup: Setup, log: Path, pipe: Connection) -> None:
     os.environ.update(_ENVIRONMENT | {"VLLM_CACHE_ROOT": str(log.with_suffix(".cache"))} | dict(setup.environment))
     llm = VLLM.find("entrypoints.llm", "LLM")(str(model), **_ARGUMENTS | dict(setup.arguments))
     gc.disable()  # a full collection would fall into some rounds and not into others
-    pipe.send(None)
-    while (task := pipe.recv()) is not None:
-        pipe.send(llm.collective_rpc(task)[0] if isinstance(task, str) else _generate(llm, task))
-    llm.llm_engine.engine_core.shutdown()
+    try:
+        pipe.send(None)
+        while (task := pipe.recv()) is not None:
+            pipe.send(llm.collective_rpc(task)[0] if isinstance(task, str) else _generate(llm, task))
+    finally:
+        llm.llm_engine.engine_core.shutdown()  # or this process would wait for that one, and never end
 
 
 class Engine:
