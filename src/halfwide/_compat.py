@@ -480,6 +480,32 @@ def compile_ahead(kernel: Any, signature: dict[str, str], target: tuple[Any, ...
     return bool(source and gpu_target and triton.compile(source(kernel, signature), gpu_target(*target), options))
 
 
+@contextlib.contextmanager
+def constants_fit_for_hooks() -> Iterator[None]:
+    """Around a launch that may compile.
+
+    Triton gives its compile hooks a kernel's constants as JSON, and raises on any that is a record. vLLM sets such a
+    hook. In this block those constants go as text.
+    """
+    import triton
+
+    jit, knobs = sys.modules.get("triton.runtime.jit"), getattr(triton.knobs, "runtime", None)
+    stock = getattr(jit, "serialize_specialization_data", None)
+    if stock is None or not any(getattr(knobs, hook, None) for hook in ("jit_cache_hook", "jit_post_compile_hook")):
+        yield
+        return
+
+    def serialize(name: str, signature: Any, constants: dict[Any, Any], *others: Any) -> Any:
+        plain = {key: own if isinstance(own, int | float | None) else str(own) for key, own in constants.items()}
+        return stock(name, signature, plain, *others)
+
+    vars(jit)["serialize_specialization_data"] = serialize
+    try:
+        yield
+    finally:
+        vars(jit)["serialize_specialization_data"] = stock
+
+
 class DirectLaunch(NamedTuple):
     """`run(grid_x, grid_y, grid_z, get_stream(device), *head, *arguments)` launches a compiled kernel."""
 

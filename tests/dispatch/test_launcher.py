@@ -66,6 +66,19 @@ def test_a_cached_launch_skips_tritons_dispatch_unless_a_profiler_listens(monkey
         assert len(slow_launches) == 2
 
 
+@pytest.mark.parametrize("hook", ["jit_cache_hook", "jit_post_compile_hook"])
+def test_a_kernel_with_records_for_constants_compiles_under_a_hook(hook, monkeypatch):
+    """vLLM sets one, to warn of late compiles."""
+    from halfwide.head.kernels.portable import logit_tiles
+
+    seen = []
+    logit_tiles.device_caches.clear()
+    monkeypatch.setattr(knobs.runtime, hook, lambda compile, **_: seen.append(compile["specialization_data"]))
+    with stand_in_gpu("sm_80"):
+        hw.logprobs(rand(4, 64), rand(9, 64), torch.arange(4))
+    assert any("Flags(backward=False" in data for data in seen)
+
+
 def test_batch_sizes_and_scalars_compile_nothing_new():
     weight = rand(32, 64)
     with stand_in_gpu("gfx1100") as gpu:

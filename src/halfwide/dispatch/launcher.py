@@ -101,7 +101,7 @@ def make_launcher(
         if describers:
             descriptors.bind_context(device)
         leading = [value.as_tensor() if isinstance(value, Part) else value for value in leading]
-        with toolchain.first_use:
+        with toolchain.first_use, _compat.constants_fit_for_hooks():
             binary = kernel[programs, grid_rows](*descriptors.describe(describers, leading), *trailing, **options)
             # The interpreter has no binary, and a stand-in driver encodes no descriptors.
             if not (large in direct or toolchain.interpreting() or (describers and index is None)):
