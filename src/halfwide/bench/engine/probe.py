@@ -63,7 +63,8 @@ class Probe:
         trained = hw.logprobs(hidden, weight, tokens, batch_invariant=True)
         some = slice(0, _CHECKED_TOKENS)
         logits = torch.cat([hidden[some].double() @ part.double().T for part in weight.split(8192)], 1)
-        exact = logits.log_softmax(1).gather(1, tokens[some, None])[:, 0]
+        # Under batch invariance vLLM replaces `log_softmax` with a kernel that takes no float64.
+        exact = logits.gather(1, tokens[some, None])[:, 0] - logits.logsumexp(1)
         return {
             "head_and_sampler_microseconds": statistics.median(times),
             "error": float((logprobs[some] - exact).abs().max()),
