@@ -137,9 +137,9 @@ def is_opaque(module: Any) -> bool:
     return is_replaced or not _is_linear(module) or unserved_weight(module) is not None
 
 
-def is_full_precision(weight: Tensor) -> bool:
-    """Whether a GEMM with this weight runs in FP32 as it is, so that there is nothing to widen."""
-    return weight.dtype == torch.float32 and not autocasting(weight)
+def is_full_precision(operand: Tensor) -> bool:
+    """Whether a GEMM with this operand runs in FP32 as it is, so that there is nothing to widen."""
+    return operand.dtype == torch.float32 and not autocasting(operand)
 
 
 def _low_rank(head: Head, hidden: Tensor, bias: Tensor | None) -> tuple[hw.LoRA, Tensor | None]:

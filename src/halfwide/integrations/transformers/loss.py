@@ -14,14 +14,26 @@ from torch import Tensor
 
 import halfwide as hw
 from halfwide import _compat
-from halfwide.adapters import autocasting
 from halfwide.integrations.transformers import trainer
 from halfwide.integrations.transformers.deferred import DeferredLogits, LogitTransform, unsupported
 from halfwide.integrations.transformers.dependency import Model, language_model
 from halfwide.integrations.transformers.head import check_not_rounded, head_of, is_fp32, places_of
-from halfwide.integrations.transformers.layers import Head, Outputs, low_rank_input, read_head, run_head
+from halfwide.integrations.transformers.layers import (
+    Head,
+    Outputs,
+    is_full_precision,
+    low_rank_input,
+    read_head,
+    run_head,
+)
 from halfwide.integrations.transformers.parallel import gathered, peek_at_weight, rows_of
-from halfwide.integrations.transformers.wrapping import make_wrappable, stand_in_for, standing_in, wrap_forward
+from halfwide.integrations.transformers.wrapping import (
+    ModuleStandIn,
+    make_wrappable,
+    stand_in_for,
+    standing_in,
+    wrap_forward,
+)
 
 
 class _Fields(NamedTuple):
@@ -39,20 +51,17 @@ class _Settings(_Fields):
         return super().__new__(cls, *fields)
 
 
-class _StandIn:
-    """Takes the head's place during a call, and passes for it in everything but being called."""
+class _StandIn(ModuleStandIn):
+    """Takes the head's place during a call."""
 
     def __init__(self, module: torch.nn.Module, settings: _Settings) -> None:
-        self._module = module
+        super().__init__(module)
         self._settings = settings
         self._called = False
         self._superseded = False  # by the stand-in of a wrapped forward further in, which then finishes the output
 
     def _is_invariant(self, head: Head) -> bool:
         return self._settings.batch_invariant or getattr(head.base, "batch_invariant", False)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
 
 
 class _DeferringHead(_StandIn):
@@ -76,7 +85,7 @@ class _WideHead(_StandIn):
         if is_fp32(self._module):
             return self._module(hidden)
         head = read_head(self._module)
-        if hidden.dtype == peek_at_weight(head.base).dtype == torch.float32 and not autocasting(hidden):
+        if is_full_precision(hidden) and peek_at_weight(head.base).dtype == torch.float32:
             return self._module(hidden)
         invariant = self._is_invariant(head)
 

@@ -26,7 +26,7 @@ from halfwide.integrations.transformers.head import check_not_rounded, head_of, 
 from halfwide.integrations.transformers.layers import Head, Outputs, is_full_precision, read_head, run_head
 from halfwide.integrations.transformers.parallel import is_split_by_features, peek_at_weight
 from halfwide.integrations.transformers.watched import Watch, WatchedLogits
-from halfwide.integrations.transformers.wrapping import make_wrappable, standing_in, wrap_decoding
+from halfwide.integrations.transformers.wrapping import ModuleStandIn, make_wrappable, standing_in, wrap_decoding
 
 log = logging.getLogger("halfwide.integrations.transformers")
 
@@ -115,11 +115,11 @@ class _Drawn:
         raise TRANSFORMERS.changed(f"generate passes its scores to {getattr(func, '__name__', func)}")
 
 
-class _Sampler:
-    """Takes the head's place during one call of `generate`, and passes for it in everything but being called."""
+class _Sampler(ModuleStandIn):
+    """Takes the head's place during one call of `generate`."""
 
     def __init__(self, module: torch.nn.Module, processors: Any, do_sample: bool) -> None:
-        self._module = module
+        super().__init__(module)
         self._head = _served_head(module)
         self._processors = processors
         filters = _filters_of(processors)
@@ -129,17 +129,14 @@ class _Sampler:
         self._is_first_step = True
         self._is_paused = False
         self._watch: Watch | None = None  # of this step's logits
-        self._transform = LogitTransform()  # all that the first step did to its logits
+        self._transform: LogitTransform | None = None  # all that the first step did to its logits, if we can do it
         self._fault = "the model is compiled, or does not call its head"
-        self._is_fused = False
         self._position = 0
         self._tokens: Tensor | None = None  # drawn, and not yet handed to the loop
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
-
     def __call__(self, hidden: Tensor) -> Any:
-        if torch.compiler.is_compiling() or self._is_paused or not (self._is_first_step or self._is_fused):
+        has_declined = not self._is_first_step and self._transform is None
+        if torch.compiler.is_compiling() or self._is_paused or has_declined:
             return self._module(hidden)
         if self._is_first_step:
             return self._first_logits(hidden)
@@ -195,7 +192,6 @@ class _Sampler:
             return
         self._options |= {"vocab_size": logits.shape[-1], **watch.transform.keywords()}
         self._transform = watch.transform
-        self._is_fused = True
 
     def scores(self, input_ids: Tensor, logits: Tensor) -> Any:
         """Takes the place of the loop's logits processors."""

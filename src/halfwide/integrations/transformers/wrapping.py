@@ -140,6 +140,16 @@ def wrap_decoding(model: Any, function: Forward, *settings: Any) -> None:
     model._halfwide_decoding = _Wrapper(function, settings)
 
 
+class ModuleStandIn:
+    """A value for `standing_in` that passes for a module in everything but being called."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
 def stand_in_for(parent: Any, name: str) -> Any:
     """What this thread sees in place of a child, or None."""
     for stand_in in _thread.stand_ins[::-1]:

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from halfwide.adapters import autocasting
 from halfwide.integrations.dependencies import DEEPSPEED, TRL
 from halfwide.integrations.transformers import use_fp32_head, use_fused_sampling, wrapping
 from halfwide.integrations.transformers.deferred import LogitTransform
@@ -91,8 +90,7 @@ class Kernel:
             handle.used = True
             found = self._results(handle, call)
             return found if "score_ids" in self.takes else found[: 1 + len(OUTPUTS)]
-        is_fp32 = call.hidden.dtype == torch.float32 and not autocasting(call.hidden)
-        if self.refuses_stock and not is_fp32:
+        if self.refuses_stock and not is_full_precision(call.hidden):
             raise RuntimeError(
                 "this model got TRL's own fused head, which rounds its logits: call use_fp32_logprobs() before "
                 "building the trainer, or restore_trl() to run without halfwide"

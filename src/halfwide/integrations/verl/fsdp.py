@@ -37,18 +37,12 @@ class _Output(NamedTuple):
     sum_pi_squared: Tensor | None = None
 
 
-class _DeferringHead:
-    """Takes the head's place during a call, and passes for it in everything but being called."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        self._module = module
+class _DeferringHead(wrapping.ModuleStandIn):
+    """Takes the head's place during a call."""
 
     def __call__(self, hidden: Tensor) -> DeferredLogits:
         head = read_head(self._module)
         return DeferredLogits(head, hidden, head.base.out_features, LogitTransform.of(head), options={})
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
 
 
 def _statistics(logits: DeferredLogits, request: _Request) -> _Output:
