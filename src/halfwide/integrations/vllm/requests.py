@@ -54,6 +54,7 @@ class Requests:
         self._reals = np.array([[0], [1], [0]], np.float32).repeat(slots, 1)  # temperature, top_p, min_p
         self._integers = np.ones((2, slots), np.int64)  # top_k, seed
         self.logprobs = np.full(slots, NO_LOGPROBS)  # how many of the likeliest it lists
+        self.lacking: dict[int, str | None] = {}  # what it asks for and we lack
         self.is_served = np.zeros(slots, bool)
         self.is_seeded = np.zeros(slots, bool)
 
@@ -66,16 +67,15 @@ class Requests:
                 return name
         return None
 
-    def add(self, slot: int, params: Any, seed: int) -> str | None:
-        """Returns what the request asks for and we lack, if anything. `seed` is its own, or one that vLLM drew."""
-        lacking = self._lacking(params)
-        self.is_served[slot] = lacking is None
+    def add(self, slot: int, params: Any, seed: int) -> None:
+        """`seed` is the request's own, or one that vLLM drew."""
+        self.lacking[slot] = self._lacking(params)
+        self.is_served[slot] = self.lacking[slot] is None
         self.is_seeded[slot] = params.seed is not None
         self.logprobs[slot] = NO_LOGPROBS if params.logprobs is None else params.logprobs
         # Rounding to FP32 must not leave a setting's range, which would be a failed assertion on the device.
         self._reals[:, slot] = min(params.temperature, _FP32.max), max(params.top_p, _FP32.tiny), params.min_p
         self._integers[:, slot] = params.top_k if 0 < params.top_k < 2**62 else 2**62, seed
-        return lacking
 
     def settings(self, slots: NDArray[Any], device: torch.device) -> Settings:
         temperature, top_p, min_p = upload(self._reals[:, slots], device)

@@ -17,7 +17,7 @@ import halfwide as hw
 from halfwide.integrations.vllm import deferred, dependency
 from halfwide.integrations.vllm.deferred import HeadCall, NeedsLogitsError
 from halfwide.integrations.vllm.dependency import SamplerParts, Vllm, leave_sampling, log
-from halfwide.integrations.vllm.requests import NO_LOGPROBS, Requests, Settings, upload
+from halfwide.integrations.vllm.requests import NO_LOGPROBS, Requests, upload
 
 _MODES: dict[str, Any] = {"raw_logprobs": "raw", "processed_logprobs": "truncated"}
 # What a sampler or its runner may have on, each of which needs the logits at every step.
@@ -41,12 +41,11 @@ class Server:
         self.vllm, self.parts, self.sampler = vllm, parts, sampler
         self.slots = len(sampler.sampling_states.seeds.np)
         self.requests = Requests(self.slots, parts.params())
-        self.lacking: dict[int, str | None] = {}  # by slot
         self.is_warm = False
         self.has_declined = False
 
     def add_request(self, slot: int, params: Any) -> None:
-        self.lacking[slot] = self.requests.add(slot, params, self.sampler.sampling_states.seeds.np[slot])
+        self.requests.add(slot, params, self.sampler.sampling_states.seeds.np[slot])
 
     def _check_engine(self, runner: Any) -> None:
         if type(self.sampler) is not self.parts.sampler:
@@ -61,9 +60,9 @@ class Server:
             if not type(processor).__module__.startswith(f"vllm.{dependency.SAMPLING}."):
                 raise NeedsLogitsError(f"it has the custom logits processor {type(processor).__name__}")
 
-    def _draw(self, head: HeadCall, hidden: Tensor, settings: Settings, position: Tensor, top: int) -> Any:
+    def _draw(self, head: HeadCall, hidden: Tensor, slots: NDArray[Any], position: Tensor, top: int) -> Any:
         processor, weight, ranks = head.processor, head.lm_head.weight, head.lm_head.tp_size
-        keywords: dict[str, Any] = settings._asdict()
+        keywords: dict[str, Any] = self.requests.settings(slots, hidden.device)._asdict()
         if top != NO_LOGPROBS:
             keywords |= {"top_logprobs": top, "logprobs_mode": _MODES[self.sampler.logprobs_mode]}
         if ranks > 1:
@@ -83,11 +82,9 @@ class Server:
 
     def _warm_up(self, head: HeadCall) -> None:
         """Run every kernel that a step can need. Batches that round up to one power of two take the same."""
-        features, device = head.hidden.shape[1], head.hidden.device
         for rows in sorted({min(2**power, self.slots) for power in range(self.slots.bit_length() + 1)}):
-            settings = self.requests.settings(np.arange(rows), device)
-            hidden, position = head.hidden.new_zeros(rows, features), torch.zeros_like(settings.seed)
-            self._draw(head, hidden, settings, position, top=1)
+            hidden = head.hidden.new_zeros(rows, head.hidden.shape[1])
+            self._draw(head, hidden, np.arange(rows), hidden.new_zeros(rows, dtype=torch.int64), top=1)
         self.is_warm = True
         log.info("halfwide serves the head and the sampler, warmed up for batches of up to %d requests", self.slots)
 
@@ -95,8 +92,7 @@ class Server:
         """The sampler's output for a batch that is all ours."""
         slots = batch.idx_mapping_np
         top = int(self.requests.logprobs[slots].max())
-        settings = self.requests.settings(slots, head.hidden.device)
-        drawn = self._draw(head, head.hidden, settings, batch.positions[batch.logits_indices], top)
+        drawn = self._draw(head, head.hidden, slots, batch.positions[batch.logits_indices], top)
         # A request that is still in its prompt gets no token.
         num_sampled, num_rejected = self.parts.count_sampled(
             batch.seq_lens.new_ones(batch.num_reqs),
@@ -118,8 +114,7 @@ class Server:
         if len(rows):
             slots, index = batch.idx_mapping_np[rows], upload(rows, head.hidden.device)
             top = int(self.requests.logprobs[slots].max())
-            settings = self.requests.settings(slots, index.device)
-            drawn = self._draw(head, head.hidden[index], settings, batch.positions[batch.logits_indices[index]], top)
+            drawn = self._draw(head, head.hidden[index], slots, batch.positions[batch.logits_indices[index]], top)
             output.sampled_token_ids[index, 0] = drawn.token
             if top != NO_LOGPROBS:
                 ids, logprobs, ranks = _listed(drawn, top)
@@ -133,7 +128,7 @@ class Server:
         is_served: NDArray[np.bool_] = self.requests.is_served[slots]
         if all(map(_is_warm_up, batch.req_ids)):
             return np.zeros_like(is_served)
-        for lacking in {self.lacking.get(slot) for slot in slots[~is_served]} - {None}:
+        for lacking in {self.requests.lacking.get(slot) for slot in slots[~is_served]} - {None}:
             leave_sampling(f"a batch in which a request asks for {lacking}")
         if grammar is not None:
             is_served &= ~np.isin(batch.req_ids, grammar.structured_output_request_ids)
