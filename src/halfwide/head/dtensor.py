@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halfwide import _compat
+from halfwide.dispatch.launcher import ceil_div
 from halfwide.gemm.dtensor import is_dtensor
 from halfwide.head.lora import LoRA
 
@@ -44,7 +45,8 @@ def _vocabulary_dim(weight: Any) -> int | None:
 @_compat.constant_in_graphs
 def _is_data_parallel(name: str | None, ranks: tuple[int, ...]) -> bool:
     """Whether FSDP2 shards anything over the mesh dimension that has this name and these ranks."""
-    return any(_identify(mesh, dim) == (name, ranks) for mesh, dim in _compat.fsdp_shard_dims())
+    distinct = set(_compat.fsdp_shard_dims())  # a model's units mostly share one mesh
+    return any(_identify(mesh, dim) == (name, ranks) for mesh, dim in distinct)
 
 
 def _identify(mesh: Any, dim: int) -> tuple[str | None, tuple[int, ...]]:
@@ -100,7 +102,7 @@ def localize(hidden: Tensor, weight: Any, bias: Tensor | None, reduce_hidden_gra
     sizes = None
     if dim is not None:  # as `torch.chunk` cuts
         rows, ranks = weight.shape[0], mesh.size(dim)
-        most = -(-rows // ranks)
+        most = ceil_div(rows, ranks)
         sizes = [max(0, min(most, rows - most * rank)) for rank in range(ranks)]
     return Local(
         hidden=_whole("hidden", hidden, weight, dim),
