@@ -34,6 +34,7 @@ QWEN3_0_6B = qwen.QWEN3_1_7B | {"hidden_size": 1024, "intermediate_size": 3072}
 
 _PACKAGES = ("transformers", "trl", "peft", "datasets")
 _WORDS = ("<pad>", "<s>", "</s>", *(f"w{index}" for index in range(3, 256)))  # prompts use only these
+_TIMED_STEPS = 4  # in each turn
 _CHECKED_TOKENS = 256
 # On the largest error of a log-prob, and on the relative L2 error of the gradient, which is rounded to BF16 twice.
 _BOUNDS = {"log-probs": 2e-4, "hidden states' gradient": 2**-7}
@@ -41,7 +42,6 @@ _BOUNDS = {"log-probs": 2e-4, "hidden states' gradient": 2**-7}
 
 class Recipe(NamedTuple):
     description: str
-    timed_steps: int  # in each turn
     build: Callable[[Any, dict[str, Any]], Any]  # a trainer, from a model and the settings that all trainers share
 
 
@@ -99,7 +99,7 @@ def _grpo(shrunk: bool) -> Recipe:
         f"`generate` draws {generations} completions of {completion_length} tokens for each of {prompts} prompts of up "
         f"to {prompt_length}. Then all weights train on them in {microbatches} microbatches, checkpointed."
     )
-    return Recipe(description, timed_steps=2, build=build)
+    return Recipe(description, build)
 
 
 def _sft(shrunk: bool, checkpointed: bool) -> Recipe:
@@ -123,7 +123,7 @@ def _sft(shrunk: bool, checkpointed: bool) -> Recipe:
         f"A LoRA of rank {rank} on each linear layer but the head trains on {sequences} sequences of up to {length} "
         f"tokens, {'checkpointed' if checkpointed else 'with no checkpointing'}."
     )
-    return Recipe(description, timed_steps=4, build=build)
+    return Recipe(description, build)
 
 
 WORKLOADS: dict[str, Callable[[bool], Recipe]] = {
@@ -228,7 +228,7 @@ def _take_turn(recipe: Recipe, base: Any, shrunk: bool, folder: str) -> _Turn:
     device = base.device
     shared = {
         "output_dir": folder,
-        "max_steps": 1 + (1 if shrunk else recipe.timed_steps),
+        "max_steps": 1 + (1 if shrunk else _TIMED_STEPS),
         "use_cpu": device.type != "cuda",
         "bf16": True,
         "save_strategy": "no",
