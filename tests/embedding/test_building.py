@@ -186,3 +186,21 @@ def test_a_host_table_that_dies_during_a_capture_is_freed_later(other_stream):
     assert (count, len(memory._unused)) == (1, 1)
     ones_table("cuda", locations="host")
     assert not memory._unused
+
+
+@pytest.mark.usefixtures("garbage")
+@pytest.mark.parametrize("locations", ["device", "host"])
+@pytest.mark.parametrize("kind", [hw.optim.Adagrad, hw.optim.RowwiseAdagrad])
+@pytest.mark.parametrize("way", ["built", "reset", "meta"])
+def test_adagrad_starts_from_its_initial_accumulator(way, kind, locations, device):
+    optimizer = kind(1.0, eps=0, initial_accumulator_value=3)
+    bags = hw.nn.EmbeddingBags([(5, 4)], optimizer, locations=locations, device="meta" if way == "meta" else device)
+    if way == "reset":
+        step(bags, device)
+        bags.reset_parameters()
+    elif way == "meta":
+        bags.to_empty(device=device)
+    bags.table_weights()[0].fill_(1)
+    with runs_on("triton" if device == "cuda" else "torch"):
+        step(bags, device)
+    assert rows(bags) == pytest.approx([1, 0.5, 1, 1, 1])  # 1 - 1 / sqrt(3 + 1)

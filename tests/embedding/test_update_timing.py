@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import io
 
 import pytest
 import torch
@@ -147,6 +148,16 @@ def test_an_exported_program_looks_up_and_refuses_to_train(strict, routed):
     assert column(out.detach()) == [1]
     with pytest.raises(NotImplementedError, match="no backward pass"):
         out.sum().backward()
+
+
+def test_a_saved_export_takes_another_batch(routed):
+    bags, file = ones_table(routed), io.BytesIO()
+    example = torch.tensor([1, 2, 3], device=routed), torch.tensor([0, 1, 3], device=routed)
+    sizes = {0: torch.export.Dim.DYNAMIC}, {0: torch.export.Dim.DYNAMIC}
+    torch.export.save(torch.export.export(bags, example, dynamic_shapes=sizes), file)
+    file.seek(0)
+    other = torch.tensor([0, 1, 2, 3, 4], device=routed), torch.tensor([0, 3, 3, 4, 5], device=routed)
+    assert column(torch.export.load(file).module()(*other).detach()) == [3, 0, 1, 1]
 
 
 def test_a_pass_that_fails_leaves_nothing_for_the_next(routed):

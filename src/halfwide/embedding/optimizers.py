@@ -22,6 +22,8 @@ MOMENTS: dict[str, tuple[str | None, str | None]] = {
     "lars": (ELEMENT, None),
 }
 
+_BELOW = {"beta1": 1.0, "beta2": 1.0, "initial_accumulator_value": 2.0**127}  # the last is stored in FP32
+
 
 class Rule(NamedTuple):
     """Any optimizer's settings but the learning rate, which is a tensor on the device."""
@@ -74,7 +76,7 @@ class Optimizer:
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
             if name not in ("rowwise", "decoupled") and (name, value) != ("max_norm", None):
-                below = 1.0 if name in ("beta1", "beta2") else math.inf
+                below = _BELOW.get(name, math.inf)
                 object.__setattr__(self, name, check_number(name, value, below))
 
 
@@ -90,9 +92,11 @@ class Adagrad(Optimizer):
     Args:
         lr: The learning rate.
         eps: Added to the denominator.
+        initial_accumulator_value: What s starts from.
     """
 
     eps: float = 1e-8
+    initial_accumulator_value: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -105,12 +109,14 @@ class RowwiseAdagrad(Optimizer):
         weight_decay: Adds weight_decay * w to g, as L2 regularisation does.
         decoupled: Scale w by 1 - lr * weight_decay instead.
         max_norm: Scale an updated row down to this norm, if it is larger.
+        initial_accumulator_value: What s starts from.
     """
 
     eps: float = 1e-8
     weight_decay: float = 0.0
     decoupled: bool = False
     max_norm: float | None = None
+    initial_accumulator_value: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -155,6 +161,11 @@ class LARS(Optimizer):
     momentum: float = 0.9
     eta: float = 0.001
     weight_decay: float = 0.0
+
+
+def initial_moment(optimizer: Optimizer | None) -> float:
+    """What each of its moments starts from."""
+    return optimizer.initial_accumulator_value if isinstance(optimizer, Adagrad | RowwiseAdagrad) else 0.0
 
 
 def rule_of(optimizer: Optimizer | None) -> Rule:

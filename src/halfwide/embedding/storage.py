@@ -108,9 +108,15 @@ class Storage(nn.Module):
         self.register_buffer("learning_rate", weights.new_empty((), dtype=torch.float32))
         for name in ("steps", "seed", "faults"):
             self.register_buffer(name, weights.new_empty((), dtype=torch.int64))
-        self.register_buffer("format", None)
+        self.register_buffer("format", self._own_format().to(place))
         self._follow_weights()
         self._settle(unwritten=self._first_values())
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """As torch's, with the absent buffers kept last: `torch.export` miscounts those that come after one."""
+        super().register_buffer(name, tensor, persistent)
+        for absent in [name for name, buffer in self._buffers.items() if buffer is None]:
+            self._buffers[absent] = self._buffers.pop(absent)
 
     def _enrol(self) -> None:
         """Give a new module or a copy its number, by which operators find it, and its ledger of reads and writes."""
@@ -133,6 +139,10 @@ class Storage(nn.Module):
             Family(names.first_moment, names.host_first_moment, first),
             Family(names.second_moment, names.host_second_moment, second),
         )
+
+    @property
+    def _initial_moment(self) -> float:
+        return optimizers.initial_moment(self._optimizer)
 
     @property
     def _families(self) -> tuple[Family, Family, Family]:
@@ -215,7 +225,7 @@ class Storage(nn.Module):
         rate = self._known_rate
         if rate is None:
             rate = self._optimizer.lr if self._optimizer else 0.0
-        moments = {family.name: 0 for family in self._moment_families if family.kind}
+        moments = {family.name: self._initial_moment for family in self._moment_families if family.kind}
         return moments | {"learning_rate": rate, "steps": 0, "seed": self._first_seed % 2**63, "faults": 0}
 
     def _follow_weights(self) -> None:
@@ -254,11 +264,11 @@ class Storage(nn.Module):
             self._buffers[name] = state.to(device, dtype).contiguous()
         for name, moment in self._host_moments.items():
             if moment.is_meta and device.type != "meta":
-                self._buffers[name] = memory.allocate(moment.numel(), torch.float32, device).zero_()
+                self._buffers[name] = memory.allocate(moment.numel(), torch.float32, device).fill_(self._initial_moment)
             elif moment.device != device:
                 self._buffers[name] = memory.moved(moment, torch.float32, device)
             if name in unwritten:
-                self._buffers[name].zero_()  # type: ignore[union-attr]
+                self._buffers[name].fill_(self._initial_moment)  # type: ignore[union-attr]
         anchor = self._anchor
         if anchor is not None and (anchor.device, anchor.dtype) != (device, torch.float32):
             self._parameters[self.storage_names.anchor] = _like(anchor, torch.empty(0, device=device).float())
@@ -301,10 +311,14 @@ class Storage(nn.Module):
                 elif not table.is_meta:
                     for part in table.view(-1).split(_INIT_ELEMENTS):
                         part.copy_(torch.randn(part.shape, device=part.device))
-            moments = (self._buffers[family.name] for family in self._moment_families)
-            for state in (*moments, *self._host_moments.values(), self.steps):
-                if state is not None:
-                    state.zero_()
+            self._reset_optimizer()
+
+    def _reset_optimizer(self) -> None:
+        on_device = [self._buffers[family.name] for family in self._moment_families]
+        for moment in (*on_device, *self._host_moments.values()):
+            if moment is not None:
+                moment.fill_(self._initial_moment)
+        self.steps.zero_()
 
     def _by_table(self, family: Family) -> list[Any]:
         own = {family.name: getattr(self, family.name)} | self._host_buffers
