@@ -23,7 +23,7 @@ MAY_IMPORT = {
     "embedding": {"hardware", "kernels", "dispatch"},
     "nn": {"gemm", "head", "grouped", "embedding"},
     "optim": {"embedding"},
-    "adapters": {"nn", "optim", "dispatch", "tiling", "gemm"},
+    "adapters": {"nn", "optim", "dispatch", "tiling", "gemm", "embedding"},
     "integrations": {"", "adapters"},
     "saved_trace": {"hardware", "dispatch", "gemm", "head", "grouped", "moe", "embedding"},
     "testing": {"", *CORE},

@@ -345,6 +345,16 @@ def has_saved_tensor_hooks() -> bool:
     return _saved_tensor_hooks is None or _saved_tensor_hooks(False) is not None
 
 
+def overflow_flags(scaler: Any, optimizer: Any) -> dict[torch.device, Tensor] | None:
+    """By device, what a `GradScaler` found in this optimizer's gradients. None until it has unscaled them."""
+    state = scaler._per_optimizer_states[id(optimizer)]
+    return None if state["stage"].name == "READY" else state["found_inf_per_device"]
+
+
+def scaler_device(scaler: Any) -> torch.device:
+    return torch.device(scaler._scale.device)
+
+
 # Modules and their wrappers
 
 # Names that halfwide recognises when torch shows them, and never looks up.

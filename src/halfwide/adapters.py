@@ -19,13 +19,19 @@ Settings:
 
 Embedding tables:
     PerCallEmbeddingBags: A base class for modules with another library's interface and checkpoints.
+    ShardedTables: A record by which a module shows a `TableOptimizer` the tables that `modules()` doesn't reach.
+    lookup_of(bags): The table of each feature, the pooling and the output's type, as the module was given them.
 """
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
+
+import torch
 
 from halfwide import nn, optim
 from halfwide.dispatch.options import read_switch
+from halfwide.embedding import layout
+from halfwide.embedding.table_optimizer import ShardedTables
 from halfwide.gemm.dtensor import is_dtensor, linear_on_shards
 from halfwide.gemm.modules import KEEPS_FP32, adopt, has_plain_weight
 from halfwide.tiling.autocast import autocasting
@@ -34,7 +40,19 @@ from halfwide.tiling.scatter import scatter_into
 
 __all__ = ["HALF_TYPES", "autocasting", "is_dtensor", "linear_on_shards", "scatter_into"]
 __all__ += ["KEEPS_FP32", "adopt", "has_plain_weight"]
-__all__ += ["PerCallEmbeddingBags", "read_switch"]
+__all__ += ["PerCallEmbeddingBags", "ShardedTables", "lookup_of", "read_switch"]
+
+
+class Lookup(NamedTuple):
+    features: list[int]
+    pooling: str
+    out_dtype: torch.dtype
+
+
+def lookup_of(bags: nn.EmbeddingBags) -> Lookup:
+    """Return those three of the module's arguments."""
+    shape = layout.decode(bags._layout)
+    return Lookup(list(shape.features), shape.pooling, shape.out_dtype)
 
 
 class PerCallEmbeddingBags(nn.EmbeddingBags):
@@ -64,6 +82,26 @@ class PerCallEmbeddingBags(nn.EmbeddingBags):
             ValueError: It is of another kind, and so needs another state.
         """
         self._change_settings(optimizer)
+
+    def reset_optimizer(self) -> None:
+        """Give the moments and the count of steps their first values, and drop any gradient that waits."""
+        self._drop_gradient()
+        self._reset_optimizer()
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether it was built with `accumulate=True`."""
+        return self._accumulates
+
+    @property
+    def has_table_optimizer(self) -> bool:
+        """Whether a `hw.optim.TableOptimizer` that is still alive has taken it over."""
+        return self._stepped_by is not None and self._stepped_by() is not None
+
+    @property
+    def has_waiting_gradient(self) -> bool:
+        """Whether a backward pass has left a gradient for the next step."""
+        return bool(self._kept())
 
     def on_loaded(self, buffers: Mapping[str, Any]) -> None:
         """A hook for subclasses, called once the module has caught up with tensors that a loader put in place.

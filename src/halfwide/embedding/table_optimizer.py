@@ -1,8 +1,8 @@
 """`hw.optim.TableOptimizer`."""
 
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, overload
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +10,23 @@ from torch import Tensor, nn
 from halfwide.dispatch.arguments import check_kind
 from halfwide.dispatch.library import outside_graph
 from halfwide.embedding.interrupts import uninterrupted
+from halfwide.embedding.training import scalers
 from halfwide.embedding.training.other_optimizers import GROUP_MARK
 from halfwide.embedding.training.tables import TrainedTables
 
 FORMAT = 1  # of the state dict
 Loss = TypeVar("Loss")
+
+
+class ShardedTables(NamedTuple):
+    """What a module's `sharded_tables()` returns, if it has that method."""
+
+    modules: Sequence[nn.Module]  # this rank's, which may be none
+    process_group: Any  # all the ranks that look these tables up
+
+
+def _with_sharded_tables(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if hasattr(type(module), "sharded_tables")]
 
 
 class TableOptimizer(torch.optim.Optimizer):
@@ -24,7 +36,7 @@ class TableOptimizer(torch.optim.Optimizer):
     may set. The moments stay in the modules, and are saved with the model.
 
     Args:
-        model: An `EmbeddingBags`, or a module that holds some.
+        model: An `EmbeddingBags`, or a module that holds some, such as one that halfwide's TorchRec sharders built.
 
     Raises:
         TypeError: `model` is not a module.
@@ -32,16 +44,22 @@ class TableOptimizer(torch.optim.Optimizer):
     """
 
     _step_supports_amp_scaling = True  # a GradScaler then leaves the skipping to `step`, and need not wait
+    _table_process_groups: Sequence[Any] = ()  # over which `scalers` shares an overflow
 
     def __init__(self, model: nn.Module) -> None:
         check_kind("model", model, nn.Module, "the module that holds the tables")
-        self._tables = [own for own in model.modules() if isinstance(own, TrainedTables) and own._optimizer is not None]
-        if not self._tables:
+        sharded: list[ShardedTables] = [own.sharded_tables() for own in _with_sharded_tables(model)]
+        modules = [*model.modules(), *(module for own in sharded for module in own.modules)]
+        self._tables = [own for own in modules if isinstance(own, TrainedTables) and own._optimizer is not None]
+        self._table_process_groups = list(dict.fromkeys(own.process_group for own in sharded))
+        if not (self._tables or sharded):
             raise ValueError(
                 f"{type(model).__name__} holds no tables with a fused optimizer; "
                 "those with optimizer=None are ordinary parameters, for any torch optimizer"
             )
         groups = [{"params": [tables._anchor], "lr": tables._current_rate()} for tables in self._tables]
+        groups = groups or [{"params": [], "lr": 0.0}]  # a rank with no shard runs the same loop as the others
+        scalers.watch()
         super().__init__(groups, {"lr": groups[0]["lr"], GROUP_MARK: FORMAT})
         self._take_over()
 
@@ -50,9 +68,12 @@ class TableOptimizer(torch.optim.Optimizer):
         for tables in self._tables:
             tables._stepped_by = weakref.ref(self)
 
+    def _with_groups(self) -> list[tuple[TrainedTables, dict[str, Any]]]:
+        return list(zip(self._tables, self.param_groups, strict=bool(self._tables)))
+
     def _follow_anchors(self) -> None:
         """Moving a module, or loading it with `assign=True`, gives it a new anchor."""
-        for tables, group in zip(self._tables, self.param_groups, strict=True):
+        for tables, group in self._with_groups():
             group["params"][0] = tables._anchor
         self.state.clear()  # torch.distributed.checkpoint wants some state for each parameter
         self.state.update({tables._anchor: {GROUP_MARK: FORMAT} for tables in self._tables})
@@ -69,7 +90,7 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Raises `TypeError` once the optimizer is built: it has one group for each module, and no others."""
-        if len(self.param_groups) == len(self._tables):
+        if len(self.param_groups) == max(1, len(self._tables)):
             raise TypeError("a TableOptimizer steps only its model's tables; give other parameters their own optimizer")
         super().add_param_group(param_group)
 
@@ -102,8 +123,7 @@ class TableOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def _step(self) -> None:
         grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        groups = zip(self._tables, self.param_groups, strict=True)
-        steps = [tables._prepare_step(group["lr"], grad_scale, found_inf) for tables, group in groups]
+        steps = [tables._prepare_step(group["lr"], grad_scale, found_inf) for tables, group in self._with_groups()]
         with uninterrupted():
             for step in steps:
                 step()
@@ -131,7 +151,7 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._follow_anchors()
-        return super().__getstate__() | {"_tables": self._tables}
+        return super().__getstate__() | {"_tables": self._tables, "_table_process_groups": self._table_process_groups}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -1,6 +1,7 @@
 """Constructor arguments: what each means, and which are refused."""
 
 import enum
+import inspect
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -212,3 +213,22 @@ def test_it_trains_without_fbgemm_or_triton():
         "print(module.weights_host.item())"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "-2.0\n"
+
+
+def test_the_initial_accumulator_outlasts_new_settings_and_comes_back_with_a_reset_row():
+    module = split(optimizer="EXACT_ROWWISE_ADAGRAD", initial_accumulator_value=0.5)
+    assert {value for (state,) in module.split_optimizer_states() for value in state.tolist()} == {0.5}
+    module.update_hyper_parameters({"eps": 0.1})
+    (state,) = module.split_optimizer_states()[0]
+    state.fill_(7)
+    module.reset_embedding_weight_momentum(*map(torch.tensor, ([2], [0, 1], [0], [0])))
+    assert state[1:4].tolist() == [7, 0.5, 7]
+    with pytest.raises(ValueError, match="initial_accumulator_value needs EXACT_ADAGRAD"):
+        split(optimizer="ADAM", initial_accumulator_value=0.5)
+
+
+def test_an_eta_in_its_place_of_fbgemm_1_8_is_refused():
+    parameters = list(inspect.signature(SplitTableBatchedEmbeddingBagsCodegen).parameters.values())
+    defaults = [parameter.default for parameter in parameters[1:22]]
+    with pytest.raises(NotImplementedError, match=r"ar_alpha is not implemented.*pass that by name"):
+        SplitTableBatchedEmbeddingBagsCodegen(specs(TABLES, "cpu"), *defaults, 0.001)

@@ -8,14 +8,14 @@ unscaled it, which catches a backward that is split in two, and a scaled seed.
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer
 
-from halfwide._compat import tree_leaves
+from halfwide._compat import overflow_flags, scaler_device, tree_leaves
 from halfwide.dispatch import backward
 from halfwide.dispatch.library import outside_graph
 from halfwide.embedding.training.other_optimizers import hidden_from
@@ -70,13 +70,42 @@ def _unscale(stock: Callable[..., Any], scaler: torch.amp.GradScaler, optimizer:
         return stock(scaler, optimizer)
 
 
+def _share_overflow(scaler: torch.amp.GradScaler, optimizer: Optimizer, process_groups: Sequence[Any]) -> None:
+    """One rank's shard may overflow alone. Its scale would then part from those of the ranks that send it gradients."""
+    if (flags := overflow_flags(scaler, optimizer)) is None:
+        scaler.unscale_(optimizer)
+        flags = overflow_flags(scaler, optimizer)
+    assert flags is not None
+    shared = torch.zeros((), device=scaler_device(scaler))
+    for flag in flags.values():
+        shared += flag.reshape(()).to(shared.device)
+    for group in process_groups:
+        torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MAX, group)
+    flags.clear()
+    flags[shared.device] = shared
+
+
+def _step(
+    stock: Callable[..., Any], scaler: torch.amp.GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any
+) -> Any:
+    if scaler.is_enabled() and (process_groups := getattr(optimizer, "_table_process_groups", ())):
+        outside_graph(_share_overflow, scaler, optimizer, process_groups)
+    return stock(scaler, optimizer, *args, **kwargs)
+
+
 def _update(stock: Callable[..., Any], scaler: torch.amp.GradScaler, *args: Any, **kwargs: Any) -> Any:
     if scaler.is_enabled():
         outside_graph(_end_scaling)
     return stock(scaler, *args, **kwargs)
 
 
-_WRAPPERS: dict[str, Callable[..., Any]] = {"__init__": _init, "scale": _scale, "unscale_": _unscale, "update": _update}
+_WRAPPERS: dict[str, Callable[..., Any]] = {
+    "__init__": _init,
+    "scale": _scale,
+    "unscale_": _unscale,
+    "step": _step,
+    "update": _update,
+}
 _watched: weakref.WeakSet[type] = weakref.WeakSet()
 
 

@@ -189,19 +189,21 @@ def decay_mode(weight_decay_mode: object) -> enums.WeightDecayMode:
     return implemented(enums.WeightDecayMode, weight_decay_mode, "weight_decay_mode", choices)
 
 
-def fused_optimizer(optimizer: object, lr: float, args: OptimizerArgs) -> hw.optim.Optimizer | None:
+def fused_optimizer(
+    optimizer: object, lr: float, args: OptimizerArgs, initial_accumulator_value: float
+) -> hw.optim.Optimizer | None:
     """The `hw.optim` record, or None for NONE. Each reads just the settings that FBGEMM's optimizer reads."""
 
     def rowwise_adagrad() -> hw.optim.Optimizer:
         weight_decay = 0.0 if args.weight_decay_mode == enums.WeightDecayMode.NONE else args.weight_decay
         decoupled = args.weight_decay_mode == enums.WeightDecayMode.DECOUPLE
         max_norm = args.max_norm if args.max_norm > 0 else None
-        return hw.optim.RowwiseAdagrad(lr, args.eps, weight_decay, decoupled, max_norm)
+        return hw.optim.RowwiseAdagrad(lr, args.eps, weight_decay, decoupled, max_norm, initial_accumulator_value)
 
     adam = (lr, args.beta1, args.beta2, args.eps, args.weight_decay)
     makers: dict[EmbOptimType, Callable[[], hw.optim.Optimizer | None]] = {
         EmbOptimType.EXACT_SGD: lambda: hw.optim.SGD(lr),
-        EmbOptimType.EXACT_ADAGRAD: lambda: hw.optim.Adagrad(lr, args.eps),
+        EmbOptimType.EXACT_ADAGRAD: lambda: hw.optim.Adagrad(lr, args.eps, initial_accumulator_value),
         EmbOptimType.EXACT_ROWWISE_ADAGRAD: rowwise_adagrad,
         EmbOptimType.ADAM: lambda: hw.optim.Adam(*adam),
         EmbOptimType.PARTIAL_ROWWISE_ADAM: lambda: hw.optim.Adam(*adam, rowwise=True),
@@ -210,7 +212,10 @@ def fused_optimizer(optimizer: object, lr: float, args: OptimizerArgs) -> hw.opt
         EmbOptimType.LARS_SGD: lambda: hw.optim.LARS(lr, args.momentum, args.eta, args.weight_decay),
         EmbOptimType.NONE: lambda: None,
     }
-    return makers[implemented(EmbOptimType, optimizer, "optimizer", makers)]()
+    fused = makers[implemented(EmbOptimType, optimizer, "optimizer", makers)]()
+    if initial_accumulator_value and not isinstance(fused, hw.optim.Adagrad | hw.optim.RowwiseAdagrad):
+        raise ValueError(f"initial_accumulator_value needs EXACT_ADAGRAD or EXACT_ROWWISE_ADAGRAD, got {optimizer}")
+    return fused
 
 
 def pruned_rows(layout: Layout, indices: Tensor, offsets: Tensor, features: Tensor, spans: Tensor) -> list[TableRows]:

@@ -28,14 +28,16 @@ _CHANGEABLE = ("lr", "eps", "beta1", "beta2", "weight_decay", "lower_bound")
 class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
     """Tables that an optimizer updates inside the backward pass.
 
-    The arguments are FBGEMM's, in its order and with its defaults; docs/fbgemm.md goes through them. Those that only
-    pick one of FBGEMM's kernels, allocators or reporters are accepted and have no effect.
+    The arguments are FBGEMM's, in its order and with its defaults, but for the last three. docs/fbgemm.md goes through
+    them. Those that only pick one of FBGEMM's kernels, allocators or reporters are accepted and have no effect.
 
     Args:
         embedding_specs: (rows, width, EmbeddingLocation, ComputeDevice) of each table.
         feature_table_map: The table of each feature, where some share one.
         weights_precision: The tables' type: FP32, FP16, BF16 or NFP8.
         optimizer: The fused optimizer. With NONE, the tables are a parameter that gets a sparse gradient.
+        initial_accumulator_value: What the momentum of either Adagrad starts from.
+        accumulate, max_accumulated: As for `hw.nn.EmbeddingBags`: gradients wait for `step`.
 
     Raises:
         NotImplementedError: An argument asks for something of FBGEMM's that halfwide lacks.
@@ -71,6 +73,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
         momentum: float = 0.9,
         weight_decay: float = 0.0,
         weight_decay_mode: WeightDecayMode = WeightDecayMode.NONE,
+        ar_alpha: float = 0.0,
+        ema_beta: float = 0.99,
+        min_shrinkage: float = 0.1,
         eta: float = 0.001,
         beta1: float = 0.9,
         beta2: float = 0.999,
@@ -99,6 +104,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
         res_params: object = None,
         is_qr_tbe: bool = False,
         preallocated_host_buffers: dict[str, Tensor] | None = None,
+        *,
+        initial_accumulator_value: float = 0.0,
+        accumulate: bool = False,
+        max_accumulated: int = 256,
     ) -> None:
         # `ensemble_mode`, `emainplace_mode` and `global_weight_decay` act only under an optimizer or a decay mode that
         # is refused below.
@@ -106,6 +115,12 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
             "no optimizer here has that update rule",
             counter_based_regularization=counter_based_regularization,
             cowclip_regularization=cowclip_regularization,
+        )
+        arguments.refuse_if_given(
+            "it belongs to ROWWISE_RMSPROP_AR. If you meant eta or a later argument, pass that by name",
+            ar_alpha=ar_alpha != 0.0,
+            ema_beta=ema_beta != 0.99,
+            min_shrinkage=min_shrinkage != 0.1,
         )
         arguments.refuse_if_given(
             "halfwide streams out neither inputs nor rows",
@@ -137,7 +152,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
             eta=eta,
             momentum=momentum,
         )
-        fused = arguments.fused_optimizer(optimizer, learning_rate, settings)
+        fused = arguments.fused_optimizer(optimizer, learning_rate, settings, initial_accumulator_value)
         tables = [(rows, width) for rows, width, _, _ in embedding_specs]
         dtype = arguments.table_dtype(weights_precision)
         use_cpu = locations.home is EmbeddingLocation.HOST
@@ -161,6 +176,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
             bounds=arguments.BOUNDS_NAMES[bounds.name],
             stochastic_rounding=stochastic_rounding,
             max_gradient=max_gradient if gradient_clipping else None,
+            accumulate=accumulate,
+            max_accumulated=max_accumulated,
             sparse=fused is None,
             device=device,
             locations=locations.names,
@@ -243,10 +260,11 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
         return (self.faults - self._faults_before_call).view(1) if self._counts_faults else self.faults.new_zeros(1)
 
     def reset_parameters(self) -> None:
-        """Everything starts at zero."""
+        """The weights start at zero, and the optimizer afresh."""
         self.reset_cache_states()
-        for state in (*self._stores().values(), self.steps):
+        for state in self._stores().values():
             state.detach().zero_()
+        self.reset_optimizer()
 
     # The optimizer
 
@@ -306,7 +324,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
         # `lower_bound` belongs to the global weight decay, which is never active.
         changes: dict[str, Any] = {name: params_dict[name] for name in params_dict.keys() - {"lr", "lower_bound"}}
         settings = self._optimizer_args._replace(**changes)
-        fused = arguments.fused_optimizer(self._optimizer_type, self.get_learning_rate(), settings)
+        initial = getattr(self._fused, "initial_accumulator_value", 0.0)
+        fused = arguments.fused_optimizer(self._optimizer_type, self.get_learning_rate(), settings, initial)
         if "lr" in params_dict:
             self.set_learning_rate(params_dict["lr"])
         self.change_settings(fused)
@@ -323,9 +342,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
     def reset_embedding_weight_momentum(
         self, pruned_indices: Tensor, pruned_indices_offsets: Tensor, logical_table_ids: Tensor, buffer_ids: Tensor
     ) -> None:
-        """Zero some rows and their momentum. As in FBGEMM, only under rowwise Adagrad. This waits for the device.
+        """Zero some rows, and start their momentum afresh. As in FBGEMM, only under rowwise Adagrad.
 
-        TorchRec calls it to give rows to new ids. All four tensors are flat, and int32 or int64.
+        TorchRec calls it to give rows to new ids. It waits for the device. The tensors are flat, int32 or int64.
 
         Args:
             pruned_indices: The rows, span after span.
@@ -346,8 +365,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
         if isinstance(self._fused, hw.optim.RowwiseAdagrad):
             states = self.table_states()
             for table, rows in pruned:
-                for values in (tables[table], *states[table]):
-                    values[rows.to(values.device)] = values.new_zeros(())
+                (momentum,) = states[table]
+                tables[table][rows.to(tables[table].device)] = tables[table].new_zeros(())
+                momentum[rows.to(momentum.device)] = self._fused.initial_accumulator_value
 
     # Checkpoints
 
