@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
+import halfwide as hw
 from tests.integrations.torchrec import models
 from tests.integrations.torchrec.models import (
     CACHED,
@@ -238,6 +239,85 @@ def quantizes_only_tables_on_the_device(folder):
     assert {module.split_embedding_weights()[0].dtype for module in tables_of(model)} == {torch.float16}
 
 
+def joined(setup, steps):
+    """The batches of these steps as one."""
+    from torchrec import KeyedJaggedTensor
+
+    parts = [batch(setup, step).to_dict() for step in steps]
+    by_feature = [part[name] for name in parts[0] for part in parts]
+    values, lengths = torch.cat([own.values() for own in by_feature]), torch.cat([own.lengths() for own in by_feature])
+    return KeyedJaggedTensor(list(parts[0]), values, lengths=lengths)
+
+
+def accumulates_as_one_batch(setup, folder):
+    """Adagrad is not linear, so an update from each microbatch would differ. TorchRec's own tables get the whole."""
+    ours, stock = build(setup.given(accumulate=True)), build(setup, ours=False)
+    ours(batch(setup, 9))[0].backward()
+    ours.fused_optimizer.zero_grad()
+    for steps in ((0, 1, 2), (3, 4)):
+        with only_halfwide(*TRAINING_OPS):
+            for step in steps:
+                ours(batch(setup, step))[0].backward()
+            ours.fused_optimizer.step()
+        stock(joined(setup, steps))[0].backward()
+    assert_close(weights(ours), weights(stock))
+
+
+def a_table_optimizer_scales_and_schedules(setup, folder):
+    ours, stock = build(setup), build(setup, ours=False)
+    optimizer, scaler = hw.optim.TableOptimizer(ours), torch.amp.GradScaler("cpu", init_scale=64)
+    schedules = [torch.optim.lr_scheduler.ExponentialLR(own, 0.5) for own in (optimizer, stock.fused_optimizer)]
+    for steps in ((0, 1), (2, 3), (4, 5)):
+        with only_halfwide(*TRAINING_OPS if tables_of(ours) else ()):
+            for step in steps:
+                scaler.scale(ours(batch(setup, step))[0]).backward()
+            ours.fused_optimizer.step()  # as a CombinedOptimizer would; neither call may touch the tables
+            ours.fused_optimizer.zero_grad()
+            scaler.step(optimizer)
+        scaler.update()
+        stock(joined(setup, steps))[0].backward()
+        stock.fused_optimizer.step()
+        for schedule in schedules:
+            schedule.step()
+        stock.fused_optimizer.zero_grad()
+    assert_close(weights(ours), weights(stock))
+
+
+def an_overflow_on_one_rank_skips_the_step_on_all(setup, folder):
+    model = build(setup)
+    optimizer, scaler = hw.optim.TableOptimizer(model), torch.amp.GradScaler("cpu", init_scale=64)
+    found = model.module.sparse(batch(setup, 0)).to_dict()
+    scaler.scale(found["a0"].sum() * torch.inf + sum(values.sum() for values in found.values())).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    assert scaler.get_scale() == 32
+    assert_same(weights(model), models.first_weights(setup))
+
+
+def resharding_is_refused_until_nothing_waits(folder):
+    setup = Setup((Table("a", 90, 16, 1), Table("b", 31, 8, 0))).given(accumulate=True)
+    model = build(setup)
+    moves = {"sparse": (0, {"a": models.table_plan(setup.each(place=0))["a"]})}
+    model(batch(setup, 0))[0].backward()
+    with pytest.raises(RuntimeError, match="would lose their waiting gradient"):
+        model.reshard(moves, "sparse")
+    model.fused_optimizer.step()
+    optimizer = hw.optim.TableOptimizer(model)
+    with pytest.raises(RuntimeError, match="delete any TableOptimizer"):
+        model.reshard(moves, "sparse")
+    assert len(optimizer.param_groups) == 1
+
+
+def adagrad_starts_from_its_initial_accumulator(folder):
+    model = build(Setup(TABLES, optimizer="EXACT_ADAGRAD").given(initial_accumulator_value=0.25), seed=None)
+    shards = [shard for of_table in models.moments(model).values() for shard in of_table]
+    assert torch.cat([shard.flatten() for shard in shards]).unique().tolist() == [0.25]
+
+
+SPREAD = Setup(TABLES)
+APART = Setup((Table("a", 50, 16, 1), Table("b", 31, 16, 0)))
+ON_ONE_RANK = APART.each(place=1)
+
 partial = functools.partial
 SCENARIOS = {
     "adam-dcp": partial(resumes, ADAM, by_dcp),
@@ -247,6 +327,12 @@ SCENARIOS = {
     "sequences": partial(resumes, ADAM._replace(pooled=False, optimizer="PARTIAL_ROWWISE_ADAM"), by_dcp),
     "no-count-dcp": partial(loads_a_checkpoint_without_a_count, by_dcp),
     "no-count-pickle": partial(loads_a_checkpoint_without_a_count, by_pickle),
+    "accumulates-bags": partial(accumulates_as_one_batch, SPREAD),
+    "accumulates-sequences": partial(accumulates_as_one_batch, SPREAD._replace(pooled=False)),
+    "table-optimizer": partial(a_table_optimizer_scales_and_schedules, SPREAD),
+    "table-optimizer-with-an-empty-rank": partial(a_table_optimizer_scales_and_schedules, ON_ONE_RANK),
+    "overflow": partial(an_overflow_on_one_rank_skips_the_step_on_all, APART),
+    "overflow-with-an-empty-rank": partial(an_overflow_on_one_rank_skips_the_step_on_all, ON_ONE_RANK),
     "means-of-a-shared-feature": partial(pools_as_the_unsharded_collection, shared=True),
     **{
         scenario.__name__: scenario
@@ -259,6 +345,8 @@ SCENARIOS = {
             a_copys_rate_is_its_own,
             resharding_keeps_the_count_and_the_rate,
             resharding_a_second_moment_is_refused,
+            resharding_is_refused_until_nothing_waits,
+            adagrad_starts_from_its_initial_accumulator,
             pools_as_the_unsharded_collection,
             quantizes_only_tables_on_the_device,
         )

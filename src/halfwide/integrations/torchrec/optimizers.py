@@ -1,4 +1,4 @@
-"""TorchRec's fused optimizers, kept in step with the tables: their learning rate, and their count of steps.
+"""TorchRec's fused optimizers, kept in step with the tables: their learning rate, their steps, and the count of those.
 
 The bias correction of Adam and LAMB depends on that count, and TorchRec's optimizer state has no entry for it, so one
 is added. TorchRec's loader and torch's distributed one both refuse a checkpoint that lacks an entry, and neither has a
@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from halfwide import _compat
 from halfwide.integrations.dependencies import TORCH, TORCHREC
-from halfwide.integrations.torchrec.tables import SplitTables
+from halfwide.integrations.torchrec.tables import KERNELS, SplitTables
 
 # The ends of keys in an optimizer's state.
 _STEP_COUNT = ".halfwide_steps"
@@ -41,6 +41,25 @@ class _Group(dict[str, Any]):
             self[key] = value
 
 
+class _FusedOptimizer(TORCHREC.find(KERNELS, "EmbeddingFusedOptimizer")):  # type: ignore[misc]
+    """TorchRec's only hands on its learning rate. This one also steps tables that accumulate.
+
+    Tables that a `TableOptimizer` has taken over are left to that, whose rate a scheduler may have changed.
+    """
+
+    def step(self, closure: Any = None) -> None:
+        if not self._emb_module.has_table_optimizer:
+            super().step(closure)
+            if self._emb_module.accumulates:
+                self._emb_module.step()
+
+    def zero_grad(self, set_to_none: bool = False) -> None:
+        if not self._emb_module.has_table_optimizer:
+            super().zero_grad(set_to_none)
+            if self._emb_module.accumulates:
+                self._emb_module.zero_grad()
+
+
 def _of_modules(sharded: Any) -> list[Any]:
     """One optimizer for each table-batched module."""
     return [optimizer for _, optimizer in TORCHREC.read(sharded.fused_optimizer, "optimizers")]
@@ -52,6 +71,9 @@ def connect(sharded: Any) -> None:
     hung = [each for parameter in sharded.parameters() for each in getattr(parameter, "_in_backward_optimizers", ())]
     of_tables = [optimizer for optimizer in hung if isinstance(getattr(optimizer, "_emb_module", None), SplitTables)]
     for optimizer in _of_modules(sharded) + of_tables:
+        if type(optimizer) not in (_FusedOptimizer, *_FusedOptimizer.__bases__):
+            raise TORCHREC.changed(f"the tables' optimizer is a {type(optimizer).__name__}")
+        optimizer.__class__ = _FusedOptimizer
         (stock_group,) = optimizer.param_groups
         group = optimizer.param_groups[0] = _Group(stock_group)
         tables = group.tables = TORCHREC.read(optimizer, "_emb_module")
@@ -65,15 +87,23 @@ def connect(sharded: Any) -> None:
 @contextlib.contextmanager
 def resharding(sharded: Any, names: Sequence[str], env: Any) -> Iterator[None]:
     """The block builds the tables anew, and on other ranks. Each keeps its count of steps and its learning rate."""
-    # For each table: its steps, its learning rate and its number of moments. The ranks that hold it tell the others.
-    facts = torch.zeros(len(names), 3, dtype=torch.float64, device=TORCHREC.read(sharded, "_device"))
+    # For each table: its steps, its learning rate, its number of moments, and whether anything waits to step it. The
+    # ranks that hold it tell the others.
+    facts = torch.zeros(len(names), 4, dtype=torch.float64, device=TORCHREC.read(sharded, "_device"))
     for optimizer in _of_modules(sharded):
         tables = TORCHREC.read(optimizer, "_emb_module")
         moments = len(tables.table_states()[0])
-        own = [int(tables.iter), float(optimizer.param_groups[0]["lr"]), moments]
+        waits = tables.has_table_optimizer or tables.has_waiting_gradient
+        own = [int(tables.iter), float(optimizer.param_groups[0]["lr"]), moments, waits]
         facts[[names.index(name) for name in tables.table_names]] = facts.new_tensor(own)
     dist.all_reduce(facts, dist.ReduceOp.MAX, env.process_group)
-    steps, learning_rates, moments_by_table = (dict(zip(names, row, strict=True)) for row in facts.T.tolist())
+    by_table = [dict(zip(names, row, strict=True)) for row in facts.T.tolist()]
+    steps, learning_rates, moments_by_table, waits_by_table = by_table
+    if waiting := [name for name in names if waits_by_table[name]]:
+        raise RuntimeError(
+            f"resharding builds the tables {waiting} anew, which would lose their waiting gradient or their "
+            "TableOptimizer; step them first, and delete any TableOptimizer and make a new one afterwards"
+        )
     if losing := [name for name in names if moments_by_table[name] > 1]:
         raise NotImplementedError(
             f"TorchRec's resharding keeps only the first moment, and the tables {losing} have two; "

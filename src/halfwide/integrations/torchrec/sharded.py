@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import halfwide as hw
+from halfwide.adapters import ShardedTables
 from halfwide.integrations.dependencies import TORCHREC
 from halfwide.integrations.torchrec import building, optimizers
 from halfwide.integrations.torchrec.tables import DenseTables, SplitTables, guard_quantization
@@ -39,11 +40,17 @@ def _cached(sharded: Any) -> list[SplitTables]:
 def _cache_aware(stock: Any) -> Any:
     """A subclass of a sharded collection that keeps the tables' caches right through resets, saves and loads.
 
+    It also shows its tables to a `TableOptimizer`.
+
     It is no mixin, because Python lets an object take only a class whose first base has the layout of its own.
     """
     TORCHREC.read(stock, "reset_parameters")
 
     class CacheAware(stock):  # type: ignore[misc]
+        def sharded_tables(self) -> ShardedTables:
+            """For `hw.optim.TableOptimizer`."""
+            return ShardedTables(tables_in(self), TORCHREC.read(self, "_env").process_group)
+
         def reset_parameters(self) -> None:
             super().reset_parameters()
             for tables in _cached(self):
