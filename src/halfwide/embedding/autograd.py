@@ -89,7 +89,7 @@ class LookUp(ReverseOnly):
         wants_tables, wants_samples, *_ = running.worth_computing(ctx)
         sample_grad = _sample_grad(call, saved, values) if wants_samples else None
         weights_grad = None
-        weights: Any = saved.weights
+        weights = call.inputs.weights  # only its shape and device are read
         gradient = Gradient(values, saved.lookups)
         if wants_tables and ctx.compact_metadata is not None:
             weights_grad = gradients.sparse(
@@ -98,6 +98,23 @@ class LookUp(ReverseOnly):
         elif wants_tables:
             weights_grad = gradients.dense(weights, ctx.grad_dtype, call.inputs.metadata, gradient, call.request)
         return weights_grad, sample_grad, None, None, None
+
+
+class LookUpOfChangingRows(LookUp):
+    """The rows may be written to before the backward pass, as in torch. So the per-sample weights get no gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        weights: Tensor,
+        sample_weights: Tensor | None,
+        call: Call,
+        compact_metadata: Tensor | None,
+        unique_rows: int | None,
+    ) -> Tensor:
+        ctx.compact_metadata, ctx.unique_rows = compact_metadata, unique_rows
+        ctx.grad_dtype = gradient_dtype(weights)
+        return _forward(ctx, weights, sample_weights, call, saves_weights=False)
 
 
 class TracedLookUp(ReverseOnly):

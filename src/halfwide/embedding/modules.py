@@ -50,6 +50,11 @@ def _check_cache(shape: layout.Layout, optimizer: Optimizer | None, cache: Cache
         raise ValueError(f"cache is given, but no table has the location 'cached': got {sorted(set(shape.locations))}")
 
 
+def default_seed(shape: layout.Layout) -> int:
+    """Drawing a seed would shift the random numbers of every module that is built later."""
+    return torch.initial_seed() ^ zlib.crc32(repr(shape.tables).encode())
+
+
 class EmbeddingBags(TrainedTables):
     """Many embedding tables, looked up in one call and updated inside the backward pass.
 
@@ -106,8 +111,8 @@ class EmbeddingBags(TrainedTables):
         _check_cache(shape, optimizer, cache)
         check_kind("seed", seed, int | None, "an integer or None")
         max_accumulated = as_integer("max_accumulated", max_accumulated, 1)
-        if seed is None:  # drawing one would shift the random numbers of every module that is built later
-            seed = torch.initial_seed() ^ zlib.crc32(repr(shape.tables).encode())
+        if seed is None:
+            seed = default_seed(shape)
         cache = cache or Cache() if "cached" in shape.locations else None
         super().__init__(
             shape,
