@@ -12,6 +12,7 @@ from torch import nn
 import halfwide as hw
 from tests.support.bags import changed, state_bits
 from tests.support.checks import runs_on
+from tests.support.ranks import joined
 
 SAMPLE = Path(__file__).parents[2] / "data" / "drop-in-v1.pt"
 ADAM = hw.optim.Adam(0.25)
@@ -69,6 +70,7 @@ def test_the_arguments_are_torchs(name, method):
         (lambda: setattr(hw.nn.Embedding(5, 4), "optimizer", ADAM), ValueError, "constructor"),
         (lambda: hw.nn.Embedding(5, 4)(INDICES.float()), TypeError, "input must be int32"),
         (lambda: hw.nn.Embedding(5, 4)(INDICES.to("meta")), ValueError, "input is on meta"),
+        (lambda: hw.nn.Embedding(5, 4).__prepare_scriptable__(), NotImplementedError, "torch.jit.script"),
         (lambda: hw.nn.EmbeddingBag(5, 4, mode="min"), ValueError, "mode"),
         (lambda: hw.nn.EmbeddingBag(5, 4, mode="max", sparse=True), ValueError, "max.*sparse"),
         (lambda: hw.nn.EmbeddingBag(5, 4)(INDICES, INDICES[0]), ValueError, "offsets must be None"),
@@ -101,6 +103,16 @@ def test_an_ordinary_weight_may_be_tied_replaced_and_transformed():
     assert not list(embedding.buffers())
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+def test_ddp_takes_an_ordinary_weight(sparse, tmp_path):
+    ours = hw.nn.EmbeddingBag(5, 4, sparse=sparse)
+    theirs = nn.EmbeddingBag.from_pretrained(ours.weight.detach().double(), freeze=False)
+    with joined(tmp_path), runs_on("torch"):
+        for module in (nn.parallel.DistributedDataParallel(ours), theirs):
+            module(INDICES).sum().backward()
+    torch.testing.assert_close(ours.weight.grad.to_dense(), theirs.weight.grad.float())
+
+
 def test_a_fused_weight_takes_the_idioms_of_a_parameter():
     embedding = hw.nn.Embedding(5, 4, optimizer=hw.optim.SGD(0.25))
     embedding.weight.data = torch.zeros(5, 4)
@@ -122,6 +134,8 @@ def test_a_fused_weight_is_not_tied():
         embedding.weight = head.weight
     with pytest.raises(TypeError, match="cannot assign"):
         head.weight = embedding.weight
+    with pytest.raises(TypeError, match="parametrized"):
+        nn.utils.parametrizations.weight_norm(copy.deepcopy(embedding))
     with pytest.raises(RuntimeError, match="only lookups can train"):
         nn.functional.linear(embedding(INDICES), embedding.weight).sum().backward()
     assert not changed(before, state_bits(embedding))

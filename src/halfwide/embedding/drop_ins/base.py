@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -80,9 +80,8 @@ class DropIn(nn.Module):
         if optimizer is None:
             self.__class__ = unfused
             nn.Module.__init__(self)
-            self.weight = nn.Parameter(weight, requires_grad=not is_frozen)
             self._ordinary = OrdinaryTable()
-            self._follow_parameter()
+            self.weight = nn.Parameter(weight, requires_grad=not is_frozen)
         else:
             self.__class__ = fused_class(unfused)  # type: ignore[assignment]
             assert isinstance(self, FusedTable)
@@ -129,6 +128,13 @@ class DropIn(nn.Module):
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", optimizer={self.optimizer}" if isinstance(self, FusedTable) else "")
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        """`torch.jit.script` calls this first, on a submodule too."""
+        raise NotImplementedError(
+            f"torch.jit.script can't compile halfwide's {type(self).__name__}; use torch.compile, "
+            "or load its state_dict() into torch's own module and script that"
+        )
+
     # A call
 
     def _prepare(self, weight: Tensor, bags: inputs.Bags) -> composed.LookUp:
@@ -136,8 +142,10 @@ class DropIn(nn.Module):
         if self.max_norm is not None and (torch.compiler.is_compiling() or computes(weight, bags.indices)):
             composed.renormalize(weight, bags, self.max_norm, self.norm_type)
         if isinstance(self, FusedTable):
-            return self._look_up_fused
-        return functools.partial(self._ordinary.look_up, weight, self.sparse)
+            look_up: composed.LookUp = self._look_up_fused
+        else:
+            look_up = functools.partial(self._ordinary.look_up, weight, self.sparse)
+        return functools.partial(composed.by_frequency, look_up) if self.scale_grad_by_freq else look_up
 
     # Keeping an `OrdinaryTable` ready, so that no call has to
 
@@ -150,8 +158,9 @@ class DropIn(nn.Module):
         self._follow_parameter()
         return self
 
-    def _load_from_state_dict(self, *args: Any) -> None:
-        super()._load_from_state_dict(*args)
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """As torch's. Assigning `weight` comes here, and so does a loader that puts a new one in place."""
+        super().register_parameter(name, param)
         self._follow_parameter()
 
     def __setstate__(self, state: dict[str, Any]) -> None:

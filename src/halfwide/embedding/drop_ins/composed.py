@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from halfwide.dispatch.library import unobserved
+from halfwide.dispatch.library import unobserved, with_static_floats
 from halfwide.embedding.drop_ins.inputs import NO_ROW, Bags
 
 # One call of the ops. It takes indices, offsets, per-sample weights, the pooling and the output's type.
@@ -34,26 +34,33 @@ class _DivideGradient(torch.autograd.Function):
         return gradient / counts[:, None], None
 
 
-def _gather(look_up: LookUp, indices: Tensor, offsets: Tensor, dtype: torch.dtype, by_frequency: bool) -> Tensor:
-    """[lookups, width]. With `by_frequency` it is FP32, so that no gradient is rounded after its division."""
-    if not by_frequency:
-        return look_up(indices, offsets, None, "none", dtype)
+def _safe_offsets(offsets: Tensor, lookups: int) -> Tensor:
+    """A lookup reports bad offsets, but on a GPU only later. Until then torch's kernels must stay in bounds."""
+    safe = offsets.clamp(0, lookups).cummax(0).values.long()
+    safe[:1].zero_()
+    return safe
+
+
+def by_frequency(
+    look_up: LookUp, indices: Tensor, offsets: Tensor, sample_weights: Tensor | None, pooling: str, dtype: torch.dtype
+) -> Tensor:
+    """`look_up`, with each row's gradient divided by its count in `indices`. The rows are gathered, then pooled."""
     rows = look_up(indices, offsets, None, "none", torch.float32)
-    if not rows.requires_grad:
-        return rows
-    ordered = indices.sort().values
-    counts = torch.searchsorted(ordered, indices, right=True) - torch.searchsorted(ordered, indices)
-    divided: Tensor = _DivideGradient.apply(rows, counts)
-    return divided
+    if rows.requires_grad:
+        ordered = indices.sort().values
+        counts = torch.searchsorted(ordered, indices, right=True) - torch.searchsorted(ordered, indices)
+        rows = _DivideGradient.apply(rows, counts)
+    if pooling == "none":
+        return rows.to(dtype)
+    places = torch.arange(indices.shape[0], device=indices.device)
+    starts = _safe_offsets(offsets, indices.shape[0])[:-1]
+    return functional.embedding_bag(places, rows, starts, mode=pooling, per_sample_weights=sample_weights).to(dtype)
 
 
-def unpooled(look_up: LookUp, bags: Bags, weight: Tensor, padding_idx: int | None, by_frequency: bool) -> Tensor:
+def rows_with_padding(look_up: LookUp, bags: Bags, weight: Tensor, padding_idx: int) -> Tensor:
     """[lookups, width]. The padding row shows as it is, which need not be zeros."""
-    if padding_idx is None:
-        return _gather(look_up, bags.indices, bags.offsets, weight.dtype, by_frequency).to(weight.dtype)
     is_padding = bags.indices == padding_idx
-    indices = bags.indices.masked_fill(is_padding, NO_ROW)
-    rows = _gather(look_up, indices, bags.offsets, weight.dtype, by_frequency).to(weight.dtype)
+    rows = look_up(bags.indices.masked_fill(is_padding, NO_ROW), bags.offsets, None, "none", weight.dtype)
     padding_row = weight.detach()[padding_idx]
     if not unobserved(rows):
         return torch.where(is_padding[:, None], padding_row, rows)
@@ -62,11 +69,15 @@ def unpooled(look_up: LookUp, bags: Bags, weight: Tensor, padding_idx: int | Non
     return rows
 
 
+def _counts_before(is_counted: Tensor) -> Tensor:
+    """[lookups + 1]: how many of the lookups before each place are counted."""
+    return functional.pad(is_counted.cumsum(0), (1, 0))
+
+
 def _bag_sizes(is_counted: Tensor, bags: Bags) -> Tensor:
     if bags.length is not None:
         return is_counted.view(bags.offsets.shape[0] - 1, bags.length).sum(1)
-    counted_before = functional.pad(is_counted.cumsum(0), (1, 0))
-    return counted_before[bags.offsets.clamp(0, is_counted.shape[0])].diff()
+    return _counts_before(is_counted)[bags.offsets.clamp(0, is_counted.shape[0])].diff()
 
 
 def pooled_with_padding(look_up: LookUp, bags: Bags, dtype: torch.dtype, mode: str, padding_idx: int) -> Tensor:
@@ -81,41 +92,47 @@ def pooled_with_padding(look_up: LookUp, bags: Bags, dtype: torch.dtype, mode: s
     return (sums / _bag_sizes(~is_padding, bags).clamp(min=1)[:, None]).to(dtype)
 
 
-def pooled_by_torch(
-    look_up: LookUp, bags: Bags, dtype: torch.dtype, mode: str, padding_idx: int | None, by_frequency: bool
-) -> Tensor:
-    """Gather a row for each lookup, and let torch pool those. So ties, NaNs and empty bags under `max` are its own.
+def _without_padding(places: Tensor, is_padding: Tensor, offsets: Tensor) -> Tensor:
+    """Point each padding lookup at the first other one of its bag, which changes neither a maximum nor who has it.
 
-    torch reads each gathered row once, so its backward pass adds nothing up. The update does, in its fixed order.
+    A bag of padding alone keeps its places, whose rows are zeros. torch's own `padding_idx` would need a spare row, and
+    would make a compiler specialize on the count of lookups.
     """
-    indices, offsets = bags.indices, bags.offsets
-    lookups = indices.shape[0]
-    places = torch.arange(lookups, device=indices.device)
-    # The lookup reports bad offsets, but on a GPU only later. Until then torch's kernel must stay in bounds.
-    starts = offsets[:-1].clamp(0, lookups).cummax(0).values.long()
-    starts[:1].zero_()
-    padding_place = None
-    if padding_idx is not None:  # torch skips one row, so all padding points at a spare one, in a last bag of its own
-        is_padding, padding_place = indices == padding_idx, lookups
-        places = places.masked_fill(is_padding, padding_place)
-        indices = functional.pad(indices.masked_fill(is_padding, NO_ROW), (0, 1), value=NO_ROW)
-        offsets = torch.cat([offsets, offsets[-1:] + 1])
-    rows = _gather(look_up, indices, offsets, dtype, by_frequency)
-    pooled = functional.embedding_bag(
-        places, rows, starts, mode=mode, per_sample_weights=bags.sample_weights, padding_idx=padding_place
-    )
-    return pooled.to(dtype)
+    counts = _counts_before(~is_padding)
+    firsts = torch.searchsorted(counts[1:], counts[offsets[:-1]] + 1)
+    bag = torch.searchsorted(offsets[:-1], places, right=True) - 1
+    has_others = firsts < offsets[1:]
+    return torch.where(is_padding & has_others[bag], firsts[bag], places)
+
+
+def maximum(look_up: LookUp, bags: Bags, dtype: torch.dtype, padding_idx: int | None) -> Tensor:
+    """Gather a row for each lookup, and let torch pool those. So ties, NaNs and empty bags come out as in its module.
+
+    Each gathered row is in one bag, so torch's backward pass adds nothing up. The update does, in its fixed order.
+    """
+    indices = bags.indices
+    places = torch.arange(indices.shape[0], device=indices.device)
+    offsets = bags.offsets if bags.length is not None else _safe_offsets(bags.offsets, indices.shape[0])
+    if padding_idx is not None:
+        is_padding = indices == padding_idx
+        indices = indices.masked_fill(is_padding, NO_ROW)
+        places = _without_padding(places, is_padding, offsets)
+    rows = look_up(indices, bags.offsets, None, "none", dtype)
+    return functional.embedding_bag(places, rows, offsets[:-1], mode="max")
 
 
 def renormalize(weight: Tensor, bags: Bags, max_norm: float, norm_type: float) -> None:
     """Scale the looked-up rows that are longer than `max_norm` down to it, unless the batch is out of bounds."""
     if not (weight.shape[0] and bags.indices.shape[0]):
         return
+    eps = _NORM_EPS
+    if torch.compiler.is_compiling():
+        max_norm, norm_type, eps = with_static_floats([max_norm, norm_type, eps])
     table, offsets = weight.detach(), bags.offsets
     indices = bags.indices.clamp(0, table.shape[0] - 1)
     are_offsets_sound = (offsets[0] == 0) & (offsets.diff() >= 0).all() & (offsets[-1] == indices.shape[0])
     is_sound = are_offsets_sound & (indices == bags.indices).all()
     rows = table[indices].float()
     norms = torch.linalg.vector_norm(rows, norm_type, dim=1, keepdim=True)
-    scales = torch.where(is_sound & (norms > max_norm), max_norm / (norms + _NORM_EPS), 1.0)
+    scales = torch.where(is_sound & (norms > max_norm), max_norm / (norms + eps), 1.0)
     table[indices] = (rows * scales).to(table.dtype)  # a repeated index writes the same row again

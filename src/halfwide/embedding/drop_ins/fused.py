@@ -96,6 +96,14 @@ class FusedTable(EmbeddingBags):
             fused_weight.check_replacement(self._weights, value)
         super().__setattr__(name, value)
 
+    def __delattr__(self, name: str) -> None:
+        if name == "weight":
+            raise TypeError(
+                "a weight that has a fused optimizer can't be removed, parametrized or pruned; "
+                "build the module with optimizer=None"
+            )
+        super().__delattr__(name)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, local_metadata: Any, *args: Any) -> None:
         """A state dict with the weight alone is torch's, and lacks nothing. The optimizer's state stays as it is."""
         strict, missing, unexpected, errors = args

@@ -130,10 +130,10 @@ class Embedding(DropIn, nn.Embedding):
         padding_idx = padding_row(self.padding_idx, rows)
         look_up = self._prepare(weight, bags)
         try:
-            if padding_idx is None and not self.scale_grad_by_freq:
+            if padding_idx is None:
                 out = look_up(bags.indices, bags.offsets, None, "none", weight.dtype)
             else:
-                out = composed.unpooled(look_up, bags, weight, padding_idx, self.scale_grad_by_freq)
+                out = composed.rows_with_padding(look_up, bags, weight, padding_idx)
         except IndexError as error:
             raise inputs.reworded(error, rows) from None
         return out if indices.dim() == 1 else out.view(*indices.shape, width)
@@ -243,16 +243,16 @@ class EmbeddingBag(DropIn, nn.EmbeddingBag):
         elif reason := ordinary.refusal(self, weight := self.weight):
             ordinary.note_left_to_torch(weight, reason)
             return self._pool_in_torch(weight, input, offsets, per_sample_weights)
-        mode, by_frequency = self.mode, self.scale_grad_by_freq
-        _check_mode(mode, by_frequency, self.sparse and not isinstance(self, FusedTable))
+        mode = self.mode
+        _check_mode(mode, self.scale_grad_by_freq, self.sparse and not isinstance(self, FusedTable))
         if per_sample_weights is not None and mode != "sum":
             raise NotImplementedError(f"as in torch, per_sample_weights need mode='sum'; got {mode!r}")
         bags = inputs.bags(input, offsets, per_sample_weights, self.include_last_offset, weight.device)
         padding_idx = padding_row(self.padding_idx, weight.shape[0])
         look_up = self._prepare(weight, bags)
         try:
-            if mode == "max" or by_frequency:
-                return composed.pooled_by_torch(look_up, bags, weight.dtype, mode, padding_idx, by_frequency)
+            if mode == "max":
+                return composed.maximum(look_up, bags, weight.dtype, padding_idx)
             if padding_idx is not None:
                 return composed.pooled_with_padding(look_up, bags, weight.dtype, mode, padding_idx)
             return look_up(bags.indices, bags.offsets, bags.sample_weights, mode, weight.dtype)

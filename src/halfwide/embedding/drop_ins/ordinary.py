@@ -24,8 +24,14 @@ from halfwide.embedding.problem import Inputs
 _RULE = optimizers.encode(optimizers.rule_of(None))
 
 
+def _is_transformed() -> bool:
+    return _compat.in_func_transform() or _compat.dual_level() >= 0 or _compat.in_jit_trace()
+
+
 def refusal(module: nn.Module, weight: Tensor) -> str | None:
     """Why this call is left to torch."""
+    if not torch.compiler.is_compiling() and _is_transformed():
+        return "halfwide's lookups don't train under torch.func, forward-mode autograd or torch.jit.trace"
     if type(weight) not in (nn.Parameter, Tensor):
         return f"the weight is a {type(weight).__name__}, which may define its own lookup"
     if weight.dim() != 2 or not weight.is_contiguous():
@@ -34,8 +40,6 @@ def refusal(module: nn.Module, weight: Tensor) -> str | None:
         return "a sparse gradient must have no entry for padding, so its size depends on the indices"
     if _compat.REPLICA_MARK in module.__dict__:
         return "a DataParallel replica is gone before it could report a bad index"
-    if not torch.compiler.is_compiling() and (_compat.in_func_transform() or _compat.dual_level() >= 0):
-        return "halfwide's lookups have no derivative in forward mode or inside a torch.func transform"
     return layouts.refusal(weight.dtype, weight.shape[1])
 
 
@@ -68,7 +72,7 @@ class OrdinaryTable:
         if weight.dim() != 2 or (weight.shape, weight.device) == (self._shape, self._device):
             return
         rows, width = weight.shape
-        if layouts.refusal(torch.float32, width):
+        if layouts.refusal(torch.float32, width) or isinstance(weight, _compat.FakeTensor):  # left to torch
             return
         self._layouts = layouts.of_table(rows, width)
         self._layout = self._layouts["none"][torch.float32]

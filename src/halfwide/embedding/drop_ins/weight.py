@@ -5,11 +5,14 @@ The table is a buffer, and autograd sees only the module's anchor. Code that was
 would freeze nothing, and a loss computed from `weight` would lose that part of its gradient.
 """
 
+import functools
+import sys
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
 
+from halfwide import _compat
 from halfwide.dispatch import library
 
 
@@ -91,6 +94,12 @@ class FusedWeight(Tensor):
         return self.table.__deepcopy__(memo)
 
 
+@functools.cache
+def _keep_out_of_graphs() -> None:
+    """A compiled graph can't take this subclass as an argument."""
+    _compat.keep_out_of_graphs(FusedWeight)
+
+
 def alias(table: Tensor, anchor: Tensor) -> Tensor:
     """Made anew for each access, so that none outlives a move or a load of the module."""
     if torch.compiler.is_compiling():
@@ -98,6 +107,8 @@ def alias(table: Tensor, anchor: Tensor) -> Tensor:
         return _CompiledWeight.apply(anchor, table) if is_trained else table
     if type(table) is not Tensor:  # such as a fake tensor
         return table
+    if _compat.COMPILER_MODULE in sys.modules:
+        _keep_out_of_graphs()
     with torch.inference_mode(False):
         weight = table.detach().as_subclass(FusedWeight)
         weight.__dict__ = table.__dict__  # transformers marks the tensors that it has loaded, and spares them its init
