@@ -149,6 +149,8 @@ def draw(report: Report) -> "Figure":
     panels += [(partial(_draw_variants, "Loss of {}, with backward", "step"), row) for row in rows_of["logprobs"][:1]]
     for name, title, base in (("schedules", "The loss, with backward", OURS), ("sampling", "sample", "logits")):
         panels += [(partial(_draw_over, title, base), report[name]["rows"])] if report.get(name) else []
+    if report.get("drop-ins"):
+        panels.append((partial(_draw_over, "Drop-ins, a training step", OURS), report["drop-ins"]["rows"]))
     if report.get("experts") and "accumulate" in report["experts"]["parts"]:
         panels.append((_draw_experts, report["experts"]["parts"]["accumulate"]))
     layers = (report.get("layers") or {}).get("rows", [])

@@ -8,7 +8,7 @@ import torch
 
 from halfwide import hardware
 from halfwide.bench import meters, progress, reports, timing
-from halfwide.bench.embedding import cache_measure
+from halfwide.bench.embedding import cache_measure, drop_ins
 from halfwide.bench.embedding import measure as bags
 from halfwide.bench.engine import measure as engine
 from halfwide.bench.gemm import measure as gemms
@@ -30,13 +30,14 @@ FORMAT, REPORT_VERSION = "halfwide-bench", 1
 #   device; small, to shrink the shapes, as is always done on a CPU; limits, the device's ceilings;
 #   skipped, a list to which it adds each workload that can't run here; and track, for a progress bar.
 # It passes each row to `progress.measured` as soon as it has it.
-# Whole models come first: they count the host's time, and a profiler that has once been started slows every launch.
+# Those that count the host's time come first, since a profiler that has once been started slows every launch.
 SECTIONS = {
     "models": models.run,
     "prompt": prompt.run,
     "trainers": trainers.run,
     "engine": engine.run,
     "curves": curves.run,
+    "drop-ins": drop_ins.run,
     "logprobs": logprobs.run,
     "schedules": schedules.run,
     "sampling": sampling.run,

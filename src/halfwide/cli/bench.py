@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from halfwide.bench import plot
+from halfwide.bench.embedding.drop_ins import SPARSE
 from halfwide.bench.embedding.measure import PEER
 from halfwide.bench.gemm.peers import CAST, VENDOR
 from halfwide.bench.gemm.workloads import SUITES
@@ -190,6 +191,14 @@ def _print_beside_fbgemm(title: str, rows: list[Row], part: str) -> None:
             add_row(row["workload"], row["calls"][0]["route"], *times, _speed(own["speedup"]), _result(row))
 
 
+def _print_drop_ins(section: Report) -> None:
+    title = f"Embedding and EmbeddingBag, the wall time of a training step: {_against(SPARSE, section)}"
+    with table(title, "workload", "route", OURS, SPARSE, "speed", "error") as add_row:
+        for row in section["rows"]:
+            times = [microseconds(row["microseconds"][name]) for name in (OURS, SPARSE)]
+            add_row(row["workload"], row["route"], *times, _speed(row["speedup"]), _result(row))
+
+
 def _print_bags(section: Report) -> None:
     summary = _against(f"FBGEMM {section['fbgemm']}", section) if "geomean" in section else _NO_FBGEMM
     _print_beside_fbgemm(f"Embedding bags, a training step: {summary}", section["rows"], "step")
@@ -234,6 +243,7 @@ _SECTIONS: dict[str, Callable[[Report], None]] = {
     "trainers": _print_models,
     "engine": _print_engine,
     "curves": _print_curves,
+    "drop-ins": _print_drop_ins,
     "logprobs": _print_logprobs,
     "schedules": _print_schedules,
     "sampling": _print_sampling,
