@@ -14,6 +14,7 @@ from halfwide.integrations.fbgemm.enums import (
     UVMCacheStatsIndex,
     WeightDecayMode,
 )
+from halfwide.integrations.fbgemm.provided import provide_fbgemm_gpu
 from halfwide.integrations.fbgemm.split import SplitTableBatchedEmbeddingBagsCodegen
 
 OptimType = EmbOptimType  # its name in FBGEMM's training module
@@ -35,4 +36,5 @@ __all__ = [
     "SplitTableBatchedEmbeddingBagsCodegen",
     "UVMCacheStatsIndex",
     "WeightDecayMode",
+    "provide_fbgemm_gpu",
 ]

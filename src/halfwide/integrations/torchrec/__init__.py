@@ -14,4 +14,9 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     home = "sharded" if name == "embedding_modules" else "sharders"
-    return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    try:
+        return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    except ImportError as error:
+        if isinstance(error.__cause__, ModuleNotFoundError) and error.__cause__.name == "fbgemm_gpu":
+            error.add_note("To do without FBGEMM, first call halfwide.integrations.fbgemm.provide_fbgemm_gpu().")
+        raise
