@@ -93,10 +93,20 @@ def _features_of(bags: Tensor, bag_count: int, feature_count: int, batch_sizes: 
     return torch.searchsorted(batch_sizes.cumsum(0, dtype=bags.dtype), bags, right=True)
 
 
-def _check_blocks(block_sizes: Tensor, buckets: int, blocks: Tensor | None, bounds: list[Tensor] | None) -> None:
+def _check_blocks(
+    indices: Tensor, block_sizes: Tensor, buckets: int, blocks: Tensor | None, bounds: list[Tensor] | None
+) -> None:
     if buckets < 1:
         raise ValueError(f"my_size must be at least 1, got {buckets}")
-    checks.check_integers("block_sizes", block_sizes)
+    checks.check_dims("block_sizes", block_sizes, 1)
+    for name, tensors in (
+        ("block_sizes", [block_sizes]),
+        ("total_num_blocks", [blocks]),
+        ("block_bucketize_pos", bounds),
+    ):
+        for each in tensors or ():
+            if each is not None and each.dtype != indices.dtype:
+                raise TypeError(f"{name} must have the type of indices, {indices.dtype}, got {each.dtype}")
     if checks.is_readable(block_sizes) and (block_sizes < 0).any():
         raise ValueError(f"block_sizes must not be negative, got {block_sizes.tolist()}; do they need int64 indices?")
     if bounds:
@@ -138,7 +148,7 @@ def block_bucketize_sparse_features(
         max_B: The largest of those, which only FBGEMM's launch needs.
         block_bucketize_pos: For each feature, [my_size + 1] bounds of uneven shards.
         keep_orig_idx: Leave the indices as they are.
-        total_num_blocks: [features]: the blocks of all ranks together. By default each rank has one.
+        total_num_blocks: [features] or [1, features]: the blocks of all ranks together. By default each rank has one.
         keep_orig_idx_per_feature: [features], bool: this overrides `keep_orig_idx`.
     """
     bucket_count = int(my_size)
@@ -147,13 +157,13 @@ def block_bucketize_sparse_features(
     checks.check_integers("indices", indices)
     checks.check_lengths("lengths", lengths, indices.numel())
     checks.check_weights(weights, indices)
-    _check_blocks(block_sizes, bucket_count, total_num_blocks, block_bucketize_pos)
+    _check_blocks(indices, block_sizes, bucket_count, total_num_blocks, block_bucketize_pos)
 
     bag_count = lengths.numel()
     bags = torch.repeat_interleave(lengths, output_size=indices.numel())
     features = _features_of(bags, bag_count, block_sizes.numel(), batch_size_per_feature)
     sizes = block_sizes.index_select(0, features)
-    blocks = None if total_num_blocks is None else total_num_blocks.index_select(0, features)
+    blocks = None if total_num_blocks is None else total_num_blocks.flatten().index_select(0, features)
     if block_bucketize_pos:
         bounds = torch.stack(block_bucketize_pos).to(indices.device, non_blocking=indices.is_cuda)
         placed = _place_by_bounds(indices, features, sizes, blocks, bounds)
@@ -174,7 +184,7 @@ def block_bucketize_sparse_features(
         positions = (order - starts[bags[order]]).to(indices.dtype)
     return Bucketized(
         lengths=lengths.new_zeros(bucket_count * bag_count).scatter_add_(0, new_bags, ones),
-        indices=new_indices.index_select(0, order).to(indices.dtype),
+        indices=new_indices.index_select(0, order),
         weights=None if weights is None else weights.index_select(0, order),
         positions=positions,
         unbucketize_permute=indexing.inverse_of(order, indices.dtype) if sequence else None,

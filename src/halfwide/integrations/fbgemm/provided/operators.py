@@ -147,6 +147,6 @@ def register(namespace: str) -> torch.library.Library:
     """Define them all in `torch.ops.<namespace>`. Under a name of its own, they can be compared with FBGEMM's."""
     library = torch.library.Library(namespace, "FRAGMENT")
     for name, operator in OPERATORS.items():
-        library.define(f"{name}({operator.arguments}) -> {operator.results}", tags=[torch.Tag.pt2_compliant_tag])
+        library.define(f"{name}({operator.arguments}) -> {operator.results}")
         library.impl(name, operator.function, "CompositeImplicitAutograd")
     return library

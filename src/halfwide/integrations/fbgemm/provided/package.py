@@ -49,24 +49,16 @@ def _absent(*names: str) -> dict[str, object]:
 def _contents() -> dict[str, dict[str, object]]:
     """The names in each module, by its path under the package. A parent comes before its children."""
     formats = _named(enums.EmbOptimType, enums.SparseType)
-    settings = _named(
-        arguments.MultiPassPrefetchConfig,
-        arguments.RecordCacheMetrics,
-        enums.BoundsCheckMode,
-        enums.CacheAlgorithm,
-        enums.ComputeDevice,
-        enums.EmbeddingLocation,
-        enums.PoolingMode,
-    )
-    training = _named(
+    modes = _named(enums.BoundsCheckMode, enums.EmbeddingLocation, enums.PoolingMode)
+    config = modes | _named(enums.ComputeDevice, arguments.RecordCacheMetrics)
+    settings = config | _named(enums.CacheAlgorithm, arguments.MultiPassPrefetchConfig)
+    tables = _named(
         absent.tables_like(DenseTableBatchedEmbeddingBagsCodegen),
         absent.tables_like(SplitTableBatchedEmbeddingBagsCodegen),
-        enums.SparseType,
-        enums.WeightDecayMode,
-        RESParams,
     )
-    training |= settings | {"OptimType": enums.EmbOptimType}
-    inference = settings | _absent("IntNBitTableBatchedEmbeddingBagsCodegen")
+    training = tables | settings | _named(enums.SparseType, enums.WeightDecayMode, RESParams)
+    training["OptimType"] = enums.EmbOptimType
+    inference = modes | _absent("IntNBitTableBatchedEmbeddingBagsCodegen")
     inference["rounded_row_size_in_bytes"] = absent.function("rounded_row_size_in_bytes")
     key_value = _named(BackendType) | _absent("EvictionPolicy", "KVZCHParams", "KVZCHTBEConfig")
     ssd_tables = _absent("SSDTableBatchedEmbeddingBags")
@@ -77,15 +69,15 @@ def _contents() -> dict[str, dict[str, object]]:
         "quantize_utils": _absent("RoundingMode"),
         "sparse_ops": {},  # FBGEMM's registers the fake implementations, which our operators don't need
         "split_embedding_configs": formats,
-        "split_table_batched_embeddings_ops": training,
+        "split_table_batched_embeddings_ops": tables,
         "split_table_batched_embeddings_ops_common": settings | key_value,
         "split_table_batched_embeddings_ops_inference": inference,
         "split_table_batched_embeddings_ops_training": training,
         "tbe": {},
         "tbe.cache": {},
         "tbe.cache.kv_embedding_ops_inference": _absent("KVEmbeddingInference"),
-        "tbe.config": settings,
-        "tbe.config.embedding_config": settings,
+        "tbe.config": config,
+        "tbe.config.embedding_config": config,
         "tbe.monitoring": _absent("TBEStatsReporterConfig"),
         "tbe.ssd": key_value | ssd_tables | {"ASSOC": 64 if torch.version.hip else 32},  # the ways of their cache
         "tbe.ssd.training": ssd_tables,
