@@ -21,6 +21,7 @@ from rich.table import Table
 
 import halfwide as hw
 from examples.movielens import data, model, training
+from halfwide.integrations.fbgemm import provide_fbgemm_gpu
 
 
 def cache_figures(modules):
@@ -31,14 +32,12 @@ def cache_figures(modules):
     return {"lines": lines, "hit_rate": round(1 - missed / rows, 4), "written_rows": sum(s.written_rows for s in found)}
 
 
-def compare(ratings, build, size, epochs, points, seed, device, rank, ranks):
+def compare(ratings, runs, build, size, epochs, points, seed, device, rank, ranks):
     steps, held_out = training.batches(ratings, size, epochs, seed, device, rank, ranks)
     start = model.first_weights(ratings.rows, seed)
     results = {}
     with Progress(console=Console(stderr=True), disable=rank > 0) as progress:
-        for name, run in model.RUNS.items():
-            if run.fbgemm and not importlib.util.find_spec("fbgemm_gpu"):
-                continue
+        for name, run in runs.items():
             recommender, caches = build(run, start, seed, device)
             advance = functools.partial(progress.advance, progress.add_task(name, total=len(steps)))
             results[name] = training.train(recommender, steps, held_out, points, advance)
@@ -106,7 +105,11 @@ def main(
         raise typer.BadParameter(f"{ranks} ranks can't share {batch} ratings evenly", param_hint="--batch")
     if absent and local_rank == 0:
         data.fetch(folder)
+    has_fbgemm = importlib.util.find_spec("fbgemm_gpu") is not None
+    runs = {name: run for name, run in model.RUNS.items() if has_fbgemm or not run.fbgemm}
     if launched:
+        if not has_fbgemm:
+            provide_fbgemm_gpu()  # before TorchRec is imported
         from examples.movielens.sharded import build
 
         if place.type == "cuda":
@@ -118,7 +121,7 @@ def main(
     if batch > len(ratings.training.labels):
         raise typer.BadParameter(f"there are only {len(ratings.training.labels)} ratings", param_hint="--batch")
 
-    results = compare(ratings, build, batch, epochs, points, seed, place, rank, ranks)
+    results = compare(ratings, runs, build, batch, epochs, points, seed, place, rank, ranks)
     if launched:
         dist.destroy_process_group()
     if rank == 0:
