@@ -19,7 +19,7 @@ CHOSEN := (test$(foreach word,$(WITHOUT), and not $(word)))
 # The bars on compiled code, and the HIP launcher.
 BARS := (test_main_loops.py or test_compiled_costs.py or test_launches.py)
 # The tests that no other target runs.
-ORDINARY := not interpreter and not compiler and not simulator and not fbgemm and not torchrec and not megatron and not vllm and not trl and not deepspeed and not verl and not install and not stress
+ORDINARY := not interpreter and not compiler and not simulator and not fbgemm and not torchrec and not without_fbgemm and not megatron and not vllm and not trl and not deepspeed and not verl and not install and not stress
 
 NEWEST_TRITON := 3.9.0
 # The one that ships with ROCm's torch, and on Windows.
@@ -46,7 +46,7 @@ MEGATRON_READY := .venv/python3.12/ready
 MEGATRON_RUN := .venv/python3.12/bin/python -m
 endif
 
-.PHONY: demo docs test lint test-interpreter test-compiler test-stress test-simulator test-slow test-newest-triton test-rocm-triton test-oldest-torch test-fbgemm test-torchrec test-megatron test-vllm test-trl test-deepspeed test-verl test-install
+.PHONY: demo docs test lint test-interpreter test-compiler test-stress test-simulator test-slow test-newest-triton test-rocm-triton test-oldest-torch test-fbgemm test-torchrec test-without-fbgemm test-megatron test-vllm test-trl test-deepspeed test-verl test-install
 
 demo: .venv/plot.ready
 	$(RUN) halfwide demo
@@ -108,7 +108,7 @@ test-oldest-torch: .venv/torch-$(OLDEST_TORCH)/torch
 
 # The FBGEMM adapter beside the real thing. Its wheel is built for one torch, so it stays out of the environment.
 test-fbgemm: .venv/fbgemm-$(FBGEMM)/fbgemm_gpu
-	PYTHONPATH=$(<D) $(RUN) pytest -q -m fbgemm tests/integrations/fbgemm
+	PYTHONPATH=$(<D) $(RUN) pytest -q -m fbgemm tests/integrations/fbgemm tests/integrations/without_fbgemm
 
 .venv/fbgemm-%/fbgemm_gpu: | .venv/test.ready
 	$(INSTALL) --target $(@D) fbgemm-gpu-cpu==$*
@@ -116,6 +116,10 @@ test-fbgemm: .venv/fbgemm-$(FBGEMM)/fbgemm_gpu
 # The sharders under the real TorchRec, beside its own on FBGEMM.
 test-torchrec: .venv/torchrec-$(TORCHREC)/torchrec .venv/fbgemm-$(FBGEMM)/fbgemm_gpu
 	PYTHONPATH=$(<D):.venv/fbgemm-$(FBGEMM) $(RUN) pytest -q -m torchrec tests
+
+# TorchRec with no FBGEMM on the path. Only the two ranks that give the expected losses add it to theirs.
+test-without-fbgemm: .venv/torchrec-$(TORCHREC)/torchrec .venv/fbgemm-$(FBGEMM)/fbgemm_gpu
+	REAL_FBGEMM=.venv/fbgemm-$(FBGEMM) PYTHONPATH=$(<D) $(RUN) pytest -q -m without_fbgemm tests/integrations/without_fbgemm tests/test_movielens.py
 
 .venv/torchrec-%/torchrec: tests/integrations/torchrec/requirements.txt | .venv/test.ready
 	$(INSTALL) --upgrade --target $(@D) torchrec==$* -r $<

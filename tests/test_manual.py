@@ -23,7 +23,7 @@ from halfwide.dispatch.options import BACKENDS_OF_OP, ROUTES_OF_OP
 from tests.support.manual import PAGES, ROOT, blocks, run_examples, tokens
 
 # Pages whose examples need a library that only its own suite installs.
-DEPENDENCY_OF = {f"docs/{name}.md": name for name in ("megatron", "torchrec", "trl", "verl", "vllm")}
+DEPENDENCY_OF = {f"docs/{name}.md": name for name in ("megatron", "torchrec", "trl", "verl", "vllm", "without-fbgemm")}
 # Pages whose examples only define what a test of their own then calls.
 TEST_OF = {"docs/frameworks.md": "tests/integrations/test_frameworks.py"}
 ACT_ON_IMPORT = {"halfwide.integrations.verl.enable"}
@@ -85,7 +85,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize(("page", "dependency"), DEPENDENCY_OF.items())
 def test_an_integrations_examples_run_in_its_suite(page, dependency):
-    suite = (ROOT / "tests" / "integrations" / dependency).glob("test_*.py")
+    suite = (ROOT / "tests" / "integrations" / dependency.replace("-", "_")).glob("test_*.py")
     assert any(f'run_examples("{page}")' in read(path) for path in suite)
     assert f"test-{dependency}" in read(".ci/run").split()
 

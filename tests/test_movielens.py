@@ -1,6 +1,7 @@
 """examples/movielens: on made-up ratings, and under `make test-torchrec` on the real ones."""
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -41,6 +42,15 @@ def report_of(*arguments, out):
     assert result.exit_code == 0
     assert "GroupLens" in result.output
     return written(out)
+
+
+def report_under_torchrun(*arguments, out):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [*torchrun, "--nproc-per-node=2", "-m", "examples.movielens", *map(str, arguments), "--out", out]
+    subprocess.run(command, cwd=ROOT, check=True, timeout=300)
+    report = written(out)
+    assert (report["torchrec"], report["ranks"]) == (True, 2)
+    return report
 
 
 def written(out):
@@ -116,13 +126,22 @@ def test_the_real_ratings_on_one_process_and_under_torchrun(tmp_path):
     arguments = ["--data", str(tmp_path / "ml-100k"), "--fetch", "--device", "cpu"]
     arguments += ["--epochs", "1", "--batch", "1024", "--points", "1"]
     alone = report_of(*arguments, out=tmp_path / "alone")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*torchrun, "--nproc-per-node=2", "-m", "examples.movielens", *arguments, "--out", tmp_path / "sharded"]
-    subprocess.run(command, cwd=ROOT, check=True, timeout=300)
-    sharded = written(tmp_path / "sharded")
-    assert (sharded["torchrec"], sharded["ranks"]) == (True, 2)
+    sharded = report_under_torchrun(*arguments, out=tmp_path / "sharded")
     for report in (alone, sharded):
         assert list(report["runs"]) == list(model.RUNS)
         check(report["runs"], floor=0.77)
     for name in model.RUNS:
         assert abs(sharded["runs"][name]["auc"] - alone["runs"][name]["auc"]) <= 1e-4  # it is the same model
+
+
+@pytest.mark.without_fbgemm
+def test_under_torchrun_without_fbgemm(tmp_path, monkeypatch):
+    if "REAL_FBGEMM" not in os.environ:
+        pytest.skip("run make test-without-fbgemm")
+    arguments = ["--data", made_up(tmp_path), "--device", "cpu", "--batch", 64, "--points", 3]
+    sharded = report_under_torchrun(*arguments, out=tmp_path / "sharded")["runs"]
+    assert list(sharded) == ["FP32", HALF, "frozen tables"]
+    check(sharded, floor=0.95)
+    monkeypatch.setattr(model, "RUNS", {"FP32": model.RUNS["FP32"]})
+    alone = report_of(*arguments, out=tmp_path / "alone")["runs"]
+    torch.testing.assert_close(sharded["FP32"]["curve"], alone["FP32"]["curve"], rtol=0, atol=1e-4)

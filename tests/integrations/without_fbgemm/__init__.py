@@ -1,0 +1,1 @@
+"""`provide_fbgemm_gpu()`: its operators, and TorchRec on them."""
