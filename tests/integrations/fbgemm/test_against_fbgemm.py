@@ -36,6 +36,7 @@ pytestmark = pytest.mark.fbgemm
 ON_THE_CPU = ["EXACT_SGD", "EXACT_ADAGRAD", "EXACT_ROWWISE_ADAGRAD"]
 CLASSES = ["SplitTableBatchedEmbeddingBagsCodegen", "DenseTableBatchedEmbeddingBagsCodegen"]
 RECORDS = ["MultiPassPrefetchConfig", "RecordCacheMetrics"]
+OUR_OWN = ["provide_fbgemm_gpu", "to_inference"]
 FROM_1_9 = {"ar_alpha": 0.0, "ema_beta": 0.99, "min_shrinkage": 0.1}
 
 
@@ -74,7 +75,7 @@ def test_methods_take_the_same_arguments(real):
         assert signature(getattr(ours, name)) == signature(getattr(theirs, name)), name
 
 
-@pytest.mark.parametrize("name", sorted(set(fbgemm.__all__) - {*CLASSES, *RECORDS, "EmbOptimType"}))
+@pytest.mark.parametrize("name", sorted(set(fbgemm.__all__) - {*CLASSES, *RECORDS, *OUR_OWN, "EmbOptimType"}))
 def test_enums_have_the_same_members(real, name):
     ours, theirs = getattr(fbgemm, name), getattr(real, name)
     assert {m.name: (m.value, str(m)) for m in ours} == {m.name: (m.value, str(m)) for m in theirs}

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import halfwide as hw
-from halfwide.integrations.fbgemm import SparseType, inference
-from halfwide.integrations.fbgemm.inference import to_inference
+from halfwide.integrations.fbgemm import SparseType, inference, to_inference
 from tests.integrations.fbgemm.support import CACHED, SHARED, batch, dense, split, trained
 
 pytestmark = [pytest.mark.fbgemm, pytest.mark.filterwarnings("ignore:To copy construct")]  # in FBGEMM's quantiser

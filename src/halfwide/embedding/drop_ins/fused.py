@@ -58,9 +58,7 @@ class FusedTable(EmbeddingBags):
 
     def _restart_optimizer(self) -> None:
         with self._rewriting():
-            for state in (self.first_moment, self.second_moment, self.steps):
-                if state is not None:
-                    state.zero_()
+            self._reset_optimizer()
 
     def _checked_weight(self) -> Tensor:
         weight = self._weights

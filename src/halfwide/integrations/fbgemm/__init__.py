@@ -1,4 +1,4 @@
-"""FBGEMM's table-batched embeddings on halfwide's kernels. FBGEMM itself is never imported."""
+"""FBGEMM's table-batched embeddings on halfwide's kernels. Only `to_inference` imports FBGEMM itself."""
 
 from halfwide.integrations.fbgemm import converter
 from halfwide.integrations.fbgemm.arguments import MultiPassPrefetchConfig, RecordCacheMetrics
@@ -14,6 +14,7 @@ from halfwide.integrations.fbgemm.enums import (
     UVMCacheStatsIndex,
     WeightDecayMode,
 )
+from halfwide.integrations.fbgemm.inference import to_inference
 from halfwide.integrations.fbgemm.provided import provide_fbgemm_gpu
 from halfwide.integrations.fbgemm.split import SplitTableBatchedEmbeddingBagsCodegen
 
@@ -37,4 +38,5 @@ __all__ = [
     "UVMCacheStatsIndex",
     "WeightDecayMode",
     "provide_fbgemm_gpu",
+    "to_inference",
 ]
