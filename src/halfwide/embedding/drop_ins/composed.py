@@ -99,8 +99,9 @@ def _without_padding(places: Tensor, is_padding: Tensor, offsets: Tensor) -> Ten
     would make a compiler specialize on the count of lookups.
     """
     counts = _counts_before(~is_padding)
-    firsts = torch.searchsorted(counts[1:], counts[offsets[:-1]] + 1)
-    bag = torch.searchsorted(offsets[:-1], places, right=True) - 1
+    # Inductor can't search a slice on a GPU.
+    firsts = torch.searchsorted(counts, counts[offsets[:-1]] + 1) - 1
+    bag = (torch.searchsorted(offsets, places, right=True) - 1).clamp(max=offsets.shape[0] - 2)
     has_others = firsts < offsets[1:]
     return torch.where(is_padding & has_others[bag], firsts[bag], places)
 
@@ -117,8 +118,9 @@ def maximum(look_up: LookUp, bags: Bags, dtype: torch.dtype, padding_idx: int | 
         is_padding = indices == padding_idx
         indices = indices.masked_fill(is_padding, NO_ROW)
         places = _without_padding(places, is_padding, offsets)
-    rows = look_up(indices, bags.offsets, None, "none", dtype)
-    return functional.embedding_bag(places, rows, offsets[:-1], mode="max")
+    # On a GPU, torch's backward pass of "max" takes no BF16.
+    rows = look_up(indices, bags.offsets, None, "none", torch.float32 if dtype == torch.bfloat16 else dtype)
+    return functional.embedding_bag(places, rows, offsets[:-1], mode="max").to(dtype)
 
 
 def renormalize(weight: Tensor, bags: Bags, max_norm: float, norm_type: float) -> None:
