@@ -47,6 +47,7 @@ def replayed(step):
 
 def as_first_call(step):
     repeats.known.clear()
+    repeats.draws_within.cache_clear()
     with hw.trace() as calls:
         result = step()
     assert not any(REPLAYED in call.schedule_why for call in calls)
@@ -144,3 +145,40 @@ def test_the_torch_route_is_never_replayed():
         found = loss_and_gradients(hidden, weight, targets)
     assert not any(REPLAYED in call.schedule_why for call in calls)
     assert_same_bits(found, as_first_call(lambda: loss_and_gradients(hidden, weight, targets)))
+
+
+def draws(device, seed, **keywords):
+    """A function that draws from new tensors, which have the same layouts for every seed."""
+    generator = torch.Generator().manual_seed(seed)
+    hidden, weight = (
+        torch.randn(shape, generator=generator).bfloat16().to(device) for shape in [(3, 2, 16), (300, 16)]
+    )
+    per_row = {
+        "seed": torch.arange(3) + seed,
+        "position": torch.tensor(seed),
+        "top_p": torch.rand(3, generator=generator),
+    }
+    keywords = {name: values.to(device) for name, values in per_row.items()} | keywords
+    return lambda: hw.sample(hidden[:, -1], weight, **keywords)._asdict()
+
+
+@pytest.mark.parametrize("keywords", [{"top_k": 20}, {"temperature": 0.7, "top_logprobs": 2, "logprobs_mode": "raw"}])
+def test_a_replayed_draw_follows_its_own_tensors(keywords, kernel_device):
+    warm_up(recorded := draws(kernel_device, 0, **keywords))
+    other = draws(kernel_device, 5, **keywords)
+    found = [replayed(step) for step in (other, recorded)]
+    for step, result in zip((other, recorded), found, strict=True):
+        assert_same_bits(result, as_first_call(step))
+
+
+@pytest.mark.interpreter
+def test_a_replayed_draw_still_checks_its_settings():
+    top_p = torch.ones(3)
+    with hw.options(route="triton", target="gfx1100"):
+        warm_up(step := draws("cpu", 0, top_p=top_p, top_k=1))
+        replayed(step)
+        with pytest.raises(TypeError, match="top_k"):
+            draws("cpu", 0, top_k=1.0)()
+        top_p[2] = 0
+        with pytest.raises(ValueError, match=r"top_p must be over 0.*for token 2"):
+            step()

@@ -24,7 +24,6 @@ from halfwide.dispatch.tape import DirectStep, HostStep, Layout, Tape, View
 Function = TypeVar("Function", bound=Callable[..., None])
 
 CALLS_BEFORE_RECORDING = 3  # a layout that is rare would not earn back the cost of a recording
-_MAX_LAYOUTS = 16
 _MAX_ARENA = 2**31 - 1  # bytes: AMD's binaries are compiled for storages under 2 GiB
 
 # torch's functions, by name. One that is not listed is replayed if it gives tensors or None, and else ends the tape.
@@ -202,11 +201,16 @@ class Replayer:
     """Calls `function(tensors, setting)`, or replays it. It returns a list of tensors and Nones.
 
     The tensors are plain and on one device, and the setting is hashable. A replay holds all of its temporaries at once,
-    so a call that allocates over `max_bytes` in all is never replayed.
+    so a call that allocates over `max_bytes` in all is never replayed. Past `max_layouts`, all tapes are dropped.
     """
 
-    def __init__(self, function: Callable[[Sequence[Tensor], Any], Sequence[Tensor | None]], max_bytes: int) -> None:
-        self.function, self.max_bytes = function, max_bytes
+    def __init__(
+        self,
+        function: Callable[[Sequence[Tensor], Any], Sequence[Tensor | None]],
+        max_bytes: int,
+        max_layouts: int = 16,
+    ) -> None:
+        self.function, self.max_bytes, self.max_layouts = function, max_bytes, max_layouts
         self.known: dict[Hashable, Tape | int | None] = {}  # until a recording is tried, the count of calls
 
     def __call__(self, tensors: Sequence[Tensor], setting: Hashable = None) -> Sequence[Any]:
@@ -218,7 +222,7 @@ class Replayer:
         if known == CALLS_BEFORE_RECORDING and len(set(map(_storage_id, tensors))) == len(tensors):
             results, self.known[key] = self._record(tensors, setting)
             return results
-        if len(self.known) >= _MAX_LAYOUTS and key not in self.known:
+        if len(self.known) >= self.max_layouts and key not in self.known:
             self.known.clear()
         results = self.function(tensors, setting)
         if isinstance(known, int):

@@ -4,7 +4,8 @@ The first call with some arguments is checked and scheduled as any is, and its r
 and soon replay their passes from tapes: see `dispatch.recording`. The kernels and the bits are the same.
 """
 
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from halfwide.tiling.autocast import autocast, autocasting
 
 MAX_TERMS = 2**39  # tokens * classes * features. Past this the device hides the host's time.
 MAX_KNOWN = 256
+_MAX_DRAW_LAYOUTS = 4096  # an inference engine's batch takes every size up to its limit
 _WORKSPACE_BYTES = 2**26  # room for that of dgrad, which is beside `max_scratch`
 
 _PLAIN_SETTINGS = frozenset([bool, int, float, str, type(None)])
@@ -107,6 +109,11 @@ class _Repeated(ReverseOnly):
 known: dict[Hashable, Repeat] = {}
 
 
+def _surroundings(hidden: Tensor) -> Hashable:
+    cast = autocasting(hidden) and torch.get_autocast_dtype(hidden.device.type)
+    return active.key, cast, hidden.is_cpu and toolchain.emulation()
+
+
 def key_of(hidden: Any, weight: Any, targets: Any, bias: Any, settings: tuple[Any, ...]) -> Hashable | None:
     """All that the checks and the schedule follow, or None if the call is not of a kind that is kept."""
     tensors = _given(hidden, weight, targets, bias)
@@ -116,9 +123,7 @@ def key_of(hidden: Any, weight: Any, targets: Any, bias: Any, settings: tuple[An
     if not _PLAIN_SETTINGS.issuperset(kinds):
         return None
     described = [(own.shape, own.dtype, own.device, own.layout, own.requires_grad) for own in tensors]
-    cast = autocasting(hidden) and torch.get_autocast_dtype(hidden.device.type)
-    surroundings = active.key, torch.is_grad_enabled(), cast, _compat.has_saved_tensor_hooks()
-    return settings, kinds, surroundings, hidden.is_cpu and toolchain.emulation(), *described
+    return settings, kinds, _surroundings(hidden), torch.is_grad_enabled(), _compat.has_saved_tensor_hooks(), *described
 
 
 def remember(key: Hashable, operands: Operands, request: Request, temperature: Any) -> None:
@@ -131,3 +136,32 @@ def remember(key: Hashable, operands: Operands, request: Request, temperature: A
         if len(known) >= MAX_KNOWN:
             known.pop(next(iter(known), None), None)
         known[key] = Repeat(operands, request, temperature)
+
+
+# Draws. They have no backward pass, so a tape holds the whole call, from its checks on.
+
+Draw = Callable[..., Sequence[Tensor]]
+
+
+def _draw_again(tensors: Sequence[Tensor], setting: tuple[Any, ...]) -> Sequence[Tensor]:
+    draw, kinds, values, _ = setting
+    given = iter(tensors)
+    arguments = [value if kind in _PLAIN_SETTINGS else next(given) for kind, value in zip(kinds, values, strict=True)]
+    results: Sequence[Tensor] = draw(*arguments)
+    return results
+
+
+@functools.lru_cache(maxsize=4)
+def draws_within(max_scratch: int) -> Replayer:
+    return Replayer(_draw_again, max_scratch, _MAX_DRAW_LAYOUTS)
+
+
+def replay_draw(draw: Draw, arguments: tuple[Any, ...], max_scratch: Any) -> Sequence[Tensor]:
+    """`draw(*arguments)`, whose first is the hidden states. It is replayed if each is a plain tensor or setting."""
+    kinds = tuple(map(type, arguments))
+    tensors = [value for kind, value in zip(kinds, arguments, strict=True) if kind not in _PLAIN_SETTINGS]
+    is_plain = type(max_scratch) is int and kinds[0] not in _PLAIN_SETTINGS and library.unobserved(*tensors)
+    if not (is_plain and all(tensor.layout is torch.strided for tensor in tensors)):
+        return draw(*arguments)
+    values = tuple([value if kind in _PLAIN_SETTINGS else None for kind, value in zip(kinds, arguments, strict=True)])
+    return draws_within(max_scratch)(tensors, (draw, kinds, values, _surroundings(tensors[0])))

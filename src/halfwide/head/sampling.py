@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from halfwide.dispatch.arguments import as_float, as_integer
-from halfwide.head import arguments, calls, ops
+from halfwide.head import arguments, calls, ops, repeats
 from halfwide.head.lora import LoRA
 from halfwide.head.problem import DEFAULT_SCRATCH, MAX_SIZE, PADDING, SAMPLE
 from halfwide.head.settings import LOGPROBS_MODES, MAX_TOP_LOGPROBS, RULES, Settings, holds
@@ -92,6 +92,40 @@ def _as_setting(name: str, value: Any, dtype: torch.dtype, hidden: Tensor) -> An
     return max(number, torch.finfo(dtype).tiny) if name == "top_p" else number  # in FP32 it must not round to 0
 
 
+def _draw(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    seed: int | Tensor,
+    position: int | Tensor,
+    top_k: int | Tensor | None,
+    top_p: float | Tensor | None,
+    min_p: float | Tensor | None,
+    top_logprobs: int | None,
+    logprobs_mode: str,
+    *shared: Any,
+) -> list[Tensor]:
+    """The fields of `sample`'s result. `shared` are the fields of `calls.Keywords`."""
+    keywords = calls.Keywords(*shared)
+    head = calls.check(hidden, weight, bias, keywords)
+    listing = _as_listing(top_logprobs, logprobs_mode)
+    hidden, shape = head.hidden, hidden.shape[:-1]
+    settings = Settings(
+        temperature=_as_setting("temperature", keywords.temperature, torch.float32, hidden),
+        top_p=1.0 if top_p is None else _as_setting("top_p", top_p, torch.float32, hidden),
+        min_p=0.0 if min_p is None else _as_setting("min_p", min_p, torch.float32, hidden),
+        top_k=MAX_SIZE if top_k is None else _as_setting("top_k", top_k, torch.int64, hidden),
+        seed=_as_setting("seed", seed, torch.int64, hidden),
+        position=_as_setting("position", position, torch.int64, hidden),
+        shares_seed=not (isinstance(seed, Tensor) and seed.dim() > 0),
+    )
+    # Only a LoRA reads the targets, to find the live tokens.
+    targets = (hidden.new_empty if keywords.lora is None else hidden.new_zeros)(math.prod(shape), dtype=torch.int32)
+    operands, request, shards = calls.prepare(head, targets, PADDING, task=SAMPLE, **listing)
+    results = ops.sample(operands, request, settings, shards)
+    return results if len(shape) == 1 else [own.view(shape + own.shape[1:]) for own in results]
+
+
 # fmt: off
 @overload
 def sample(hidden: Tensor, weight: Tensor, bias: Tensor | None = None, *, seed: int | Tensor,
@@ -134,7 +168,8 @@ def sample(
         weight: [vocabulary, features].
         seed: 64 bits. Rows that share one seed for all draw independently. With a seed for each row, a row's draw does
             not depend on its place in the batch.
-        position: Which of a seed's draws this is. Give each step of decoding its own.
+        position: Which of a seed's draws this is. Give each step of decoding its own. As a tensor, it lets a call that
+            comes again be replayed, in half the host's time.
         temperature: 0 is greedy, and takes the lowest id among equal logits.
         top_k: Keep the k likeliest classes. A k of the vocabulary's size or more keeps all.
         top_p: Keep the fewest likeliest classes that hold this share of the mass that is left. 1 keeps all.
@@ -155,21 +190,8 @@ def sample(
         scale, softcap, temperature, batch_invariant, max_scratch, lora, main_grad=None,
         vocab_size=vocab_size, group=group, shard_sizes=shard_sizes, reduce_hidden_grad=False,
     )  # fmt: skip
-    head = calls.check(hidden, weight, bias, keywords)
-    listing = _as_listing(top_logprobs, logprobs_mode)
-    hidden, shape = head.hidden, hidden.shape[:-1]
-    settings = Settings(
-        temperature=_as_setting("temperature", temperature, torch.float32, hidden),
-        top_p=1.0 if top_p is None else _as_setting("top_p", top_p, torch.float32, hidden),
-        min_p=0.0 if min_p is None else _as_setting("min_p", min_p, torch.float32, hidden),
-        top_k=MAX_SIZE if top_k is None else _as_setting("top_k", top_k, torch.int64, hidden),
-        seed=_as_setting("seed", seed, torch.int64, hidden),
-        position=_as_setting("position", position, torch.int64, hidden),
-        shares_seed=not (isinstance(seed, Tensor) and seed.dim() > 0),
-    )
-    # Only a LoRA reads the targets, to find the live tokens.
-    targets = (hidden.new_empty if lora is None else hidden.new_zeros)(math.prod(shape), dtype=torch.int32)
-    operands, request, shards = calls.prepare(head, targets, PADDING, task=SAMPLE, **listing)
-    results = ops.sample(operands, request, settings, shards)
-    shaped = results if len(shape) == 1 else [own.view(shape + own.shape[1:]) for own in results]
-    return RankedSample(*shaped) if listing else Sample(*shaped)
+    given = hidden, weight, bias, seed, position, top_k, top_p, min_p, top_logprobs, logprobs_mode, *keywords
+    # A tape holds a number as a constant, and each step of decoding has another position.
+    may_repeat = isinstance(position, Tensor) and not torch.compiler.is_compiling()
+    results = repeats.replay_draw(_draw, given, max_scratch) if may_repeat else _draw(*given)
+    return Sample(*results) if top_logprobs is None else RankedSample(*results)

@@ -87,12 +87,17 @@ def test_draws_follow_transformers_own_distribution(kind, settings, filters):
 
 def test_draws_follow_the_seed_and_each_step_has_its_own(monkeypatch):
     model = use_fused_sampling(small_model())
-    sample, draws = hw.sample, []
-    monkeypatch.setattr(hw, "sample", lambda *args, **kwargs: draws.append(kwargs) or sample(*args, **kwargs))
+    sample, draws = hw.sample, set()
+
+    def noting(*args, seed, position, **kwargs):
+        draws.update(zip(seed.tolist(), position.tolist(), strict=True))
+        return sample(*args, seed=seed, position=position, **kwargs)
+
+    monkeypatch.setattr(hw, "sample", noting)
     first, again, other = (generate(model, seed, do_sample=True)[0] for seed in (1, 1, 2))
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
-    assert len({(draw["seed"], draw["position"]) for draw in draws}) == 2 * (STEPS - 1)
+    assert len(draws) == 2 * len(first) * (STEPS - 1)
 
 
 def test_a_sequence_that_has_ended_is_padded():

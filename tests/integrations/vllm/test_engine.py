@@ -73,7 +73,7 @@ def test_the_engine_has_the_trainers_bits_repeats_seeds_and_compiles_nothing(tmp
         engine.call_probe("compile_one")
         assert engine.call_probe("our_compiles")  # so the hook does see a compile
         for batch, temperature in ((1, 1.0), (33, 0.7), (MAX_REQUESTS, 1.0)):
-            found = measure.watch(engine, measure.requests(batch, temperature, 4))
+            found = measure.watch(engine, measure.requests(batch, temperature, 8))
             assert found["routes"] == {"logprobs": ["triton"]}
             assert found["gap_to_trainer"] == 0
             assert found["error"] < 2e-4

@@ -27,7 +27,7 @@ WORKLOADS[f"Engine, batch {MAX_REQUESTS}, temperature 0.7"] = MAX_REQUESTS, 0.7
 
 _LOGIT_DEVIATION = 4.0
 _PROMPT_TOKENS, _NEW_TOKENS, _WATCHED_TOKENS = 8, 64, 16
-_ROUNDS = 6
+_ROUNDS = 10
 _BOUNDS = {"log-probs": 2e-4, "gap to the trainer": 0.0}  # each on the largest difference
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from halfwide.dispatch.buffers import make_allocator
 from halfwide.dispatch.launcher import ceil_div
+from halfwide.dispatch.recording import as_step
 from halfwide.head import arguments, blocking
 from halfwide.head.launch.portable import bind_small
 from halfwide.head.problem import GROUP, Problem
@@ -18,6 +19,15 @@ from halfwide.tiling.operands import rounded_rows
 
 _TAKEN = 512  # entries, by one program of `take_listed`
 _FEWEST_PLACES = 64
+
+
+@as_step
+def _assert_valid(is_valid: Tensor, rules: str, exp2_scales: Tensor, *settings: Any) -> None:
+    """`is_valid` is what `write_settings` found. Only a CPU needs the `settings`."""
+    if not is_valid.is_cpu:
+        arguments.assert_on_gpu(is_valid, rules, exp2_scales)
+    elif not is_valid:
+        check_tensors(Settings(*settings), exp2_scales)  # it names the token
 
 
 class TritonSelector:
@@ -53,11 +63,8 @@ class TritonSelector:
         draws = Draws(self._table(count, len(Reals._fields), torch.float32), self._table(count, 4, torch.int64))
         scalars = *map(float, numbers[:3]), *numbers[3:], int(shares_seed), int(is_raw), count
         self.write_settings(*is_tensor)(1, *tokens, *draws, is_valid, *tensors, *scalars)
-        rules = [rule for name, rule in RULES.items() if isinstance(getattr(settings, name), Tensor)]
-        if rules and device.type != "cpu":
-            arguments.assert_on_gpu(is_valid, "; ".join(rules), exp2_scales)
-        elif rules and not is_valid:
-            check_tensors(settings, exp2_scales)  # it names the token
+        if rules := [rule for name, rule in RULES.items() if isinstance(getattr(settings, name), Tensor)]:
+            _assert_valid(is_valid, "; ".join(rules), exp2_scales, *settings if device.type == "cpu" else ())
         return tokens, draws
 
     def _rows(self, stored: Stored) -> tuple[Any, ...]:

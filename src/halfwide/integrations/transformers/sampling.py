@@ -123,7 +123,8 @@ class _Sampler(ModuleStandIn):
         self._head = _served_head(module)
         self._processors = processors
         filters = _filters_of(processors)
-        self._options = filters if do_sample else {"temperature": 0.0}  # no filter drops the likeliest token
+        # No filter drops the likeliest token.
+        self._options: dict[str, Any] = filters if do_sample else {"temperature": 0.0}
         self._options["batch_invariant"] = getattr(self._head.base, "batch_invariant", False)
         self._do_sample = do_sample
         self._is_first_step = True
@@ -131,7 +132,7 @@ class _Sampler(ModuleStandIn):
         self._watch: Watch | None = None  # of this step's logits
         self._transform: LogitTransform | None = None  # all that the first step did to its logits, if we can do it
         self._fault = "the model is compiled, or does not call its head"
-        self._position = 0
+        self._position: Tensor | None = None  # for each row. As a tensor, it lets `hw.sample` replay its launches.
         self._tokens: Tensor | None = None  # drawn, and not yet handed to the loop
 
     def __call__(self, hidden: Tensor) -> Any:
@@ -140,10 +141,6 @@ class _Sampler(ModuleStandIn):
             return self._module(hidden)
         if self._is_first_step:
             return self._first_logits(hidden)
-        if self._position == 0:
-            # It comes from the generator that transformers' sampler uses, which greedy decoding leaves alone.
-            self._options["seed"] = int(torch.randint(2**63 - 1, (), device=hidden.device)) if self._do_sample else 0
-        self._position += 1
         (self._tokens,) = run_head(self._head, self._draw, hidden[:, -1], None)
         return self._watched(hidden.new_empty((*hidden.shape[:-1], 0), dtype=torch.float32))
 
@@ -179,6 +176,11 @@ class _Sampler(ModuleStandIn):
         return logits
 
     def _draw(self, hidden: Tensor, weight: Tensor, targets: None, bias: Tensor | None, lora: Any) -> Outputs:
+        if self._position is None:
+            self._position = torch.zeros(len(hidden), dtype=torch.int64, device=hidden.device)
+            # It comes from the generator that transformers' sampler uses, which greedy decoding leaves alone.
+            self._options["seed"] = torch.randint_like(self._position, 2**63 - 1) if self._do_sample else 0
+        self._position += 1
         return (hw.sample(hidden, weight, bias, lora=lora, position=self._position, **self._options).token,)
 
     def _end_first_step(self, logits: Tensor) -> None:
@@ -207,7 +209,7 @@ class _Sampler(ModuleStandIn):
                 "this step did something to its logits that the first did not, after hw.sample had drawn its token; "
                 "give this model use_fp32_head in place of use_fused_sampling, or in TRL pass fused_sampling=False"
             )
-        return _Drawn(tokens.to(logits.device))
+        return _Drawn(tokens.to(input_ids.device))
 
 
 class _OutsideTheLoop:

@@ -57,6 +57,7 @@ class Requests:
         self.lacking: dict[int, str | None] = {}  # what it asks for and we lack
         self.is_served = np.zeros(slots, bool)
         self.is_seeded = np.zeros(slots, bool)
+        self._uploaded: tuple[bytes, Settings] | None = None  # the latest batch's slots, and their settings
 
     def _lacking(self, params: Any) -> str | None:
         if params.logprobs is not None and not 0 <= params.logprobs <= hw.MAX_TOP_LOGPROBS:
@@ -69,6 +70,7 @@ class Requests:
 
     def add(self, slot: int, params: Any, seed: int) -> None:
         """`seed` is the request's own, or one that vLLM drew."""
+        self._uploaded = None
         self.lacking[slot] = self._lacking(params)
         self.is_served[slot] = self.lacking[slot] is None
         self.is_seeded[slot] = params.seed is not None
@@ -78,6 +80,12 @@ class Requests:
         self._integers[:, slot] = params.top_k if 0 < params.top_k < 2**62 else 2**62, seed
 
     def settings(self, slots: NDArray[Any], device: torch.device) -> Settings:
-        temperature, top_p, min_p = upload(self._reals[:, slots], device)
-        top_k, seed = upload(self._integers[:, slots], device)
-        return Settings(temperature, top_p, min_p, top_k, seed)
+        """Most steps have the batch of the step before."""
+        batch = slots.astype(np.int64).tobytes()
+        if self._uploaded is None or self._uploaded[0] != batch:
+            # Copies, since `halfwide.sample` records no call whose tensors share their memory.
+            temperature, top_p, min_p = map(torch.clone, upload(self._reals[:, slots], device))
+            top_k, seed = map(torch.clone, upload(self._integers[:, slots], device))
+            self._uploaded = batch, Settings(temperature, top_p, min_p, top_k, seed)
+        _, settings = self._uploaded
+        return settings
