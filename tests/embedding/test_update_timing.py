@@ -150,11 +150,12 @@ def test_an_exported_program_looks_up_and_refuses_to_train(strict, routed):
         out.sum().backward()
 
 
-def test_a_saved_export_takes_another_batch(routed):
-    bags, file = ones_table(routed), io.BytesIO()
+@pytest.mark.parametrize(("strict", "optimizer"), [(False, hw.optim.SGD()), (True, hw.optim.SGD()), (True, None)])
+def test_a_saved_export_takes_another_batch(strict, optimizer, routed):
+    bags, file = ones_table(routed, optimizer), io.BytesIO()
     example = torch.tensor([1, 2, 3], device=routed), torch.tensor([0, 1, 3], device=routed)
-    sizes = {0: torch.export.Dim.DYNAMIC}, {0: torch.export.Dim.DYNAMIC}
-    torch.export.save(torch.export.export(bags, example, dynamic_shapes=sizes), file)
+    sizes = {0: torch.export.Dim("lookups")}, {0: torch.export.Dim.DYNAMIC}
+    torch.export.save(torch.export.export(bags, example, dynamic_shapes=sizes, strict=strict), file)
     file.seek(0)
     other = torch.tensor([0, 1, 2, 3, 4], device=routed), torch.tensor([0, 3, 3, 4, 5], device=routed)
     assert column(torch.export.load(file).module()(*other).detach()) == [3, 0, 1, 1]

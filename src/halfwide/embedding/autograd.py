@@ -64,6 +64,17 @@ def _sample_grad(call: Call, saved: _Saved, values: Tensor) -> Tensor:
     return ops.sample_grad(inputs, call.request)
 
 
+def look_up_for_export(trained: Tensor, sample_weights: Tensor | None, call: Call) -> Tensor:
+    """An exported program keeps only the operator, which refuses a backward pass if an input has a gradient.
+
+    `trained` is the weights or the anchor. The anchor reaches the operator through the learning rate.
+    """
+    inputs = call.inputs._replace(sample_weights=sample_weights)
+    if inputs.learning_rate is not None:
+        inputs = inputs._replace(learning_rate=trained.sum() + inputs.learning_rate)
+    return ops.look_up(inputs, call.faults, call.request)
+
+
 class LookUp(ReverseOnly):
     """The weights are a parameter. Their gradient is sparse if there is a `compact_metadata`."""
 
@@ -128,9 +139,6 @@ class TracedLookUp(ReverseOnly):
     ) -> Tensor:
         """With `guards`, autograd refuses the per-sample weights a gradient from rows that were updated since."""
         ctx.token = token
-        if torch.compiler.is_exporting():  # only the operator is kept, and it must know to refuse a backward pass
-            rate: Any = call.inputs.learning_rate
-            call = call._replace(inputs=call.inputs._replace(learning_rate=anchor.sum() + rate))
         _, wants_samples, *_ = ctx.needs_input_grad
         return _forward(ctx, call.inputs.weights, sample_weights, call, saves_weights=guards and wants_samples)
 

@@ -13,7 +13,7 @@ from halfwide.dispatch.arguments import as_integer, check_kind, check_tensor, ch
 from halfwide.dispatch.library import computes, outside_graph
 from halfwide.embedding import batch, calls, layout, ops, optimizers
 from halfwide.embedding import bounds as bounds_checks
-from halfwide.embedding.autograd import Call, FusedLookUp, LookUp, TracedLookUp, table_views
+from halfwide.embedding.autograd import Call, FusedLookUp, LookUp, TracedLookUp, look_up_for_export, table_views
 from halfwide.embedding.calls import Request
 from halfwide.embedding.host.schedule import Visit
 from halfwide.embedding.host.settings import COUNTER, Cache, CacheStatistics, CacheTensors
@@ -201,6 +201,8 @@ class EmbeddingBags(TrainedTables):
         call = Call(inputs, faults, request, self._mean)
         if is_fused and is_eager:
             out: Tensor = FusedLookUp.apply(trained, sample_weights, call, self, visit)
+        elif torch.compiler.is_exporting():
+            out = look_up_for_export(trained, sample_weights, call)
         elif is_fused:
             out = TracedLookUp.apply(trained, sample_weights, call, self._token, not self._updates_each_call)
         elif self._sparse:  # a compiled graph can't hold a sparse tensor

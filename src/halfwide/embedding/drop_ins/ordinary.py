@@ -16,7 +16,7 @@ from halfwide.dispatch.routes import RouteError
 from halfwide.dispatch.trace import Call as TracedCall
 from halfwide.dispatch.trace import record
 from halfwide.embedding import bounds, gradients, layout, ops, optimizers
-from halfwide.embedding.autograd import Call, LookUp, LookUpOfChangingRows
+from halfwide.embedding.autograd import Call, LookUp, LookUpOfChangingRows, look_up_for_export
 from halfwide.embedding.calls import Request
 from halfwide.embedding.drop_ins import layouts
 from halfwide.embedding.problem import Inputs
@@ -104,6 +104,8 @@ class OrdinaryTable:
             return ops.look_up(inputs, self._faults, request)
         inputs = Inputs(weight, self._metadata, indices, offsets, None, None)
         call = Call(inputs, self._faults, request, pooling == "mean")
+        if torch.compiler.is_exporting():
+            return look_up_for_export(weight, sample_weights, call)
         function = LookUp if wants_samples else LookUpOfChangingRows
         if is_sparse:  # a compiled graph can't hold a sparse tensor
             out: Tensor = outside_graph(function.apply, weight, sample_weights, call, self._compact_metadata, None)
