@@ -211,3 +211,14 @@ def test_explaining_a_call_renormalizes_nothing():
     with hw.options(target="sm_90"):
         assert hw.explain(embedding, INDICES).route == "triton"
     assert not changed(before, state_bits(embedding))
+
+
+@pytest.mark.parametrize("method", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_a_hook_on_a_fused_weight_is_refused(method):
+    with pytest.raises(RuntimeError, match="this hook would never run"):
+        getattr(hw.nn.Embedding(5, 4, optimizer=hw.optim.SGD()).weight, method)(print)
+
+
+def test_a_fused_adagrad_starts_from_its_initial_accumulator():
+    module = hw.nn.Embedding(5, 4, optimizer=hw.optim.Adagrad(initial_accumulator_value=3))
+    assert module.first_moment.unique().tolist() == [3]

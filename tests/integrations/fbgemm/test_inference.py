@@ -57,3 +57,5 @@ def test_other_widths_types_and_modules_are_refused():
         to_inference(hw.nn.EmbeddingBags(TABLES), SparseType.BF16)
     with pytest.raises(TypeError, match="got Linear"):
         to_inference(torch.nn.Linear(4, 4))
+    with pytest.raises(TypeError, match="such as padding_idx"):
+        to_inference(hw.nn.EmbeddingBag(5, 8, padding_idx=0, optimizer=hw.optim.SGD()))

@@ -74,8 +74,16 @@ class FusedWeight(Tensor):
         self.anchor.requires_grad_(requires_grad)
         super().requires_grad_(requires_grad)
         if requires_grad:
-            self.register_hook(_refuse_gradient)
+            super().register_hook(_refuse_gradient)
         return self
+
+    def register_hook(self, hook: Any) -> NoReturn:
+        raise RuntimeError(
+            "a weight that has a fused optimizer gets no gradient, so this hook would never run; "
+            "hook the module's output, or build the module with optimizer=None"
+        )
+
+    register_post_accumulate_grad_hook = register_hook
 
     @property
     def data(self) -> Tensor:

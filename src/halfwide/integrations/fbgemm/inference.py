@@ -57,6 +57,11 @@ def to_inference(
     """
     if not isinstance(tables, hw.nn.EmbeddingBags):
         raise TypeError(f"tables must be hw.nn.EmbeddingBags or a module of this adapter, got {type(tables).__name__}")
+    if isinstance(tables, torch.nn.Embedding | torch.nn.EmbeddingBag):  # a fused drop-in is an EmbeddingBags too
+        raise TypeError(
+            f"FBGEMM's class lacks the inputs and settings of a {type(tables).__name__}, such as padding_idx; "
+            "copy its weight into hw.nn.EmbeddingBags, and pass that"
+        )
     types = FBGEMM.find("split_embedding_configs", "SparseType")
     theirs = types[arguments.implemented(SparseType, precision, "precision", _PRECISIONS).name]
     for number, (_, width) in enumerate(tables.tables):
