@@ -31,6 +31,7 @@ _BY_SERIES = {
 }
 _BY_WORKLOAD = {
     "grouped_mm, lists": "In a list of weights, each is checked on every call.",
+    "SFT with a LoRA": "The step is bound by the host, and the head is a small part of it.",
     LFU: "A warm LFU cache admits few of the rows that miss, and the rest are read from host memory at random.",
 }
 
