@@ -94,14 +94,20 @@ class PerCallEmbeddingBags(nn.EmbeddingBags):
         return self._accumulates
 
     @property
-    def has_table_optimizer(self) -> bool:
-        """Whether a `hw.optim.TableOptimizer` that is still alive has taken it over."""
-        return self._stepped_by is not None and self._stepped_by() is not None
+    def is_taken_over(self) -> bool:
+        """Whether a `hw.optim.TableOptimizer` has been built over it. That lasts even if the optimizer is deleted."""
+        return self._stepped_by is not None
 
     @property
-    def has_waiting_gradient(self) -> bool:
-        """Whether a backward pass has left a gradient for the next step."""
-        return bool(self._kept())
+    def table_optimizer_group(self) -> dict[str, Any] | None:
+        """Its parameter group in that optimizer, or None if there is none or it is gone."""
+        stepper = self._stepped_by and self._stepped_by()
+        return stepper._group_of(self) if stepper else None
+
+    def drop_waiting_rows(self, table: int, rows: torch.Tensor) -> None:
+        """Leave these rows of one table out of the gradient that waits for the next step, if any does."""
+        if kept := self._kept():
+            kept.drop_rows(table, rows)
 
     def on_loaded(self, buffers: Mapping[str, Any]) -> None:
         """A hook for subclasses, called once the module has caught up with tensors that a loader put in place.

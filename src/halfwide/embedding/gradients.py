@@ -47,6 +47,14 @@ def halted_if(lookups: Lookups, condition: Tensor) -> Lookups:
     return lookups._replace(halt=halt.int())
 
 
+def without_rows(gradient: Gradient, keys: Tensor, no_key: int) -> Gradient:
+    """The same gradient, in which no lookup is of a row that has one of these keys."""
+    lookups = gradient.lookups
+    is_dropped = torch.isin(lookups.sorted_keys, keys.to(lookups.sorted_keys))
+    sorted_keys, places = lookups.sorted_keys.masked_fill(is_dropped, no_key).sort(stable=True)
+    return Gradient(gradient.values, lookups._replace(sorted_keys=sorted_keys, order=lookups.order[places]))
+
+
 @functools.lru_cache(maxsize=256)
 def _with_gradient_type(encoded: str, dtype: torch.dtype) -> str:
     return layout.encode(replace(layout.decode(encoded), out_dtype=dtype))

@@ -1,7 +1,7 @@
 """`hw.optim.TableOptimizer`."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, overload
 
 import torch
@@ -25,15 +25,37 @@ class ShardedTables(NamedTuple):
     process_group: Any  # all the ranks that look these tables up
 
 
-def _with_sharded_tables(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if hasattr(type(module), "sharded_tables")]
+class _Group(NamedTuple):
+    members: list[TrainedTables]
+    rate: float
+
+
+def _fused(modules: Iterable[nn.Module]) -> list[TrainedTables]:
+    return [module for module in modules if isinstance(module, TrainedTables) and module._optimizer is not None]
+
+
+def _sharded_groups(sharded: ShardedTables) -> list[_Group]:
+    """One for each learning rate that the tables were built with, so the same on every rank and under every plan.
+
+    A distributed checkpoint keeps only one rank's copy of the groups, and of a scheduler.
+    """
+    members: dict[float, list[TrainedTables]] = {}
+    for tables in _fused(sharded.modules):
+        assert tables._optimizer is not None
+        members.setdefault(tables._optimizer.lr, []).append(tables)
+    own_rates = {first_rate: group[0]._current_rate() for first_rate, group in members.items()}
+    by_rank: list[Any] = [None] * sharded.process_group.size()
+    torch.distributed.all_gather_object(by_rank, own_rates, sharded.process_group)
+    rates = {first_rate: rate for of_rank in by_rank for first_rate, rate in of_rank.items()}
+    return [_Group(members.get(first_rate, []), rates[first_rate]) for first_rate in sorted(rates)]
 
 
 class TableOptimizer(torch.optim.Optimizer):
     """Steps every module in `model` that has a fused optimizer, each by its own rule.
 
     From now on their backward passes only keep the gradient. Each module has a parameter group, whose "lr" a scheduler
-    may set. The moments stay in the modules, and are saved with the model.
+    may set. The moments stay in the modules, and are saved with the model. For sharded tables, all ranks must build it
+    together, and a group holds the modules that began with one learning rate.
 
     Args:
         model: An `EmbeddingBags`, or a module that holds some, such as one that halfwide's TorchRec sharders built.
@@ -48,38 +70,41 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def __init__(self, model: nn.Module) -> None:
         check_kind("model", model, nn.Module, "the module that holds the tables")
-        sharded: list[ShardedTables] = [own.sharded_tables() for own in _with_sharded_tables(model)]
-        modules = [*model.modules(), *(module for own in sharded for module in own.modules)]
-        self._tables = [own for own in modules if isinstance(own, TrainedTables) and own._optimizer is not None]
-        self._table_process_groups = list(dict.fromkeys(own.process_group for own in sharded))
-        if not (self._tables or sharded):
+        holders: list[Any] = [module for module in model.modules() if hasattr(type(module), "sharded_tables")]
+        sharded: list[ShardedTables] = [holder.sharded_tables() for holder in holders]
+        groups = [_Group([tables], tables._current_rate()) for tables in _fused(model.modules())]
+        groups += [group for own in sharded for group in _sharded_groups(own)]
+        if not groups:
             raise ValueError(
                 f"{type(model).__name__} holds no tables with a fused optimizer; "
                 "those with optimizer=None are ordinary parameters, for any torch optimizer"
             )
-        groups = [{"params": [tables._anchor], "lr": tables._current_rate()} for tables in self._tables]
-        groups = groups or [{"params": [], "lr": 0.0}]  # a rank with no shard runs the same loop as the others
-        scalers.watch()
-        super().__init__(groups, {"lr": groups[0]["lr"], GROUP_MARK: FORMAT})
+        self._members = [group.members for group in groups]
+        self._table_process_groups = list(dict.fromkeys(own.process_group for own in sharded))
+        scalers.watch()  # a rank that holds no shard has built no module to do that
+        given = [{"params": [tables._anchor for tables in group.members], "lr": group.rate} for group in groups]
+        super().__init__(given, {"lr": groups[0].rate, GROUP_MARK: FORMAT})
         self._take_over()
+
+    def _with_groups(self) -> list[tuple[TrainedTables, dict[str, Any]]]:
+        pairs = zip(self._members, self.param_groups, strict=True)
+        return [(tables, group) for members, group in pairs for tables in members]
 
     def _take_over(self) -> None:
         self._follow_anchors()
-        for tables in self._tables:
+        for tables, _ in self._with_groups():
             tables._stepped_by = weakref.ref(self)
-
-    def _with_groups(self) -> list[tuple[TrainedTables, dict[str, Any]]]:
-        return list(zip(self._tables, self.param_groups, strict=bool(self._tables)))
 
     def _follow_anchors(self) -> None:
         """Moving a module, or loading it with `assign=True`, gives it a new anchor."""
-        for tables, group in self._with_groups():
-            group["params"][0] = tables._anchor
-        self.state.clear()  # torch.distributed.checkpoint wants some state for each parameter
-        self.state.update({tables._anchor: {GROUP_MARK: FORMAT} for tables in self._tables})
+        self.state.clear()
+        for members, group in zip(self._members, self.param_groups, strict=True):
+            group["params"][:] = [tables._anchor for tables in members]
+            # torch.distributed.checkpoint wants some state for each parameter.
+            self.state.update({anchor: {GROUP_MARK: FORMAT} for anchor in group["params"]})
 
     def _group_of(self, tables: TrainedTables) -> dict[str, Any]:
-        return self.param_groups[self._tables.index(tables)]
+        return next(group for own, group in self._with_groups() if own is tables)
 
     def _follow_rate(self, tables: TrainedTables) -> None:
         group = self._group_of(tables)
@@ -89,8 +114,8 @@ class TableOptimizer(torch.optim.Optimizer):
             group["lr"] = tables.learning_rate.clone() if tables._known_rate is None else tables._known_rate
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Raises `TypeError` once the optimizer is built: it has one group for each module, and no others."""
-        if len(self.param_groups) == max(1, len(self._tables)):
+        """Raises `TypeError` once the optimizer is built: it has the groups of its modules, and no others."""
+        if len(self.param_groups) == len(self._members):
             raise TypeError("a TableOptimizer steps only its model's tables; give other parameters their own optimizer")
         super().add_param_group(param_group)
 
@@ -130,9 +155,16 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients that wait for `step`."""
-        for tables in self._tables:
+        for tables, _ in self._with_groups():
             tables._drop_gradient()
         super().zero_grad(set_to_none)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The groups. Those of sharded tables list no parameters, so that all ranks have the same."""
+        saved = super().state_dict()
+        if not self._table_process_groups:
+            return saved
+        return {"state": {}, "param_groups": [group | {"params": []} for group in saved["param_groups"]]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load the learning rates. Raises `ValueError` for another format, or for another optimizer's groups."""
@@ -147,11 +179,15 @@ class TableOptimizer(torch.optim.Optimizer):
                 "these groups are mixed with those of another optimizer that holds the tables' anchors; "
                 "give torch.distributed.checkpoint one optimizer at a time, or leave the anchors out of the other"
             )
+        if self._table_process_groups and len(state_dict["param_groups"]) == len(self.param_groups):
+            own = super().state_dict()
+            pairs = zip(state_dict["param_groups"], own["param_groups"], strict=True)
+            state_dict = own | {"param_groups": [saved | {"params": group["params"]} for saved, group in pairs]}
         super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         self._follow_anchors()
-        return super().__getstate__() | {"_tables": self._tables, "_table_process_groups": self._table_process_groups}
+        return super().__getstate__() | {"_members": self._members, "_table_process_groups": self._table_process_groups}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

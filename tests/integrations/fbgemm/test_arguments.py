@@ -232,3 +232,16 @@ def test_an_eta_in_its_place_of_fbgemm_1_8_is_refused():
     defaults = [parameter.default for parameter in parameters[1:22]]
     with pytest.raises(NotImplementedError, match=r"ar_alpha is not implemented.*pass that by name"):
         SplitTableBatchedEmbeddingBagsCodegen(specs(TABLES, "cpu"), *defaults, 0.001)
+
+
+@pytest.mark.parametrize("is_summed", [False, True])
+def test_a_reset_row_loses_its_waiting_gradient(is_summed):
+    """Under managed collisions the row has gone to another id."""
+    module = split(tables=[(3, 4), (3, 4)], features=[0, 1], learning_rate=1.0, accumulate=True)
+    before = torch.cat(state_of(module))
+    module(torch.tensor([0, 1, 2, 2, 1, 0]), torch.tensor([0, 3, 6])).sum().backward()
+    if is_summed:
+        torch.nn.utils.clip_grad_norm_(module.parameters(), 100.0)
+    module.reset_embedding_weight_momentum(*map(torch.tensor, ([1], [0, 1], [1], [0])))
+    module.step()
+    assert_equal(torch.cat(state_of(module)), before - torch.tensor([1, 1, 1, 1, 0, 1])[:, None])

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import warnings
 
 import pytest
@@ -294,18 +295,50 @@ def an_overflow_on_one_rank_skips_the_step_on_all(setup, folder):
     assert_same(weights(model), models.first_weights(setup))
 
 
-def resharding_is_refused_until_nothing_waits(folder):
-    setup = Setup((Table("a", 90, 16, 1), Table("b", 31, 8, 0))).given(accumulate=True)
-    model = build(setup)
-    moves = {"sparse": (0, {"a": models.table_plan(setup.each(place=0))["a"]})}
-    model(batch(setup, 0))[0].backward()
-    with pytest.raises(RuntimeError, match="would lose their waiting gradient"):
-        model.reshard(moves, "sparse")
+def tables_that_wait_for_a_step_are_not_left_without_one(folder):
+    accumulating, taken_over = build(APART.given(accumulate=True)), build(APART)
+    hw.optim.TableOptimizer(taken_over)
+    gc.collect()
+    with pytest.raises(RuntimeError, match="is gone, so nothing would step those tables"):
+        taken_over.fused_optimizer.step()
+    for model in (accumulating, taken_over):
+        with pytest.raises(NotImplementedError, match="would keep the old ones"):
+            model.reshard({"sparse": (0, {"a": models.table_plan(APART.each(place=0))["a"]})}, "sparse")
+
+
+def loading_drops_the_waiting_gradient(folder):
+    model = build(APART.given(accumulate=True))
+    model(batch(APART, 0))[0].backward()
+    model.load_state_dict(models.first_weights(APART))
     model.fused_optimizer.step()
-    optimizer = hw.optim.TableOptimizer(model)
-    with pytest.raises(RuntimeError, match="delete any TableOptimizer"):
-        model.reshard(moves, "sparse")
-    assert len(optimizer.param_groups) == 1
+    assert_same(weights(model), models.first_weights(APART))
+
+
+def a_table_optimizer_resumes_each_tables_rate_under_another_plan(folder):
+    from torch.distributed.optim import _apply_optimizer_in_backward
+    from torchrec.distributed import DistributedModelParallel
+    from torchrec.distributed.types import ShardingPlan
+
+    from halfwide.integrations.torchrec import EmbeddingBagCollectionSharder
+
+    def built(setup):
+        bags = models.collection(setup)
+        for name, rate in (("a", 0.5), ("b", 0.125)):
+            _apply_optimizer_in_backward(torch.optim.SGD, bags.embedding_bags[name].parameters(), {"lr": rate}, False)
+        plan = ShardingPlan({"sparse": models.table_plan(setup)})
+        model = DistributedModelParallel(models.Model(bags), plan=plan, sharders=[EmbeddingBagCollectionSharder()])
+        return model, hw.optim.TableOptimizer(model)
+
+    (first, saved), (second, resumed) = built(ON_ONE_RANK), built(APART)
+    for group in saved.param_groups:
+        group["lr"] /= 2
+    resumed.load_state_dict(by_dcp(saved.state_dict(), resumed.state_dict(), folder))
+    (tables,) = tables_of(second)
+    assert tables.table_optimizer_group["lr"] == {"a": 0.25, "b": 0.0625}[tables.table_names[0]]
+    # TorchRec's own groups must save the scheduled rate too, or loading them would undo it.
+    first.fused_optimizer.save_param_groups(True)
+    first.fused_optimizer.load_state_dict(first.fused_optimizer.state_dict())
+    assert [group["lr"] for group in saved.param_groups] == [0.0625, 0.25]
 
 
 def adagrad_starts_from_its_initial_accumulator(folder):
@@ -345,7 +378,9 @@ SCENARIOS = {
             a_copys_rate_is_its_own,
             resharding_keeps_the_count_and_the_rate,
             resharding_a_second_moment_is_refused,
-            resharding_is_refused_until_nothing_waits,
+            tables_that_wait_for_a_step_are_not_left_without_one,
+            loading_drops_the_waiting_gradient,
+            a_table_optimizer_resumes_each_tables_rate_under_another_plan,
             adagrad_starts_from_its_initial_accumulator,
             pools_as_the_unsharded_collection,
             quantizes_only_tables_on_the_device,

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import get_default_nowrap_functions
 
 from halfwide import _compat
-from halfwide.embedding import gradients, optimizers, proxies
+from halfwide.embedding import gradients, layout, optimizers, proxies
 from halfwide.embedding.calls import Request
 from halfwide.embedding.problem import Gradient
 from halfwide.embedding.training.passes import Ledger
@@ -95,6 +95,12 @@ class Kept:
         self.metadata, self.request = metadata, request
         self.parts = [gradients.moved(part, metadata.device) for part in self.parts]
         self.by_row = self.by_row and gradients.moved(self.by_row, metadata.device)
+
+    def drop_rows(self, table: int, rows: Tensor) -> None:
+        shape = layout.decode(self.request.layout)
+        keys = rows.long() + shape.first_keys[table]
+        self.parts = [gradients.without_rows(part, keys, shape.no_key) for part in self.parts]
+        self.by_row = self.by_row and gradients.without_rows(self.by_row, keys, shape.no_key)
 
     def merged(self, request: Request, grad_scale: Tensor | None = None) -> tuple[Gradient, Request]:
         """All of it as one batch, divided by `grad_scale`, and the request that updates from that batch."""

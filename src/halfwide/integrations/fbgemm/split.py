@@ -362,6 +362,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
         # Under every optimizer, TorchRec goes on to write these rows through views of its own. Taking views here makes
         # the next call see that.
         tables = self.table_weights()
+        for table, rows in pruned:
+            self.drop_waiting_rows(table, rows)  # that gradient is of the ids that had these rows before
         if isinstance(self._fused, hw.optim.RowwiseAdagrad):
             states = self.table_states()
             for table, rows in pruned:

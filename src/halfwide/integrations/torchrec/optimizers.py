@@ -36,6 +36,12 @@ class _Group(dict[str, Any]):
             self.tables.set_learning_rate(value)
         super().__setitem__(key, value)
 
+    def items(self) -> Any:
+        """A checkpoint reads these. Loading it hands the rate on, so it must be the one that a scheduler has set."""
+        if self.tables is not None and (group := self.tables.table_optimizer_group) is not None:
+            super().__setitem__("lr", group["lr"])
+        return super().items()
+
     def update(self, *args: Any, **kwargs: Any) -> None:
         for key, value in dict(*args, **kwargs).items():
             self[key] = value
@@ -48,13 +54,18 @@ class _FusedOptimizer(TORCHREC.find(KERNELS, "EmbeddingFusedOptimizer")):  # typ
     """
 
     def step(self, closure: Any = None) -> None:
-        if not self._emb_module.has_table_optimizer:
+        tables = self._emb_module
+        if not tables.is_taken_over:
             super().step(closure)
-            if self._emb_module.accumulates:
-                self._emb_module.step()
+            if tables.accumulates:
+                tables.step()
+        elif tables.table_optimizer_group is None:
+            raise RuntimeError(
+                f"the TableOptimizer of {tables.table_names} is gone, so nothing would step those tables"
+            )
 
     def zero_grad(self, set_to_none: bool = False) -> None:
-        if not self._emb_module.has_table_optimizer:
+        if not self._emb_module.is_taken_over:
             super().zero_grad(set_to_none)
             if self._emb_module.accumulates:
                 self._emb_module.zero_grad()
@@ -87,22 +98,22 @@ def connect(sharded: Any) -> None:
 @contextlib.contextmanager
 def resharding(sharded: Any, names: Sequence[str], env: Any) -> Iterator[None]:
     """The block builds the tables anew, and on other ranks. Each keeps its count of steps and its learning rate."""
-    # For each table: its steps, its learning rate, its number of moments, and whether anything waits to step it. The
+    # For each table: its steps, its learning rate, its number of moments, and whether its updates wait for a step. The
     # ranks that hold it tell the others.
     facts = torch.zeros(len(names), 4, dtype=torch.float64, device=TORCHREC.read(sharded, "_device"))
     for optimizer in _of_modules(sharded):
         tables = TORCHREC.read(optimizer, "_emb_module")
         moments = len(tables.table_states()[0])
-        waits = tables.has_table_optimizer or tables.has_waiting_gradient
+        waits = tables.accumulates or tables.is_taken_over
         own = [int(tables.iter), float(optimizer.param_groups[0]["lr"]), moments, waits]
         facts[[names.index(name) for name in tables.table_names]] = facts.new_tensor(own)
     dist.all_reduce(facts, dist.ReduceOp.MAX, env.process_group)
     by_table = [dict(zip(names, row, strict=True)) for row in facts.T.tolist()]
     steps, learning_rates, moments_by_table, waits_by_table = by_table
     if waiting := [name for name in names if waits_by_table[name]]:
-        raise RuntimeError(
-            f"resharding builds the tables {waiting} anew, which would lose their waiting gradient or their "
-            "TableOptimizer; step them first, and delete any TableOptimizer and make a new one afterwards"
+        raise NotImplementedError(
+            f"resharding builds the tables {waiting} anew, and the optimizers that step them would keep the old ones; "
+            "save a checkpoint, and load it into a model that has the new plan"
         )
     if losing := [name for name in names if moments_by_table[name] > 1]:
         raise NotImplementedError(

@@ -37,6 +37,13 @@ def _cached(sharded: Any) -> list[SplitTables]:
     return [tables for tables in tables_in(sharded) if isinstance(tables, SplitTables) and tables.cache_shape]
 
 
+def _drop_waiting_gradients(sharded: Any) -> None:
+    """They belong to the rows that are about to be replaced."""
+    for tables in tables_in(sharded):
+        if isinstance(tables, SplitTables):
+            tables.zero_grad()
+
+
 def _cache_aware(stock: Any) -> Any:
     """A subclass of a sharded collection that keeps the tables' caches right through resets, saves and loads.
 
@@ -52,6 +59,7 @@ def _cache_aware(stock: Any) -> Any:
             return ShardedTables(tables_in(self), TORCHREC.read(self, "_env").process_group)
 
         def reset_parameters(self) -> None:
+            _drop_waiting_gradients(self)
             super().reset_parameters()
             for tables in _cached(self):
                 tables.reset_cache_states()
@@ -63,6 +71,7 @@ def _cache_aware(stock: Any) -> Any:
             super()._save_to_state_dict(*args)
 
         def _load_from_state_dict(self, *args: Any) -> None:
+            _drop_waiting_gradients(self)
             # TorchRec is about to drop every line unwritten, even if the load then skips a table or fails.
             for tables in _cached(self):
                 tables.flush_for_load()
