@@ -126,6 +126,21 @@ def _embeddings(new):
     }
 
 
+def _drop_ins(new):
+    weights, sizes = new(6).float(), {"num_embeddings": 9, "embedding_dim": 4}
+    indices, offsets = torch.arange(6, device=weights.device), torch.tensor([0, 1, 3], device=weights.device)
+    rows = hw.nn.Embedding(**sizes, device=weights.device)
+    bags = hw.nn.EmbeddingBag(**sizes, mode="sum", device=weights.device, optimizer=hw.optim.Adam())
+    return {
+        "nn.Embedding": PublicCall(hw.nn.Embedding, sizes),
+        "nn.Embedding.forward": PublicCall(rows.forward, {"input": indices}),
+        "nn.EmbeddingBag": PublicCall(hw.nn.EmbeddingBag, sizes),
+        "nn.EmbeddingBag.forward": PublicCall(
+            bags.forward, {"input": indices, "offsets": offsets, "per_sample_weights": weights}
+        ),
+    }
+
+
 def _routing(new, folder):
     @functools.wraps(hw.options)
     def enter_options(**settings):
@@ -146,4 +161,12 @@ def _routing(new, folder):
 def public_calls(device, folder):
     """By their names under `hw`. Nothing has been called yet."""
     new = functools.partial(rand, device=device)
-    return _gemms(new) | _head(new) | _experts(new) | _expert_layers(new) | _embeddings(new) | _routing(new, folder)
+    return (
+        _gemms(new)
+        | _head(new)
+        | _experts(new)
+        | _expert_layers(new)
+        | _embeddings(new)
+        | _drop_ins(new)
+        | _routing(new, folder)
+    )

@@ -18,6 +18,8 @@ NAMES = list(public_calls("cpu", ""))
 RECORDS = {"Call", "CacheStatistics", "RankedSample", "Sample", "TokenStatistics", "TopLogprobs", "nn.StorageNames"}
 RECORDS |= {"DEFAULT_SCRATCH", "MAX_TOP_LOGPROBS"}
 ALWAYS_REFUSED = {"optim.TableOptimizer.add_param_group"}
+CHECKED_BY_TORCH = {"nn.EmbeddingBags.register_buffer"}
+CHECKED_BY_TORCH |= {"nn.Embedding.register_parameter", "nn.EmbeddingBag.register_parameter"}
 
 # Values of the right kind that are wrong all the same, by argument.
 WRONG = {
@@ -62,6 +64,9 @@ SOUND = {
     ("logprobs_at", "ids", "longer"),
     ("logprobs_at", "support", "longer"),
     ("nn.LMHead.logprobs_at", "ids", "longer"),
+    ("nn.Embedding.forward", "input", "longer"),
+    ("nn.Embedding.forward", "input", "with another dimension"),
+    ("nn.EmbeddingBag.forward", "offsets", "longer"),
     ("sample", "temperature", "0"),
 }
 
@@ -158,7 +163,7 @@ def complaint(call, name, changes):
 
 
 def test_the_table_holds_every_public_call():
-    assert {name.split()[0] for name in NAMES} == set(public_names()) - ALWAYS_REFUSED
+    assert {name.split()[0] for name in NAMES} == set(public_names()) - ALWAYS_REFUSED - CHECKED_BY_TORCH
 
 
 @pytest.mark.parametrize("public_name", NAMES)

@@ -64,6 +64,8 @@ class DropIn(nn.Module):
         max_norm = None if max_norm is None else as_float("max_norm", max_norm)
         norm_type = as_float("norm_type", norm_type)
         check_kind("dtype", dtype, torch.dtype | None, "a torch.dtype or None")
+        if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
+            raise TypeError(f"dtype must be a floating-point type, got {dtype}")
         if given_weight is not None:
             check_tensor("_weight", given_weight)
             if given_weight.shape != (rows, width):

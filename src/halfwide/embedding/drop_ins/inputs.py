@@ -103,7 +103,7 @@ def _all_offsets(offsets: Tensor, lookups: int, has_last: bool) -> Tensor:
 def _promoted(indices: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     """torch takes a narrower integer type for one of the two."""
     dtype = torch.promote_types(indices.dtype, offsets.dtype)
-    if dtype not in INDEX_TYPES:
+    if dtype not in INDEX_TYPES or torch.bool in (indices.dtype, offsets.dtype):
         raise TypeError(f"input and offsets must be int32 or int64, got {indices.dtype} and {offsets.dtype}")
     return indices.to(dtype), offsets.to(dtype)
 
