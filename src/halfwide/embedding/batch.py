@@ -99,7 +99,7 @@ def measure(layout: Layout, lookups: int, offsets: int, sizes: Sequence[int] | N
     """Describe a call from the lengths of its indices and offsets, or say why they don't fit the layout."""
     features, bags = len(layout.features), offsets - 1
     # An exported program is checked when it runs. A check now would put a bound on its dynamic sizes.
-    if not torch.compiler.is_exporting() and (lookups > MAX_LOOKUPS or bags > MAX_LOOKUPS):
+    if not _compat.in_export() and (lookups > MAX_LOOKUPS or bags > MAX_LOOKUPS):
         raise ValueError(f"one call takes at most {MAX_LOOKUPS} indices and as many bags, got {lookups} and {bags}")
     if sizes is None:
         if bags < 0 or bags % features:

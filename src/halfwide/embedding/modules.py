@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfwide import _compat
 from halfwide.dispatch import transforms
 from halfwide.dispatch.arguments import as_integer, check_kind, check_tensor, check_tensors
 from halfwide.dispatch.library import computes, outside_graph
@@ -201,7 +202,7 @@ class EmbeddingBags(TrainedTables):
         call = Call(inputs, faults, request, self._mean)
         if is_fused and is_eager:
             out: Tensor = FusedLookUp.apply(trained, sample_weights, call, self, visit)
-        elif torch.compiler.is_exporting():
+        elif _compat.in_export():
             out = look_up_for_export(trained, sample_weights, call)
         elif is_fused:
             out = TracedLookUp.apply(trained, sample_weights, call, self._token, not self._updates_each_call)

@@ -104,7 +104,7 @@ class OrdinaryTable:
             return ops.look_up(inputs, self._faults, request)
         inputs = Inputs(weight, self._metadata, indices, offsets, None, None)
         call = Call(inputs, self._faults, request, pooling == "mean")
-        if torch.compiler.is_exporting():
+        if _compat.in_export():
             return look_up_for_export(weight, sample_weights, call)
         function = LookUp if wants_samples else LookUpOfChangingRows
         if is_sparse:  # a compiled graph can't hold a sparse tensor
