@@ -88,10 +88,12 @@ class LookUp(ReverseOnly):
         call: Call,
         compact_metadata: Tensor | None,
         unique_rows: int | None,
+        guards: bool,
     ) -> Tensor:
+        """With `guards`, autograd refuses a backward pass after a write to the rows. Per-sample weights need that."""
         ctx.compact_metadata, ctx.unique_rows = compact_metadata, unique_rows
         ctx.grad_dtype = gradient_dtype(weights)
-        return _forward(ctx, weights, sample_weights, call, saves_weights=True)
+        return _forward(ctx, weights, sample_weights, call, saves_weights=guards)
 
     @staticmethod
     @first_order(op)
@@ -108,24 +110,7 @@ class LookUp(ReverseOnly):
             )
         elif wants_tables:
             weights_grad = gradients.dense(weights, ctx.grad_dtype, call.inputs.metadata, gradient, call.request)
-        return weights_grad, sample_grad, None, None, None
-
-
-class LookUpOfChangingRows(LookUp):
-    """The rows may be written to before the backward pass, as in torch. So the per-sample weights get no gradient."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        weights: Tensor,
-        sample_weights: Tensor | None,
-        call: Call,
-        compact_metadata: Tensor | None,
-        unique_rows: int | None,
-    ) -> Tensor:
-        ctx.compact_metadata, ctx.unique_rows = compact_metadata, unique_rows
-        ctx.grad_dtype = gradient_dtype(weights)
-        return _forward(ctx, weights, sample_weights, call, saves_weights=False)
+        return weights_grad, sample_grad, None, None, None, None
 
 
 class TracedLookUp(ReverseOnly):

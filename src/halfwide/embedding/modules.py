@@ -207,9 +207,9 @@ class EmbeddingBags(TrainedTables):
         elif is_fused:
             out = TracedLookUp.apply(trained, sample_weights, call, self._token, not self._updates_each_call)
         elif self._sparse:  # a compiled graph can't hold a sparse tensor
-            out = outside_graph(LookUp.apply, trained, sample_weights, call, self._compact_directory, unique_rows)
+            out = outside_graph(LookUp.apply, trained, sample_weights, call, self._compact_directory, unique_rows, True)
         else:
-            out = LookUp.apply(trained, sample_weights, call, None, None)
+            out = LookUp.apply(trained, sample_weights, call, None, None, True)
         return out
 
     def _look_up_on_host(

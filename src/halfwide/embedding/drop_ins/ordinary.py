@@ -16,7 +16,7 @@ from halfwide.dispatch.routes import RouteError
 from halfwide.dispatch.trace import Call as TracedCall
 from halfwide.dispatch.trace import record
 from halfwide.embedding import bounds, gradients, layout, ops, optimizers
-from halfwide.embedding.autograd import Call, LookUp, LookUpOfChangingRows, look_up_for_export
+from halfwide.embedding.autograd import Call, LookUp, look_up_for_export
 from halfwide.embedding.calls import Request
 from halfwide.embedding.drop_ins import layouts
 from halfwide.embedding.problem import Inputs
@@ -106,11 +106,13 @@ class OrdinaryTable:
         call = Call(inputs, self._faults, request, pooling == "mean")
         if _compat.in_export():
             return look_up_for_export(weight, sample_weights, call)
-        function = LookUp if wants_samples else LookUpOfChangingRows
+        guards = wants_samples  # otherwise the rows may be written to before the backward pass, as in torch
         if is_sparse:  # a compiled graph can't hold a sparse tensor
-            out: Tensor = outside_graph(function.apply, weight, sample_weights, call, self._compact_metadata, None)
+            out: Tensor = outside_graph(
+                LookUp.apply, weight, sample_weights, call, self._compact_metadata, None, guards
+            )
         else:
-            out = function.apply(weight, sample_weights, call, None, None)
+            out = LookUp.apply(weight, sample_weights, call, None, None, guards)
         return out
 
     def check_bounds(self) -> None:
