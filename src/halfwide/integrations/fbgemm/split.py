@@ -262,8 +262,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
     def reset_parameters(self) -> None:
         """The weights start at zero, and the optimizer afresh."""
         self.reset_cache_states()
-        for state in self._stores().values():
-            state.detach().zero_()
+        for name, store in self._stores().items():
+            if name in (self.storage_names.weights, self.storage_names.host_weights):
+                store.detach().zero_()
         self.reset_optimizer()
 
     # The optimizer
