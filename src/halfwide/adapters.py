@@ -101,7 +101,7 @@ class PerCallEmbeddingBags(nn.EmbeddingBags):
     @property
     def table_optimizer_group(self) -> dict[str, Any] | None:
         """Its parameter group in that optimizer, or None if there is none or it is gone."""
-        stepper = self._stepped_by and self._stepped_by()
+        stepper = self._stepper
         return stepper._group_of(self) if stepper else None
 
     def drop_waiting_rows(self, table: int, rows: torch.Tensor) -> None:

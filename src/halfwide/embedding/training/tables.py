@@ -88,10 +88,15 @@ class TrainedTables(SavedStorage):
     _max_accumulated: int = MAX_ACCUMULATED
     _stepped_by: weakref.ref[Any] | None = None  # a `TableOptimizer`
 
+    @property
+    def _stepper(self) -> Any:
+        """That optimizer, or None if there is none or it is gone."""
+        return None if self._stepped_by is None else self._stepped_by()
+
     # Settings
 
     def _settings(self) -> Optimizer | None:
-        stepper = self._stepped_by and self._stepped_by()
+        stepper = self._stepper
         rate = float(stepper._group_of(self)["lr"]) if stepper else self._current_rate()
         return self._optimizer and replace(self._optimizer, lr=rate)
 
@@ -125,7 +130,7 @@ class TrainedTables(SavedStorage):
         _write_rate(self.learning_rate, learning_rate)
         is_unknown = isinstance(learning_rate, Tensor) and (not learning_rate.is_cpu or torch.compiler.is_compiling())
         self._known_rate = None if is_unknown else float(learning_rate)
-        if stepper := self._stepped_by and self._stepped_by():
+        if stepper := self._stepper:
             stepper._follow_rate(self)
 
     # A call's gradient
@@ -280,13 +285,12 @@ class TrainedTables(SavedStorage):
             self._settle()
         other_optimizers.watch()
         kept.show(self._anchor, own)
-        if stepper := self._stepped_by and self._stepped_by():
+        if stepper := self._stepper:
             stepper._follow_anchors()
 
     def _note_dropped(self) -> None:
         """A loop such as transformers' Trainer steps only its own optimizer, and then drops every gradient."""
-        has_optimizer = self._stepped_by is not None and self._stepped_by() is not None
-        self._ledger.dropped += not has_optimizer
+        self._ledger.dropped += self._stepper is None
         if self._ledger.dropped >= MAX_DROPPED:
             self._ledger.dropped = 0
             missing = "nothing calls their step()" if self._stepped_by is None else "their TableOptimizer is gone"
