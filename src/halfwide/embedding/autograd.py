@@ -1,27 +1,20 @@
-"""The backward pass of a module's call, for ordinary tables, fused ones, and fused ones in a compiled graph.
+"""The backward pass of a call, for ordinary tables and for fused ones in a compiled graph. `eager.py` has the rest.
 
 Tables are *fused* if their optimizer runs in the backward pass. Autograd then sees only their *anchor*, an empty
 parameter. For ordinary tables the update kernels make the gradient: their optimizer stores the sum in place of the row.
 """
 
-import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from halfwide import _compat
 from halfwide.dispatch import backward as running
-from halfwide.dispatch import library
 from halfwide.dispatch.derivatives import first_order, gradient_dtype
 from halfwide.dispatch.transforms import ReverseOnly
-from halfwide.embedding import batch, calls, gradients, ops
-from halfwide.embedding.configs.common import MOST_SMALL
-from halfwide.embedding.host.schedule import Visit
+from halfwide.embedding import calls, gradients, ops
 from halfwide.embedding.problem import Gradient, Inputs, Lookups, SampleInputs
-from halfwide.embedding.training.tables import ForwardCall, TrainedTables
 
 
 class Call(NamedTuple):
@@ -41,7 +34,9 @@ class _Saved(NamedTuple):
     lookups: Lookups
 
 
-def _forward(ctx: Any, weights: Tensor, sample_weights: Tensor | None, call: Call, saves_weights: bool) -> Tensor:
+def forward_and_save(
+    ctx: Any, weights: Tensor, sample_weights: Tensor | None, call: Call, saves_weights: bool
+) -> Tensor:
     inputs = call.inputs._replace(weights=weights, sample_weights=sample_weights)
     result: Any = ops.look_up_for_training(inputs, call.faults, call.request, call.mean)
     is_weighted = sample_weights is not None and sample_weights.requires_grad
@@ -53,12 +48,12 @@ def _forward(ctx: Any, weights: Tensor, sample_weights: Tensor | None, call: Cal
     return out
 
 
-def _saved(ctx: Any) -> _Saved:
+def saved_by(ctx: Any) -> _Saved:
     weights, keys, offsets, sample_weights, *lookups = ctx.saved_tensors
     return _Saved(weights, keys, offsets, sample_weights, Lookups(*lookups))
 
 
-def _sample_grad(call: Call, saved: _Saved, values: Tensor) -> Tensor:
+def sample_weights_grad(call: Call, saved: _Saved, values: Tensor) -> Tensor:
     weights = call.inputs.weights if saved.weights is None else saved.weights
     inputs = SampleInputs(weights, call.inputs.host, call.inputs.metadata, values, saved.keys, saved.offsets)
     return ops.sample_grad(inputs, call.request)
@@ -93,14 +88,14 @@ class LookUp(ReverseOnly):
         """With `guards`, autograd refuses a backward pass after a write to the rows. Per-sample weights need that."""
         ctx.compact_metadata, ctx.unique_rows = compact_metadata, unique_rows
         ctx.grad_dtype = gradient_dtype(weights)
-        return _forward(ctx, weights, sample_weights, call, saves_weights=guards)
+        return forward_and_save(ctx, weights, sample_weights, call, saves_weights=guards)
 
     @staticmethod
     @first_order(op)
     def backward(ctx: Any, values: Tensor) -> tuple[Tensor | None, ...]:
-        call, saved = ctx.call, _saved(ctx)
+        call, saved = ctx.call, saved_by(ctx)
         wants_tables, wants_samples, *_ = running.worth_computing(ctx)
-        sample_grad = _sample_grad(call, saved, values) if wants_samples else None
+        sample_grad = sample_weights_grad(call, saved, values) if wants_samples else None
         weights_grad = None
         weights = call.inputs.weights  # only its shape and device are read
         gradient = Gradient(values, saved.lookups)
@@ -125,97 +120,17 @@ class TracedLookUp(ReverseOnly):
         """With `guards`, autograd refuses the per-sample weights a gradient from rows that were updated since."""
         ctx.token = token
         _, wants_samples, *_ = ctx.needs_input_grad
-        return _forward(ctx, call.inputs.weights, sample_weights, call, saves_weights=guards and wants_samples)
+        return forward_and_save(ctx, call.inputs.weights, sample_weights, call, saves_weights=guards and wants_samples)
 
     @staticmethod
     @first_order(op)
     def backward(ctx: Any, values: Tensor) -> tuple[Tensor | None, ...]:
-        saved = _saved(ctx)
+        saved = saved_by(ctx)
         wants_tables, wants_samples, *_ = ctx.needs_input_grad
-        sample_grad = _sample_grad(ctx.call, saved, values) if wants_samples else None
+        sample_grad = sample_weights_grad(ctx.call, saved, values) if wants_samples else None
         if wants_tables:
             ops.hand_over(ctx.token, Gradient(values, saved.lookups), ctx.call.request)
         return None, sample_grad, None, None, None
-
-
-@dataclass(slots=True)
-class _Prepared:
-    update: calls.Update
-    lookups: Lookups
-
-
-class FusedLookUp(ReverseOnly):
-    """Fused tables in eager code. They are not saved, since another backward pass may update them before this one."""
-
-    op = LookUp.op
-    is_traced = False
-
-    @staticmethod
-    def forward(
-        ctx: Any, anchor: Tensor, sample_weights: Tensor | None, call: Call, tables: TrainedTables, visit: Visit | None
-    ) -> Tensor:
-        weights, metadata, indices, offsets, _, learning_rate, host, _, _ = call.inputs
-        is_hooked = _compat.has_saved_tensor_hooks()
-        state = tables._state(host)
-        ctx.forward_call = ForwardCall(tables._ledger.new_ticket(), state, anchor, call.request, is_hooked)
-        ctx.tables, ctx.visit, ctx.prepared = tables, visit, None
-        _, wants_samples, _, _, _ = ctx.needs_input_grad
-        if (
-            host is None
-            and indices.numel() <= MOST_SMALL
-            and not (is_hooked or wants_samples or tables._keeps_gradient)  # hooks must be given the lookups
-            and library.unobserved(weights, indices, offsets, sample_weights)
-        ):
-            # The CPU paces a small batch, and Python runs several times slower on autograd's thread, which has just
-            # woken. So the update is made ready here.
-            private = Inputs(weights, metadata, indices, offsets, sample_weights, learning_rate, private=True)
-            result: Any = calls.forward(private, call.faults, call.request, training=True)
-            update = calls.prepare_update(state, metadata, result.lookups, call.request, result.scratch)
-            ctx.prepared = _Prepared(update, result.lookups)
-            out: Tensor = result.out
-            return out
-        return _forward(ctx, weights, sample_weights, call, saves_weights=False)
-
-    @staticmethod
-    def backward(ctx: Any, values: Tensor) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # compiled autograd
-            return library.outside_graph(FusedLookUp.backward, ctx, values)
-        tables, forward_call, prepared = ctx.tables, ctx.forward_call, ctx.prepared
-        is_last = not _compat.keeps_graph()
-        if is_last:  # a further pass then asks for the saved tensors, and gets torch's error
-            ctx.prepared = None
-        if (
-            prepared
-            and running.wants_everything()
-            and library.still_unobserved(values)
-            and tables._updates_at_once(forward_call)
-        ):
-            tables._run_update(prepared.update, values, forward_call.state.weights)
-            found = None, None, None, None, None
-        else:
-            found = _fused_backward(ctx, values, prepared)
-        if is_last:
-            tables._ledger.return_ticket(forward_call.ticket)
-        return found
-
-
-@first_order(LookUp.op)
-def _fused_backward(ctx: Any, values: Tensor, prepared: _Prepared | None) -> tuple[Tensor | None, ...]:
-    tables: TrainedTables = ctx.tables
-    forward_call: ForwardCall = ctx.forward_call
-    saved = None if prepared else _saved(ctx)  # a checkpoint runs its forward again here
-    wants_tables, wants_samples, *_ = running.asked(ctx)
-    tables._check_rows_unchanged(forward_call, wants_samples)
-    if library.computes(forward_call.state.weights, values):
-        values = batch.plain("the output's gradient", values)
-    sample_grad = None
-    with contextlib.nullcontext() if ctx.visit is None else ctx.visit.backward():
-        if saved and wants_samples:
-            sample_grad = _sample_grad(ctx.call, saved, values)
-        if wants_tables:
-            lookups: Any = saved.lookups if saved else prepared and prepared.lookups.as_tensors()
-            tables._receive(Gradient(values, lookups), forward_call)
-    return None, sample_grad, None, None, None
 
 
 def _split(weights: Tensor, tables: Sequence[tuple[int, int]]) -> list[Tensor]:

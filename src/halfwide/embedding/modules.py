@@ -14,8 +14,9 @@ from halfwide.dispatch.arguments import as_integer, check_kind, check_tensor, ch
 from halfwide.dispatch.library import computes, outside_graph
 from halfwide.embedding import batch, calls, layout, ops, optimizers
 from halfwide.embedding import bounds as bounds_checks
-from halfwide.embedding.autograd import Call, FusedLookUp, LookUp, TracedLookUp, look_up_for_export, table_views
+from halfwide.embedding.autograd import Call, LookUp, TracedLookUp, look_up_for_export, table_views
 from halfwide.embedding.calls import Request
+from halfwide.embedding.eager import FusedLookUp
 from halfwide.embedding.host.schedule import Visit
 from halfwide.embedding.host.settings import COUNTER, Cache, CacheStatistics, CacheTensors
 from halfwide.embedding.optimizers import SGD, Optimizer
