@@ -23,6 +23,7 @@ MAX_WIDTH = 4096
 POOLINGS = ("sum", "mean", "none")
 LOCATIONS = ("device", "host", "cached")
 KERNEL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+STATE_TYPES = (torch.float32, torch.bfloat16)  # of an optimizer's moments
 TABLE_TYPES = (*KERNEL_TYPES, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 
 

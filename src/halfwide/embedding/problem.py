@@ -9,7 +9,7 @@ from torch import Tensor
 from halfwide.dispatch.buffers import Allocator, Part
 from halfwide.dispatch.records import type_name
 from halfwide.embedding.host.settings import CacheTensors
-from halfwide.embedding.layout import TABLE_TYPES, Layout
+from halfwide.embedding.layout import STATE_TYPES, TABLE_TYPES, Layout
 from halfwide.embedding.optimizers import ELEMENT, MOMENTS
 from halfwide.hardware import Hardware
 
@@ -158,5 +158,7 @@ def check_moments(layout: Layout, rule: str, state: State) -> None:
     device = state.weights.device
     for name, kind in zip(("first_moment", "second_moment"), MOMENTS[rule], strict=True):
         on_device, on_host = moment_sizes(layout, kind)
-        _check_tensor(f"{rule} needs a {name}", getattr(state, name), on_device, torch.float32, device)
-        _check_tensor(f"{rule} needs a host_{name}", getattr(state.host, name, None), on_host, torch.float32, device)
+        moment = getattr(state, name)
+        dtype = moment.dtype if moment is not None and moment.dtype in STATE_TYPES else torch.float32
+        _check_tensor(f"{rule} needs a {name}", moment, on_device, dtype, device)
+        _check_tensor(f"{rule} needs a host_{name}", getattr(state.host, name, None), on_host, dtype, device)

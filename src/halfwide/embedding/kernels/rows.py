@@ -16,7 +16,7 @@ import triton.language as tl
 
 from halfwide.embedding.host import settings as cache
 from halfwide.embedding.kernels.axes import CHUNK_AXIS, LANE_AXIS, ROW_AXIS, UNROLL_AXIS, VECTOR_AXIS, along
-from halfwide.embedding.kernels.common import load_rows, modifier_for
+from halfwide.embedding.kernels.common import load_rows, mix, modifier_for
 from halfwide.embedding.kernels.metadata import Table, row_start
 from halfwide.embedding.kernels.optimizers import Step
 from halfwide.embedding.kernels.rounding import round_stochastically
@@ -95,14 +95,6 @@ def _load_moment(moment: tl.tensor, tile: Tile, BY_ROW: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def _store_moment(moment: tl.tensor, tile: Tile, value: tl.tensor, BY_ROW: tl.constexpr) -> None:
-    if BY_ROW:
-        tl.store(moment + tile.key, value, tile.live & tile.axes.is_first_lane)
-    elif moment is not None:
-        tl.store(moment + tile.offsets, value, tile.mask)
-
-
-@triton.jit
 def load_state(state: State, tile: Tile, FLAGS: tl.constexpr) -> tl.tuple:
     """The rows' weights and their two moments. A row is used once, so it should not push the gradient out of L2."""
     column = tile.axes.column
@@ -138,17 +130,37 @@ def _store_rows(
 
 
 @triton.jit
+def _store_moment(
+    moment: tl.tensor, tile: Tile, value: tl.tensor, step: Step, NUMBER: tl.constexpr, BY_ROW: tl.constexpr
+) -> None:
+    """A BF16 moment always rounds stochastically: to nearest, it would drop every change of under 1 part in 512.
+
+    Its NUMBER, 1 or 2, keeps its noise apart from that of the weights and of the other moment.
+    """
+    if moment is not None:
+        if moment.dtype.element_ty != tl.float32:
+            octet, place = (tl.zeros_like(tile.key), tl.zeros_like(tile.key)) if BY_ROW else _split_columns(tile.axes)
+            value = round_stochastically(value, tile.key, octet, place, mix(step.salt + NUMBER), tl.bfloat16)
+        if BY_ROW:
+            tl.store(moment + tile.key, value, tile.live & tile.axes.is_first_lane)
+        else:
+            tl.store(moment + tile.offsets, value, tile.mask)
+
+
+@triton.jit
 def apply_optimizer(
     state: State, tile: Tile, old: tl.tuple, g: tl.tensor, step: Step, FLAGS: tl.constexpr, OPTIMIZER: tl.constexpr
 ) -> None:
     """Update the rows that `load_state` gave as `old` from their summed gradient `g`, and store them where they lie."""
-    old_w, old_m, old_v = old
-    w, m, v = OPTIMIZER(old_w.to(tl.float32), g, old_m, old_v, 1 / tile.width.to(tl.float32), step)
+    w, m, v = old
+    w, m, v = OPTIMIZER(
+        w.to(tl.float32), g, tl.cast(m, tl.float32), tl.cast(v, tl.float32), 1 / tile.width.to(tl.float32), step
+    )
     _store_rows(state.weights + tile.offsets, tile.mask & (tile.line < 0), w, tile, step, FLAGS)
     if state.lines is not None:
         pointers = state.lines + tile.line.to(tl.int64) * FLAGS.line_width + tile.axes.column
         _store_rows(pointers, tile.mask & (tile.line >= 0), w, tile, step, FLAGS)
         dirty = state.dirty + tile.line
         tl.store(dirty, (step.number & MARKS - 1) + 1, tile.live & tile.axes.is_first_lane & (tile.line >= 0))
-    _store_moment(state.first_moment, tile, m, FLAGS.first_by_row)
-    _store_moment(state.second_moment, tile, v, FLAGS.second_by_row)
+    _store_moment(state.first_moment, tile, m, step, 1, FLAGS.first_by_row)
+    _store_moment(state.second_moment, tile, v, step, 2, FLAGS.second_by_row)
