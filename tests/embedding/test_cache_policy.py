@@ -13,6 +13,7 @@ from tests.support.cache_model import LONGEST_HOLD, MOST_COUNTED, lines_of
 from tests.support.cache_policy import check_policy
 
 BLOCK = 32  # the ways of a CPU's cache, and of an NVIDIA GPU's
+GUESTS = 8  # of those, the ones that LFU gives to any row
 
 
 def cached(device, width=8, **cache):
@@ -52,6 +53,15 @@ def test_a_set_takes_the_best_of_many_times_more_rivals_than_ways(bag_device):
     evaluate(bags, rows + rows[:20], [0, 320])
     assert kept(bags) == sorted(rows[:20] + sorted(rows[20:])[-12:])
     assert bags.cache_statistics() == (1, 320, 300, 300, 268, 268, 1, 0, (300,))
+
+
+def test_lfu_gives_rare_rows_a_line_and_keeps_the_common_ones(bag_device):
+    bags = cached(bag_device, algorithm="lfu")
+    evaluate(bags, block(0)[0] * 3, [0, 3 * BLOCK])
+    for first in (100, 200):
+        evaluate(bags, range(first, first + GUESTS), [0, GUESTS])
+        assert kept(bags) == [*range(GUESTS, BLOCK), *range(first, first + GUESTS)]
+    assert bags.cache_statistics().unplaced_lookups == 0
 
 
 @interpreting_only(1, "end", ["backward", "dropped graph"])
@@ -219,7 +229,7 @@ def test_counts_saturate(bag_device):
     bags._cache.tensors.row_counts[: 2 * BLOCK] = MOST_COUNTED - 1
     evaluate(bags, block(1)[0] * 3, [0, 3 * BLOCK])
     evaluate(bags, *block(2))
-    assert kept(bags) == block(1)[0]
+    assert kept(bags) == block(1)[0][GUESTS:] + block(2)[0][-GUESTS:]
     evaluate(bags, *block(0))
     assert kept(bags) == block(0)[0]
 

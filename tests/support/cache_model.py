@@ -65,6 +65,10 @@ class CacheModel:
         for number, lines in enumerate(self.sets):
             rivals = lines | {key: Line((batch, False)) for key in missing if self._set_number(key) == number}
             ranks = {key: self._rank(key, line, key in missing) for key, line in rivals.items()}
+            if self.algorithm == "lfu":  # a quarter of the ways yield to any row: the empty ones, and then the worst
+                for key in sorted(lines, key=ranks.get)[: max(0, self.ways // 4 - (self.ways - len(lines)))]:
+                    is_held, *worth = ranks[key]
+                    ranks[key] = ranks[key] if is_held else (-1, *worth)
             for key in sorted(rivals, key=ranks.get, reverse=True)[self.ways :]:
                 self.totals.update(written_rows=rivals.pop(key).dirty, unplaced_rows=key in missing)
             self.sets[number] = rivals

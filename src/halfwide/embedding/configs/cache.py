@@ -33,7 +33,7 @@ def for_cache(problem: Problem, backend: str) -> CacheConfig:
     rows = max(1, min(threads // 4, 4 * common.LOAD_BYTES * threads // row_bytes))
     evicting = 2048 * problem.hardware.compute_units // threads
     sweeping = SWEEPING_THREADS // threads
-    writes_early = cache.algorithm == "lru" and common.outgrow_translations(problem, "cached")  # LFU evicts new lines
+    writes_early = common.outgrow_translations(problem, "cached")
     return CacheConfig(
         backend, common.pick_sort(problem, backend), block_d, rows, threads, evicting, sweeping, writes_early
     )

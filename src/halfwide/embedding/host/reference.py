@@ -7,13 +7,14 @@ from torch import Tensor
 
 from halfwide.embedding.batch import Batch
 from halfwide.embedding.bounds import Faults
-from halfwide.embedding.host.settings import COUNTER, KEY_BITS, MAX_COUNT, MAX_PRIORITY, CacheTensors
+from halfwide.embedding.host.settings import COUNTER, GUEST_SHARE, KEY_BITS, MAX_COUNT, MAX_PRIORITY, CacheTensors
 from halfwide.embedding.layout import Layout
 from halfwide.embedding.problem import HostTables, Inputs, Problem, cache_of
 from halfwide.embedding.reference import bags, formulas, row_placement
 from halfwide.embedding.reference.masked_gather import Selection, put, read, select, without_autocast, write
 
 FLUSHED_ELEMENTS = 2**24  # at a time
+_HELD = 2**63 - 1  # the score of a line that must stay
 
 
 def _by_width(layout: Layout, rows: row_placement.Rows, mask: Tensor) -> Iterator[tuple[int, Selection]]:
@@ -53,7 +54,7 @@ def _scores(cache: CacheTensors, sets: Tensor, now: Tensor, held: int) -> Tensor
         priorities = MAX_PRIORITY - ages.clamp(max=MAX_PRIORITY)
     else:
         priorities = 2 * cache.line_counts[sets].long()
-    scores = torch.where(ages < 2 * (held + 1), 2**63 - 1, priorities << KEY_BITS | tags)
+    scores = torch.where(ages < 2 * (held + 1), _HELD, priorities << KEY_BITS | tags)
     return torch.where(tags < 0, -1, scores)
 
 
@@ -65,6 +66,9 @@ def _places(cache: CacheTensors, sets: Tensor, offers: Tensor, now: Tensor, held
     ranks = torch.arange(len(sets), device=sets.device) - torch.searchsorted(grouped, grouped)
     ranks = torch.empty_like(ranks).scatter_(0, by_offer[by_set], ranks)
     worst_first = _scores(cache, sets, now, held).sort(dim=1, stable=True)
+    if cache.line_counts is not None:
+        guests = worst_first.values[:, : ways // GUEST_SHARE]
+        guests.masked_fill_(guests < _HELD, -1)
     worst, way = (part.gather(1, ranks.clamp(max=ways - 1)[:, None])[:, 0] for part in worst_first)
     return torch.where((ranks < ways) & (offers > worst), sets * ways + way, -1)
 

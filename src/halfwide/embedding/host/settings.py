@@ -18,6 +18,7 @@ MAX_LINES = 10**9  # a batch may make two transfers for each, and transfers are 
 KEY_BITS = 40
 MAX_PRIORITY = 2**22 - 1
 MAX_COUNT = MAX_PRIORITY // 2  # the lowest bit lets a newcomer win a tie
+GUEST_SHARE = 4  # under LFU, the worst of every so many ways of a set yield to any row, however rare
 MARKS = 2**30  # an update marks a line with 1 + its step modulo this, which seeds the rounding of the write-back
 
 
@@ -29,7 +30,8 @@ class Cache:
 
     Args:
         load_factor: The share of the tables' rows that it holds, unless `sets` is given.
-        algorithm: "lru" keeps the rows of the latest batches, and "lfu" those with the most lookups.
+        algorithm: "lru" keeps the rows of the latest batches, and "lfu" those with the most lookups. Under "lfu" a
+            quarter of each set yields to any row that a batch needs.
         dtype: The type of its lines: FP32, FP16 or BF16. By default the tables'.
         sets: The number of sets, in place of `load_factor`.
         max_bytes: The most that its lines may take. It always has one set.

@@ -30,6 +30,8 @@ CACHED = tl.constexpr(LOCATIONS.index("cached"))
 KEY_BITS = tl.constexpr(settings.KEY_BITS)
 MAX_PRIORITY = tl.constexpr(settings.MAX_PRIORITY)
 MAX_COUNT = tl.constexpr(settings.MAX_COUNT)
+GUEST_SHARE = tl.constexpr(settings.GUEST_SHARE)
+HELD = tl.constexpr(2**63 - 1)  # the score of a line that must stay
 LOOKUPS, ROWS, UNPLACED_LOOKUPS, MISSED_BY_TABLE = (
     tl.constexpr(settings.COUNTER[name]) for name in ("lookups", "rows", "unplaced_lookups", "missed_by_table")
 )
@@ -245,12 +247,21 @@ def _list_transfers(listed: Transfers, key: tl.tensor, line: tl.tensor, mask: tl
 
 
 @triton.jit
-def _early_writes(page: tl.tensor, age: tl.tensor, full: tl.tensor, dirty: tl.tensor, room: tl.tensor) -> tl.tensor:
-    """Dirty lines to write back early: up to `room` of a full set's oldest quarter, on pages that the sweep visits.
+def _worst_lines(scores: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Each set's COUNT lowest scores, but for those that are held."""
+    bar = tl.min(scores, 1, keep_dims=True)
+    for _ in range(COUNT - 1):
+        bar = tl.min(tl.where(scores > bar, scores, HELD), 1, keep_dims=True)
+    return (scores <= bar) & (scores < HELD)
 
-    A write to a page that is being fetched from costs no address translation. Few lines are hit again at that age.
+
+@triton.jit
+def _early_writes(page: tl.tensor, leaving: tl.tensor, full: tl.tensor, room: tl.tensor) -> tl.tensor:
+    """Up to `room` of a full set's dirty lines that are `leaving` soon, on pages that the sweep visits.
+
+    A write to a page that is being fetched from costs no address translation. Few such lines are hit again.
     """
-    due = dirty & (tl.min(full.to(tl.int32), 1, keep_dims=True) > 0) & (4 * age >= 3 * tl.max(age, 1, keep_dims=True))
+    due = leaving & (tl.min(full.to(tl.int32), 1, keep_dims=True) > 0)
     due &= tl.load(page, due, 0) != 0
     return due & (tl.cumsum(due.to(tl.int32), 1) <= room)
 
@@ -283,7 +294,8 @@ def admit_rows(
     """Each row of a set's chain takes the place of the worst line, if it is better. A lane holds a few ways.
 
     A score is a priority above a key. An empty line has the lowest. A line that this batch or one of the `held` before
-    it has used has the highest, and stays.
+    it has used has the highest, and stays. Under LFU the worst few lines of a set score below any row, so a rare row
+    gets a line as a *guest*. Without one it would be read twice and written once over the bus, outside the sweep.
     """
     pdl_wait(USE_PDL)
     at = tl.program_id(0) * SETS + tl.arange(0, SETS)
@@ -300,8 +312,13 @@ def admit_rows(
     was_dirty = tl.load(dirty + line, live[:, None], 0) > 0
     age = tl.minimum((now + 1 - tl.load(stamps + line, live[:, None], 0)).to(tl.uint32), MAX_PRIORITY).to(tl.int32)
     priority = MAX_PRIORITY - age if line_counts is None else 2 * tl.load(line_counts + line, live[:, None], 0)
-    old = tl.where(age < 2 * (held + 1), 2**63 - 1, priority.to(tl.int64) << KEY_BITS | old_key)
+    old = tl.where(age < 2 * (held + 1), HELD, priority.to(tl.int64) << KEY_BITS | old_key)
     old = tl.where(old_key < 0, -1 - way.to(tl.int64), old)
+    if line_counts is None:
+        leaving = 4 * age >= 3 * tl.max(age, 1, keep_dims=True)
+    else:
+        leaving = _worst_lines(old, WAYS // GUEST_SHARE)
+        old = tl.where(leaving, old - 2**62, old)
     scores = old
     while tl.max(node) >= 0:
         new_priority = tl.full((SETS,), MAX_PRIORITY - 1, tl.int32)
@@ -318,7 +335,7 @@ def admit_rows(
         share = tl.maximum(most_writes // tl.load(tally + MISSES), 1)
         room = tl.sum(tl.where(taken, tl.minimum(share, WAYS), 0) - written.to(tl.int32), 1, keep_dims=True)
         idle = was_dirty & ~taken & (age >= 2 * (held + 1))
-        written |= _early_writes(_page(pages, old_key, page_shift, page_mask), age, old_key >= 0, idle, room)
+        written |= _early_writes(_page(pages, old_key, page_shift, page_mask), idle & leaving, old_key >= 0, room)
     tl.debug_barrier()  # all lanes have read what some now write
     tl.store(heads + own_set, -1, live)
     tl.store(tags + line, new_key, taken)

@@ -147,7 +147,8 @@ def build_prefetch(problem: Problem, config: CacheConfig) -> Callable[[Inputs, B
         nonlocal is_compiled
         cache, lookups = cache_of(inputs.host), batch.lookups
         if keys is None:
-            keys, _ = sort(list_keys(inputs, batch), new)
+            keys, _, run_sort = sort(list_keys(inputs, batch), new)
+            run_sort()
         misses, transfers = _make_scratch(problem, regions, lookups)
         if lookups and not is_compiled:  # a first round with no misses, so no compiler comes between a tag and its row
             admit_and_transfer(inputs, keys, misses, transfers, batches=0)
