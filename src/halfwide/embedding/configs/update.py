@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from halfwide.dispatch.launcher import ceil_div
 from halfwide.embedding.configs import common
 from halfwide.embedding.configs.common import LOAD_BYTES, TRANSACTION_BYTES, Config, Group, Widths
 from halfwide.embedding.optimizers import ELEMENT, MOMENTS
@@ -9,6 +10,7 @@ from halfwide.embedding.problem import Problem
 
 MAX_BLOCK = 128  # sorted lookups in one program, with its reach
 SUPERBLOCK = 32
+MOST_STRETCH = 1.25  # of the elements that a lane holds of a row
 # If a table's this many lookups are all of one row, one program adds their partial sums in about the time of a launch.
 MOST_FOR_ONE_LEVEL = 2**13
 
@@ -20,9 +22,15 @@ class RowTile:
     rows: int
     unroll: int  # gradients of each row that are in flight together
     vector: int  # neighbouring elements in one lane
+    width: int  # of the widest table that it serves
+
+    @property
+    def chunks(self) -> int:
+        """A lane's vectors that can hold a part of a row. The compiler drops the rest of `block_d`."""
+        return ceil_div(self.width, self.lanes * self.vector)
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.unroll}x{self.block_d}"
+        return f"{self.rows}x{self.unroll}x{self.chunks * self.lanes * self.vector}"
 
 
 @dataclass(frozen=True)
@@ -49,7 +57,12 @@ def _group(problem: Problem, widths: Widths) -> Group[RowTile]:
 
     def tile(block_d: int) -> RowTile:
         lanes = min(threads, block_d // vector, max(block_d // per_lane, TRANSACTION_BYTES // LOAD_BYTES))
-        return RowTile(block_d, lanes, rows=threads // lanes, unroll=4 // gradient_bytes, vector=vector)
+        widest = max(width for width in layout.widths if width <= block_d)
+        may_narrow = not widths.are_wide and lanes > TRANSACTION_BYTES // LOAD_BYTES
+        if may_narrow and 2 * widest <= MOST_STRETCH * lanes * per_lane:
+            lanes //= 2  # twice the rows, each of which is a little more for a lane
+        width = ceil_div(widest, lanes * vector) * lanes * vector
+        return RowTile(block_d, lanes, threads // lanes, unroll=4 // gradient_bytes, vector=vector, width=width)
 
     # Left alone, NVIDIA's compiler takes twice the registers for several widths, and so halves the waves in flight.
     return widths.group(problem, threads, map(tile, widths.features), registers=None if has_full_moment else 80)

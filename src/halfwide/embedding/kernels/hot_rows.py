@@ -20,7 +20,7 @@ from halfwide.embedding.kernels.axes import ROW_AXIS, UNROLL_AXIS
 from halfwide.embedding.kernels.common import load_line_ids, pdl_wait, tile_at
 from halfwide.embedding.kernels.metadata import Metadata, Table, table_of
 from halfwide.embedding.kernels.optimizers import Settings, make_step
-from halfwide.embedding.kernels.rows import State, Tile, apply_optimizer, fits, load_state, make_axes, make_tile
+from halfwide.embedding.kernels.rows import State, Tile, apply_optimizer, fits, in_row, load_state, make_axes, make_tile
 from halfwide.kernels.workarounds import widened
 
 
@@ -95,7 +95,7 @@ def _sum_partials(
         part = done + axes.unroll * TILE.rows + axes.row
         at = block + part + tl.minimum(tl.maximum(part - leading, 0), superblocks) * (FLAGS.superblock - 1)
         pointers = partials + (2 * at + (part == 0).to(tl.int32)).to(tl.int64) * FLAGS.partial_stride + axes.column
-        sums = widened(tl.load(pointers, (part < parts) & (axes.column < tile.width), 0.0))
+        sums = widened(tl.load(pointers, (part < parts) & in_row(axes, tile.width), 0.0))
         g += tl.sum(sums, UNROLL_AXIS, keep_dims=True)
     return tl.broadcast_to(tl.sum(g, ROW_AXIS, keep_dims=True), g.shape)
 

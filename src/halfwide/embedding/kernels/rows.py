@@ -43,6 +43,7 @@ class Axes(NamedTuple):
     vector_start: tl.tensor  # the column of the first element of its vector
     in_chunk: tl.tensor  # the column, counted from its chunk's first
     is_first_lane: tl.tensor  # of its row; that lane stores what a row has only one of
+    is_used: tl.tensor  # its chunk starts within the widest row; in each register this is a constant
 
 
 class Tile(NamedTuple):
@@ -65,7 +66,14 @@ def make_axes(TILE: tl.constexpr) -> Axes:
     vector_start = (chunk * TILE.lanes + lane) * TILE.vector
     element = along(tl.arange(0, TILE.vector), VECTOR_AXIS, 5)
     unroll = along(tl.arange(0, TILE.unroll), UNROLL_AXIS, 5)
-    return Axes(row, unroll, vector_start + element, vector_start, lane * TILE.vector + element, lane == 0)
+    in_chunk = lane * TILE.vector + element
+    return Axes(row, unroll, vector_start + element, vector_start, in_chunk, lane == 0, chunk < TILE.chunks)
+
+
+@triton.jit
+def in_row(axes: Axes, width: tl.tensor) -> tl.tensor:
+    """A tile's sizes are powers of two. The compiler sees that the unused chunks are masked, and drops their work."""
+    return axes.is_used & (axes.column < width)
 
 
 @triton.jit
@@ -80,7 +88,7 @@ def fits(table: Table, BLOCK_D: tl.constexpr, ON_HOST: tl.constexpr) -> tl.tenso
 @triton.jit
 def make_tile(table: Table, key: tl.tensor, live: tl.tensor, line: tl.tensor, axes: Axes) -> Tile:
     offsets = row_start(table, key) + axes.column
-    return Tile(axes, key, live, offsets, live & (axes.column < table.width), line, table.width)
+    return Tile(axes, key, live, offsets, live & in_row(axes, table.width), line, table.width)
 
 
 @triton.jit

@@ -27,7 +27,7 @@ from halfwide.embedding.kernels.axes import ROW_AXIS, UNROLL_AXIS
 from halfwide.embedding.kernels.common import clipped, larger, load_line_ids, pdl_wait, program_id, tile_at, unsigned
 from halfwide.embedding.kernels.metadata import Metadata, Table, table_of
 from halfwide.embedding.kernels.optimizers import Settings, Step, make_step
-from halfwide.embedding.kernels.rows import Axes, State, apply_optimizer, fits, load_state, make_axes, make_tile
+from halfwide.embedding.kernels.rows import Axes, State, apply_optimizer, fits, in_row, load_state, make_axes, make_tile
 
 SHORT = tl.constexpr(8)  # lookups in a segment that still shares a tile, which takes as long as its longest segment
 # A segment is packed in a word as start | length << BITS | cuts << 2 * BITS. Its start counts from the block's.
@@ -109,7 +109,7 @@ def _list_segments(
 def _load_gradient(
     block: Block, table: Table, source: tl.tensor, live: tl.tensor, axes: Axes, VECTOR: tl.constexpr
 ) -> tl.tensor:
-    return tl.load(block.gradient + unsigned(source) * VECTOR + axes.column, live & (axes.column < table.width), 0.0)
+    return tl.load(block.gradient + unsigned(source) * VECTOR + axes.column, live & in_row(axes, table.width), 0.0)
 
 
 @triton.jit
@@ -182,7 +182,7 @@ def _update_segments(
         else:  # a hot row
             slot = 1 - cuts % 2  # 0 if the segment began in an earlier block, and else 1
             pointers = block.partials + (slot + axes.row) * FLAGS.partial_stride + axes.column
-            tl.store(pointers, g, (axes.row == 0) & (axes.column < table.width))
+            tl.store(pointers, g, (axes.row == 0) & in_row(axes, table.width))
 
 
 @triton.jit(do_not_specialize=["lookups", "first_program", "block_size", "entries", "tables", "no_key"])
@@ -224,6 +224,7 @@ def update_blocks(
 ) -> None:
     """`keys`, `order`, `sources`, `scales` and `halt` are as in `problem.Lookups`. BLOCK holds `block_size` + reach.
 
+    Without an `order`, the sources are sorted already.
     `sorted_sources`, `sorted_scales` and `packed_segments` are [lookups] of scratch, of which each block has its part.
     """
     pdl_wait(USE_PDL)
@@ -238,7 +239,7 @@ def update_blocks(
         tl.store(this_step, step.number, program == 0)
     nominal = program * block_size
     at = nominal + tl.arange(0, BLOCK)
-    position = tl.load(order + at, at < lookups, 0)
+    position = at if order is None else tl.load(order + at, at < lookups, 0)
     first = _block_edge(keys, nominal, lookups, FLAGS.reach)
     size = _block_edge(keys, nominal + block_size, lookups, FLAGS.reach) - first
     inside = (at >= first) & (at < first + size)
