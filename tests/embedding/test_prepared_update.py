@@ -47,7 +47,7 @@ def test_a_retained_graph_updates_again_and_a_freed_one_refuses(mode, create_gra
     bags = counting_bags(device)
     with runs_on("triton"):
         output = look_up(bags, *LOOKUPS)
-        assert {type(field) for field in output.grad_fn.prepared.lookups} == {Part, type(None)}
+        assert {type(field) for field in output.grad_fn.prepared.listed} == {Part, type(None)}
         with mode():
             output.sum().backward(retain_graph=True, create_graph=create_graph)
         output.sum().backward()

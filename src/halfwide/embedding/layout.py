@@ -38,6 +38,7 @@ class Entry(NamedTuple):
     width: int
     location: int  # in `LOCATIONS`
     first_cached: int  # the rows of the cached tables before it
+    first_feature: int  # that has this table
 
 
 FIELD = {name: row for row, name in enumerate(Entry._fields)}
@@ -224,8 +225,9 @@ def metadata(layout: Layout, device: torch.device) -> Tensor:
     tables.
     """
     by_table = zip(layout.tables, layout.first_keys, layout.bases, layout.locations, layout.first_cached, strict=False)
+    first_features = {table: feature for feature, table in reversed(list(enumerate(layout.features)))}
     tables = [
-        Entry(number, 0, first_key, rows, base, width, LOCATIONS.index(location), first_cached)
+        Entry(number, 0, first_key, rows, base, width, LOCATIONS.index(location), first_cached, first_features[number])
         for number, ((rows, width), first_key, base, location, first_cached) in enumerate(by_table)
     ]
     features = [

@@ -79,8 +79,11 @@ class Lookups(NamedTuple):
     halt: Tensor | None = None  # if its first entry is not zero, the batch must change nothing
 
     def as_tensors(self) -> "Lookups":
-        """After a forward pass with `private` inputs, the fields may be `Part`s of one tensor."""
-        return Lookups._make(field.as_tensor() if isinstance(field, Part) else field for field in self)
+        """A pass with `private` inputs may leave `Part`s of one tensor, or sorted `sources` and no `order`."""
+        own = Lookups._make(field.as_tensor() if isinstance(field, Part) else field for field in self)
+        if own.order is None:
+            return own._replace(order=torch.arange(len(own.sources), device=own.sources.device))
+        return own
 
 
 class Result(NamedTuple):

@@ -5,7 +5,9 @@
     scales[i] = its per-sample weight, over the bag's length under mean pooling
 
 One program takes 2^levels neighbouring bags of one feature. It goes through their positions CHUNK at a time, and finds
-each position's bag by binary search, so its loads and stores are dense whatever the bags' lengths.
+each position's bag by binary search, so its loads and stores are dense whatever the bags' lengths. Bags of
+one length need no search. The grid's last programs write `no_key` where no bag reaches: before the first, and in the
+padding after the last.
 """
 
 from typing import NamedTuple
@@ -33,8 +35,35 @@ def _store(out: Listed, at: tl.tensor, mask: tl.tensor, key: tl.tensor, source: 
         tl.store(out.scales + at, scale, mask)
 
 
+@triton.jit
+def _store_unused(
+    out: Listed,
+    first: tl.tensor,
+    end: tl.tensor,
+    spare: tl.tensor,
+    spares: tl.tensor,
+    no_key: tl.tensor,
+    CHUNK: tl.constexpr,
+) -> None:
+    """Program `spare` of `spares` does its share of the positions from `first` to `end`."""
+    for done in range(0, end - first - spare * CHUNK, spares * CHUNK):
+        at = first + spare * CHUNK + done + tl.arange(0, CHUNK)
+        _store(out, at, at < end, no_key, 0, 0.0)
+
+
 @triton.jit(
-    do_not_specialize=["spans", "levels", "size", "ranks", "entries", "out_width", "no_key"],
+    do_not_specialize=[
+        "spans",
+        "spares",
+        "room",
+        "all_bags",
+        "levels",
+        "size",
+        "ranks",
+        "entries",
+        "out_width",
+        "no_key",
+    ],
     do_not_specialize_on_alignment=["indices", "sample_weights"],
 )
 def list_lookups(
@@ -50,6 +79,9 @@ def list_lookups(
     metadata: tl.tensor,
     variable_batch: tl.tensor,
     spans: tl.tensor,
+    spares: tl.tensor,
+    room: tl.tensor,
+    all_bags: tl.tensor,
     levels: tl.tensor,
     size: tl.tensor,
     ranks: tl.tensor,
@@ -60,18 +92,21 @@ def list_lookups(
     CHUNK: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """`halt` comes with each of the `spans`' count of bad offsets. Its first entry ends up nonzero after any fault."""
+    """The lists have `room` for lookups and padding, and the last `spares` programs take no bags.
+
+    `halt` comes with each of the `spans`' count of bad offsets. Its first entry ends up nonzero after any fault.
+    """
     pdl_wait(USE_PDL)
     out = Listed(keys, sources, scales)
     per_program = tl.full((), 1, tl.int32) << levels
     lane = tl.arange(0, CHUNK)
-    if tl.program_id(0) == tl.num_programs(0) - 1:  # one more program, for `halt` and for lookups before the first bag
-        orphans = tl.load(offsets)
-        for done in range(0, orphans, CHUNK):
-            _store(out, done + lane, done + lane < orphans, no_key, 0, 0.0)
+    spare = tl.program_id(0) - (tl.num_programs(0) - spares)
+    if spare >= 0:
+        _store_unused(out, 0, tl.load(offsets), spare, spares, no_key, CHUNK)
+        _store_unused(out, tl.load(offsets + all_bags), room, spare, spares, no_key, CHUNK)
         if halt is not None:
             bad_offsets = tl.zeros((CHUNK,), tl.int32)
-            for done in range(1, spans, CHUNK):
+            for done in range(1, tl.where(spare == 0, spans, 0), CHUNK):
                 bad_offsets |= tl.load(halt + done + lane, done + lane < spans, 0)
             tl.store(halt, 1, tl.max(bad_offsets) > 0)
         return
@@ -82,6 +117,9 @@ def list_lookups(
     own_offsets = offsets + bags.first
     count = tl.minimum(bags.count, per_program)
     first, end = tl.load(own_offsets), tl.load(own_offsets + count)
+    even_length = (end - first) // count
+    uneven = (lane <= count) & (tl.load(own_offsets + lane, lane <= count) != first + lane * even_length)
+    is_even = (tl.max(uneven.to(tl.int32)) == 0) & (end - first == count * even_length)
     bad = tl.zeros((CHUNK,), tl.int32)
     for done in range(0, end - first, CHUNK):
         at = first + done + lane
@@ -92,9 +130,12 @@ def list_lookups(
             source = at.to(tl.int64) * table.width
         else:
             bag = tl.zeros((CHUNK,), tl.int32)
-            for level in range(levels):
-                later = tl.minimum(bag + (per_program >> (level + 1)), count - 1)
-                bag = tl.where(tl.load(own_offsets + later) <= at, later, bag)
+            if is_even:
+                bag = tl.minimum((done + lane) // even_length, count - 1)
+            else:
+                for level in range(levels):
+                    later = tl.minimum(bag + (per_program >> (level + 1)), count - 1)
+                    bag = tl.where(tl.load(own_offsets + later) <= at, later, bag)
             source = bags.out_start + bag.to(tl.int64) * bags.out_stride
             if sample_weights is not None:
                 scale = tl.load(sample_weights + at, at < end, 0.0)

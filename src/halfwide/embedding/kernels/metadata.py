@@ -14,6 +14,7 @@ from halfwide.kernels.common import assume_multiple
 
 _NAMES = "number", "column", "first_key", "rows", "base", "width", "location", "first_cached"
 NUMBER, COLUMN, FIRST_KEY, ROWS, BASE, WIDTH, LOCATION, FIRST_CACHED = (tl.constexpr(FIELD[name]) for name in _NAMES)
+FIRST_FEATURE = tl.constexpr(FIELD["first_feature"])
 
 
 class Metadata(NamedTuple):

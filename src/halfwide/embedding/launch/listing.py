@@ -12,11 +12,13 @@ from halfwide.embedding.batch import Batch, variable_batch
 from halfwide.embedding.bounds import Faults
 from halfwide.embedding.configs.common import is_small
 from halfwide.embedding.launch.common import Binder, Launch
+from halfwide.embedding.launch.sorting import Unsorted
 from halfwide.embedding.problem import Inputs
 
 SPAN = 2048  # offsets that one program repairs
 FEW_SPANS = 4  # up to here each program reads all earlier offsets, which saves a launch
 LISTED = 256  # lookups that a program lists at a time
+LOOKUPS_PER_SPARE = 2**14  # for each so many, one more program writes padding
 
 
 def _spans(batch: Batch) -> int:
@@ -58,24 +60,26 @@ def make_lister(bind: Binder) -> Launch:
     def list_all(batch: Batch, *arguments: Any) -> None:
         # A program takes 2^levels bags, which hold about its share of lookups.
         levels = min(8, (share * batch.bags // (batch.lookups + 1) | 1).bit_length() - 1)
-        programs = features * batch.ranks * ceil_div(batch.size, 2**levels) + 1
-        launch(programs, *arguments, _spans(batch), levels, batch.size, batch.ranks)
+        room = int(batch.lookups)  # on a tape, the most lookups that it serves
+        spares = room // LOOKUPS_PER_SPARE + 1
+        programs = features * batch.ranks * ceil_div(batch.size, 2**levels) + spares
+        launch(programs, *arguments, _spans(batch), spares, room, batch.bags, levels, batch.size, batch.ranks)
 
     return list_all
 
 
-def make_key_lister(bind: Binder) -> Callable[[Inputs, Batch], Tensor]:
+def make_key_lister(bind: Binder) -> Callable[[Inputs, Batch], Unsorted]:
     """Only the keys. Faults are left for the forward pass to count."""
     layout, device = bind.problem.layout, bind.problem.device
     repair, list_all, new = make_repairer(bind), make_lister(bind), make_allocator(device)
 
-    def list_keys(inputs: Inputs, batch: Batch) -> Tensor:
+    def list_keys(inputs: Inputs, batch: Batch) -> Unsorted:
         offsets, _, _ = repair(inputs._replace(learning_rate=None), batch, Faults(), new)
         keys = new((batch.lookups,), (1,), layout.key_dtype)
         variable = variable_batch(layout, batch, device)
         sample_weights = sources = scales = faults = alarm = halt = None
         outputs = keys, sources, scales, faults, alarm, halt
         list_all(batch, inputs.indices.contiguous(), offsets, sample_weights, *outputs, inputs.metadata, variable)
-        return keys
+        return Unsorted(keys, batch, offsets, variable, inputs.metadata)
 
     return list_keys

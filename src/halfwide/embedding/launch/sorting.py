@@ -1,21 +1,49 @@
-"""Three stable sorts of a batch's keys, which give the same result: the sorted keys, and their positions."""
+"""Three stable sorts of a batch's keys, which give the same result: the sorted keys, and their positions.
 
+A sort takes its memory when it is made ready, and launches later. So it can run in a second stream.
+"""
+
+import functools
 from collections.abc import Callable
+from dataclasses import astuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from halfwide.dispatch.buffers import Allocator
 from halfwide.dispatch.launcher import ceil_div
+from halfwide.embedding.batch import Batch
 from halfwide.embedding.configs.common import MOST_SMALL
+from halfwide.embedding.configs.sorting import RadixSizes, radix_sizes, tables_in_a_partition
 from halfwide.embedding.launch.common import Binder
 
 TILE_LEVELS = 9  # the merge sort's tiles hold 2^9 keys
 MERGED_PAIRS = 64
-RADIX_ITEMS = 16  # for each thread; the tile then fills most of the 48 KiB of shared memory that needs no opting in
-SCANNED_DIGITS = 4
+SCANNED_DIGITS = 8
+SCANNED_TILES = 512
 
-Sort = Callable[[Tensor, Allocator], tuple[Tensor, Tensor]]
+
+class Unsorted(NamedTuple):
+    """A batch's keys, with what tells where each feature's lookups start."""
+
+    keys: Tensor
+    batch: Batch
+    offsets: Tensor  # repaired
+    variable: Tensor | None  # from `batch.variable_batch`
+    metadata: Tensor
+    carried: Tensor | None = None  # int32, by position. The radix sort reorders these in place of giving positions.
+
+
+class Sorting(NamedTuple):
+    """A sort that is ready. Its tensors are written by `run`."""
+
+    keys: Tensor
+    order: Tensor | None  # None if the sort took `carried` along
+    run: Callable[[], object]
+
+
+Sort = Callable[[Unsorted, Allocator], Sorting]
 
 
 def _merge_sort(bind: Binder) -> Sort:
@@ -25,48 +53,78 @@ def _merge_sort(bind: Binder) -> Sort:
     order_tiles = bind(sort_tiles, 256, LEVELS=TILE_LEVELS)
     merge = bind(merge_tiles, 256, LEVELS=TILE_LEVELS, MOST_TILES=MOST_SMALL // tile, PAIRS=MERGED_PAIRS, FAN=16)
 
-    def sort(keys: Tensor, new: Allocator) -> tuple[Tensor, Tensor]:
+    def prepare(unsorted: Unsorted, new: Allocator) -> Sorting:
+        keys = unsorted.keys
         count = keys.shape[0]
         padded = ceil_div(count, tile) * tile
         tiles = new((padded,), (1,), torch.int64)
         sorted_keys, order = new((count,), (1,), keys.dtype), new((count,), (1,), torch.int64)
-        order_tiles(padded // tile, keys, tiles, count)
-        merge(padded // MERGED_PAIRS, keys, tiles, sorted_keys, order, count)
-        return sorted_keys, order
 
-    return sort
+        def run() -> None:
+            order_tiles(padded // tile, keys, tiles, count)
+            merge(padded // MERGED_PAIRS, keys, tiles, sorted_keys, order, count)
+
+        return Sorting(sorted_keys, order, run)
+
+    return prepare
 
 
 def _radix_sort(bind: Binder) -> Sort:
-    from halfwide.embedding.kernels import radix
+    import triton.language as tl
 
-    bits, digits, threads = radix.BITS.value, radix.DIGITS.value, radix.THREADS.value
-    scan = bind(radix.scan_counts, 512, brief=True, TILES=512, COLUMNS=SCANNED_DIGITS)
-    kernels = radix.count_digits, radix.scatter_digits
+    from halfwide.embedding.kernels import partitions, radix
+
+    sizes, tables_each = radix_sizes(bind.problem), tables_in_a_partition(bind.problem)
+    constants = RadixSizes(*map(tl.constexpr, astuple(sizes)))
+    spare_tiles = ceil_div(len(bind.problem.layout.tables), tables_each)
+    scan = bind(radix.scan_counts, 512, brief=True, DIGITS=sizes.digits, TILES=SCANNED_TILES, COLUMNS=SCANNED_DIGITS)
+    bind_pass = functools.partial(bind, threads=sizes.threads, brief=True, tables_each=tables_each, SIZES=constants)
     passes = [
-        [bind(kernel, threads, brief=True, ITEMS=RADIX_ITEMS, shift=shift) for kernel in kernels]
-        for shift in range(0, max(1, bind.problem.layout.no_key.bit_length()), bits)
+        (
+            bind_pass(radix.count_digits, number=number),
+            bind_pass(radix.scatter_digits, registers=sizes.registers, number=number),
+        )
+        for number in range(sizes.passes)
     ]
 
-    def sort(keys: Tensor, new: Allocator) -> tuple[Tensor, Tensor]:
+    def prepare(unsorted: Unsorted, new: Allocator) -> Sorting:
+        keys, batch, offsets, variable, metadata, carried = unsorted
         count = keys.shape[0]
-        tiles = ceil_div(count, RADIX_ITEMS * threads)
-        counts = new(((tiles + 1) * digits,), (1,), torch.int32)
-        sorted_keys = new((count,), (1,), keys.dtype)
-        pairs, out, spare = keys, new((count,), (1,), torch.int64), new((count,), (1,), torch.int64)
-        for number, (count_digits, scatter) in enumerate(passes, 1):
-            count_digits(tiles, pairs, counts, count)
-            scan(digits // SCANNED_DIGITS, counts, tiles)
-            scatter(tiles, pairs, counts, out, sorted_keys if number == len(passes) else None, count)
-            pairs, out, spare = out, spare, out
-        return sorted_keys, pairs
+        each, tiles = (count,), count // sizes.tile + spare_tiles
+        counts = new(((tiles + 1) * sizes.digits,), (1,), torch.int32)
+        records = new((tiles * partitions.RECORD.value,), (1,), torch.int32)
+        sorted_keys = new(each, (1,), keys.dtype)
+        if sizes.passes == 1:  # which would read and write `carried` at once
+            carried = None
+        order = new(each, (1,), torch.int64) if carried is None else None
+        # Passes write to two buffers in turn. Positions have the size of pairs, so their buffer is one of the two.
+        outs = [carried if order is None else order]
+        for _ in passes[1:]:
+            reused = len(outs) > 1 and outs[1].dtype == torch.int64  # type: ignore[union-attr]
+            outs.insert(0, outs[1] if reused else new(each, (1,), torch.int64))
 
-    return sort
+        def run() -> None:
+            pairs, values = keys, carried
+            for number, ((count_digits, scatter), out) in enumerate(zip(passes, outs, strict=True), 1):
+                count_digits(tiles, pairs, counts, records, metadata, offsets, variable, count, batch.size, batch.ranks)
+                scan(sizes.digits // SCANNED_DIGITS, counts, tiles)
+                scatter(
+                    tiles, pairs, values, counts, records, out, sorted_keys if number == len(passes) else None, count
+                )
+                pairs, values = out, None  # type: ignore[assignment]
+
+        return Sorting(sorted_keys, order, run)
+
+    return prepare
+
+
+def _torch_sort(unsorted: Unsorted, new: Allocator) -> Sorting:
+    keys = unsorted.keys
+    sorted_keys, order = new(keys.shape, (1,), keys.dtype), new(keys.shape, (1,), torch.int64)
+    return Sorting(sorted_keys, order, lambda: torch.sort(keys, stable=True, out=(sorted_keys, order)))
 
 
 def make_sort(bind: Binder, kind: str | None) -> Sort:
     if kind == "merge":
         return _merge_sort(bind)
-    if kind == "radix":
-        return _radix_sort(bind)
-    return lambda keys, new: torch.sort(keys, stable=True)
+    return _radix_sort(bind) if kind == "radix" else _torch_sort

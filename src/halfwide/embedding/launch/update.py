@@ -102,7 +102,7 @@ def build_update(problem: Problem, config: UpdateConfig) -> Callable[..., Callab
     ) -> Callable[[Tensor], None]:
         """All scratch comes before the first launch, so running out of memory leaves the tables whole."""
         keys, order, sources, scales, rate, halt = lookups
-        count = order.shape[0]
+        count = keys.shape[0]
         sides = _sides(state, find_lines(state.host, metadata, keys))
         blocks = ceil_div(count, block_size) or 1
         sums = 2 * blocks * stride
