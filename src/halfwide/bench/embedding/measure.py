@@ -25,6 +25,7 @@ from halfwide.testing import estimates, judging
 from halfwide.testing.embedding import oracle, verdicts
 
 DROP_IN = "halfwide, drop-in"
+BARE_OP = "a bare torch op"
 PEER = "FBGEMM"
 PEER_V2 = "FBGEMM, experimental"
 
@@ -49,8 +50,8 @@ def find_fbgemm(device: torch.device) -> Fbgemm:
 
 
 def make_ours(workload: Workload, device: torch.device, **more: Any) -> hw.nn.EmbeddingBags:
-    more |= {"dtype": workload.dtype, "out_dtype": workload.out_dtype}
-    return hw.nn.EmbeddingBags(workload.tables, hw.optim.RowwiseAdagrad(), device=device, **more)
+    usual = {"optimizer": hw.optim.RowwiseAdagrad(), "dtype": workload.dtype, "out_dtype": workload.out_dtype}
+    return hw.nn.EmbeddingBags(workload.tables, device=device, **usual | more)
 
 
 def make_fbgemm(library: Any, workload: Workload, device: torch.device, location: str = "DEVICE", **more: Any) -> Any:
@@ -61,9 +62,8 @@ def make_fbgemm(library: Any, workload: Workload, device: torch.device, location
         weights_precision=library.SparseType[types[workload.dtype]],
         cache_precision=library.SparseType[types[workload.dtype]],
         output_dtype=library.SparseType[types[workload.out_dtype]],
-        optimizer=library.OptimType.EXACT_ROWWISE_ADAGRAD,
         device=device,
-        **more,
+        **{"optimizer": library.OptimType.EXACT_ROWWISE_ADAGRAD} | more,
     )
     bags.init_embedding_weights_uniform(-1, 1)
     return bags
@@ -162,13 +162,24 @@ def _measure(name: str, workload: Workload, device: torch.device, limits: Limits
     return row
 
 
+def _bare_op(gradient: Tensor) -> timing.Run:
+    """The least that a step through autograd takes: one kernel in each direction, on a tensor of the output's size."""
+    leaf = torch.zeros_like(gradient, requires_grad=True)
+
+    def step() -> None:
+        (leaf * 2).backward(gradient)
+        leaf.grad = None
+
+    return step
+
+
 def _eager(workload: Workload, device: torch.device) -> Row:
     """The wall time of a step whose pace the host sets."""
     batches = workloads.make_batches(workload, device)
     gradient = make_gradient(workload, device)
     modules = _modules(workloads.EAGER, workload, make_ours(workload, device), device)
     steps = {who: stepper(bags, batches, gradient) for who, bags in modules.items()}
-    times = timing.host_microseconds(steps, device, waits=True)
+    times = timing.host_microseconds(steps | {BARE_OP: _bare_op(gradient)}, device, waits=True)
     peer = min((times[name] for name in (PEER, PEER_V2) if name in times), default=None)
     return {"workload": workloads.EAGER, "microseconds": times, "speedup": peer and peer / times[OURS]}
 

@@ -1,0 +1,96 @@
+"""`halfwide bench variations`: the step of `bench bags` under other optimizers, with weights, and without pooling."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import halfwide as hw
+from halfwide.bench import meters, timing
+from halfwide.bench.embedding import measure, workloads
+from halfwide.bench.embedding.workloads import Batch, Workload
+from halfwide.bench.progress import Track, measured, unless_out_of_memory, untracked
+from halfwide.bench.reports import OURS, Limits, Report, Row, summarise
+from halfwide.testing.embedding import oracle, verdicts
+
+_POOLED = Workload((128,) * 16, rows=500_000, batch=4096, bag=20)
+_UNIFORM = replace(_POOLED, skew=0.0)
+_SEQUENCES = Workload((128,) * 4, rows=2_000_000, batch=1024, bag=200)
+
+
+class Variation(NamedTuple):
+    workload: Workload
+    optimizer: hw.optim.Optimizer = hw.optim.RowwiseAdagrad()
+    pooling: str = "sum"
+    weighted: bool = False
+    trains_weights: bool = False  # the per-sample weights get a gradient
+
+
+VARIATIONS = {
+    "rowwise Adagrad": Variation(_POOLED),
+    "SGD": Variation(_POOLED, hw.optim.SGD()),
+    "Adam": Variation(_POOLED, hw.optim.Adam()),
+    "Adam, uniform": Variation(_UNIFORM, hw.optim.Adam()),
+    "mean pooling": Variation(_POOLED, pooling="mean"),
+    "per-sample weights": Variation(_POOLED, weighted=True),
+    "per-sample weights, trained": Variation(_POOLED, weighted=True, trains_weights=True),
+    "unpooled": Variation(_SEQUENCES, pooling="none"),
+    "unpooled, uniform": Variation(replace(_SEQUENCES, skew=0.0), pooling="none"),
+}
+_FBGEMM_NAMES = {hw.optim.RowwiseAdagrad: "EXACT_ROWWISE_ADAGRAD", hw.optim.SGD: "EXACT_SGD", hw.optim.Adam: "ADAM"}
+
+
+def _stepper(bags: Callable[..., Tensor], batches: list[Batch], weights: Tensor | None, gradient: Tensor) -> timing.Run:
+    turns = itertools.cycle(batches)
+
+    def step() -> None:
+        bags(*next(turns), weights).backward(gradient)
+        if weights is not None:
+            weights.grad = None
+
+    return step
+
+
+def _moved_bytes(bags: hw.nn.EmbeddingBags, workload: Workload, batch: Batch, gradient: Tensor) -> int:
+    """As in `bench bags`, and each distinct row's moments are read and written."""
+    rows = sum(len(indices.unique()) for indices in batch.indices.view(len(workload.widths), -1))
+    row_bytes = 3 * bags.table_weights()[0][0].nbytes + 2 * sum(moment[0].nbytes for moment in bags.table_states()[0])
+    return rows * row_bytes + 2 * (gradient.nbytes + batch.indices.nbytes)
+
+
+def _measure(name: str, variation: Variation, device: torch.device, limits: Limits) -> Row:
+    workload, optimizer, pooling, weighted, trains_weights = variation
+    ours = measure.make_ours(workload, device, optimizer=optimizer, pooling=pooling)
+    batches = workloads.make_batches(workload, device)
+    by_row = replace(workload, widths=workload.widths[:1], batch=workload.lookups)
+    gradient = measure.make_gradient(by_row if pooling == "none" else workload, device)
+    weights = torch.rand(workload.lookups, device=device, requires_grad=trains_weights) if weighted else None
+    count = len(ours.tables)
+    passes = [(oracle.Batch(*batches[0], weights), gradient)]
+    verdict = verdicts.judge_step(ours, oracle.Model(ours.tables, range(count), pooling), passes, [0, count - 1])
+    modules: dict[str, Any] = {OURS: ours}
+    if library := measure.find_fbgemm(device).library:
+        settings = {"optimizer": library.OptimType[_FBGEMM_NAMES[type(optimizer)]]}
+        theirs = measure.make_fbgemm(
+            library, workload, device, pooling_mode=library.PoolingMode[pooling.upper()], **settings
+        )
+        modules |= measure.with_each_kernel(theirs, theirs)
+    floor = meters.floor_microseconds(limits, _moved_bytes(ours, workload, batches[0], gradient))
+    steps = {who: _stepper(bags, batches, weights, gradient) for who, bags in modules.items()}
+    row = {"workload": name, "lookups": workload.lookups, **measure.describe_verdict(verdict)}
+    return row | {"step": measure.benchmark(steps, device, floor)}
+
+
+def run(device: torch.device, small: bool, limits: Limits, skipped: list[str], track: Track = untracked) -> Report:
+    """The report's "variations" section. Workloads that don't fit in the device's memory are added to `skipped`."""
+    rows: list[Row] = []
+    for name, variation in track(VARIATIONS.items(), "Other embedding steps"):
+        if small or device.type != "cuda":
+            variation = variation._replace(workload=workloads.shrunk(variation.workload))
+        with unless_out_of_memory(name, skipped):
+            rows.append(measured(_measure(name, variation, device, limits)))
+    summary = summarise([row["step"]["speedup"] for row in rows if row["step"]["speedup"]])
+    return {"fbgemm": measure.find_fbgemm(device).version, **summary, "rows": rows}
