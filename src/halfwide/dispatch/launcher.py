@@ -108,7 +108,8 @@ def make_launcher(
                 direct[large] = _prepare_direct(binary, describers)
 
     def launch_and_record(recorder: Any, programs: int, leading: Sequence[Any]) -> None:
-        recorder.unwatched(launch, programs, *leading)
+        if not recorder.is_dry:
+            recorder.unwatched(launch, programs, *leading)
         known = direct.get(may_be_amd and _are_large(leading))
         recorder.add_launch(Launched(launch, programs, grid_rows, len(describers), trailing, known), leading)
 

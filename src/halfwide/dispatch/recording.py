@@ -5,26 +5,25 @@ ops are seen as they happen. Any other effect must go through `as_step`. What a 
 the function is then simply called each time: reading a tensor's values, or using one that it neither got nor made.
 """
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from halfwide import _compat
-from halfwide.dispatch import launcher
-from halfwide.dispatch.buffers import ALIGNMENT, recorders
-from halfwide.dispatch.launcher import Launched, ceil_div, tensor_key
+from halfwide.dispatch.buffers import recorders
+from halfwide.dispatch.launcher import Launched, tensor_key
 from halfwide.dispatch.library import tensors_in
-from halfwide.dispatch.tape import DirectStep, HostStep, Layout, Tape, View
+from halfwide.dispatch.numbering import Number, Stage, Step, buffer_id, make_tapes, tensor_leaves
+from halfwide.dispatch.tape import HostStep, Tape
 
 Function = TypeVar("Function", bound=Callable[..., None])
 
 CALLS_BEFORE_RECORDING = 3  # a layout that is rare would not earn back the cost of a recording
-_MAX_ARENA = 2**31 - 1  # bytes: AMD's binaries are compiled for storages under 2 GiB
 
 # torch's functions, by name. One that is not listed is replayed if it gives tensors or None, and else ends the tape.
 _ALLOCATIONS = {"empty", "new_empty", "empty_like"}
@@ -33,57 +32,70 @@ _QUESTIONS |= {"stride", "untyped_storage", _compat.IS_ZERO_TENSOR}
 _VIEWS = {"__get__", "__getitem__", "contiguous", "detach", "expand", "narrow", "reshape", "t", "to", "unbind", "view"}
 
 
-class _Buffer(NamedTuple):
-    tensor: Tensor
-    is_allocation: bool
-
-
-class _Step(NamedTuple):
-    """As it happened, with its tensors themselves."""
-
-    host: HostStep
-    launched: Launched | None = None
-
-
-def _storage_id(tensor: Tensor) -> int:
-    return id(tensor.untyped_storage())  # torch keeps that object for as long as the storage lives
-
-
-def _tensor_leaves(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in _compat.tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
 class Recorder(TorchFunctionMode):
-    """Watches one call in one thread. It keeps every buffer alive, and so gives up past `max_bytes` of them."""
+    """Watches one call in one thread. It keeps every buffer alive, and so gives up past `max_bytes` of them.
 
-    def __init__(self, inputs: Sequence[Tensor], max_bytes: int) -> None:
+    With `is_dry`, launches are only noted, and not made.
+    """
+
+    def __init__(self, inputs: Sequence[Tensor | Number], max_bytes: float, is_dry: bool = False) -> None:
         super().__init__()
-        self.device, self.bytes_left = inputs[0].device, max_bytes
-        self.input_count = len(inputs)
-        self.buffers = {_storage_id(tensor): _Buffer(tensor, False) for tensor in inputs}  # by storage
-        self.steps: list[_Step] = []
+        self.device = next(value.device for value in inputs if isinstance(value, Tensor))
+        self.bytes_left, self.is_dry = max_bytes, is_dry
+        self.buffers: dict[int, Tensor | Number] = {}  # by `buffer_id`
+        self.stages: list[Stage] = []
         self.is_paused = False
         self.is_sound = True
+        self.next_stage(*inputs)
+
+    def next_stage(self, *inputs: Tensor | Number) -> None:
+        """What follows goes on a tape of its own, which also gets these inputs."""
+        keys = [buffer_id(value) for value in inputs]
+        self.stages.append(Stage(keys, allocations=[], made=[], steps=[]))
+        known = len(self.buffers)
+        self.buffers |= zip(keys, inputs, strict=True)
+        if len(self.buffers) < known + len(inputs):  # two share a storage, so a pointer could be one of either
+            self.give_up()
 
     def give_up(self) -> None:
         self.is_sound = False
         self.buffers.clear()
-        self.steps.clear()
+        for stage in self.stages:
+            stage.steps.clear()
 
     def knows(self, tensor: Tensor) -> bool:
-        return _storage_id(tensor) in self.buffers
+        return buffer_id(tensor) in self.buffers
 
-    def _adopt(self, tensor: Tensor, is_allocation: bool) -> None:
-        self.buffers[_storage_id(tensor)] = _Buffer(tensor, is_allocation)
+    def _adopt(self, tensor: Tensor, among: list[int]) -> None:
+        among.append(buffer_id(tensor))
+        self.buffers[buffer_id(tensor)] = tensor
         self.bytes_left -= tensor.untyped_storage().nbytes()
         if self.bytes_left < 0:
             self.give_up()
 
-    def _append(self, step: _Step) -> None:
-        if not all(map(self.knows, _tensor_leaves(step.host))):
+    def _append(self, step: Step) -> None:
+        if not all(map(self.knows, tensor_leaves(step.host))):
             self.give_up()
         if self.is_sound:
-            self.steps.append(step)
+            self.stages[-1].steps.append(step)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        recorders[threading.get_ident()] = self
+        try:
+            with self:
+                yield
+        finally:
+            del recorders[threading.get_ident()]
+
+    def tapes(self, results: Sequence[Tensor | None], spare: Sequence[Tensor | None] = ()) -> list[Tape] | None:
+        """One for each stage, if the call can be replayed. The last has the `results`, and then the `spare` ones.
+
+        Those are results that are seldom wanted, and so are not worth an allocation of their own.
+        """
+        if not (self.is_sound and all(map(self.knows, tensor_leaves([results, spare])))):
+            return None
+        return make_tapes(self.device, self.buffers, self.stages, results, spare)
 
     def unwatched(self, function: Callable[..., Any], *arguments: Any) -> Any:
         was_paused, self.is_paused = self.is_paused, True
@@ -94,10 +106,10 @@ class Recorder(TorchFunctionMode):
 
     def add(self, function: Callable[..., None], *arguments: Any) -> None:
         """Add a step for the replays, and don't run it now."""
-        self.unwatched(self._append, _Step(HostStep(function, arguments, {})))
+        self.unwatched(self._append, Step(HostStep(function, arguments, {})))
 
     def add_launch(self, launched: Launched, leading: Sequence[Any]) -> None:
-        self.unwatched(self._append, _Step(HostStep(launched.launch, (launched.programs, *leading), {}), launched))
+        self.unwatched(self._append, Step(HostStep(launched.launch, (launched.programs, *leading), {}), launched))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -108,74 +120,14 @@ class Recorder(TorchFunctionMode):
         if name in (_VIEWS if tensors else _QUESTIONS) and not new_results:
             return result
         if name in _ALLOCATIONS and result.is_contiguous() and result.device == self.device:
-            self._adopt(result, is_allocation=True)
+            self._adopt(result, self.stages[-1].allocations)
         elif tensors or result is None:
-            self._append(_Step(HostStep(func, args, kwargs or {}, new_results)))
+            self._append(Step(HostStep(func, args, kwargs or {}, new_results)))
             for place in new_results:
-                self._adopt(tensors[place], is_allocation=False)
+                self._adopt(tensors[place], self.stages[-1].made)
         else:
             self.give_up()
         return result
-
-
-class _Numbering:
-    """Gives each of a recording's storages its place among a replay's buffers.
-
-    The first allocation is an arena for all that only kernels touch, since each tensor costs host time.
-    """
-
-    def __init__(self, recorder: Recorder, results: Sequence[Tensor | None]) -> None:
-        self.buffers = recorder.buffers
-        on_host = [step.host for step in recorder.steps if not step.launched]
-        as_tensors = {_storage_id(leaf) for leaf in _tensor_leaves([results, on_host])}
-        allocated = [key for key, buffer in self.buffers.items() if buffer.is_allocation]
-        others = [key for key in self.buffers if key not in allocated]
-        self.arena, size = recorder.input_count, 0
-        self.starts: dict[int, int] = {}  # in the arena
-        for key in allocated:
-            end = size + ceil_div(self.buffers[key].tensor.nbytes, ALIGNMENT) * ALIGNMENT
-            if key not in as_tensors and end <= _MAX_ARENA:
-                self.starts[key], size = size, end
-        apart = [key for key in allocated if key not in self.starts]
-        self.order = [*others[: self.arena], None, *apart, *others[self.arena :]]
-        self.allocations = [Layout((size,), (1,), torch.uint8), *[Layout.of(self.buffers[key].tensor) for key in apart]]
-
-    def _view(self, tensor: Tensor) -> View:
-        key, layout = _storage_id(tensor), Layout.of(tensor)
-        base = self.buffers[key].tensor
-        offset = int(tensor.storage_offset() * tensor.itemsize - base.storage_offset() * base.itemsize)
-        if key in self.starts:
-            return View(self.arena, self.starts[key] + offset, layout, is_whole=False)
-        buffer = self.order.index(key)
-        # An input's alias stays another tensor: autograd would copy a gradient that something else refers to.
-        is_whole = tensor is base if buffer < self.arena else offset == 0 and layout == Layout.of(base)
-        return View(buffer, offset, layout, is_whole)
-
-    def with_views(self, value: Any) -> Any:
-        """With a View for each tensor, in nested lists and tuples too."""
-        if type(value) in (list, tuple):
-            return type(value)(map(self.with_views, value))
-        return self._view(value) if isinstance(value, Tensor) else value
-
-
-def _make_tape(recorder: Recorder, results: Sequence[Tensor | None]) -> Tape | None:
-    if not (recorder.is_sound and all(map(recorder.knows, _tensor_leaves(results)))):
-        return None
-    numbering, direct = _Numbering(recorder, results), None
-    steps: list[HostStep | DirectStep] = []
-    for (function, arguments, keywords, new_results), launched in recorder.steps:
-        arguments = numbering.with_views(arguments)
-        keywords = {name: numbering.with_views(value) for name, value in keywords.items()}
-        if _tensor_leaves([arguments, keywords]):  # it lies in some other kind of container
-            return None
-        if launched and launched.direct and recorder.device.type == "cuda":
-            _, *leading = arguments
-            steps.append(DirectStep(launched, leading))
-            direct = launched.direct
-        else:
-            steps.append(HostStep(function, arguments, keywords, new_results))
-    current_stream = functools.partial(launcher.direct_stream, direct, recorder.device.index)
-    return Tape(recorder.device, numbering.allocations, steps, numbering.with_views(list(results)), current_stream)
 
 
 def current() -> Recorder | None:
@@ -219,7 +171,7 @@ class Replayer:
         if type(known) is Tape:
             return known.replay(tensors)
         # Where two inputs share a storage, a pointer could be one of either. A later call may do.
-        if known == CALLS_BEFORE_RECORDING and len(set(map(_storage_id, tensors))) == len(tensors):
+        if known == CALLS_BEFORE_RECORDING and len(set(map(buffer_id, tensors))) == len(tensors):
             results, self.known[key] = self._record(tensors, setting)
             return results
         if len(self.known) >= self.max_layouts and key not in self.known:
@@ -230,10 +182,8 @@ class Replayer:
         return results
 
     def _record(self, tensors: Sequence[Tensor], setting: Hashable) -> tuple[Sequence[Any], Tape | None]:
-        recorder = recorders[threading.get_ident()] = Recorder(tensors, self.max_bytes)
-        try:
-            with recorder:
-                results = self.function(tensors, setting)
-        finally:
-            del recorders[threading.get_ident()]
-        return results, _make_tape(recorder, results)
+        recorder = Recorder(tensors, self.max_bytes)
+        with recorder.watching():
+            results = self.function(tensors, setting)
+        tapes = recorder.tapes(results)
+        return results, tapes[0] if tapes else None

@@ -3,7 +3,9 @@
 It does for the host what a CUDA graph does, but holds no memory and no address. Each replay allocates anew, and patches
 the pointers into argument lists that are otherwise finished. `recording` makes tapes.
 
-A replay's buffers are numbered: first the inputs, then the allocations, and then what its torch ops return.
+A replay's buffers are numbered: first the inputs, then the allocations, and then what its torch ops return. An
+input may also be an integer that kernels are given. A call may be recorded in *stages*, a tape for each, so that they
+can be played at different times or in different streams. A later stage's buffers follow those of the earlier ones.
 """
 
 from collections.abc import Callable, Sequence
@@ -124,10 +126,16 @@ class Tape:
         self.new = make_allocator(device)
         self.allocations, self.steps, self.results, self.current_stream = allocations, steps, results, current_stream
 
-    def replay(self, inputs: Sequence[Tensor]) -> list[Any]:
-        buffers = [*inputs, *[self.new(*layout) for layout in self.allocations]]
-        addresses, stream = [buffer.data_ptr() for buffer in buffers], self.current_stream()
+    def play(self, buffers: list[Any]) -> None:
+        """`buffers` ends with this tape's inputs, and gets the buffers that it makes."""
+        buffers += [self.new(*layout) for layout in self.allocations]
+        addresses = [buffer if type(buffer) is int else buffer.data_ptr() for buffer in buffers]
+        stream = self.current_stream()
         with _compat.autocast_off():
             for step in self.steps:
                 step.run(buffers, addresses, stream)
+
+    def replay(self, inputs: Sequence[Tensor]) -> list[Any]:
+        buffers = list(inputs)
+        self.play(buffers)
         return [view and view.of(buffers) for view in self.results]

@@ -119,33 +119,43 @@ def flush(host: HostTables | None, metadata: Tensor, request: Request, reread: b
     _run(host.weights, *_cache_plan(FLUSH, (), host.weights, host, request, lookups=0), host, metadata, reread)
 
 
-def forward(inputs: Inputs, faults: Tensor, request: Request, training: bool) -> Result:
-    weights, metadata, indices, offsets, sample_weights, learning_rate, host, held, _ = inputs
+def plan_forward(inputs: Inputs, request: Request, training: bool) -> tuple[plans.Plan, Batch]:
+    weights, metadata, indices, offsets, sample_weights, learning_rate, host, _, private = inputs
     if request.batch_sizes is None:
         check_inputs(layout.decode(request.layout), weights.device, indices, offsets, sample_weights)
         batch, batch_key = _measure_even(request.layout, indices.numel(), offsets.numel())
     else:
         batch, batch_key = _with_key(measure_inputs(inputs, request))
-    mode = request.bounds
-    alarm, reports = None, _UNREPORTED
-    if mode != "ignore":
-        alarm = bounds.alarm_of(request.handle)
-        if alarm.code.value:  # of an earlier call
-            alarm.report(mode, request.layout, weights)
-        halts = training and mode == "fatal"
-        reports = bounds.Faults(faults, alarm.word_for(weights), halts)
-    absent = sample_weights is None, learning_rate is None
+    absent, modes = (sample_weights is None, learning_rate is None), (request.bounds, private)
     tables = request.layout, tensor_key(weights), host and _host_key(host)
-    key = tables, batch_key, training, metadata.get_device(), indices.dtype, offsets.dtype, absent, mode
+    key = tables, batch_key, training, metadata.get_device(), indices.dtype, offsets.dtype, absent, modes
     plan = plans.lookup(FORWARD, key, request.options, weights, _forward_problem, inputs, batch, request, training)
-    bring_in = None if held is None else functools.partial(prefetch, inputs, request)  # it shares the forward's sort
-    result: Result = _run(weights, *plan, inputs, batch, reports, bring_in)
-    if alarm is not None and not weights.is_cuda:
+    return plan, batch
+
+
+def fault_reports(weights: Tensor, faults: Tensor, request: Request, training: bool) -> bounds.Faults:
+    """Where a forward pass reports to. This raises or warns for a fault of an earlier call."""
+    mode = request.bounds
+    if mode == "ignore":
+        return _UNREPORTED
+    alarm = bounds.alarm_of(request.handle)
+    if alarm.code.value:
         alarm.report(mode, request.layout, weights)
+    return bounds.Faults(faults, alarm.word_for(weights), training and mode == "fatal")
+
+
+def forward(inputs: Inputs, faults: Tensor, request: Request, training: bool) -> Result:
+    weights = inputs.weights
+    plan, batch = plan_forward(inputs, request, training)
+    reports = fault_reports(weights, faults, request, training)
+    bring_in = None if inputs.held is None else functools.partial(prefetch, inputs, request)  # they share one sort
+    result: Result = _run(weights, *plan, inputs, batch, reports, bring_in)
+    if not weights.is_cuda:  # this call's own faults are known at once
+        fault_reports(weights, faults, request, training)
     return result
 
 
-def _aligned(values: Tensor) -> Tensor:
+def aligned(values: Tensor) -> Tensor:
     """Autograd hands out views: expanded ones from a sum, and slices from a concatenation."""
     values = values.contiguous()
     return values.clone() if values.data_ptr() % 16 else values
@@ -168,18 +178,22 @@ def _update_problem(state: State, request: Request, lookups: int) -> Problem:
     )
 
 
+def plan_update(state: State, lookups: Lookups, request: Request) -> plans.Plan:
+    weights, first, second, _, _, host = state
+    count = lookups.sorted_keys.shape[0]
+    moments = first is not None and tensor_key(first), second is not None and tensor_key(second)
+    absent = lookups.order is None, lookups.scales is None, lookups.halt is None
+    tables = request.layout, tensor_key(weights), host and _host_key(host)
+    key = tables, _ceiling(count), _rule_key(request.rule), lookups.sources.dtype, moments, absent
+    return plans.lookup(UPDATE, key, request.options, weights, _update_problem, state, request, count)
+
+
 def prepare_update(
     state: State, metadata: Tensor, lookups: Lookups, request: Request, scratch: Allocator | None = None
 ) -> Update:
     """Do all that needs no gradient. The result takes the gradient, and updates."""
-    weights, first, second, _, _, host = state
-    rule = optimizers.decode(request.rule)
-    count = lookups.order.shape[0]
-    moments = first is not None and tensor_key(first), second is not None and tensor_key(second)
-    absent = lookups.scales is None, lookups.halt is None
-    tables = request.layout, tensor_key(weights), host and _host_key(host)
-    key = tables, _ceiling(count), _rule_key(request.rule), lookups.sources.dtype, moments, absent
-    call, prepare = plans.lookup(UPDATE, key, request.options, weights, _update_problem, state, request, count)
+    weights, host, rule = state.weights, state.host, optimizers.decode(request.rule)
+    call, prepare = plan_update(state, lookups, request)
     # Launchers and allocators find their own device. Only the code for host tables goes by the current one.
     if host is None:
         update = prepare(state, metadata, lookups, rule, scratch)
@@ -188,7 +202,7 @@ def prepare_update(
 
     def run(values: Tensor) -> None:
         if not values.is_contiguous() or values.data_ptr() % 16:
-            values = _aligned(values)
+            values = aligned(values)
         if open_traces or host is not None:
             _run(weights, call, update, values)
         else:
@@ -209,5 +223,5 @@ def sample_grad(inputs: SampleInputs, request: Request) -> Tensor:
     tables = request.layout, tensor_key(weights), host and _host_key(host)
     key = tables, _ceiling(batch.lookups), batch.length, clips, batch.sizes is None
     plan = plans.lookup(SAMPLE_GRAD, key, request.options, weights, describe)
-    dots: Tensor = _run(weights, *plan, inputs._replace(values=_aligned(values)), batch, rule)
+    dots: Tensor = _run(weights, *plan, inputs._replace(values=aligned(values)), batch, rule)
     return dots

@@ -1,7 +1,6 @@
 """The autograd function of fused tables in eager code, where every microsecond of the host counts."""
 
 import contextlib
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,18 +11,11 @@ from halfwide.dispatch import backward as running
 from halfwide.dispatch import library
 from halfwide.dispatch.derivatives import first_order
 from halfwide.dispatch.transforms import ReverseOnly
-from halfwide.embedding import batch, calls
+from halfwide.embedding import batch, steps
 from halfwide.embedding.autograd import Call, LookUp, forward_and_save, sample_weights_grad, saved_by
-from halfwide.embedding.configs.common import MOST_SMALL
 from halfwide.embedding.host.schedule import Visit
-from halfwide.embedding.problem import Gradient, Inputs, Lookups
+from halfwide.embedding.problem import Gradient, Inputs
 from halfwide.embedding.training.tables import ForwardCall, TrainedTables
-
-
-@dataclass(slots=True)
-class _Prepared:
-    update: calls.Update
-    lookups: Lookups
 
 
 class FusedLookUp(ReverseOnly):
@@ -44,17 +36,11 @@ class FusedLookUp(ReverseOnly):
         _, wants_samples, _, _, _ = ctx.needs_input_grad
         if (
             host is None
-            and indices.numel() <= MOST_SMALL
             and not (is_hooked or wants_samples or tables._keeps_gradient)  # hooks must be given the lookups
             and library.unobserved(weights, indices, offsets, sample_weights)
         ):
-            # The CPU paces a small batch, and Python runs several times slower on autograd's thread, which has just
-            # woken. So the update is made ready here.
-            private = Inputs(weights, metadata, indices, offsets, sample_weights, learning_rate, private=True)
-            result: Any = calls.forward(private, call.faults, call.request, training=True)
-            update = calls.prepare_update(state, metadata, result.lookups, call.request, result.scratch)
-            ctx.prepared = _Prepared(update, result.lookups)
-            out: Tensor = result.out
+            private = Inputs(weights, metadata, indices, offsets, sample_weights, learning_rate, None, None, True)
+            out, ctx.prepared = steps.look_up(private, state, call.faults, call.request)
             return out
         return forward_and_save(ctx, weights, sample_weights, call, saves_weights=False)
 
@@ -82,7 +68,7 @@ class FusedLookUp(ReverseOnly):
 
 
 @first_order(LookUp.op)
-def _fused_backward(ctx: Any, values: Tensor, prepared: _Prepared | None) -> tuple[Tensor | None, ...]:
+def _fused_backward(ctx: Any, values: Tensor, prepared: steps.Prepared | None) -> tuple[Tensor | None, ...]:
     tables: TrainedTables = ctx.tables
     forward_call: ForwardCall = ctx.forward_call
     saved = None if prepared else saved_by(ctx)  # a checkpoint runs its forward again here
@@ -95,6 +81,6 @@ def _fused_backward(ctx: Any, values: Tensor, prepared: _Prepared | None) -> tup
         if saved and wants_samples:
             sample_grad = sample_weights_grad(ctx.call, saved, values)
         if wants_tables:
-            lookups: Any = saved.lookups if saved else prepared and prepared.lookups.as_tensors()
+            lookups: Any = saved.lookups if saved else prepared and prepared.lookups()
             tables._receive(Gradient(values, lookups), forward_call)
     return None, sample_grad, None, None, None

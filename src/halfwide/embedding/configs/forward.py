@@ -11,6 +11,7 @@ from halfwide.embedding.layout import next_power_of_2
 from halfwide.embedding.problem import Problem
 
 MOST_LOADS = 16  # that a lane has the registers to keep in flight
+MOST_IN_ONE_STREAM = 2**19  # lookups; up to here a second stream costs the host more than it saves the device
 SLICE = 256  # elements of a wide row that one wave pools
 
 
@@ -35,9 +36,11 @@ class BagTile:
 @dataclass(frozen=True)
 class ForwardConfig(Config):
     groups: tuple[Group[BagTile], ...]
+    overlaps: bool = False  # the sort runs in a second stream
 
     def __str__(self) -> str:
-        return "; ".join(map(str, self.groups)) + (f"; {self.sort} sort" if self.sort else "")
+        sort = f"; {self.sort} sort{' in a second stream' * self.overlaps}" if self.sort else ""
+        return "; ".join(map(str, self.groups)) + sort
 
 
 class Loads(NamedTuple):
@@ -149,9 +152,10 @@ def _group(problem: Problem, widths: Widths, whole_rows: bool) -> Group[BagTile]
 def for_forward(problem: Problem, backend: str) -> ForwardConfig:
     sort = common.pick_sort(problem, backend) if problem.training or problem.layout.cache else None
     whole_rows = problem.layout.pooling == "none"
-    return ForwardConfig(
-        backend, sort, tuple(_group(problem, own, whole_rows) for own in common.widths_by_launch(problem))
-    )
+    groups = tuple(_group(problem, own, whole_rows) for own in common.widths_by_launch(problem))
+    # A cache needs the sorted keys before any row is read.
+    overlaps = problem.training and not problem.layout.cache and problem.most_lookups > MOST_IN_ONE_STREAM
+    return ForwardConfig(backend, sort, groups, overlaps)
 
 
 def for_sample_grad(problem: Problem, backend: str) -> ForwardConfig:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfwide.dispatch.buffers import make_allocator, make_scratch
+from halfwide.dispatch import streams
+from halfwide.dispatch.buffers import make_allocator, make_scratch, recorders
 from halfwide.dispatch.launcher import ceil_div
 from halfwide.embedding.batch import Batch, variable_batch
 from halfwide.embedding.bounds import Faults
@@ -17,7 +18,7 @@ from halfwide.embedding.launch import update
 from halfwide.embedding.launch.cache import make_line_finder
 from halfwide.embedding.launch.common import Binder, Launch, side_filter
 from halfwide.embedding.launch.listing import make_lister, make_repairer
-from halfwide.embedding.launch.sorting import make_sort
+from halfwide.embedding.launch.sorting import Unsorted, make_sort
 from halfwide.embedding.optimizers import Rule
 from halfwide.embedding.problem import HostTables, Inputs, Lookups, Problem, Result, SampleInputs
 
@@ -63,7 +64,7 @@ def _bind_over_bags(kernel: Any, bind: Binder, config: ForwardConfig) -> Launch:
     return launch_groups
 
 
-def _bind_copy(bind: Binder, config: ForwardConfig) -> Callable[[Sides, Tensor, Tensor, Tensor], None]:
+def _bind_copy(bind: Binder, config: ForwardConfig) -> Callable[[Batch, Sides, Tensor, Tensor, Tensor], None]:
     from halfwide.embedding.kernels.forward import copy_rows
 
     layout = bind.problem.layout
@@ -76,9 +77,9 @@ def _bind_copy(bind: Binder, config: ForwardConfig) -> Callable[[Sides, Tensor, 
         )
         launches.append((launch, tile.bags, group.on_host))
 
-    def copy(sides: Sides, keys: Tensor, out: Tensor, metadata: Tensor) -> None:
+    def copy(batch: Batch, sides: Sides, keys: Tensor, out: Tensor, metadata: Tensor) -> None:
         for launch, rows, on_host in launches:
-            launch(ceil_div(keys.numel(), rows), *sides[on_host], keys, out, metadata, keys.numel())
+            launch(ceil_div(batch.lookups, rows), *sides[on_host], keys, out, metadata, batch.lookups)
 
     return copy
 
@@ -101,8 +102,8 @@ def build_forward(problem: Problem, config: ForwardConfig) -> Callable[..., Resu
         indices = inputs.indices.contiguous()
         variable = variable_batch(layout, batch, problem.device)
         sample_weights = None if inputs.sample_weights is None else inputs.sample_weights.contiguous()
-        lookups = line_ids = shared = None
-        if scratch and inputs.private:  # one allocation serves this pass and the update
+        lookups = line_ids = shared = sorting = None
+        if scratch and inputs.private and not recorders:  # one allocation serves this pass and the update
             size = (_LOOKUP_BYTES + update_bytes_each) * batch.lookups + 4 * batch.bags + update_bytes
             shared = scratch(size, _BUFFERS + update.BUFFERS)
         new = shared or new_tensor
@@ -117,19 +118,26 @@ def build_forward(problem: Problem, config: ForwardConfig) -> Callable[..., Resu
                 batch, indices, offsets, sample_weights, keys, sources, scales, *reports, halt, metadata, variable
             )
             reports = None, None  # the faults have been counted
-            if training or bring_in is not None:  # now, while the keys are in L2
-                sorted_keys, order = sort(keys, new)
-            if sources is not None:
-                lookups = Lookups(sorted_keys, order, sources, scales, rate, halt)
-            if bring_in is not None:
-                bring_in(sorted_keys)
+            if training or bring_in is not None:
+                # The update is spared a gather if the sort takes the sources along.
+                carries = inputs.private and not scaled and batch.source_dtype == torch.int32
+                sorting = sort(Unsorted(keys, batch, offsets, variable, metadata, sources if carries else None), new)
+                if not config.overlaps:  # now, while the keys are in L2
+                    sorting.run()
+                if sources is not None:
+                    lookups = Lookups(sorting.keys, sorting.order, sources, scales, rate, halt)  # type: ignore[arg-type]
+                if bring_in is not None:
+                    bring_in(sorting.keys)
             line_ids = find_lines(inputs.host, metadata, keys)
         out = new_tensor(batch.out_shape, (*batch.out_shape[1:], 1), layout.out_dtype)
         sides = _sides(inputs.weights, inputs.host, line_ids)
-        if pooled:
-            pool_or_copy(batch, sides, indices, offsets, sample_weights, out, *reports, metadata, variable)
+        read = (
+            (indices, offsets, sample_weights, out, *reports, metadata, variable) if pooled else (keys, out, metadata)
+        )
+        if sorting and config.overlaps:
+            streams.overlap(problem.device, sorting.run, functools.partial(pool_or_copy, batch, sides, *read))
         else:
-            pool_or_copy(sides, keys, out, metadata)
+            pool_or_copy(batch, sides, *read)
         return Result(out, lookups, keys, offsets, shared) if training else Result(out)
 
     return forward
