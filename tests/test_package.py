@@ -8,7 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "src" / "halfwide"
 
-CORE = "hardware", "dispatch", "tiling", "gemm", "head", "grouped", "moe", "embedding"
+CORE = "hardware", "dispatch", "tiling", "gemm", "head", "grouped", "moe", "embedding", "jagged"
 MAY_IMPORT = {
     "torch_check": set(),
     "_compat": set(),
@@ -21,9 +21,10 @@ MAY_IMPORT = {
     "grouped": {"hardware", "kernels", "dispatch", "tiling", "gemm"},
     "moe": {"hardware", "kernels", "dispatch", "tiling", "gemm", "grouped"},
     "embedding": {"hardware", "kernels", "dispatch"},
+    "jagged": {"hardware", "dispatch"},
     "nn": {"gemm", "head", "grouped", "embedding"},
     "optim": {"embedding"},
-    "adapters": {"nn", "optim", "dispatch", "tiling", "gemm", "embedding"},
+    "adapters": {"nn", "optim", "dispatch", "tiling", "gemm", "embedding", "jagged"},
     "integrations": {"", "adapters"},
     "saved_trace": {"hardware", "dispatch", "gemm", "head", "grouped", "moe", "embedding"},
     "testing": {"", *CORE},

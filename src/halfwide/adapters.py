@@ -21,6 +21,9 @@ Embedding tables:
     PerCallEmbeddingBags: A base class for modules with another library's interface and checkpoints.
     ShardedTables: A record by which a module shows a `TableOptimizer` the tables that `modules()` doesn't reach.
     lookup_of(bags): The table of each feature, the pooling and the output's type, as the module was given them.
+
+Jagged batches:
+    jagged: A module of the kernels behind FBGEMM's operators. Its functions give None where plain PyTorch should run.
 """
 
 from collections.abc import Mapping
@@ -34,13 +37,14 @@ from halfwide.embedding import layout
 from halfwide.embedding.table_optimizer import ShardedTables
 from halfwide.gemm.dtensor import is_dtensor, linear_on_shards
 from halfwide.gemm.modules import KEEPS_FP32, adopt, has_plain_weight
+from halfwide.jagged import api as jagged
 from halfwide.tiling.autocast import autocasting
 from halfwide.tiling.operands import HALF_TYPES
 from halfwide.tiling.scatter import scatter_into
 
 __all__ = ["HALF_TYPES", "autocasting", "is_dtensor", "linear_on_shards", "scatter_into"]
 __all__ += ["KEEPS_FP32", "adopt", "has_plain_weight"]
-__all__ += ["PerCallEmbeddingBags", "ShardedTables", "lookup_of", "read_switch"]
+__all__ += ["PerCallEmbeddingBags", "ShardedTables", "jagged", "lookup_of", "read_switch"]
 
 
 class Lookup(NamedTuple):

@@ -4,7 +4,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-from tests.amd import bag_cases, cache_cases, expert_cases, gemm_cases, layer_cases, logprob_cases
+from tests.amd import bag_cases, cache_cases, expert_cases, gemm_cases, jagged_cases, layer_cases, logprob_cases
 from tests.amd.targets import TARGETS, simulate
 from tests.support.kernels import full_name, launchable_kernels
 
@@ -19,6 +19,7 @@ FAMILIES = {
     expert_cases: "grouped",
     logprob_cases: "head",
     layer_cases: "moe",
+    jagged_cases: "jagged",
 }
 
 # Written in Gluon or PTX, or run only beside such a kernel.

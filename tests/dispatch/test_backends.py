@@ -12,6 +12,7 @@ from halfwide.gemm import records
 from halfwide.gemm.routes import MM
 from halfwide.grouped.routes import GROUPED_MM, GROUPED_WGRAD
 from halfwide.head.routes import LOGPROBS
+from halfwide.jagged import routes as jagged
 from halfwide.moe.routes import MOE
 from tests.support.checks import rand
 
@@ -103,4 +104,5 @@ def test_a_bad_name_is_refused(selection, message):
 def test_the_options_know_every_backend_of_every_op():
     bags = embedding.FORWARD, embedding.UPDATE, embedding.SAMPLE_GRAD, embedding.PREFETCH, embedding.FLUSH
     ops = MM, LOGPROBS, GROUPED_MM, GROUPED_WGRAD, MOE, *bags
+    ops += tuple(own.op for own in (jagged.OFFSETS, jagged.PERMUTE, jagged.BUCKETIZE, jagged.INVERT, jagged.COLUMNS))
     assert {op.name: tuple(op.routes["triton"].backends) for op in ops} == BACKENDS_OF_OP

@@ -19,6 +19,7 @@ from halfwide.dispatch import launcher
 from halfwide.dispatch.options import ROUTES_OF_OP
 from halfwide.testing.embedding import cases as bag_cases
 from tests.hip.runtime import build, c_compiler, mock_hip_gpu
+from tests.support import jagged
 from tests.support.checks import rand
 
 pytestmark = [
@@ -121,6 +122,13 @@ def bags():
     tables.flush()
 
 
+def jagged_batches():
+    for size in (5, 7):
+        moves = jagged.permute((3, 2), size, [1, 0]), jagged.bucketize((3, 2), size, 2), jagged.columns(size)
+        for case in (*moves, jagged.cumsum(size), jagged.invert(size)):
+            jagged.results_of(case)
+
+
 # Both wave sizes, since the launcher multiplies the warps by it.
 FAMILIES = {
     "mm": (gemms, "gfx942"),
@@ -128,6 +136,7 @@ FAMILIES = {
     "grouped": (experts, "gfx1201"),
     "moe": (expert_layers, "gfx942"),
     "embedding": (bags, "gfx1100"),
+    "jagged": (jagged_batches, "gfx1100"),
 }
 
 

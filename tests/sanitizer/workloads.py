@@ -17,6 +17,7 @@ from halfwide.testing.grouped import cases as experts
 from halfwide.testing.head import cases as heads
 from halfwide.testing.head.sampling import SampleCase
 from halfwide.testing.moe import cases as layers
+from tests.support import jagged
 
 FP16 = torch.float16
 _BAGS = bags.BagCase(((300, 36), (7, 36)), "rowwise_adagrad", 40, dtype=FP16, repeats=(300,), faulty=True, steps=1)
@@ -70,6 +71,7 @@ WORKLOADS = {
     "bags, unpooled": (bags, replace(_BAGS, bags=5000, length=0.1, pooling="none")),
     "bags, many spans": (bags, replace(_BAGS, bags=9000, length=0.1, faulty=False)),  # `halt` has an entry for each
     "cache": (bags, _CACHED),
+    "jagged": (jagged, *jagged.SANITIZED),
 }
 
 

@@ -12,17 +12,19 @@ from halfwide import hardware
 
 _GROUPED_OPS = "grouped_mm", "grouped_wgrad"
 _EMBEDDING_OPS = [f"embedding_{step}" for step in ("forward", "update", "sample_grad", "prefetch", "flush")]
+_JAGGED_OPS = [f"jagged_{step}" for step in ("offsets", "permute", "bucketize", "invert", "columns")]
 
 ROUTES_OF_OP = {
     "mm": ("triton", "blas", "widen"),
     "logprobs": ("triton", "torch"),
     **dict.fromkeys(_GROUPED_OPS, ("triton", "blas", "torch")),
     "moe": ("triton", "composed"),
-    **dict.fromkeys(_EMBEDDING_OPS, ("triton", "torch")),
+    **dict.fromkeys((*_EMBEDDING_OPS, *_JAGGED_OPS), ("triton", "torch")),
 }
 BACKENDS_OF_OP = {
     **dict.fromkeys(("mm", "logprobs", *_GROUPED_OPS, "moe"), ("sm90", "portable")),
     **dict.fromkeys(_EMBEDDING_OPS, ("nvidia", "portable")),
+    **dict.fromkeys(_JAGGED_OPS, ("portable",)),
 }
 ROUTE_NAMES = {route for routes in ROUTES_OF_OP.values() for route in routes}
 _CHOICES: dict[str, Mapping[str, tuple[str, ...]]] = {"route": ROUTES_OF_OP, "backend": BACKENDS_OF_OP}

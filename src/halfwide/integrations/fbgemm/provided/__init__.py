@@ -1,4 +1,4 @@
-"""A `fbgemm_gpu` package and `torch.ops.fbgemm` operators in plain PyTorch: what TorchRec needs in order to train."""
+"""A `fbgemm_gpu` package and `torch.ops.fbgemm` operators: what TorchRec needs in order to train."""
 
 import importlib.util
 import sys

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from halfwide.adapters import jagged
 from halfwide.integrations.fbgemm.provided import checks, indexing
 
 
@@ -152,6 +153,14 @@ def block_bucketize_sparse_features(
         keep_orig_idx_per_feature: [features], bool: this overrides `keep_orig_idx`.
     """
     bucket_count = int(my_size)
+    buckets = jagged.Buckets(
+        ranks=bucket_count, with_positions=bucketize_pos, with_places=sequence, keeps_indices=keep_orig_idx
+    )
+    is_even = total_num_blocks is None and not block_bucketize_pos
+    is_plain = is_even and batch_size_per_feature is None and keep_orig_idx_per_feature is None
+    if bucketized := jagged.bucketize(lengths, indices, block_sizes, weights, buckets, is_plain):
+        return Bucketized(*bucketized)
+
     lengths = lengths.flatten()
     checks.check_integers("lengths", lengths)
     checks.check_integers("indices", indices)

@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
-from halfwide.adapters import HALF_TYPES
+from halfwide.adapters import HALF_TYPES, jagged
 from halfwide.integrations.fbgemm.provided import checks, indexing
 
 
 def asynchronous_complete_cumsum(t_in: Tensor) -> Tensor:
     """[n] or [rows, n] lengths, to [n + 1] or [rows, n + 1] offsets of the same type."""
+    if (offsets := jagged.complete_cumsum(t_in)) is not None:
+        return offsets
     if t_in.dim() not in (1, 2):
         raise ValueError(f"t_in must be 1-D or 2-D, got shape {list(t_in.shape)}")
     offsets = t_in.new_zeros(*t_in.shape[:-1], t_in.size(-1) + 1)

@@ -1,7 +1,7 @@
 """The operators, under FBGEMM's schemas.
 
 Each is a composite of torch's own operators. So it runs on any device, and gets its gradient and its meta and fake
-implementations from them.
+implementations from them. In eager code, those of a usual training step first offer their call to halfwide's kernels.
 """
 
 import functools

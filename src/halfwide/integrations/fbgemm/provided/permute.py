@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from halfwide.adapters import jagged
 from halfwide.integrations.fbgemm.provided import checks, indexing
 
 
@@ -37,9 +38,9 @@ def _gathered(lengths: Tensor, sources: Tensor, values: Tensor, weights: Tensor 
     )
 
 
-def _check_segments(permute: Tensor, lengths: Tensor, values: Tensor, dims: int) -> None:
+def _check_segments(permute: Tensor, lengths: Tensor, values: Tensor) -> None:
     checks.check_integers("permute", permute)
-    checks.check_integers("lengths", lengths, dims)
+    checks.check_integers("lengths", lengths, dims=None)
     checks.check_within("permute", permute, lengths.size(0))
     checks.check_lengths("lengths", lengths, values.numel(), exactly=False)
 
@@ -53,7 +54,9 @@ def permute_1D_sparse_data(
 ) -> Jagged:
     """Segment i of the result is segment `permute[i]`. `weights` may have a row for each value."""
     lengths = lengths.flatten()
-    _check_segments(permute, lengths, values, dims=1)
+    if permuted := jagged.permute_segments(permute, lengths, values, weights, permuted_lengths_sum):
+        return Jagged(*permuted)
+    _check_segments(permute, lengths, values)
     ends = lengths.cumsum(0, dtype=indexing.index_type(values.numel()))
     new_lengths = lengths.index_select(0, permute)
     sources = _sources(ends.index_select(0, permute), new_lengths, values, permuted_lengths_sum)
@@ -68,7 +71,10 @@ def permute_2D_sparse_data(
     permuted_lengths_sum: int | None = None,
 ) -> Jagged:
     """`lengths` is [features, batch], and feature i of the result is feature `permute[i]`."""
-    _check_segments(permute, lengths, values, dims=2)
+    checks.check_dims("lengths", lengths, 2)
+    if permuted := jagged.permute_segments(permute, lengths, values, weights, permuted_lengths_sum):
+        return Jagged(*permuted)
+    _check_segments(permute, lengths, values)
     # A feature's bags stay together, so each feature moves as one segment.
     sizes = lengths.sum(1, dtype=indexing.index_type(values.numel()))
     ends = sizes.cumsum(0, dtype=sizes.dtype)
@@ -145,5 +151,7 @@ def expand_into_jagged_permute(
 
 def invert_permute(permute: Tensor) -> Tensor:
     """The permutation that undoes `permute`."""
+    if (inverse := jagged.invert_permute(permute)) is not None:
+        return inverse
     checks.check_permutation("permute", permute)
     return indexing.inverse_of(permute, permute.dtype)

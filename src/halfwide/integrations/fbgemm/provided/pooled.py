@@ -6,7 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from halfwide.adapters import jagged
 from halfwide.integrations.fbgemm.provided import checks, indexing
+
+
+def _gather_columns(matrix: Tensor, columns: Tensor) -> Tensor:
+    gathered = jagged.permute_columns(matrix, columns)
+    return matrix.index_select(1, columns) if gathered is None else gathered
 
 
 class _PermuteColumns(torch.autograd.Function):
@@ -15,12 +21,12 @@ class _PermuteColumns(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, matrix: Tensor, columns: Tensor, inverse: Tensor) -> Tensor:
         ctx.save_for_backward(columns, inverse)
-        return matrix.index_select(1, columns)
+        return _gather_columns(matrix, columns)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         _, inverse = ctx.saved_tensors
-        return gradient.index_select(1, inverse), None, None
+        return _gather_columns(gradient, inverse), None, None
 
 
 def _permute_columns(pooled_embs: Tensor, columns: Tensor, inverse: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""The Triton kernels of the jagged ops. All are portable."""
