@@ -108,7 +108,8 @@ test-oldest-torch: .venv/torch-$(OLDEST_TORCH)/torch
 
 # The FBGEMM adapter beside the real thing. Its wheel is built for one torch, so it stays out of the environment.
 test-fbgemm: .venv/fbgemm-$(FBGEMM)/fbgemm_gpu
-	PYTHONPATH=$(<D) $(RUN) pytest -q -m fbgemm tests/integrations/fbgemm tests/integrations/without_fbgemm
+	PYTHONPATH=$(<D) $(RUN) pytest -q -m fbgemm tests/integrations/fbgemm tests/integrations/without_fbgemm tests/bench/test_jagged.py
+	TRITON_INTERPRET=1 PYTHONPATH=$(<D) $(RUN) pytest -q -m fbgemm tests/jagged
 
 .venv/fbgemm-%/fbgemm_gpu: | .venv/test.ready
 	$(INSTALL) --target $(@D) fbgemm-gpu-cpu==$*

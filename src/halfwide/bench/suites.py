@@ -8,7 +8,7 @@ import torch
 
 from halfwide import hardware
 from halfwide.bench import meters, progress, reports, timing
-from halfwide.bench.embedding import cache_measure, drop_ins
+from halfwide.bench.embedding import cache_measure, drop_ins, jagged
 from halfwide.bench.embedding import measure as bags
 from halfwide.bench.engine import measure as engine
 from halfwide.bench.gemm import measure as gemms
@@ -38,6 +38,7 @@ SECTIONS = {
     "engine": engine.run,
     "curves": curves.run,
     "drop-ins": drop_ins.run,
+    "jagged": jagged.run,
     "logprobs": logprobs.run,
     "schedules": schedules.run,
     "sampling": sampling.run,

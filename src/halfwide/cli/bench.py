@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from halfwide.bench import plot
+from halfwide.bench.embedding import jagged
 from halfwide.bench.embedding.drop_ins import SPARSE
 from halfwide.bench.embedding.measure import PEER
 from halfwide.bench.gemm.peers import CAST, VENDOR
@@ -199,6 +200,22 @@ def _print_drop_ins(section: Report) -> None:
             add_row(row["workload"], row["route"], *times, _speed(row["speedup"]), _result(row))
 
 
+def _print_jagged(section: Report) -> None:
+    def cells(timed: Row, clock: str) -> list[str]:
+        times = timed[f"{clock}_microseconds"]
+        shown = [microseconds(times.get(name)) for name in (OURS, PEER, jagged.TORCH)]
+        return [*shown, _speed(times.get(PEER, 0) / times[OURS]), _result(timed)]
+
+    for clock in jagged.CLOCKS:
+        summary = _against(f"FBGEMM {section['fbgemm']}", section[clock]) if section[clock] else _NO_FBGEMM
+        title = f"The jagged operators of a TorchRec step, {clock} time: {summary}"
+        with table(title, "workload", "route", OURS, PEER, "torch route", "speed", "result") as add_row:
+            for row in section["rows"]:
+                add_row(row["workload"], "", *cells(row, clock))
+                for call in row["calls"]:
+                    add_row(f"  {call['call']}", call["route"], *cells(call, clock))
+
+
 def _print_bags(section: Report) -> None:
     summary = _against(f"FBGEMM {section['fbgemm']}", section) if "geomean" in section else _NO_FBGEMM
     _print_beside_fbgemm(f"Embedding bags, a training step: {summary}", section["rows"], "step")
@@ -244,6 +261,7 @@ _SECTIONS: dict[str, Callable[[Report], None]] = {
     "engine": _print_engine,
     "curves": _print_curves,
     "drop-ins": _print_drop_ins,
+    "jagged": _print_jagged,
     "logprobs": _print_logprobs,
     "schedules": _print_schedules,
     "sampling": _print_sampling,
