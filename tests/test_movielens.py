@@ -1,5 +1,6 @@
 """examples/movielens: on made-up ratings, and under `make test-torchrec` on the real ones."""
 
+import importlib.util
 import json
 import os
 import random
@@ -14,11 +15,13 @@ from typer.testing import CliRunner
 
 from examples.movielens import __main__ as example
 from examples.movielens import data, model, training
+from tests.support.ranks import LOOPBACK
 
 pytestmark = pytest.mark.usefixtures("stock_torch", "one_thread")
 
 ROOT = Path(__file__).parent.parent
 HALF = "FP16, BF16 gradients, cache"
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 
 
 def made_up(folder, flipped=()):
@@ -45,8 +48,7 @@ def report_of(*arguments, out):
 
 
 def report_under_torchrun(*arguments, out):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*torchrun, "--nproc-per-node=2", "-m", "examples.movielens", *map(str, arguments), "--out", out]
+    command = [*TORCHRUN, "--nproc-per-node=2", "-m", "examples.movielens", *map(str, arguments), "--out", out]
     subprocess.run(command, cwd=ROOT, check=True, timeout=300)
     report = written(out)
     assert (report["torchrec"], report["ranks"]) == (True, 2)
@@ -58,13 +60,13 @@ def written(out):
     return json.loads(out.with_suffix(".json").read_text(encoding="utf-8"))
 
 
-def check(runs, floor):
+def check(runs, floor, route="torch"):
     assert runs["FP32"]["auc"] > floor
     assert runs["frozen tables"]["auc"] < runs["FP32"]["auc"] - 0.1
     for name in {"FP32", "FBGEMM"} & set(runs):
         assert abs(runs[HALF]["auc"] - runs[name]["auc"]) <= 0.002
-    assert {"embedding_forward: torch", "embedding_update: torch"} <= set(runs["FP32"]["routes"])
-    assert {*runs["FP32"]["routes"], "embedding_prefetch: torch"} <= set(runs[HALF]["routes"])
+    assert {f"embedding_forward: {route}", f"embedding_update: {route}"} <= set(runs["FP32"]["routes"])
+    assert {*runs["FP32"]["routes"], f"embedding_prefetch: {route}"} <= set(runs[HALF]["routes"])
     assert runs.get("FBGEMM", {"routes": []})["routes"] == []
     assert runs[HALF]["cache"]["written_rows"] > runs[HALF]["cache"]["lines"]  # so it evicted
 
@@ -145,3 +147,18 @@ def test_under_torchrun_without_fbgemm(tmp_path, monkeypatch):
     monkeypatch.setattr(model, "RUNS", {"FP32": model.RUNS["FP32"]})
     alone = report_of(*arguments, out=tmp_path / "alone")["runs"]
     torch.testing.assert_close(sharded["FP32"]["curve"], alone["FP32"]["curve"], rtol=0, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not importlib.util.find_spec("torchrec"), reason="there is no TorchRec here")
+def test_on_one_gpu_without_fbgemm(tmp_path):
+    hiding_fbgemm = "import sys; sys.modules['fbgemm_gpu'] = None; from examples.movielens.__main__ import app; app()"
+    arguments = ["--data", made_up(tmp_path), "--device", "cuda", "--batch", 64, "--out", tmp_path / "out"]
+    command = [*TORCHRUN, "--nproc-per-node=1", "--no-python", sys.executable, "-c", hiding_fbgemm]
+    variables = os.environ | {"NCCL_SOCKET_IFNAME": LOOPBACK}
+    subprocess.run([*command, *map(str, arguments)], cwd=ROOT, env=variables, check=True, timeout=500)
+    report = json.loads((tmp_path / "out.json").read_text(encoding="utf-8"))
+    assert report["torchrec"]
+    assert list(report["runs"]) == ["FP32", HALF, "frozen tables"]
+    check(report["runs"], floor=0.95, route="triton")
+    assert "jagged_offsets: triton" in report["runs"]["FP32"]["routes"]

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
+import halfwide as hw
 from halfwide.integrations.fbgemm import provide_fbgemm_gpu
 from tests.integrations.torchrec import models
 from tests.integrations.torchrec.models import CACHED, Setup, Table
@@ -249,6 +250,10 @@ def test_the_losses_and_weights_are_fbgemms(checks, name):
 # On a GPU, TorchRec permutes variable batches by another operator.
 ON_ONE_RANK = Setup((Table("a", 50, 16, (0, 0)), Table("b", 31, 16, "rows"), Table("c", 7, 16, 0, features=2)))
 GPU_RUNS = [
+    Run(ON_ONE_RANK),
+    Run(ON_ONE_RANK.each(place="everywhere")),
+    Run(sequences(ON_ONE_RANK)),
+    Run(SGD.each(place="everywhere")),
     Run(ON_ONE_RANK._replace(weighted=True), Regrouping),
     Run(ON_ONE_RANK._replace(weighted=True, variable=True)),
     Run(ON_ONE_RANK, pipeline="TrainPipelineSparseDist"),
@@ -264,9 +269,11 @@ def compare_with_the_cpu(_, folder, device, backend):
     (folder / "cpu").mkdir()
     with joined(folder / "cpu"):
         expected = [train(run, ours=True) for run in GPU_RUNS]
-    with joined(folder, backend=backend):
+    with joined(folder, backend=backend), hw.trace() as calls:
         found = [train(run._replace(setup=run.setup._replace(device=device)), ours=True) for run in GPU_RUNS]
     models.assert_close(found, expected)
+    on_kernels = {call.op for call in calls if call.route == "triton"}
+    assert {f"jagged_{op}" for op in ("offsets", "permute", "bucketize", "invert", "columns")} <= on_kernels
 
 
 @pytest.mark.gpu
