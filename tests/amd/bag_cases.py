@@ -43,14 +43,15 @@ HUGE = {
 
 _MIXED = BagCase(((4, 3), (3, 520)), batch_sizes=((1, 2), (0, 2)), pooling="mean", max_gradient=0.5, resumed=True)
 _TWO_TILES_TO_MERGE = BagCase(((300, 8),), bags=30, length=20, dtype=FP16, faulty=True)
+_BF16_STATE = BagCase(((20, 36),), "rowwise_adam", state_dtype=BF16, repeats=(129,), resumed=True)
 _GRADIENT = BagCase(((9, 1),), None, 20, repeats=(40,), index_dtype=torch.int32, faulty=True)
 SMALL = {
     "gfx90a": (_unpooled(36, "lars", BF16, FP16), _GRADIENT),
-    "gfx942": (_unpooled(320, "adagrad", FP16, FP16), _TWO_TILES_TO_MERGE),
+    "gfx942": (_unpooled(320, "adagrad", FP16, FP16), _TWO_TILES_TO_MERGE, _BF16_STATE),
     "gfx950": (_unpooled(160, "adam", BF16, BF16), replace(_MIXED, optimizer="rowwise_lamb", out_dtype=BF16)),
     "gfx1030": (_unpooled(160, "adam", FP16, FP16), replace(_TWO_TILES_TO_MERGE, out_dtype=BF16)),
     "gfx1100": (_unpooled(36, "lamb", BF16, FP16), replace(_MIXED, optimizer="rowwise_adam", out_dtype=FP16)),
-    "gfx1201": (_unpooled(320, "adagrad", BF16, FP32), replace(_GRADIENT, sparse=True)),
+    "gfx1201": (_unpooled(320, "adagrad", BF16, FP32), replace(_GRADIENT, sparse=True), _BF16_STATE),
 }
 
 

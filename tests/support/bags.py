@@ -36,22 +36,25 @@ def planned_for_large_tables():
     return mock.patch.multiple("halfwide.embedding.configs.common", TRANSLATED_BYTES=0, DIRECT_PROGRAMS=2)
 
 
-def _weights_after_a_step(case, device, route):
+def _state_after_a_step(case, device, route):
+    """The weights, and then each moment."""
     bags = cases.make_bags(case, device)
     with hw.options(route=route), runs_on(route) as calls, warnings.catch_warnings():
         warnings.simplefilter("ignore" if case.faulty else "error", hw.BoundsWarning)
         verdict = judge_step(bags, case.model, cases.make_passes(case, device))
     assert verdict.fault is None, f"{case} on {route}: {verdict.fault}"
     assert {call.op for call in calls} >= {"embedding_forward", "embedding_update"}
-    return torch.cat([table.flatten() for table in bags.table_weights()])
+    families = bags.table_weights(), *zip(*bags.table_states(), strict=True)
+    return [torch.cat([table.flatten() for table in family]) for family in families]
 
 
 def check_routes_agree(case, device):
     """One step on each route, from the same start: both are within FP32's error of float64, and round alike."""
-    tuned, generic = (_weights_after_a_step(case, device, route) for route in ("triton", "torch"))
-    if case.dtype != torch.float32:
-        # They draw the same noise, so they part only where FP32's last bits decide. Other noise would part a third.
-        assert (bits(tuned) != bits(generic)).float().mean() < 0.01, case
+    by_route = [_state_after_a_step(case, device, route) for route in ("triton", "torch")]
+    for tuned, generic in zip(*by_route, strict=True):
+        if tuned.dtype != torch.float32:
+            # They draw the same noise, so they part only where FP32's last bits decide. Other noise would part a third.
+            assert (bits(tuned) != bits(generic)).float().mean() < 0.01, case
 
 
 def counting_bags(device, optimizer=PLAIN_SGD, **arguments):

@@ -19,7 +19,7 @@ from halfwide.embedding.calls import Request
 from halfwide.embedding.eager import FusedLookUp
 from halfwide.embedding.host.schedule import Visit
 from halfwide.embedding.host.settings import COUNTER, Cache, CacheStatistics, CacheTensors
-from halfwide.embedding.optimizers import SGD, Optimizer
+from halfwide.embedding.optimizers import SGD, Optimizer, StateDtype
 from halfwide.embedding.problem import HostTables, Inputs
 from halfwide.embedding.reference import row_placement
 from halfwide.embedding.training.tables import MAX_ACCUMULATED, TrainedTables
@@ -67,6 +67,7 @@ class EmbeddingBags(TrainedTables):
         pooling: "sum", "mean", or "none", which needs tables of one width.
         dtype: Of the tables: FP32, FP16 or BF16, or on the slow `torch` route FP8.
         out_dtype: Of the output: FP32, FP16 or BF16.
+        state_dtype: Of the optimizer's moments: FP32 or BF16, or a pair of them for the first and the second.
         bounds: What an index outside its table does: "fatal", "warn" or "ignore".
         stochastic_rounding: Round the updated rows of a narrow table without bias.
         max_gradient: Clamp each element of the output's gradient to this size.
@@ -93,6 +94,7 @@ class EmbeddingBags(TrainedTables):
         pooling: str = "sum",
         dtype: torch.dtype = torch.float32,
         out_dtype: torch.dtype = torch.float32,
+        state_dtype: StateDtype = torch.float32,
         bounds: str = "fatal",
         stochastic_rounding: bool = True,
         max_gradient: float | None = None,
@@ -125,6 +127,7 @@ class EmbeddingBags(TrainedTables):
             seed=seed,
             cache=cache,
             dtype=dtype,
+            state_dtypes=optimizers.state_dtypes(state_dtype, optimizer),
             device=device,
         )
         self._accumulates, self._max_accumulated = bool(accumulate), max_accumulated

@@ -6,7 +6,12 @@ import math
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
+import torch
+
+from halfwide.embedding.layout import STATE_TYPES
+
 ROW, ELEMENT = "row", "element"
+StateDtype = torch.dtype | tuple[torch.dtype, torch.dtype]  # of both moments, or of the first and the second
 
 # What each rule keeps as its first and its second moment: nothing, a value for each row, or one for each element.
 # State dicts name a rule by its place here, so a new one goes last.
@@ -161,6 +166,22 @@ class LARS(Optimizer):
     momentum: float = 0.9
     eta: float = 0.001
     weight_decay: float = 0.0
+
+
+def state_dtypes(state_dtype: StateDtype, optimizer: Optimizer | None) -> tuple[torch.dtype, torch.dtype]:
+    """The types of the first and the second moment, from a module's argument."""
+    match state_dtype:
+        case torch.dtype() if state_dtype in STATE_TYPES:
+            types = state_dtype, state_dtype
+        case (torch.dtype() as first, torch.dtype() as second) if first in STATE_TYPES and second in STATE_TYPES:
+            types = first, second
+        case _:
+            raise TypeError(
+                f"state_dtype must be one of {STATE_TYPES}, or a pair of them for the two moments; got {state_dtype!r}"
+            )
+    if optimizer is None and types != (torch.float32, torch.float32):
+        raise ValueError("state_dtype needs a fused optimizer; with optimizer=None, torch's optimizer holds the state")
+    return types
 
 
 def initial_moment(optimizer: Optimizer | None) -> float:

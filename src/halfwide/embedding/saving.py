@@ -162,7 +162,7 @@ class SavedStorage(Storage):
         """New tensors like the saved ones, as `assign=True` asks, with tables that were in host memory still there."""
         like = saved[family.name]
         sizes = layout.decode(self._layout).elements
-        dtype = like.dtype if family.name == self.storage_names.weights else torch.float32
+        dtype = self._moment_dtypes.get(family.name, like.dtype)
         shape = getattr(self, family.name).shape
         new = {family.name: like if same_sides else torch.empty(shape, dtype=dtype, device=like.device)}
         return new | ({family.host_name: memory.allocate(sizes.host, dtype, like.device)} if self._has_host else {})

@@ -63,6 +63,7 @@ class Storage(nn.Module):
     _has_host: bool = False
     _cache_settings: settings.Cache | None = None
     _cache: Schedule | None = None
+    _state_dtypes: tuple[torch.dtype, torch.dtype] = torch.float32, torch.float32  # of the two moments
 
     def __init__(
         self,
@@ -75,6 +76,7 @@ class Storage(nn.Module):
         seed: int,
         cache: settings.Cache | None,
         dtype: torch.dtype,
+        state_dtypes: tuple[torch.dtype, torch.dtype],
         device: torch.device | str | int | None,
     ) -> None:
         """The tables are left unwritten. Pickles hold these attributes by name, so they can't be renamed."""
@@ -85,6 +87,7 @@ class Storage(nn.Module):
         self._sparse = sparse
         self._first_seed = seed
         self._cache_settings = cache
+        self._state_dtypes = state_dtypes
         self._known_rate = optimizer.lr if optimizer else 0.0
         self._enrol()
         names = self.storage_names
@@ -100,10 +103,10 @@ class Storage(nn.Module):
             self.register_parameter(names.anchor, nn.Parameter(weights.new_empty(0, dtype=torch.float32)))
         on_host = memory.allocate(shape.elements.host, dtype, place) if self._has_host else None
         self.register_buffer(names.host_weights, on_host)
-        for family in self._moment_families:
+        for family, state_dtype in zip(self._moment_families, state_dtypes, strict=True):
             size, host_size = moment_sizes(shape, family.kind)
-            self.register_buffer(family.name, None if size is None else weights.new_empty(size, dtype=torch.float32))
-            on_host = None if host_size is None else memory.allocate(host_size, torch.float32, place)
+            self.register_buffer(family.name, None if size is None else weights.new_empty(size, dtype=state_dtype))
+            on_host = None if host_size is None else memory.allocate(host_size, state_dtype, place)
             self.register_buffer(family.host_name, on_host)
         self.register_buffer("learning_rate", weights.new_empty((), dtype=torch.float32))
         for name in ("steps", "seed", "faults"):
@@ -139,6 +142,12 @@ class Storage(nn.Module):
             Family(names.first_moment, names.host_first_moment, first),
             Family(names.second_moment, names.host_second_moment, second),
         )
+
+    @property
+    def _moment_dtypes(self) -> dict[str, torch.dtype]:
+        """By the name of each buffer that holds a moment, or might."""
+        pairs = zip(self._moment_families, self._state_dtypes, strict=True)
+        return {name: dtype for family, dtype in pairs for name in family.names}
 
     @property
     def _initial_moment(self) -> float:
@@ -255,18 +264,20 @@ class Storage(nn.Module):
                 if tensor is not None and tensor.is_inference():
                     tensors[name] = _like(tensor, tensor.clone())
         device = self._weights.device
+        moment_dtypes = self._moment_dtypes
         for name, value in self._first_values().items():
             state: Any = self._buffers[name]
-            dtype = torch.float32 if state.is_floating_point() else torch.int64
+            dtype = moment_dtypes.get(name, torch.float32 if state.is_floating_point() else torch.int64)
             if state.is_meta or name in unwritten:
                 fitting = state if state.device == device else torch.empty(state.shape, dtype=dtype, device=device)
                 state = fitting.fill_(value)
             self._buffers[name] = state.to(device, dtype).contiguous()
         for name, moment in self._host_moments.items():
+            dtype = moment_dtypes[name]
             if moment.is_meta and device.type != "meta":
-                self._buffers[name] = memory.allocate(moment.numel(), torch.float32, device).fill_(self._initial_moment)
-            elif moment.device != device:
-                self._buffers[name] = memory.moved(moment, torch.float32, device)
+                self._buffers[name] = memory.allocate(moment.numel(), dtype, device).fill_(self._initial_moment)
+            elif (moment.device, moment.dtype) != (device, dtype):
+                self._buffers[name] = memory.moved(moment, dtype, device)
             if name in unwritten:
                 self._buffers[name].fill_(self._initial_moment)  # type: ignore[union-attr]
         anchor = self._anchor

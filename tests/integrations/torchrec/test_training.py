@@ -169,6 +169,22 @@ def keeps_fp16_tables(folder):
     torch.testing.assert_close(weights(ours), weights(stock), rtol=2**-10, atol=2e-6)  # a tie may round either way
 
 
+def keeps_bf16_moments(folder):
+    from fbgemm_gpu.split_embedding_configs import SparseType
+
+    wide_setup = MIXED._replace(optimizer="PARTIAL_ROWWISE_ADAM")
+    setup = wide_setup.given(optimizer_state_dtypes={"momentum1": SparseType.BF16, "momentum2": SparseType.BF16})
+    narrow, wide = build(setup), build(wide_setup)
+    with only_halfwide(*TRAINING_OPS):
+        assert_same(train(narrow, setup, [0]), train(wide, setup, [0]))
+    assert_same(weights(narrow), weights(wide))
+    assert {state.dtype for tables in tables_of(narrow)[:1] for state in tables.table_states()[0]} == {torch.bfloat16}
+    place = torch.finfo(torch.bfloat16).eps
+    torch.testing.assert_close(moments(narrow), moments(wide), rtol=place, atol=0, check_dtype=False)
+    wide.fused_optimizer.load_state_dict(narrow.fused_optimizer.state_dict())
+    torch.testing.assert_close(moments(wide), moments(narrow), rtol=0, atol=0, check_dtype=False)
+
+
 def refuses_what_replicas_would_break(folder):
     """DMPCollection itself runs only on GPUs. This is the environment that it gives to a sharder."""
     from torchrec.distributed.types import ShardingEnv2D, ShardingStrategy
@@ -250,6 +266,7 @@ SCENARIOS = {
             trains_position_weights,
             merges_bf16_variable_batches,
             keeps_fp16_tables,
+            keeps_bf16_moments,
             refuses_what_replicas_would_break,
             refuses_on_every_rank,
         )

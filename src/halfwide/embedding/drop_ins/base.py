@@ -13,7 +13,7 @@ from halfwide.embedding import optimizers
 from halfwide.embedding.drop_ins import composed, inputs
 from halfwide.embedding.drop_ins.fused import FusedTable, check_table, fused_class
 from halfwide.embedding.drop_ins.ordinary import OrdinaryTable
-from halfwide.embedding.optimizers import Optimizer
+from halfwide.embedding.optimizers import Optimizer, StateDtype
 
 
 def padding_row(padding_idx: int | None, rows: int) -> int | None:
@@ -55,6 +55,7 @@ class DropIn(nn.Module):
         device: torch.device | str | int | None,
         dtype: torch.dtype | None,
         optimizer: Optimizer | None,
+        state_dtype: StateDtype,
         pooling: str,
     ) -> None:
         """`pooling` is what a call with these settings asks of the ops."""
@@ -74,6 +75,7 @@ class DropIn(nn.Module):
         if optimizer is not None:
             optimizers.rule_of(optimizer)  # which refuses one of another kind
             check_table(dtype or torch.get_default_dtype(), width)
+        state_dtypes = optimizers.state_dtypes(state_dtype, optimizer)
 
         weight = given_weight
         if weight is None:
@@ -87,7 +89,7 @@ class DropIn(nn.Module):
         else:
             self.__class__ = fused_class(unfused)  # type: ignore[assignment]
             assert isinstance(self, FusedTable)
-            self._build_around(weight, optimizer, pooling)
+            self._build_around(weight, optimizer, state_dtypes, pooling)
             self._anchor.requires_grad_(not is_frozen)
         self.num_embeddings = rows
         self.embedding_dim = width

@@ -34,7 +34,9 @@ class FusedTable(EmbeddingBags):
     second_moment: Tensor | None
     unfused_class: type  # the one that was called to build the module
 
-    def _build_around(self, weight: Tensor, optimizer: Optimizer, pooling: str) -> None:
+    def _build_around(
+        self, weight: Tensor, optimizer: Optimizer, state_dtypes: tuple[torch.dtype, torch.dtype], pooling: str
+    ) -> None:
         """In place of `__init__`, which would make a table of its own and draw its values."""
         rows, width = weight.shape
         shape = layout.make([(rows, width)], None, pooling, weight.dtype)
@@ -48,6 +50,7 @@ class FusedTable(EmbeddingBags):
             seed=default_seed(shape),
             cache=None,
             dtype=weight.dtype,
+            state_dtypes=state_dtypes,
             device="meta",
         )
         self._layouts = layouts.of_table(rows, width)

@@ -10,7 +10,7 @@ from torch.nn import functional
 from halfwide.embedding.drop_ins import composed, inputs, ordinary
 from halfwide.embedding.drop_ins.base import DropIn, padding_row, shape_of_pretrained
 from halfwide.embedding.drop_ins.fused import FusedTable
-from halfwide.embedding.optimizers import Optimizer
+from halfwide.embedding.optimizers import Optimizer, StateDtype
 
 MODES = ("sum", "mean", "max")
 
@@ -38,6 +38,7 @@ class Embedding(DropIn, nn.Embedding):
         device, dtype: Of a table that is drawn. With a fused optimizer it is FP32, FP16 or BF16.
         optimizer: One of `hw.optim`'s, which then updates the rows as in `EmbeddingBags`. With None, `weight` is an
             ordinary parameter.
+        state_dtype: Of a fused optimizer's moments: FP32 or BF16, or a pair of them for the first and the second.
 
     Raises:
         TypeError, ValueError: An argument is of the wrong kind or out of range, or doesn't suit a fused optimizer.
@@ -58,6 +59,7 @@ class Embedding(DropIn, nn.Embedding):
         dtype: torch.dtype | None = None,
         *,
         optimizer: Optimizer | None = None,
+        state_dtype: StateDtype = torch.float32,
     ) -> None:
         super().__init__(
             num_embeddings,
@@ -72,6 +74,7 @@ class Embedding(DropIn, nn.Embedding):
             device=device,
             dtype=dtype,
             optimizer=optimizer,
+            state_dtype=state_dtype,
             pooling="none",
         )
 
@@ -87,6 +90,7 @@ class Embedding(DropIn, nn.Embedding):
         sparse: bool = False,
         *,
         optimizer: Optimizer | None = None,
+        state_dtype: StateDtype = torch.float32,
     ) -> Self:
         """A module around `embeddings`, [rows, width]. Even with an `optimizer`, it trains only if not `freeze`."""
         return cls(
@@ -99,6 +103,7 @@ class Embedding(DropIn, nn.Embedding):
             _weight=embeddings,
             _freeze=freeze,
             optimizer=optimizer,
+            state_dtype=state_dtype,
         )
 
     def forward(self, input: Tensor) -> Tensor:
@@ -148,7 +153,7 @@ class EmbeddingBag(DropIn, nn.EmbeddingBag):
         sparse, _weight: As for `Embedding`.
         include_last_offset: `offsets` has one more entry, which is the count of indices.
         padding_idx: A row that starts as zeros. It is left out of every bag and of a mean's count, and never trained.
-        device, dtype, _freeze, optimizer: As for `Embedding`.
+        device, dtype, _freeze, optimizer, state_dtype: As for `Embedding`.
 
     Raises:
         TypeError, ValueError: An argument is of the wrong kind or out of range, or doesn't suit another.
@@ -171,6 +176,7 @@ class EmbeddingBag(DropIn, nn.EmbeddingBag):
         *,
         _freeze: bool = False,
         optimizer: Optimizer | None = None,
+        state_dtype: StateDtype = torch.float32,
     ) -> None:
         _check_mode(mode, scale_grad_by_freq, sparse and optimizer is None)
         pooling = mode if padding_idx is None else "sum"
@@ -187,6 +193,7 @@ class EmbeddingBag(DropIn, nn.EmbeddingBag):
             device=device,
             dtype=dtype,
             optimizer=optimizer,
+            state_dtype=state_dtype,
             pooling="none" if mode == "max" or scale_grad_by_freq else pooling,
         )
         self.mode = mode
@@ -206,6 +213,7 @@ class EmbeddingBag(DropIn, nn.EmbeddingBag):
         padding_idx: int | None = None,
         *,
         optimizer: Optimizer | None = None,
+        state_dtype: StateDtype = torch.float32,
     ) -> Self:
         """A module around `embeddings`, [rows, width]. Even with an `optimizer`, it trains only if not `freeze`."""
         return cls(
@@ -220,6 +228,7 @@ class EmbeddingBag(DropIn, nn.EmbeddingBag):
             padding_idx=padding_idx,
             _freeze=freeze,
             optimizer=optimizer,
+            state_dtype=state_dtype,
         )
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:

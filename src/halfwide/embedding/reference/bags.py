@@ -165,11 +165,14 @@ def sample_grad(layout: Layout, inputs: SampleInputs, batch: Batch, rule: Rule) 
     return dots / _padded(offsets.diff())[bag].clamp(min=1) if layout.pooling == "mean" else dots
 
 
-def _rounder(state: State, rule: Rule, keys: Tensor) -> Callable[[Tensor, torch.dtype], Tensor]:
+def _rounder(state: State, rule: Rule, keys: Tensor, moment: int) -> Callable[[Tensor, torch.dtype], Tensor]:
+    """For the weights if `moment` is 0, or else for that moment, whose rounding is stochastic whatever the rule."""
+    is_stochastic = rule.stochastic or moment > 0
+
     def rounded(rows: Tensor, dtype: torch.dtype) -> Tensor:
-        if not rule.stochastic or state.seed is None or state.steps is None or dtype.itemsize == 4:
+        if not is_stochastic or state.seed is None or state.steps is None or dtype.itemsize == 4:
             return formulas.rounded(rows, dtype, None)
-        return formulas.rounded(rows, dtype, formulas.noise(state.seed, state.steps, keys, rows.shape[1]))
+        return formulas.rounded(rows, dtype, formulas.noise(state.seed, state.steps, keys, rows.shape[1], moment))
 
     return rounded
 
@@ -216,8 +219,7 @@ def _update_rows(
             for flats, (where, count) in zip(stores, places, strict=True)
         )
         news = formulas.BY_RULE[rule.name](w, summed, m, v, step)
-        for flats, (where, _), new in zip(stores, places, news, strict=True):
+        for moment, (flats, (where, _), new) in enumerate(zip(stores, places, news, strict=True)):
             if new is not None:
-                row_placement.scatter(
-                    where, flats, heads, new, _rounder(state, rule, heads.of(keys)), is_applied, journal
-                )
+                rounded = _rounder(state, rule, heads.of(keys), moment)
+                row_placement.scatter(where, flats, heads, new, rounded, is_applied, journal)

@@ -106,9 +106,14 @@ def mix(word: Tensor) -> Tensor:
     return word ^ word >> 16
 
 
-def noise(seed: Tensor, step: Tensor, keys: Tensor, width: int) -> Tensor:
-    """32 uniform bits for each element of these rows. `step` is one for all, or one for each."""
+def noise(seed: Tensor, step: Tensor, keys: Tensor, width: int, moment: int = 0) -> Tensor:
+    """32 uniform bits for each element of these rows. `step` is one for all, or one for each.
+
+    `moment` is 1 or 2 for the first or the second moment, each of which has other noise than the weights.
+    """
     salt = mix(mix(seed ^ seed >> 32) + step)
+    if moment:
+        salt = mix(salt + moment)
     column = torch.arange(width, device=keys.device)
     word = mix(keys.long() ^ salt)[:, None] + (column >> 3) * 0x9E3779B1
     return word * (2 * word + 1) * (mix(column & 7 | 8) | 1) & _WORD

@@ -24,6 +24,8 @@ BOUNDS_NAMES = {"FATAL": "fatal", "WARNING": "warn", "IGNORE": "ignore", "NONE":
 _LOCATION_FOR = {ComputeDevice.CPU: EmbeddingLocation.HOST, ComputeDevice.CUDA: EmbeddingLocation.DEVICE}
 _MANAGED = {EmbeddingLocation.MANAGED: "host", EmbeddingLocation.MANAGED_CACHING: "cached"}
 KERNEL_TYPES = [SparseType.FP32, SparseType.FP16, SparseType.BF16]
+_STATE_TYPES = [SparseType.FP32, SparseType.BF16]
+MOMENTA = "momentum1", "momentum2"
 
 
 class RecordCacheMetrics(NamedTuple):
@@ -89,13 +91,25 @@ def refuse_if_given(reason: str, **arguments: object) -> None:
             raise NotImplementedError(f"{name} is not implemented: {reason}")
 
 
-def check_optimizer_extras(config: object, state_dtypes: Mapping[str, object] | None) -> None:
-    """Both arguments are accepted as long as they ask for what happens anyway."""
+def check_optimizer_extras(config: object) -> None:
+    """The record is accepted as long as it asks for what happens anyway."""
     for name, value in ({} if config is None else vars(config)).items():
         if value:
             raise NotImplementedError(f"extra_optimizer_config.{name} is not implemented {FBGEMM.versions()}")
-    for name, precision in (state_dtypes or {}).items():
-        implemented(SparseType, precision, f"optimizer_state_dtypes[{name!r}]", [SparseType.FP32])
+
+
+def state_dtypes(given: object, momenta: Collection[str]) -> dict[str, torch.dtype]:
+    """The type of each of `MOMENTA`. As in FBGEMM, an entry has no effect unless the optimizer has that momentum."""
+    if given is not None and not isinstance(given, Mapping):
+        raise TypeError(f"optimizer_state_dtypes must be a dict from a momentum's name to a SparseType, got {given!r}")
+    dtypes = dict.fromkeys(MOMENTA, torch.float32)
+    for name, precision in (given or {}).items():
+        if name not in MOMENTA:
+            raise ValueError(f"the keys of optimizer_state_dtypes must be among {MOMENTA}, got {name!r}")
+        member = implemented(SparseType, precision, f"optimizer_state_dtypes[{name!r}]", _STATE_TYPES)
+        if name in momenta:
+            dtypes[name] = member.as_dtype()
+    return dtypes
 
 
 def check_index_type(argument: str, dtype: object) -> None:

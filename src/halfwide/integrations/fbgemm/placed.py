@@ -35,14 +35,16 @@ def check(locations: Locations, momenta: Momenta, fused: bool, uvm_non_rowwise_m
         )
 
 
-def bytes_at_home(tables: Sequence[Sequence[Any]], locations: Locations, momenta: Momenta, dtype: torch.dtype) -> int:
-    """What the weights and momenta take of the compute device's own memory."""
+def bytes_at_home(
+    tables: Sequence[Sequence[Any]], locations: Locations, momenta: Momenta, dtypes: Mapping[str, torch.dtype]
+) -> int:
+    """What the weights and momenta take of the compute device's own memory. `dtypes` has the type of each."""
     if not all(isinstance(size, numbers.Integral) for table in tables for size in table):
         return 0  # the module itself says what is wrong with them
     shapes = Layout(tuple(int(rows) for rows, _ in tables), tuple(int(width) for _, width in tables), features=())
     home = layout.SUFFIXES[locations.home]
-    sizes = {state: placement.size_of(home) for state, placement in _placements(shapes, locations, momenta).items()}
-    return sizes.pop("weights") * dtype.itemsize + sum(sizes.values()) * torch.float32.itemsize
+    placements = _placements(shapes, locations, momenta)
+    return sum(placement.size_of(home) * dtypes[state].itemsize for state, placement in placements.items())
 
 
 def storage_names(locations: Locations, momenta: Momenta) -> dict[str, str]:

@@ -36,6 +36,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
         feature_table_map: The table of each feature, where some share one.
         weights_precision: The tables' type: FP32, FP16, BF16 or NFP8.
         optimizer: The fused optimizer. With NONE, the tables are a parameter that gets a sparse gradient.
+        optimizer_state_dtypes: FP32 or BF16 for "momentum1" and for "momentum2", under any optimizer.
         initial_accumulator_value: What the momentum of either Adagrad starts from.
         accumulate, max_accumulated: As for `hw.nn.EmbeddingBags`: gradients wait for `step`.
 
@@ -132,7 +133,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
             "use device='meta', then load_state_dict(..., assign=True)",
             preallocated_host_buffers=preallocated_host_buffers,
         )
-        arguments.check_optimizer_extras(extra_optimizer_config, optimizer_state_dtypes)
+        arguments.check_optimizer_extras(extra_optimizer_config)
         arguments.check_index_type("embedding_table_index_type", embedding_table_index_type)
         arguments.check_index_type("embedding_table_offset_type", embedding_table_offset_type)
         algorithm = arguments.member_of(CacheAlgorithm, cache_algorithm, "cache_algorithm").name.lower()
@@ -157,11 +158,12 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
         dtype = arguments.table_dtype(weights_precision)
         use_cpu = locations.home is EmbeddingLocation.HOST
         momenta = placed.momenta_of(fused)
+        state_dtypes = arguments.state_dtypes(optimizer_state_dtypes, momenta)
         device = arguments.device_for(use_cpu, device)
         placed.check(locations, momenta, fused is not None, uvm_non_rowwise_momentum)
         cache = None
         if EmbeddingLocation.MANAGED_CACHING in locations.by_table:
-            taken = placed.bytes_at_home(tables, locations, momenta, dtype)
+            taken = placed.bytes_at_home(tables, locations, momenta, state_dtypes | {"weights": dtype})
             room = None if cache_sets > 0 else arguments.room_for_cache(device, cache_reserved_memory, taken)
             line_type = arguments.cache_type(cache_precision, dtype)
             cache = arguments.cache_of(algorithm, cache_load_factor, cache_sets, line_type, room)
@@ -173,6 +175,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
             weights_precision,
             pooling_mode,
             output_dtype,
+            state_dtype=(state_dtypes["momentum1"], state_dtypes["momentum2"]),
             bounds=arguments.BOUNDS_NAMES[bounds.name],
             stochastic_rounding=stochastic_rounding,
             max_gradient=max_gradient if gradient_clipping else None,

@@ -1,5 +1,6 @@
 """The two sharders."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -15,6 +16,7 @@ def _stock(path: str, name: str) -> Any:
     compute_kernels = TORCHREC.read(sharder, "compute_kernels")
     TORCHREC.check_signature(compute_kernels, ("self", "sharding_type", "compute_device_type"))
     TORCHREC.read(sharder, "shardable_parameters")
+    TORCHREC.read(sharder, "fused_params")
     return sharder
 
 
@@ -22,8 +24,26 @@ _BagSharder = _stock("distributed.embeddingbag", "EmbeddingBagCollectionSharder"
 _SequenceSharder = _stock("distributed.embedding", "EmbeddingCollectionSharder")
 
 
+class _StateTypes(dict[str, Any]):
+    """`optimizer_state_dtypes`, which TorchRec hashes with the other `fused_params` to group its tables."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self))
+
+
+def _hashable(fused_params: dict[str, Any] | None) -> dict[str, Any] | None:
+    if fused_params is None or not isinstance(types := fused_params.get("optimizer_state_dtypes"), Mapping):
+        return fused_params
+    return {**fused_params, "optimizer_state_dtypes": _StateTypes(types)}
+
+
 class _OnHalfwide:
     sharded_module_type: type
+
+    @property
+    def fused_params(self) -> dict[str, Any] | None:
+        """Those that the sharder was given."""
+        return _hashable(super().fused_params)  # type: ignore[misc]
 
     def shard(self, module: Any, params: building.Plan, env: Any, *args: Any, **kwargs: Any) -> nn.Module:
         """Shard a collection as TorchRec does, with halfwide's tables in place of FBGEMM's.

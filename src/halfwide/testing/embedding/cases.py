@@ -45,6 +45,7 @@ class BagCase:
     pooling: str = "sum"
     dtype: torch.dtype = torch.float32
     out_dtype: torch.dtype = torch.float32
+    state_dtype: torch.dtype | tuple[torch.dtype, torch.dtype] = torch.float32
     index_dtype: torch.dtype = torch.int64
     weighted: bool = False
     repeats: tuple[int, ...] = ()  # the first feature also reads row i exactly repeats[i] times
@@ -106,6 +107,7 @@ CASES = (
     BagCase(_PAIR, dtype=_FP16, out_dtype=_FP16, stochastic_rounding=False),
     BagCase(_PAIR, dtype=_BF16, out_dtype=_BF16, stochastic_rounding=False),
     BagCase(_PAIR, "rowwise_adagrad", dtype=torch.float8_e4m3fn),
+    BagCase(_PAIR, "rowwise_adam", dtype=_FP16, state_dtype=_BF16, repeats=(129,), resumed=True, steps=1),
     # Pooling, weights and clipping.
     BagCase(_PAIR, pooling="mean"),
     BagCase(_PAIR, pooling="none", features=(1, 0, 1)),
@@ -134,6 +136,7 @@ CASES = (
     BagCase(_PAIR, None, sparse=True, repeats=(70,)),
     # Tables in host memory. A batch has more rows than the one set of the cache has ways.
     BagCase(_PAIR, "adagrad", locations="host"),
+    BagCase(_PAIR, "adagrad", state_dtype=_BF16, stochastic_rounding=False, locations="host"),
     BagCase(_TRIO, "rowwise_adagrad", bags=4, length=25, dtype=_FP16, weighted=True, locations=_MIXED),
     BagCase(_TRIO, "adam", bags=4, length=25, out_dtype=_BF16, locations=_MIXED, algorithm="lfu", cache_dtype=_FP16),
     # Empty sizes.
@@ -149,6 +152,7 @@ GPU_CASES = (
     BagCase(((100_000, 128), (50, 128)), "rowwise_adagrad", 2048, 16, dtype=_FP16),  # 2^16 lookups
     BagCase(((200_000, 32), (50, 32)), "rowwise_adagrad", 30_000, 20, repeats=(200_000, 127, 128, 129)),
     BagCase(((5000, 160), (3, 160)), "adam", 1000, 4, out_dtype=_BF16, repeats=(100_000, 4097, 1025, 1)),
+    BagCase(((50_000, 128), (3, 128)), "adam", 3000, 12, dtype=_BF16, state_dtype=_BF16),
     BagCase(((5000, 36), (70_000, 36)), "sgd", 20_000, 8, pooling="mean", weighted=True, faulty=True),
     BagCase(((30_000, 64), (999, 1000)), "rowwise_lamb", 500, 20, dtype=_BF16, index_dtype=_INT32, repeats=(9000,)),
     BagCase(((50_000, 64),), "sgd", 300, 250, pooling="none"),
@@ -167,6 +171,7 @@ def make_bags(case: BagCase, device: torch.device | str, seed: int = 0) -> hw.nn
     names = "features", "pooling", "dtype", "out_dtype", "stochastic_rounding", "max_gradient", "accumulate", "sparse"
     arguments = {name: getattr(case, name) for name in names}
     arguments |= {"bounds": case.bounds_mode, "locations": case.locations, "cache": case.cache}
+    arguments |= {"state_dtype": case.state_dtype}
     optimizer = OPTIMIZERS[case.optimizer] if isinstance(case.optimizer, str) else case.optimizer
     bags = hw.nn.EmbeddingBags(case.tables, optimizer, seed=seed, device=device, **arguments)
     generator = torch.Generator(device).manual_seed(seed)

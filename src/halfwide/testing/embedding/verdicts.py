@@ -81,7 +81,9 @@ def _judge_update(
     new_weights, *new_moments = oracle.update(bags.optimizer, float(bags.learning_rate), step, summed, *before)
     if line_dtype is not None and line_dtype != weights.dtype:
         new_weights = new_weights.stored(line_dtype, model.stochastic_rounding)
-    wanted = new_weights.stored(weights.dtype, model.stochastic_rounding), *new_moments
+    wanted = [new_weights.stored(weights.dtype, model.stochastic_rounding)]
+    # The weights are updated from the moments in FP32, so a moment's rounding adds to its own error only.
+    wanted += [new.stored(moment.dtype, stochastic=True) for new, moment in zip(new_moments, moments, strict=True)]
     # Moments first: where they are wrong, so are the weights, and they say more about why.
     names = "the weight", "the first moment", "the second moment"
     for name, was, now, estimate in reversed(list(zip(names, old, _state(bags, table), wanted, strict=False))):
