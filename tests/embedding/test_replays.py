@@ -83,7 +83,7 @@ def test_a_tape_may_sort_with_torch_and_in_a_stage_of_its_own(kernel_runner):
 
 @pytest.mark.gpu
 @KINDS
-@pytest.mark.parametrize("backend", [None, "portable"])
+@pytest.mark.parametrize("backend", ["nvidia", "portable"])
 @pytest.mark.parametrize("most", [2**16, 3 * 2**16, 2**20])
 def test_large_batches_share_a_tape(most, backend, weighted, settings):
     batches = [make_batch("cuda", most - fewer, 4096, weighted) for fewer in (5, 900, 0, 2000, 1)]

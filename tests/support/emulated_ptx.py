@@ -61,8 +61,8 @@ class _SharedMemory:
         for word, values in enumerate(words):
             self._write(_data(address) + 4 * word, np.int32, _data(values))
 
-    def write_pair(self, address, pair, mask):
-        self._write(_data(address)[_data(mask)], np.int64, _data(pair)[_data(mask)])
+    def write_pair(self, address, pair):
+        self._write(_data(address), np.int64, _data(pair))
 
     def add(self, address, amount):
         np.add.at(*self._at(_data(address), np.int32), _data(amount))

@@ -17,7 +17,7 @@ from halfwide.bench.reports import OURS, Limits, Report, Row, summarise
 from halfwide.testing.embedding import oracle, verdicts
 
 _POOLED = Workload((128,) * 16, rows=500_000, batch=4096, bag=20)
-_UNIFORM = replace(_POOLED, skew=0.0)
+_FP32 = replace(_POOLED, dtype=torch.float32)  # FBGEMM 1.6 has no working Adam for FP16 tables
 _SEQUENCES = Workload((128,) * 4, rows=2_000_000, batch=1024, bag=200)
 
 
@@ -32,8 +32,8 @@ class Variation(NamedTuple):
 VARIATIONS = {
     "rowwise Adagrad": Variation(_POOLED),
     "SGD": Variation(_POOLED, hw.optim.SGD()),
-    "Adam": Variation(_POOLED, hw.optim.Adam()),
-    "Adam, uniform": Variation(_UNIFORM, hw.optim.Adam()),
+    "Adam": Variation(_FP32, hw.optim.Adam()),
+    "Adam, uniform": Variation(replace(_FP32, skew=0.0), hw.optim.Adam()),
     "mean pooling": Variation(_POOLED, pooling="mean"),
     "per-sample weights": Variation(_POOLED, weighted=True),
     "per-sample weights, trained": Variation(_POOLED, weighted=True, trains_weights=True),

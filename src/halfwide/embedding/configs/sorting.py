@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from halfwide.dispatch.launcher import ceil_div
 from halfwide.embedding.problem import Problem
 
-# By the bits of a digit: threads, pairs for each thread, and a cap on registers.
-_TILES = {9: (256, 16, 128, False), 10: (256, 16, 128, False), 11: (256, 16, 128, False)}
+DIGIT_BITS = 9, 10, 11  # a thread looks after 2, 4 or 8 digits
+THREADS = 256
+ITEMS = 16  # pairs for each thread. Twice as many took 0.93 to 1.37 of the time.
+REGISTERS = 128  # so that two programs share a compute unit
 
 
 @dataclass(frozen=True)
@@ -18,10 +20,8 @@ class RadixSizes:
     bits: int  # of a digit
     threads: int
     items: int  # pairs for each thread
-    registers: int  # a cap for each thread
     digits: int
     tile: int
-    reload: bool
 
 
 def tables_in_a_partition(problem: Problem) -> int:
@@ -40,8 +40,7 @@ def radix_sizes(problem: Problem) -> RadixSizes:
     passes, bits = next(
         (passes, bits)
         for passes in itertools.count(1)
-        for bits in _TILES
+        for bits in DIGIT_BITS
         if keys <= (2**bits - 1) << bits * (passes - 1)
     )
-    threads, items, registers, reload = _TILES[bits]
-    return RadixSizes(passes, bits, threads, items, registers, digits=2**bits, tile=threads * items, reload=reload)
+    return RadixSizes(passes, bits, THREADS, ITEMS, digits=2**bits, tile=THREADS * ITEMS)

@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from halfwide.embedding.kernels.axes import along, axis_for
 from halfwide.embedding.kernels.bounds import check_index, report_faults
@@ -303,9 +304,17 @@ def pool_bags(
     TILES: tl.constexpr,
     VECTOR: tl.constexpr,
     KEY: tl.constexpr,
+    AFTER_SORT: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    pdl_wait(USE_PDL)
+    """AFTER_SORT says that the kernel before this one is a sort's, which makes nothing that is read here.
+
+    Under PDL the two then run side by side. Waiting at the end keeps the next kernel behind both.
+    """
+    if USE_PDL and AFTER_SORT:
+        gdc_launch_dependents()
+    else:
+        pdl_wait(USE_PDL)
     rows = Rows(weights, lines, line_ids, assume_multiple(line_width, VECTOR))
     _on_own_bags(
         _pool,
@@ -317,6 +326,9 @@ def pool_bags(
         TILES,
         VECTOR,
     )
+    if USE_PDL and AFTER_SORT:
+        if tl.program_id(0) == 0:
+            gdc_wait()
 
 
 @triton.jit(do_not_specialize=["size", "ranks", "first_program", "entries", "first_entry", "out_width", "line_width"])

@@ -76,15 +76,8 @@ def write_words(address: tl.tensor, words: tl.tuple) -> None:
 
 
 @triton.jit
-def write_pair(address: tl.tensor, pair: tl.tensor, mask: tl.tensor) -> None:
-    tl.inline_asm_elementwise(
-        "{ .reg .pred on; setp.ne.u32 on, $3, 0; @on st.shared.b64 [$1], $2; }",
-        "=r,r,l,r",
-        [address, pair, mask.to(tl.int32)],
-        tl.int32,
-        False,
-        1,
-    )
+def write_pair(address: tl.tensor, pair: tl.tensor) -> None:
+    tl.inline_asm_elementwise("st.shared.b64 [$1], $2;", "=r,r,l", [address, pair], tl.int32, False, 1)
 
 
 @triton.jit

@@ -24,8 +24,6 @@ from halfwide.embedding.kernels.common import pdl_wait
 from halfwide.embedding.kernels.metadata import BatchShape, Metadata
 from halfwide.embedding.kernels.partitions import Partitions, Tile, find_tile, load_tile, store_tile
 
-WINDOW = tl.constexpr(4096)  # pairs of a tile that fit in shared memory at a time
-
 
 class Digits(NamedTuple):
     """How a pass gets a key's digit."""
@@ -231,7 +229,7 @@ def scatter_digits(
     if tile.first >= tile.end:
         return
     digits = _digits_of(tile, number, no_key)
-    counters = ptx.allocate(8 * WINDOW)  # uint16 [warps, digits], and later a window of the ordered tile
+    counters = ptx.allocate(8 * SIZES.tile)  # uint16 [warps, digits], and later the ordered tile
     moves = ptx.allocate(4 * SIZES.digits)  # int32 [digits]: a pair's target, less its place in the ordered tile
     own_counters = counters + thread // 32 * (2 * SIZES.digits)
     # A warp takes one stretch of the tile, so its ranks follow the positions.
@@ -247,24 +245,19 @@ def scatter_digits(
         ranks += (ptx.take_rank(own_counters + 2 * digit, ptx.peers_of(digit, SIZES.bits), digit << 17),)
     tl.debug_barrier()
     _place_digits(counters, moves, counts, tile, None if out_keys is None else lookups, SIZES)
-    if SIZES.reload:
-        held = _load_pairs(pairs, values, at, tile.end, 32, SIZES.items)
     tl.debug_barrier()
     places = [ptx.read_count(own_counters + (rank >> 16)) + (rank & 0xFFFF) for rank in ranks]
-
-    for first in tl.static_range(0, SIZES.tile, WINDOW):
-        tl.debug_barrier()  # all threads have read what the window replaces
-        for item in tl.static_range(SIZES.items):
-            is_inside = (SIZES.tile == WINDOW) | (places[item] // WINDOW == first // WINDOW)
-            ptx.write_pair(counters + 8 * (places[item] - first), held[item], is_inside)
-        tl.debug_barrier()
-        for done in tl.static_range(0, WINDOW, SIZES.threads):
-            pair = ptx.read_pair(counters + 8 * (done + thread))
-            (move,) = ptx.read_words(moves + 4 * _digit(pair, digits, SIZES), 1)
-            target = move + (first + done + thread)
-            is_real = tile.end - tile.first - thread > first + done
-            if out_keys is None:
-                tl.store(out + target, pair, is_real)
-            else:
-                tl.store(out_keys + target, pair >> 32, is_real)
-                tl.store(out + target, pair.to(tl.int32), is_real)
+    tl.debug_barrier()  # all threads have read the counters that the pairs replace
+    for item in tl.static_range(SIZES.items):
+        ptx.write_pair(counters + 8 * places[item], held[item])
+    tl.debug_barrier()
+    for done in tl.static_range(0, SIZES.tile, SIZES.threads):
+        pair = ptx.read_pair(counters + 8 * (done + thread))
+        (move,) = ptx.read_words(moves + 4 * _digit(pair, digits, SIZES), 1)
+        target = move + (done + thread)
+        is_real = tile.end - tile.first - thread > done
+        if out_keys is None:
+            tl.store(out + target, pair, is_real)
+        else:
+            tl.store(out_keys + target, pair >> 32, is_real)
+            tl.store(out + target, pair.to(tl.int32), is_real)

@@ -46,7 +46,9 @@ def _bind_over_bags(kernel: Any, bind: Binder, config: ForwardConfig) -> Launch:
         # The kernel doesn't read the last tile's count of features, which would only multiply its binaries.
         *others, last = group.tiles
         tiles = *others, replace(last, features=0)
-        launch = bind.for_group(kernel, group, first_entry=first_entry, TILES=tiles, VECTOR=layout.vector, KEY=key)
+        after_sort = config.sort == "merge" and not (layout.cache or launches)
+        constants = {"TILES": tiles, "VECTOR": layout.vector, "KEY": key, "AFTER_SORT": after_sort}
+        launch = bind.for_group(kernel, group, first_entry=first_entry, **constants)
         launches.append((launch, group.tiles, group.on_host))
         first_entry += sum(tile.features for tile in group.tiles)
 
@@ -89,7 +91,7 @@ def build_forward(problem: Problem, config: ForwardConfig) -> Callable[..., Resu
 
     layout, training, pooled = problem.layout, problem.training, problem.layout.pooling != "none"
     bind = Binder(problem, config.backend)
-    repair, list_lookups, sort = make_repairer(bind), make_lister(bind), make_sort(bind, config.sort)
+    repair, list_lookups, sort = make_repairer(bind), make_lister(bind), make_sort(bind, config.sort, config.overlaps)
     pool_or_copy: Launch = _bind_over_bags(pool_bags, bind, config) if pooled else _bind_copy(bind, config)
     find_lines = make_line_finder(bind, counts=True)
     new_tensor = make_allocator(problem.device)

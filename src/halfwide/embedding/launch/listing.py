@@ -32,7 +32,7 @@ def make_repairer(bind: Binder) -> Callable[[Inputs, Batch, Faults, Allocator], 
     """
     from halfwide.embedding.kernels.bounds import repair_offsets, span_maxima
 
-    find_maxima, repair = (bind(kernel, 512, SPAN=SPAN) for kernel in (span_maxima, repair_offsets))
+    find_maxima, repair = (bind(kernel, 512, brief=True, SPAN=SPAN) for kernel in (span_maxima, repair_offsets))
 
     def repaired(inputs: Inputs, batch: Batch, faults: Faults, new: Allocator) -> tuple[Tensor, Any, Any]:
         given, spans = inputs.offsets.contiguous(), _spans(batch)
@@ -53,7 +53,7 @@ def make_repairer(bind: Binder) -> Callable[[Inputs, Batch, Faults, Allocator], 
 def make_lister(bind: Binder) -> Launch:
     from halfwide.embedding.kernels.lookups import list_lookups
 
-    launch = bind(list_lookups, 128, POOLING=bind.problem.layout.pooling, CHUNK=LISTED)
+    launch = bind(list_lookups, 128, brief=True, POOLING=bind.problem.layout.pooling, CHUNK=LISTED)
     features = len(bind.problem.layout.features)
     share = LISTED if is_small(bind.problem) else 4 * LISTED
 

@@ -15,7 +15,7 @@ from halfwide.dispatch.buffers import Allocator
 from halfwide.dispatch.launcher import ceil_div
 from halfwide.embedding.batch import Batch
 from halfwide.embedding.configs.common import MOST_SMALL
-from halfwide.embedding.configs.sorting import RadixSizes, radix_sizes, tables_in_a_partition
+from halfwide.embedding.configs.sorting import REGISTERS, RadixSizes, radix_sizes, tables_in_a_partition
 from halfwide.embedding.launch.common import Binder
 
 TILE_LEVELS = 9  # the merge sort's tiles hold 2^9 keys
@@ -69,7 +69,8 @@ def _merge_sort(bind: Binder) -> Sort:
     return prepare
 
 
-def _radix_sort(bind: Binder) -> Sort:
+def _radix_sort(bind: Binder, is_alone: bool) -> Sort:
+    """Under PDL a kernel's programs hold registers while they wait, which pays only if no other stream wants them."""
     import triton.language as tl
 
     from halfwide.embedding.kernels import partitions, radix
@@ -77,12 +78,14 @@ def _radix_sort(bind: Binder) -> Sort:
     sizes, tables_each = radix_sizes(bind.problem), tables_in_a_partition(bind.problem)
     constants = RadixSizes(*map(tl.constexpr, astuple(sizes)))
     spare_tiles = ceil_div(len(bind.problem.layout.tables), tables_each)
-    scan = bind(radix.scan_counts, 512, brief=True, DIGITS=sizes.digits, TILES=SCANNED_TILES, COLUMNS=SCANNED_DIGITS)
-    bind_pass = functools.partial(bind, threads=sizes.threads, brief=True, tables_each=tables_each, SIZES=constants)
+    scan = bind(
+        radix.scan_counts, 512, brief=is_alone, DIGITS=sizes.digits, TILES=SCANNED_TILES, COLUMNS=SCANNED_DIGITS
+    )
+    bind_pass = functools.partial(bind, threads=sizes.threads, brief=is_alone, tables_each=tables_each, SIZES=constants)
     passes = [
         (
             bind_pass(radix.count_digits, number=number),
-            bind_pass(radix.scatter_digits, registers=sizes.registers, number=number),
+            bind_pass(radix.scatter_digits, registers=REGISTERS, number=number),
         )
         for number in range(sizes.passes)
     ]
@@ -120,11 +123,12 @@ def _radix_sort(bind: Binder) -> Sort:
 
 def _torch_sort(unsorted: Unsorted, new: Allocator) -> Sorting:
     keys = unsorted.keys
-    sorted_keys, order = new(keys.shape, (1,), keys.dtype), new(keys.shape, (1,), torch.int64)
+    each = (len(keys),)
+    sorted_keys, order = new(each, (1,), keys.dtype), new(each, (1,), torch.int64)
     return Sorting(sorted_keys, order, lambda: torch.sort(keys, stable=True, out=(sorted_keys, order)))
 
 
-def make_sort(bind: Binder, kind: str | None) -> Sort:
+def make_sort(bind: Binder, kind: str | None, overlaps: bool = False) -> Sort:
     if kind == "merge":
         return _merge_sort(bind)
-    return _radix_sort(bind) if kind == "radix" else _torch_sort
+    return _radix_sort(bind, not overlaps) if kind == "radix" else _torch_sort
