@@ -1,6 +1,6 @@
 """The embedding ops as `torch.library` operators, which plain eager code skips.
 
-Tables in host memory go through no operator, so that no compiler can make a copy of them on the device.
+Tables in host memory are no operator's argument, so that no compiler can copy them: see `host/ops.py`.
 """
 
 import functools
@@ -18,22 +18,24 @@ from halfwide.embedding.training import passes
 
 # A saved exported program has the arguments' names, so these stay as they are. `directory` is the table metadata.
 _LOOKUPS = "Tensor sorted_keys, Tensor order, Tensor sources, Tensor? scales, Tensor? learning_rate, Tensor? halt"
-_REQUEST = "SymInt[]? batch_sizes, str layout, str rule, str bounds, int handle, str options"
+REQUEST = "SymInt[]? batch_sizes, str layout, str rule, str bounds, int handle, str options"
 # `faults` is added to, but nothing in a graph depends on it. As a declared write, it would make each lookup invalidate
 # every earlier one that a compiled checkpoint has yet to run again.
-_FORWARD = (
+FORWARD = (
     "Tensor weights, Tensor directory, Tensor indices, Tensor offsets, Tensor? sample_weights, Tensor? learning_rate, "
-    f"Tensor faults, {_REQUEST}"
+    f"Tensor faults, {REQUEST}"
 )
+TRAINING_RESULTS = f"(Tensor, Tensor, Tensor{', Tensor' * len(Lookups._fields)})"
+SAMPLE_GRAD = f"Tensor weights, Tensor directory, Tensor values, Tensor keys, Tensor offsets, {REQUEST}"
 
 
-def _pack(inputs: Inputs, faults: Tensor, request: Request) -> tuple[Any, ...]:
+def pack(inputs: Inputs, faults: Tensor, request: Request) -> tuple[Any, ...]:
     """The arguments of a forward operator."""
     weights, metadata, indices, offsets, sample_weights, learning_rate, *_ = inputs
     return weights, metadata, indices, offsets, sample_weights, learning_rate, faults, *request
 
 
-def _unpack(args: tuple[Any, ...]) -> tuple[Inputs, Tensor, Request]:
+def unpack(args: tuple[Any, ...]) -> tuple[Inputs, Tensor, Request]:
     weights, metadata, indices, offsets, sample_weights, learning_rate, faults, *request = args
     return Inputs(weights, metadata, indices, offsets, sample_weights, learning_rate), faults, Request(*request)
 
@@ -46,39 +48,50 @@ def _absent(inputs: Inputs, request: Request, mean: bool) -> list[str]:
 
 
 def _forward(args: tuple[Any, ...], training: bool) -> Result:
-    inputs, faults, request = _unpack(args)
+    inputs, faults, request = unpack(args)
     if ledger := passes.ledgers.get(request.handle):
         ledger.note_read(repeats=training)  # a CUDA graph of the compiler's replays it with no Python
     return calls.forward(inputs, faults, request, training)
 
 
-def _run_training(*args: Any) -> tuple[Tensor, ...]:
-    out, lookups, keys, offsets, _ = _forward(args, training=True)
+def flatten_result(result: Result) -> tuple[Tensor, ...]:
+    """What a training operator returns."""
+    out, lookups, keys, offsets, _ = result
     assert lookups is not None
     fields = keys, offsets, *lookups._replace(halt=None if lookups.halt is None else lookups.halt[:1])
     return out, *(out.new_empty(0, dtype=torch.float32) if field is None else field for field in fields)
 
 
-def _fake_forward(*args: Any) -> Tensor:
-    inputs, _, request = _unpack(args)
+def unflatten_result(tensors: tuple[Tensor, ...], inputs: Inputs, request: Request, mean: bool) -> Result:
+    out, keys, offsets, *fields = tensors
+    absent: dict[str, Any] = dict.fromkeys(_absent(inputs, request, mean))
+    return Result(out, Lookups(*fields)._replace(**absent), keys, offsets)
+
+
+def fake_forward(*args: Any) -> Tensor:
+    inputs, _, request = unpack(args)
     shape = layout.decode(request.layout)
     check_tables(shape, inputs.weights, inputs.metadata)
     return inputs.weights.new_empty(calls.measure_inputs(inputs, request).out_shape, dtype=shape.out_dtype)
 
 
-def _fake_training(*args: Any) -> tuple[Tensor | None, ...]:
-    inputs, _, request = _unpack(args)
+def fake_training(*args: Any) -> tuple[Tensor | None, ...]:
+    inputs, _, request = unpack(args)
     batch, shape = calls.measure_inputs(inputs, request), layout.decode(request.layout)
     new = inputs.weights.new_empty
     types = shape.key_dtype, shape.key_dtype, torch.int64, batch.source_dtype, torch.float32
     keys, sorted_keys, order, sources, scales = (new(batch.lookups, dtype=dtype) for dtype in types)
     lookups = Lookups(sorted_keys, order, sources, scales, new((), dtype=torch.float32), new(1, dtype=torch.int32))
     empty = {name: new(0, dtype=torch.float32) for name in _absent(inputs, request, shape.pooling == "mean")}
-    return _fake_forward(*args), keys, new(batch.bags + 1, dtype=torch.int32), *lookups._replace(**empty)
+    return fake_forward(*args), keys, new(batch.bags + 1, dtype=torch.int32), *lookups._replace(**empty)
+
+
+def fake_sample_grad(weights: Tensor, metadata: Tensor, values: Tensor, keys: Tensor, *rest: Any) -> Tensor:
+    return keys.new_empty(keys.shape, dtype=torch.float32)
 
 
 def _explain(*args: Any, training: bool) -> Call:
-    inputs, _, request = _unpack(args)
+    inputs, _, request = unpack(args)
     return calls.explain_forward(inputs, request, training)
 
 
@@ -105,35 +118,30 @@ def _sample_grad(
 
 
 _forward_op = library.define(
-    f"embedding_forward({_FORWARD}) -> Tensor",
+    f"embedding_forward({FORWARD}) -> Tensor",
     lambda *args: _forward(args, training=False).out,
-    _fake_forward,
+    fake_forward,
     functools.partial(_explain, training=False),
 )
 _training_op = library.define(
-    f"embedding_forward_training({_FORWARD}) -> (Tensor, Tensor, Tensor{', Tensor' * len(Lookups._fields)})",
-    _run_training,
-    _fake_training,
+    f"embedding_forward_training({FORWARD}) -> {TRAINING_RESULTS}",
+    lambda *args: flatten_result(_forward(args, training=True)),
+    fake_training,
     functools.partial(_explain, training=True),
 )
 _update_op = library.define(
     "embedding_update(Tensor(a!) weights, Tensor(b!)? first_moment, Tensor(c!)? second_moment, Tensor(d!)? steps, "
-    f"Tensor? seed, Tensor directory, Tensor values, {_LOOKUPS}, {_REQUEST}) -> ()",
+    f"Tensor? seed, Tensor directory, Tensor values, {_LOOKUPS}, {REQUEST}) -> ()",
     _update,
     lambda *args: None,
 )
 _hand_over_op = library.define(
-    f"embedding_hand_over(Tensor(a!) token, Tensor values, {_LOOKUPS}, Tensor is_used, {_REQUEST}) -> ()",
+    f"embedding_hand_over(Tensor(a!) token, Tensor values, {_LOOKUPS}, Tensor is_used, {REQUEST}) -> ()",
     _hand_over,
     lambda *args: None,
     tags=(torch.Tag.cudagraph_unsafe,),  # a replay would run none of its Python
 )
-_sample_grad_op = library.define(
-    "embedding_sample_grad(Tensor weights, Tensor directory, Tensor values, Tensor keys, Tensor offsets, "
-    f"{_REQUEST}) -> Tensor",
-    _sample_grad,
-    lambda weights, metadata, values, keys, *rest: keys.new_empty(keys.shape, dtype=torch.float32),
-)
+_sample_grad_op = library.define(f"embedding_sample_grad({SAMPLE_GRAD}) -> Tensor", _sample_grad, fake_sample_grad)
 
 
 def is_direct(inputs: Inputs) -> bool:
@@ -147,16 +155,14 @@ def look_up(inputs: Inputs, faults: Tensor, request: Request) -> Tensor:
     """The forward pass, with no backward to come."""
     if is_direct(inputs):
         return calls.forward(inputs, faults, request, training=False).out
-    out: Tensor = _forward_op(*_pack(inputs, faults, request))
+    out: Tensor = _forward_op(*pack(inputs, faults, request))
     return out
 
 
 def look_up_for_training(inputs: Inputs, faults: Tensor, request: Request, mean: bool) -> Result:
     if is_direct(inputs):
         return calls.forward(inputs, faults, request, training=True)
-    out, keys, offsets, *fields = _training_op(*_pack(inputs, faults, request))
-    absent: dict[str, Any] = dict.fromkeys(_absent(inputs, request, mean))
-    return Result(out, Lookups(*fields)._replace(**absent), keys, offsets)
+    return unflatten_result(_training_op(*pack(inputs, faults, request)), inputs, request, mean)
 
 
 def update(state: State, metadata: Tensor, gradient: Gradient, request: Request) -> None:
