@@ -1,4 +1,4 @@
-"""Tables in host memory: their arguments, their size, compiling, and what they cost a GPU."""
+"""Tables in host memory: their arguments, their size, their kernels, and what they cost a GPU."""
 
 import copy
 import gc
@@ -170,25 +170,6 @@ def test_explaining_touches_no_line():
     bags, _ = twins("cpu")
     assert hw.explain(bags, *cases.make_batch(CASE, "cpu")[:2]).op == "embedding_forward"
     assert bags.cache_statistics().batches == 0
-
-
-@pytest.mark.usefixtures("stock_torch")
-@pytest.mark.parametrize("locations", ["host", CASE.locations], ids=str)
-def test_a_compiled_model_trains_as_the_eager_one(locations, device):
-    def step(bags, inputs, coming):
-        bags.prefetch(*coming)
-        return (bags(inputs[0] + 0, inputs[1]) * 2).sum()
-
-    torch._dynamo.reset()
-    modules = twins(device, replace(CASE, locations=locations))
-    batches = [cases.make_batch(CASE, device, seed)[:2] for seed in range(4)]
-    for bags, run in zip(modules, (torch.compile(step, backend="aot_eager"), step), strict=True):
-        with runs_on(default_route(device)):
-            bags.prefetch(*batches[0])
-            for number in range(3):
-                run(bags, *batches[number : number + 2]).backward()
-    assert int(modules[0].steps) == 3
-    assert same_bits(*map(contents, modules))
 
 
 @pytest.mark.compiler

@@ -14,6 +14,7 @@ from halfwide.dispatch import backward as running
 from halfwide.dispatch.derivatives import first_order, gradient_dtype
 from halfwide.dispatch.transforms import ReverseOnly
 from halfwide.embedding import calls, gradients, ops
+from halfwide.embedding.host import ops as host_ops
 from halfwide.embedding.problem import Gradient, Inputs, Lookups, SampleInputs
 
 
@@ -24,6 +25,7 @@ class Call(NamedTuple):
     faults: Tensor
     request: calls.Request
     mean: bool
+    host_token: Tensor | None = None  # under a compiler, if there are tables in host memory
 
 
 class _Saved(NamedTuple):
@@ -38,7 +40,10 @@ def forward_and_save(
     ctx: Any, weights: Tensor, sample_weights: Tensor | None, call: Call, saves_weights: bool
 ) -> Tensor:
     inputs = call.inputs._replace(weights=weights, sample_weights=sample_weights)
-    result: Any = ops.look_up_for_training(inputs, call.faults, call.request, call.mean)
+    if call.host_token is None:
+        result: Any = ops.look_up_for_training(inputs, call.faults, call.request, call.mean)
+    else:
+        result = host_ops.look_up_for_training(call.host_token, inputs, call.faults, call.request, call.mean)
     is_weighted = sample_weights is not None and sample_weights.requires_grad
     by_position = (result.keys, result.offsets) if is_weighted else (None, None)
     linked = sample_weights if is_weighted and weights.requires_grad else None
@@ -56,6 +61,8 @@ def saved_by(ctx: Any) -> _Saved:
 def sample_weights_grad(call: Call, saved: _Saved, values: Tensor) -> Tensor:
     weights = call.inputs.weights if saved.weights is None else saved.weights
     inputs = SampleInputs(weights, call.inputs.host, call.inputs.metadata, values, saved.keys, saved.offsets)
+    if call.host_token is not None:
+        return host_ops.sample_grad(inputs, call.request)
     return ops.sample_grad(inputs, call.request)
 
 

@@ -2,8 +2,8 @@
 
 import contextlib
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,12 +17,15 @@ from halfwide.embedding import bounds as bounds_checks
 from halfwide.embedding.autograd import Call, LookUp, TracedLookUp, look_up_for_export, table_views
 from halfwide.embedding.calls import Request
 from halfwide.embedding.eager import FusedLookUp
+from halfwide.embedding.host import ops as host_ops
 from halfwide.embedding.host.schedule import Visit
 from halfwide.embedding.host.settings import COUNTER, Cache, CacheStatistics, CacheTensors
 from halfwide.embedding.optimizers import SGD, Optimizer, StateDtype
 from halfwide.embedding.problem import HostTables, Inputs
 from halfwide.embedding.reference import row_placement
 from halfwide.embedding.training.tables import MAX_ACCUMULATED, TrainedTables
+
+T = TypeVar("T")
 
 _DEFAULT_OPTIMIZER = SGD()
 
@@ -50,6 +53,14 @@ def _check_cache(shape: layout.Layout, optimizer: Optimizer | None, cache: Cache
     check_kind("cache", cache, Cache | None, "a halfwide.Cache or None")
     if cache is not None and "cached" not in shape.locations:
         raise ValueError(f"cache is given, but no table has the location 'cached': got {sorted(set(shape.locations))}")
+
+
+def _check_not_exported() -> None:
+    if _compat.in_export():
+        raise NotImplementedError(
+            "an exported graph can't hold tables in host memory; load the state dict into a module with "
+            "locations='device', and export that"
+        )
 
 
 def default_seed(shape: layout.Layout) -> int:
@@ -173,8 +184,7 @@ class EmbeddingBags(TrainedTables):
             outside_graph(self._adopt_loaded_tensors)
         request = self._request(None if batch_sizes is None else batch.flatten_sizes(batch_sizes, self._features))
         given = indices, offsets, per_sample_weights, request, unique_rows
-        out: Tensor = outside_graph(self._look_up_on_host, *given) if self._has_host else self._look_up(*given)
-        return out
+        return self._look_up_on_host(*given) if self._has_host else self._look_up(*given)
 
     def _look_up(
         self,
@@ -219,6 +229,8 @@ class EmbeddingBags(TrainedTables):
     def _look_up_on_host(
         self, indices: Tensor, offsets: Tensor, sample_weights: Tensor | None, request: Request, unique_rows: int | None
     ) -> Tensor:
+        if torch.compiler.is_compiling():
+            return self._trace_on_host(indices, offsets, sample_weights, request)
         if not computes(self._weights, indices):
             return self._look_up(indices, offsets, sample_weights, request, unique_rows)
         # No operator is called, so nothing else would see to these.
@@ -229,10 +241,28 @@ class EmbeddingBags(TrainedTables):
             sample_weights = batch.plain("per_sample_weights", sample_weights)
         given = (indices, offsets, sample_weights, request, unique_rows)
         host = self._host
-        if self._cache is None:
-            return self._look_up(*given, host)
         inputs = Inputs(self._weights, self._directory, indices, offsets, None, None, host)
-        return self._cache.forward(inputs, request, lambda visit: self._look_up(*given, host, visit))
+        return self._through_cache(inputs, request, lambda visit: self._look_up(*given, host, visit))
+
+    def _through_cache(self, inputs: Inputs, request: Request, look_up: Callable[[Visit | None], T]) -> T:
+        return look_up(None) if self._cache is None else self._cache.forward(inputs, request, look_up)
+
+    def _trace_on_host(
+        self, indices: Tensor, offsets: Tensor, sample_weights: Tensor | None, request: Request
+    ) -> Tensor:
+        _check_not_exported()
+        if self._buffers[self.storage_names.host_weights] is not self._own_host_weights:
+            # A compiled `functional_call` swaps buffers only while it is traced, so an operator would read our own.
+            return outside_graph(self._look_up_on_host, indices, offsets, sample_weights, request, None)
+        faults: Any = self._buffers["faults"]
+        wanted = self._anchor.requires_grad or (sample_weights is not None and sample_weights.requires_grad)
+        if not (wanted and torch.is_grad_enabled()):
+            inputs = Inputs(self._weights.detach(), self._directory, indices, offsets, sample_weights, None)
+            return host_ops.look_up(self._host_token, inputs, faults, request)
+        inputs = Inputs(self._weights, self._directory, indices, offsets, None, self._buffers["learning_rate"])
+        call = Call(inputs, faults, request, self._mean, self._host_token)
+        out: Tensor = TracedLookUp.apply(self._anchor, sample_weights, call, self._token, not self._updates_each_call)
+        return out
 
     def prefetch(
         self,
@@ -248,7 +278,7 @@ class EmbeddingBags(TrainedTables):
 
         Args:
             indices, offsets, batch_sizes: As `forward` will get them.
-            stream: A stream of the tables' device.
+            stream: A stream of the tables' device. Giving one breaks a compiled graph.
 
         Raises:
             TypeError, ValueError: As in `forward`, or the stream is of another device.
@@ -261,7 +291,11 @@ class EmbeddingBags(TrainedTables):
         if self._directory.device != self._weights.device:
             outside_graph(self._adopt_loaded_tensors)
         request = self._request(None if batch_sizes is None else batch.flatten_sizes(batch_sizes, self._features))
-        outside_graph(self._prefetch, indices, offsets, request, stream)
+        if stream is not None or not torch.compiler.is_compiling():  # no operator can take a stream
+            outside_graph(self._prefetch, indices, offsets, request, stream)
+        elif self._cache_settings is not None:
+            _check_not_exported()
+            host_ops.prefetch(self._host_token, indices, offsets, request)
 
     def _prefetch(self, indices: Tensor, offsets: Tensor, request: Request, stream: torch.cuda.Stream | None) -> None:
         inputs = Inputs(self._weights, self._directory, indices, offsets, None, None, self._host)

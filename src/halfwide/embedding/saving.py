@@ -122,7 +122,7 @@ class SavedStorage(Storage):
         self._before_saving(lending=False)
         state: dict[str, Any] = super().__getstate__()
         buffers = self._buffers | {name: memory.on_cpu(tensor) for name, tensor in self._host_buffers.items()}
-        del state["_ledger"]
+        del state["_ledger"], state["_own_host_weights"]
         return state | {"_buffers": buffers, "_cache": None}
 
     @torch.inference_mode(False)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from halfwide import hardware
+from halfwide import _compat, hardware
 from halfwide.dispatch import options
 from halfwide.dispatch.arguments import as_device
 from halfwide.dispatch.library import computes
@@ -245,6 +245,7 @@ class Storage(nn.Module):
         self._directory = layout.metadata(shape, device)
         self._compact_directory = layout.metadata(gradients.compact_layout(shape), device) if self._sparse else None
         self._token = torch.zeros((), device=device)  # see `ops.hand_over`
+        self._host_token = torch.zeros((), device=device)  # see `host/ops.py`
         if self._bounds != "ignore" and computes(self._weights, self._directory):
             bounds.alarm_of(self._handle).word_for(self._weights)  # now, since no CUDA graph's capture may pin
         if shape.cache is not None:
@@ -289,6 +290,7 @@ class Storage(nn.Module):
         if self._cache is not None and computes(self._weights, self._directory):
             name = self.storage_names.host_weights
             self._buffers[name] = coherent.wrap(self._host_buffers[name], self._lender(self._cache))
+        self._own_host_weights = self._buffers[self.storage_names.host_weights]  # to notice when others are swapped in
 
     def _lender(self, cache: Schedule) -> Callable[[], None]:
         """A flush that needs no module, so that it serves a tensor which outlives this one."""
@@ -311,6 +313,8 @@ class Storage(nn.Module):
             if self._cache is not None:
                 self._cache.forget()
             self._ledger.note_write()
+            if self._has_host:  # autograd can't see a write to the host's rows, which a compiled graph may need again
+                _compat.increment_versions((self._weights,))
             yield
 
     def reset_parameters(self) -> None:

@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +22,8 @@ from halfwide.embedding.calls import Request
 from halfwide.embedding.host.settings import CacheTensors, forget
 from halfwide.embedding.interrupts import uninterrupted
 from halfwide.embedding.problem import HostTables, Inputs
+
+T = TypeVar("T")
 
 MAX_WAITING = 100
 MAX_HELD = 16  # batches; without a limit, one graph that is kept and never run would freeze the cache
@@ -39,16 +41,23 @@ class Visit(NamedTuple):
 
     held: int | None  # as in `Inputs`
     backward: Callable[[], contextlib.AbstractContextManager[None]]  # its turn; this also keeps the hold alive
+    hold: Hold
 
 
 @dataclass(eq=False)
 class _Prefetch:
-    given: Tensor  # the caller's indices, by which a forward pass knows its prefetch
+    given: Tensor  # the caller's indices, kept so that no others get their address
+    span: tuple[int, int]  # their address and count, by which a forward pass knows its prefetch
     inputs: Inputs  # with copies, since a loader may refill its buffers before the side stream has read them
     request: Request
     stream: torch.cuda.Stream | None
     ready: torch.cuda.Event | None
     hold: Hold | None = None  # once it is launched
+
+
+def _span(indices: Tensor) -> tuple[int, int]:
+    """Taken at once: an output of the compiler's CUDA graphs refuses to give its address after the next step."""
+    return indices.data_ptr(), indices.numel()
 
 
 class Schedule:
@@ -60,6 +69,7 @@ class Schedule:
         self._device = tensors.tags.device
         self._waiting: collections.deque[_Prefetch] = collections.deque()
         self._holds: weakref.WeakSet[Hold] = weakref.WeakSet()
+        self._tied: weakref.WeakKeyDictionary[torch.UntypedStorage, Hold] = weakref.WeakKeyDictionary()
         self._batches = 0
         self._lock = threading.RLock()
         self._last_stream: torch.cuda.Stream | None = None  # of the latest turn
@@ -139,7 +149,7 @@ class Schedule:
             if len(self._waiting) >= MAX_WAITING:
                 raise RuntimeError(f"{MAX_WAITING} prefetched batches already wait for their forward pass")
             copies = inputs._replace(indices=inputs.indices.clone(), offsets=inputs.offsets.clone())
-            prefetch = _Prefetch(inputs.indices, copies, request, None, None)
+            prefetch = _Prefetch(inputs.indices, _span(inputs.indices), copies, request, None, None)
             if self._device.type == "cuda":
                 prefetch.stream = stream or self._side
                 prefetch.ready = torch.cuda.current_stream(self._device).record_event()
@@ -154,18 +164,19 @@ class Schedule:
 
     def _take(self, indices: Tensor) -> Hold | None:
         """The prefetch of these very indices, or else the oldest. Those that it passes will never be asked for."""
-        known = [(own.given.data_ptr(), own.given.numel()) for own in self._waiting]
-        wanted = indices.data_ptr(), indices.numel()
+        known = [own.span for own in self._waiting]
+        wanted = _span(indices)
         for _ in range(known.index(wanted) if wanted in known else 0):
             self._waiting.popleft()
         return self._waiting.popleft().hold if self._waiting else None
 
-    def forward(self, inputs: Inputs, request: Request, look_up: Callable[[Visit], Tensor]) -> Tensor:
+    def forward(self, inputs: Inputs, request: Request, look_up: Callable[[Visit], T]) -> T:
         with self._lock:
             with self._turn_to_read(inputs.host, inputs.metadata, request):
                 hold = self._take(inputs.indices)
                 held, hold = self._next_batch() if hold is None else (None, hold)
-                out = look_up(Visit(held, functools.partial(self.update, inputs.host, inputs.metadata, request, hold)))
+                update = functools.partial(self.update, inputs.host, inputs.metadata, request)
+                out = look_up(Visit(held, functools.partial(update, hold), hold))
             del hold  # it now lives as long as the output's graph, if there is one
             if self._waiting:
                 self._launch(self._waiting[0])
@@ -178,6 +189,17 @@ class Schedule:
         with self._turn_to_read(host, metadata, request):
             yield
             if hold is not None:
+                self._holds.discard(hold)
+
+    def tie(self, hold: Hold, saved: Tensor) -> None:
+        """A compiled graph can keep only tensors. So a hold lives as long as the memory of one that it has saved."""
+        with self._lock:
+            self._tied[saved.untyped_storage()] = hold
+
+    def untie(self, saved: Tensor) -> None:
+        """That graph's backward pass has come."""
+        with self._lock:
+            if (hold := self._tied.pop(saved.untyped_storage(), None)) is not None:
                 self._holds.discard(hold)
 
     def flush(self, host: HostTables | None, metadata: Tensor, request: Request, lending: bool) -> None:

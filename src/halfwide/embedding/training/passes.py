@@ -134,7 +134,16 @@ class Ledger:
             self._passes.discard(weakref.ref(ended))
         if ended.arrivals and (module := self.module()) is not None:
             with self._finishing:
-                module._finish_pass(ended.arrivals)
+                if module._has_host:
+                    _finish_uncompiled(module, ended.arrivals)
+                else:
+                    module._finish_pass(ended.arrivals)
+
+
+@backward.never_compiled
+def _finish_uncompiled(module: Any, arrivals: list[Arrival]) -> None:
+    """A compiled function may have called `backward()`, and tables in host memory must enter no graph."""
+    module._finish_pass(arrivals)
 
 
 ledgers: weakref.WeakValueDictionary[int, Ledger] = weakref.WeakValueDictionary()  # by the module's handle

@@ -211,6 +211,8 @@ class TrainedTables(SavedStorage):
     @torch.no_grad()
     def _receive_traced(self, gradient: Gradient, is_used: Tensor, request: Request) -> None:
         """A compiled backward makes every gradient, whatever was asked for, and reuses its buffers."""
+        if self._cache is not None:
+            self._cache.untie(gradient.lookups.sorted_keys)
         if self._is_frozen() or not backward.wants(self._anchor):
             return
         self._check_may_train(self._anchor)
