@@ -26,8 +26,9 @@ Jagged batches:
     jagged: A module of the kernels behind FBGEMM's operators. Its functions give None where plain PyTorch should run.
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 
@@ -46,6 +47,8 @@ __all__ = ["HALF_TYPES", "autocasting", "is_dtensor", "linear_on_shards", "scatt
 __all__ += ["KEEPS_FP32", "adopt", "has_plain_weight"]
 __all__ += ["PerCallEmbeddingBags", "ShardedTables", "jagged", "lookup_of", "read_switch"]
 
+_T = TypeVar("_T")
+
 
 class Lookup(NamedTuple):
     features: list[int]
@@ -61,6 +64,8 @@ def lookup_of(bags: nn.EmbeddingBags) -> Lookup:
 
 class PerCallEmbeddingBags(nn.EmbeddingBags):
     """`hw.nn.EmbeddingBags` that updates its tables in each call's backward, as FBGEMM does, and not once a pass.
+
+    Also as in FBGEMM, `prefetch` runs on the current stream unless it is given another.
 
     A subclass may give `optimizer` another meaning, and reach the settings through the methods here.
 
@@ -119,6 +124,25 @@ class PerCallEmbeddingBags(nn.EmbeddingBags):
         Args:
             buffers: By name, as the loader left them. Empty unless the module was built on the meta device.
         """
+
+    def around_batch(self, is_prefetch: bool) -> contextlib.AbstractContextManager[None]:
+        """A hook for subclasses: a context around each prefetch, and each forward pass of tables in host memory.
+
+        It is never compiled: a compiled graph enters it each time that it runs.
+        """
+        return contextlib.nullcontext()
+
+    def _prefetch(
+        self, indices: torch.Tensor, offsets: torch.Tensor, request: Any, stream: torch.cuda.Stream | None
+    ) -> None:
+        if stream is None and self._weights.is_cuda:
+            stream = torch.cuda.current_stream(self._weights.device)
+        with self.around_batch(is_prefetch=True):
+            super()._prefetch(indices, offsets, request, stream)
+
+    def _through_cache(self, inputs: Any, request: Any, look_up: Callable[..., _T]) -> _T:
+        with self.around_batch(is_prefetch=False):
+            return super()._through_cache(inputs, request, look_up)
 
     def _first_values(self) -> dict[str, float]:
         return super()._first_values() | {name: 0 for name in self.zeroed_buffers if name in self._buffers}

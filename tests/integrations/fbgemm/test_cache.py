@@ -1,12 +1,14 @@
 """MANAGED and MANAGED_CACHING tables, and FBGEMM's statistics."""
 
 import copy
+import itertools
 import logging
 import pickle
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from halfwide.integrations.fbgemm import (
     EmbeddingLocation,
@@ -345,9 +347,24 @@ def test_a_meta_module_becomes_a_real_one_that_starts_at_zero():
 
 
 @pytest.mark.usefixtures("stock_torch")
-def test_it_trains_under_torch_compile():
-    module = cached(**COUNTING)
-    compiled = torch.compile(module, backend="aot_eager")
-    got = [train(compiled, *batch("cpu", seed, LARGE)) for seed in range(4)], state_of(module)
-    assert_equal(got, steps(split("cpu", LARGE)))
+def test_one_full_graph_prefetches_trains_and_counts_as_eager_does(device):
+    def step(module, current, coming):
+        output = module(*current)
+        module.prefetch(*coming)
+        return output
+
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    inputs = [batch(device, seed, LARGE) for seed in range(5)]
+    results = []
+    for run in (step, torch.compile(step, backend=counter, fullgraph=True, dynamic=True)):
+        module, seen = cached(device, MIXED, **COUNTING), []
+        with default_route(device):
+            for pair in itertools.pairwise(inputs):
+                output = run(module, *pair)
+                output.backward(noise(output))
+                seen += [output.detach(), module.get_uvm_cache_stats(True), module.get_uvm_cache_stats()]
+        results.append([seen, state_of(module)])
+    assert_equal(*results)
     assert module.get_uvm_cache_stats(use_local_cache=True)[0] == 1
+    assert counter.frame_count == 1

@@ -1,6 +1,8 @@
 """The cache of MANAGED_CACHING tables, under FBGEMM's names: `prefetch`, and the statistics."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -71,21 +73,21 @@ class CachedTables(PlacedTables):
             forward_stream: Unused, since events order all work on the cache.
             batch_size_per_feature_per_rank: As for `forward`.
         """
-        device = self.current_device
-        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        before = self.cache_counters() if self._marks_batches else None
-        batch_sizes = batches.as_lists(batch_size_per_feature_per_rank)
-        super().prefetch(indices, offsets, batch_sizes=batch_sizes, stream=stream)
-        if before is not None:
-            self._marks["batch"] = before
-            self._prefetched += 1
+        super().prefetch(indices, offsets, batch_sizes=batches.as_lists(batch_size_per_feature_per_rank))
 
-    def _mark_forward(self) -> None:
-        """A forward that has no prefetch waiting brings in its own rows."""
-        if self._prefetched:
-            self._prefetched -= 1
+    @contextlib.contextmanager
+    def around_batch(self, is_prefetch: bool) -> Iterator[None]:
+        """Take the mark "batch" before rows are brought in: by a prefetch, or by a forward that has none waiting."""
+        if not self._marks_batches:
+            yield
+        elif is_prefetch or not self._prefetched:
+            before = self.cache_counters()
+            yield
+            self._marks["batch"] = before
+            self._prefetched += is_prefetch
         else:
-            self._marks["batch"] = self.cache_counters()
+            self._prefetched -= 1
+            yield
 
     def reset_cache_states(self) -> None:
         """Empty the cache without writing it back, and forget the batches that were prefetched."""

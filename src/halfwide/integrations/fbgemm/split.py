@@ -248,8 +248,6 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachedTables):
             )
         if self._counts_faults:
             self._faults_before_call.copy_(self.faults)
-        if self._marks_batches:
-            self._mark_forward()
         output = super().forward(
             indices, offsets, per_sample_weights, batch_sizes=batch_sizes, unique_rows=total_unique_indices
         )
