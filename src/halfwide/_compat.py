@@ -16,7 +16,7 @@ import inspect
 import pkgutil
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -71,6 +71,12 @@ def constant_in_graphs(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without importing the compiler. At worst the graph breaks."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+def with_static_shape(tensor: Tensor) -> Tensor:
+    """`torch._dynamo.mark_static`, without importing the compiler. At worst a graph is compiled once more."""
+    vars(tensor)["_dynamo_static_indices"] = set(range(tensor.dim()))
+    return tensor
 
 
 def _disable_on_call(function: Any) -> Any:
@@ -172,8 +178,23 @@ foreach_supported_types: list[type] = _find("torch.utils._foreach_utils._foreach
 increment_versions = _find("torch._C._increment_version", torch.autograd.graph.increment_version)
 _subclasses_off = _find("torch._C.DisableTorchFunctionSubclass")
 version_of: Callable[[Tensor], int] = _needed("torch.Tensor._version.__get__", "noticing a write to a tensor")
+_tensor_guards = _find("torch._C._dynamo.guards.TensorGuards")
 _storage_users = _find("torch._C._storage_Use_Count")
 _storage_address = _find("torch.UntypedStorage._cdata.__get__")
+
+
+def guard_like(tensors: Sequence[Tensor], of_any_length: Sequence[Tensor]) -> Callable[..., bool]:
+    """The compiler's test of whether other tensors are like these, but for their values and some vectors' lengths.
+
+    It compares class, type, device, shape, strides, `requires_grad` and dispatch keys. Those tell of lazy views, and
+    of dispatch modes, transforms, traces and autocast in this thread. If torch has no such test, nothing passes.
+    """
+    if _tensor_guards is None:
+        return lambda *others: False
+    sizes = [[None] if any(own is other for other in of_any_length) else list(own.shape) for own in tensors]
+    strides = [list(own.stride()) for own in tensors]
+    check: Callable[..., bool] = _tensor_guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    return check
 
 
 def without_subclasses(function: Callable[..., Any], args: Any = (), kwargs: Any = None) -> Any:

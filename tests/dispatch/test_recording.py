@@ -5,7 +5,9 @@ import weakref
 import pytest
 import torch
 
+from halfwide.dispatch.launcher import Launched
 from halfwide.dispatch.recording import CALLS_BEFORE_RECORDING, Replayer, as_step
+from halfwide.dispatch.tape import NUMBER, DirectStep, Layout, Tape, View
 
 FOREIGN = torch.ones(4)
 
@@ -69,3 +71,20 @@ def test_inputs_that_share_memory_are_not_recorded():
     x, y = torch.rand(2, 4)
     _, (difference,) = calls_and_results(lambda a, b: [a - b], ([x, x], [x, y]))
     assert torch.equal(difference, x - y)
+
+
+def test_direct_launches_get_this_replays_stream_numbers_and_addresses():
+    made, words = [], Layout((4,), (1,), torch.int32)
+
+    def step(programs, *leading):
+        direct = (lambda *arguments: made.append(arguments)), ("binary",), None
+        return DirectStep(Launched(None, programs, 1, 0, ("fixed",), direct), leading)
+
+    whole, part, count = View(2, 0, words, True), View(2, 8, words, False), View(1, 0, NUMBER, True)
+    steps = [step(3, part, None, count), step(5, View(0, 4, words, False), whole, 7)]
+    first, second = torch.zeros(2, 4, dtype=torch.int32)
+    Tape(torch.device("cpu"), [], steps, [], lambda: 99).play([first, 20, second])
+    assert made == [
+        (3, 1, 1, 99, "binary", second.data_ptr() + 8, None, 20, "fixed"),
+        (5, 1, 1, 99, "binary", first.data_ptr() + 4, second.data_ptr(), 7, "fixed"),
+    ]

@@ -13,7 +13,8 @@ from tests.support.bags import planned_as_large
 from tests.support.checks import runs_on
 
 ROWS, WIDTH, BAGS = 3000, 8, 3
-FIRST_REPLAY = steps.UPDATES_BEFORE_RECORDING
+COUNTS = 20, 30, 25, 13, 36  # of lookups
+FIRST_REPLAY = steps.UPDATES_BEFORE_RECORDING + 1
 
 
 def make_bags(device, optimizer=None, **settings):
@@ -43,12 +44,12 @@ def count_replays(calls):
 def check_same_bits(device, batches, **settings):
     with mock.patch.object(steps, "UPDATES_BEFORE_RECORDING", 10**9):
         wanted = train(make_bags(device, **settings), batches)
-    steps._steps.clear()
     with runs_on("triton") as calls:
-        found = train(make_bags(device, **settings), batches)
+        found = train(bags := make_bags(device, **settings), batches)
     assert count_replays(calls) == 2 * (len(batches) - FIRST_REPLAY)
     for own, other in zip(found, wanted, strict=True):
         assert torch.equal(own, other)
+    return bags
 
 
 def warmed_up(device, lookups=20, bags=BAGS, **settings):
@@ -71,14 +72,14 @@ KINDS = pytest.mark.parametrize(
 @KINDS
 def test_batches_of_about_one_size_share_a_tape(weighted, settings, kernel_runner):
     device = kernel_runner.device
-    check_same_bits(device, [make_batch(device, count, weighted=weighted) for count in (20, 30, 13, 36)], **settings)
+    check_same_bits(device, [make_batch(device, count, weighted=weighted) for count in COUNTS], **settings)
 
 
 def test_a_tape_may_sort_with_torch_and_in_a_stage_of_its_own(kernel_runner):
     device = kernel_runner.device
     with planned_as_large(), hw.options(backend="portable"):
-        check_same_bits(device, [make_batch(device, count) for count in (20, 30, 13, 36)])
-    assert [len(step.tapes) for step in steps._steps.values()] == [4]
+        bags = check_same_bits(device, [make_batch(device, count) for count in COUNTS])
+    assert [len(step.tapes) for step in bags._ledger.steps.values()] == [4]
 
 
 @pytest.mark.gpu
@@ -86,7 +87,7 @@ def test_a_tape_may_sort_with_torch_and_in_a_stage_of_its_own(kernel_runner):
 @pytest.mark.parametrize("backend", ["nvidia", "portable"])
 @pytest.mark.parametrize("most", [2**16, 3 * 2**16, 2**20])
 def test_large_batches_share_a_tape(most, backend, weighted, settings):
-    batches = [make_batch("cuda", most - fewer, 4096, weighted) for fewer in (5, 900, 0, 2000, 1)]
+    batches = [make_batch("cuda", most - fewer, 4096, weighted) for fewer in (5, 7, 900, 0, 2000, 1)]
     with hw.options(backend=backend):
         check_same_bits("cuda", batches, **settings)
 
@@ -96,21 +97,51 @@ def test_a_replay_reports_a_bad_index_and_trains_nothing(kernel_runner):
     indices, offsets, _ = make_batch(kernel_runner.device, 20)
     before = bags.weights.clone()
     indices[19] = ROWS
-    with runs_on("triton") as calls, pytest.raises(IndexError, match="feature 1"):
+
+    def step():
         bags(indices, offsets).sum().backward()
         bags.check_bounds()
-    assert count_replays(calls) and torch.equal(bags.weights, before)
+
+    with runs_on("triton") as calls, pytest.raises(IndexError, match="feature 1"):
+        step()
+    assert count_replays(calls)
+    assert torch.equal(bags.weights, before)
+
+
+def test_a_call_that_differs_from_the_recorded_one_is_not_replayed(kernel_runner):
+    device = kernel_runner.device
+    bags = make_bags(device)
+    indices, offsets, weights = batch = make_batch(device, 20, weighted=True)
+    train(bags, [batch] * FIRST_REPLAY)
+    others = [
+        (indices.int(), offsets, weights),
+        (indices.repeat_interleave(2)[::2], offsets, weights),
+        (indices, offsets, (-weights)._neg_view()),
+        (indices, offsets, weights.clone().requires_grad_()),
+    ]
+    with runs_on("triton") as calls:
+        wanted = bags(*batch)
+        for other in others:
+            assert torch.equal(bags(*other), wanted)
+        with torch.no_grad():
+            assert not bags(*batch).requires_grad
+        with pytest.raises(ValueError, match="19 values for 20 indices"):
+            bags(indices, offsets, weights[:19])
+        with pytest.raises(TypeError, match="offsets must be a tensor"):
+            bags(indices, None, weights)
+        assert not bags.requires_grad_(False)(*batch).requires_grad
+    assert count_replays(calls) == 1
 
 
 def test_two_replays_in_one_pass_make_one_update(kernel_runner):
     device, found = kernel_runner.device, []
-    for first_replay in (10**9, FIRST_REPLAY):
-        with mock.patch.object(steps, "UPDATES_BEFORE_RECORDING", first_replay), runs_on("triton") as calls:
+    for updates in (10**9, steps.UPDATES_BEFORE_RECORDING):
+        with mock.patch.object(steps, "UPDATES_BEFORE_RECORDING", updates), runs_on("triton") as calls:
             bags = warmed_up(device)
             sum(bags(*make_batch(device, count)).square().sum() for count in (15, 33)).backward()
         found.append(bags.weights)
-        steps._steps.clear()
-    assert count_replays(calls) == 2 and bags.steps == FIRST_REPLAY + 1
+    assert count_replays(calls) == 2
+    assert bags.steps == FIRST_REPLAY + 1
     assert torch.equal(*found)
 
 
@@ -127,7 +158,8 @@ def test_a_replay_keeps_neither_its_batch_nor_its_output_alive(kernel_runner):
     finally:
         gc.enable()
     loss.backward()
-    assert count_replays(calls) == 1 and bags.steps == FIRST_REPLAY + 1
+    assert count_replays(calls) == 1
+    assert bags.steps == FIRST_REPLAY + 1
 
 
 @pytest.mark.gpu
@@ -143,7 +175,8 @@ def test_nothing_overtakes_a_sort_that_is_held_up(has_backward):
                 torch.cuda._sleep(10**8)
         with runs_on("triton") as calls:
             out = bags(indices, offsets)
-        assert count_replays(calls) == 1 and "second stream" in str(calls[0].config)
+        assert count_replays(calls) == 1
+        assert "second stream" in str(calls[0].config)
         indices.zero_()
         if has_backward:
             out.sum().backward()

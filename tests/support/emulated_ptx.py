@@ -30,7 +30,8 @@ class _SharedMemory:
 
     def _at(self, address, dtype):
         size = np.dtype(dtype).itemsize
-        assert (address % size == 0).all() and (address >= 0).all()
+        assert (address % size == 0).all()
+        assert (address >= 0).all()
         return self.bytes.view(dtype), address // size
 
     def _read(self, address, dtype):

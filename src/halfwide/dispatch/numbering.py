@@ -11,10 +11,9 @@ from halfwide import _compat
 from halfwide.dispatch import launcher
 from halfwide.dispatch.buffers import ALIGNMENT
 from halfwide.dispatch.launcher import Launched, ceil_div
-from halfwide.dispatch.tape import DirectStep, HostStep, Layout, Tape, View
+from halfwide.dispatch.tape import NUMBER, DirectStep, HostStep, Layout, Tape, View
 
 _MAX_ARENA = 2**31 - 1  # bytes: AMD's binaries are compiled for storages under 2 GiB
-_NO_LAYOUT = Layout((), (), torch.int32)
 
 
 class Number(int):
@@ -93,7 +92,7 @@ class _Numbering:
         if type(value) in (list, tuple):
             return type(value)(map(self.with_views, value))
         if type(value) is Number:
-            return View(self.order.index(id(value)), 0, _NO_LAYOUT, is_whole=True)
+            return View(self.order.index(id(value)), 0, NUMBER, is_whole=True)
         return self._view(value) if isinstance(value, Tensor) else value
 
 

@@ -8,6 +8,7 @@ input may also be an integer that kernels are given. A call may be recorded in *
 can be played at different times or in different streams. A later stage's buffers follow those of the earlier ones.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -31,6 +32,9 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, tensor: Tensor) -> "Layout":
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
+NUMBER = Layout((), (), torch.int32)  # this very object marks the `View` of an integer input
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +116,40 @@ class DirectStep:
         self.launch(*self.grid, stream, *self.head, *encoded, *arguments)
 
 
+class _Burst:
+    """A tape's launches, if they are all direct and have no descriptors. Then one list holds all their arguments.
+
+    It has the constants, the stream, the integer inputs, the buffers' addresses, and the pointers into buffers.
+    """
+
+    def __init__(self, steps: Sequence[DirectStep]) -> None:
+        views = [own for step in steps for own in step.arguments if type(own) is View]
+        self.numbers = sorted({view.buffer for view in views if view.layout is NUMBER})
+        self.tensors = sorted({view.buffer for view in views}.difference(self.numbers))
+        parts = sorted({(view.buffer, view.offset) for view in views if view.offset})
+        self.parts = [(self.tensors.index(buffer), offset) for buffer, offset in parts]
+        variables = [None, *[(buffer, 0) for buffer in self.numbers + self.tensors], *parts]
+        self.constants: list[Any] = []
+
+        def place_of(value: Any) -> int:
+            if type(value) is View:
+                return variables.index((value.buffer, value.offset)) - len(variables)
+            self.constants.append(value)
+            return len(self.constants) - 1
+
+        self.launches = []
+        for step in steps:
+            places = *map(place_of, step.grid), -len(variables), *map(place_of, (*step.head, *step.arguments))
+            self.launches.append((step.launch, operator.itemgetter(*places)))
+
+    def run(self, buffers: list[Any], stream: int) -> None:
+        addresses = [buffers[place].data_ptr() for place in self.tensors]
+        values = [*self.constants, stream, *map(buffers.__getitem__, self.numbers), *addresses]
+        values += [addresses[place] + offset for place, offset in self.parts]
+        for launch, arguments in self.launches:
+            launch(*arguments(values))
+
+
 class Tape:
     """`current_stream` gives the stream for direct launches, or None while they are not allowed."""
 
@@ -125,12 +163,18 @@ class Tape:
     ) -> None:
         self.new = make_allocator(device)
         self.allocations, self.steps, self.results, self.current_stream = allocations, steps, results, current_stream
+        direct = [step for step in steps if type(step) is DirectStep and not step.described]
+        self.burst = _Burst(direct) if len(direct) == len(steps) else None
 
     def play(self, buffers: list[Any]) -> None:
         """`buffers` ends with this tape's inputs, and gets the buffers that it makes."""
-        buffers += [self.new(*layout) for layout in self.allocations]
-        addresses = [buffer if type(buffer) is int else buffer.data_ptr() for buffer in buffers]
         stream = self.current_stream()
+        new = self.new if stream is None else _compat.empty_on_gpu
+        for layout in self.allocations:
+            buffers.append(new(*layout))
+        if self.burst and stream is not None:
+            return self.burst.run(buffers, stream)
+        addresses = [buffer if type(buffer) is int else buffer.data_ptr() for buffer in buffers]
         with _compat.autocast_off():
             for step in self.steps:
                 step.run(buffers, addresses, stream)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from halfwide import _compat
 from halfwide.dispatch.arguments import check_kind
 from halfwide.dispatch.records import type_name
 
@@ -235,4 +236,5 @@ def metadata(layout: Layout, device: torch.device) -> Tensor:
         for number, table in enumerate(layout.features)
     ]
     features.sort(key=lambda feature: (feature.location > 0, next_power_of_2(feature.width)))
-    return torch.tensor(list(zip(*features, *tables, strict=True)), dtype=torch.int64, device=device)
+    fields = list(zip(*features, *tables, strict=True))
+    return _compat.with_static_shape(torch.tensor(fields, dtype=torch.int64, device=device))

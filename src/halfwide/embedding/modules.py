@@ -16,7 +16,7 @@ from halfwide.embedding import batch, calls, layout, ops, optimizers
 from halfwide.embedding import bounds as bounds_checks
 from halfwide.embedding.autograd import Call, LookUp, TracedLookUp, look_up_for_export, table_views
 from halfwide.embedding.calls import Request
-from halfwide.embedding.eager import FusedLookUp
+from halfwide.embedding.eager import FusedLookUp, replayed
 from halfwide.embedding.host import ops as host_ops
 from halfwide.embedding.host.schedule import Visit
 from halfwide.embedding.host.settings import COUNTER, Cache, CacheStatistics, CacheTensors
@@ -172,7 +172,6 @@ class EmbeddingBags(TrainedTables):
             TypeError, ValueError: A type, shape or device doesn't suit the module.
             IndexError: Under `bounds="fatal"`, this batch on a CPU, or an earlier one on a GPU, was out of bounds.
         """
-        check_tensors(("indices", "offsets"), indices, offsets)
         if per_sample_weights is not None:
             check_tensor("per_sample_weights", per_sample_weights)
             if not per_sample_weights.is_floating_point():
@@ -180,6 +179,12 @@ class EmbeddingBags(TrainedTables):
             per_sample_weights = per_sample_weights.float()
         if unique_rows is not None:
             unique_rows = as_integer("unique_rows", unique_rows, 0)
+        if (
+            batch_sizes is None
+            and (out := replayed(self, self._layout, indices, offsets, per_sample_weights)) is not None
+        ):
+            return out
+        check_tensors(("indices", "offsets"), indices, offsets)
         if self._directory.device != self._weights.device:
             outside_graph(self._adopt_loaded_tensors)
         request = self._request(None if batch_sizes is None else batch.flatten_sizes(batch_sizes, self._features))

@@ -1,95 +1,146 @@
-"""The forward pass of fused device tables in eager code, with its update made ready. The host often paces such a step.
+"""Recording the eager step of fused device tables, and replaying it. The host often paces such a step.
 
 A step that keeps coming back is replayed from tapes (`dispatch/tape.py`), with the same kernels and the same bits. The
 count of lookups differs from batch to batch, so a tape has *room* for a few percent more, and the kernels pad the lists
 with `no_key`. Its stages are the listing, the sort, the pooling and the update; the first three are one unless the sort
 has a stream of its own. On a tape it is the update that waits for that one, so the sort runs beside the dense layers.
+
+A replay skips every check of the ordinary call. One guard on all its tensors stands for them.
 """
 
 import bisect
 import functools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from halfwide import _compat
-from halfwide.dispatch import streams
-from halfwide.dispatch.launcher import tensor_key
+from halfwide.dispatch import options, streams
 from halfwide.dispatch.numbering import Number
 from halfwide.dispatch.recording import Recorder
 from halfwide.dispatch.tape import Tape
-from halfwide.dispatch.toolchain import emulation
 from halfwide.dispatch.trace import Call, open_traces, record
-from halfwide.embedding import calls, layout, optimizers
+from halfwide.embedding import bounds, calls, layout, optimizers
 from halfwide.embedding.batch import LENGTHS, MAX_LOOKUPS, measure
-from halfwide.embedding.bounds import Faults
 from halfwide.embedding.calls import Request
 from halfwide.embedding.configs.common import MOST_SMALL
-from halfwide.embedding.problem import Inputs, Lookups, State
+from halfwide.embedding.problem import Inputs, Lookups
+from halfwide.embedding.training.tables import TrainedTables
 
 UPDATES_BEFORE_RECORDING = 2  # these compile the kernels, and a step that is rare would not earn a recording back
 REPLAYED = "replayed from a tape"
 _ROOM_BITS = 5  # room is a multiple of the power of two that is this many bits shorter than the count of lookups
 _FINEST_ROOM = 256
-_MAX_STEPS = 512  # past this many, all are dropped
-_TABLE_INPUTS = 2  # the weights and their metadata
+_MAX_STEPS = 256  # of one module
+
+Given = tuple[Tensor, ...]  # a batch: its indices, its offsets, and its per-sample weights if it has any
+
+_address = Tensor.data_ptr
 
 
-class Prepared(Protocol):
-    """What a forward pass leaves for its backward."""
+class Step:
+    """All of a module's calls that have one key, and whose tensors pass one guard."""
 
-    def update(self, values: Tensor) -> None: ...
+    forward_call: Call  # these two are set with the tapes
+    update_call: Call
 
-    def lookups(self) -> Lookups: ...
-
-
-class _Step:
-    """All calls that have one key."""
-
-    calls: list[Call]  # of the forward pass and of the update, once they are recorded
-    plan: weakref.ref[Any]
-
-    def __init__(self, request: Request) -> None:
+    def __init__(self, tables: TrainedTables, given: Given, request: Request, launch: Callable[..., Any]) -> None:
+        """It lasts no longer than the `launch` of its forward plan, which goes when a tuning table changes."""
+        storage = tables.storage_names
+        names = storage.weights, storage.first_moment, storage.second_moment, "learning_rate", "faults", "steps", "seed"
+        self.own_buffers = operator.itemgetter(*[name for name in names if tables._buffers[name] is not None])
+        own = self.own_buffers(tables._buffers)
+        indices, _, *sample_weights = given
+        guarded = *own, tables._directory, tables._anchor, *given
+        self.fits = _compat.guard_like(guarded, of_any_length=[indices, *sample_weights])
+        self.request, self.launch = request, weakref.ref(launch)
+        self.gpu = indices.get_device() if indices.is_cuda else None
+        self.alarm = bounds.alarm_of(request.handle)
+        self.alarm_word = () if request.bounds == "ignore" else (self.alarm.word_for(indices),)
         self.is_unpooled = layout.decode(request.layout).pooling == "none"
         self.updates = 0
         self.is_recorded = False
         self.tapes: list[Tape] | None = None
 
+    def record(self, tables: TrainedTables, given: Given) -> None:
+        """Go through a step on a batch that fills the room, without launching it."""
+        self.is_recorded = True
+        request, state, own = self.request, tables._state(None), self.own_buffers(tables._buffers)
+        if not all(tensor.stride() == (1,) for tensor in given) or any(_address(tensor) % 16 for tensor in own):
+            return
+        given = tuple(map(torch.empty_like, given))  # the real ones may share a storage
+        indices, offsets, sample_weights = given[0], given[1], given[2] if len(given) > 2 else None
+        rate = tables.learning_rate
+        inputs = Inputs(state.weights, tables._directory, indices, offsets, sample_weights, rate, private=True)
+        forward, batch = calls.plan_forward(inputs, request, training=True)
+        if forward.call.route != "triton" or (room := Number(_room(batch.lookups))) > MAX_LOOKUPS:
+            return
+        batch = measure(layout.decode(request.layout), room, batch.bags + 1, None)
+        halts = request.bounds == "fatal"
+        reports = bounds.Faults(tables.faults, self.alarm_word[0], halts) if self.alarm_word else bounds.Faults()
+        recorder = Recorder([*own, inputs.metadata, *self.alarm_word, room, *given], max_bytes=math.inf, is_dry=True)
+        with recorder.watching():
+            result = forward.launch(inputs, batch, reports, None)
+        update = calls.plan_update(state, result.lookups, request)
+        if update.call.route != "triton":
+            return
+        prepare = functools.partial(
+            update.launch, state, inputs.metadata, result.lookups, optimizers.decode(request.rule), None
+        )
+        with recorder.watching():  # a small update's scratch shares the forward pass's allocation
+            ready = prepare() if room <= MOST_SMALL else None
+        values = torch.empty_like(result.out)
+        recorder.next_stage(values)
+        with recorder.watching():
+            (ready or prepare())(values)
+        self.forward_call, self.update_call = (
+            replace(plan.call, why=f"{plan.call.why}; {REPLAYED}") for plan in (forward, update)
+        )
+        self.tapes = recorder.tapes([result.out], spare=result.lookups)
 
-_steps: dict[Hashable, _Step] = {}
 
+class Replay:
+    """One call from tapes. Its forward pass is `start`, and the rest serves its backward."""
 
-class _Launched:
-    """Of a call that is not replayed."""
+    __slots__ = ("batch_at", "buffers", "sorting", "step")
 
-    def __init__(self, step: _Step | None, inputs: Inputs, state: State, result: Any, request: Request) -> None:
-        self.step, self.listed = step, result.lookups
-        self.prepare = functools.partial(calls.prepare_update, state, inputs.metadata, result.lookups, request)
-        # Python runs several times slower on autograd's thread, which has just woken. A large batch's scratch waits.
-        self.ready = self.prepare(result.scratch) if inputs.indices.numel() <= MOST_SMALL else None
+    def __init__(self, step: Step, buffers: list[Any], batch_at: int) -> None:
+        """`buffers` are the first tape's inputs. From `batch_at` on they are the count of lookups and the batch."""
+        self.step, self.buffers, self.batch_at = step, buffers, batch_at
+        self.sorting: streams.Running | None = None
 
-    def update(self, values: Tensor) -> None:
-        (self.ready or self.prepare())(values)
-        if self.step is not None:
-            self.step.updates += 1
+    def start(self) -> Tensor:
+        step, buffers, batch_at = self.step, self.buffers, self.batch_at
+        tapes: Any = step.tapes
+        lookups, inputs = buffers[batch_at], len(buffers)
+        tapes[0].play(buffers)
+        if len(tapes) > 2:
+            self._sort_and_pool(*tapes[1:3])
+        # The update keeps neither the batch nor the output alive. The latter would be a cycle through autograd's node.
+        place = tapes[-1].results[0].buffer
+        out: Tensor = buffers[place]
+        buffers[place] = 0
+        buffers[batch_at:inputs] = [0] * (inputs - batch_at)
+        if step.is_unpooled and out.shape[0] != lookups:
+            out.resize_(lookups, out.shape[1])
+        if open_traces:
+            record(step.forward_call)
+        return out
 
-    def lookups(self) -> Lookups:
-        lookups: Lookups = self.listed.as_tensors()
-        return lookups
-
-
-class _Replayed:
-    __slots__ = ("buffers", "call", "sorting", "state", "tape")
-
-    def __init__(
-        self, tape: Tape, call: Call, buffers: list[Any], state: list[Tensor], sorting: streams.Running | None
-    ) -> None:
-        self.tape, self.call, self.buffers, self.state, self.sorting = tape, call, buffers, state, sorting
+    def _sort_and_pool(self, sort: Tape, pooling: Tape) -> None:
+        device = self.buffers[0].device
+        sorts = functools.partial(sort.play, self.buffers)
+        if device.type != "cuda" or torch.cuda.is_current_stream_capturing():  # the capture may end with this pass
+            streams.overlap(device, sorts, functools.partial(pooling.play, self.buffers))
+        else:
+            self.sorting = streams.start_beside(device, sorts)
+            pooling.play(self.buffers)
 
     def _wait_for_sort(self, sorting: streams.Running) -> None:
         # A capture can't wait for what came before it, and begins with the device idle.
@@ -102,20 +153,22 @@ class _Replayed:
             values = calls.aligned(values)
         if self.sorting:
             self._wait_for_sort(self.sorting)
-        self.tape.play([*self.buffers, *self.state, values])
+        tapes: Any = self.step.tapes
+        tapes[-1].play([*self.buffers, values])
         if open_traces:
-            record(self.call)
+            record(self.step.update_call)
 
     def lookups(self) -> Lookups:
         if self.sorting:
             self._wait_for_sort(self.sorting)
-        _, *views = self.tape.results
+        tapes: Any = self.step.tapes
+        _, *views = tapes[-1].results
         return Lookups._make(view and view.of(self.buffers) for view in views).as_tensors()
 
     def __del__(self) -> None:
         """No backward pass came, so the sort may still be using memory that is about to be freed."""
         if self.sorting:
-            for buffer in self.buffers[_TABLE_INPUTS:]:
+            for buffer in self.buffers:
                 if isinstance(buffer, Tensor) and buffer.is_cuda:
                     buffer.record_stream(self.sorting.stream)
 
@@ -125,125 +178,52 @@ def _room(lookups: int) -> int:
     return (lookups + grain - 1) & -grain
 
 
-def _forward_inputs(inputs: Inputs, reports: Faults, lookups: int) -> list[Any]:
-    """Of the first tape. The update reads only the first `_TABLE_INPUTS`."""
-    weights, metadata, indices, offsets, sample_weights, learning_rate, _, _, _ = inputs
-    given = weights, metadata, lookups, indices, offsets, sample_weights, learning_rate, reports.total, reports.alarm
-    return [value for value in given if value is not None]
+def _key(tables: TrainedTables, encoded_layout: str, lookups: int, given: Given) -> Hashable:
+    """With the guard, it holds all that the two plans' keys do, and all that their checks look at."""
+    offsets = given[1].numel()
+    length = offsets > 1 and bisect.bisect_left(LENGTHS, lookups / (offsets - 1))
+    settings = encoded_layout, tables._rule, tables._bounds, options.active.key
+    return settings, _room(lookups), offsets, length, len(given), _compat.any_autocast()
 
 
-def _update_inputs(state: State) -> list[Tensor]:
-    """Of the last tape, but for the gradient."""
-    return [value for value in (state.first_moment, state.second_moment, state.steps, state.seed) if value is not None]
-
-
-def _record(step: _Step, inputs: Inputs, state: State, reports: Faults, request: Request) -> None:
-    """Go through a step on a batch that fills the room, without launching it."""
-    forward, batch = calls.plan_forward(inputs, request, training=True)
-    if forward.call.route != "triton" or (room := Number(_room(batch.lookups))) > MAX_LOOKUPS:
-        return
-    shape = layout.decode(request.layout)
-    batch = measure(shape, room, batch.bags + 1, None)
-    given = {
-        name: own for name in ("indices", "offsets", "sample_weights") if (own := getattr(inputs, name)) is not None
-    }
-    if not all(own.stride() == (1,) for own in given.values()):
-        return
-    inputs = inputs._replace(**{name: torch.empty_like(own) for name, own in given.items()})  # they may share a storage
-    recorder = Recorder(_forward_inputs(inputs, reports, room), max_bytes=math.inf, is_dry=True)
-    with recorder.watching():
-        result = forward.launch(inputs, batch, reports, None)
-    update = calls.plan_update(state, result.lookups, request)
-    if update.call.route != "triton":
-        return
-    values = torch.empty_like(result.out)
-    recorder.next_stage(*_update_inputs(state), values)
-    with recorder.watching():
-        update.launch(state, inputs.metadata, result.lookups, optimizers.decode(request.rule), None)(values)
-    step.calls = [replace(plan.call, why=f"{plan.call.why}; {REPLAYED}") for plan in (forward, update)]
-    step.tapes = recorder.tapes([result.out], spare=result.lookups)
-
-
-def _replay(step: _Step, inputs: Inputs, state: State, reports: Faults) -> tuple[Tensor, Prepared]:
-    tapes: Any = step.tapes
-    lookups, sorting = inputs.indices.numel(), None
-    buffers = _forward_inputs(inputs, reports, lookups)
-    given = len(buffers)
-    if len(tapes) == 2:
-        whole, update = tapes
-        whole.play(buffers)
-    else:
-        listing, sort, pooling, update = tapes
-        listing.play(buffers)
-        sorts: Callable[[], None] = functools.partial(sort.play, buffers)
-        device = inputs.weights.device
-        if device.type != "cuda" or torch.cuda.is_current_stream_capturing():  # the capture may end with this pass
-            streams.overlap(device, sorts, functools.partial(pooling.play, buffers))
-        else:
-            sorting = streams.start_beside(device, sorts)
-    forward_call, update_call = step.calls
-    prepared = _Replayed(update, update_call, buffers, _update_inputs(state), sorting)
-    if sorting:
-        pooling.play(buffers)
-    # The update keeps neither the batch nor the output alive. The latter would be a cycle through autograd's node.
-    place = update.results[0].buffer
-    out, buffers[place] = buffers[place], 0
-    buffers[_TABLE_INPUTS:given] = [0] * (given - _TABLE_INPUTS)
-    if step.is_unpooled and len(out) != lookups:
-        out.resize_(lookups, out.shape[1])
-    if open_traces:
-        record(forward_call)
-    return out, prepared
-
-
-def _new_step(key: Hashable, inputs: Inputs, request: Request) -> _Step:
-    """It lasts no longer than its forward plan, which goes when a tuning table changes."""
-    plan, _ = calls.plan_forward(inputs, request, training=True)
-    if len(_steps) >= _MAX_STEPS:
-        _steps.clear()
-    step = _steps[key] = _Step(request)
-    step.plan = weakref.ref(plan.launch, lambda _: _steps.pop(key, None))
-    return step
-
-
-def _step_of(inputs: Inputs, state: State, request: Request) -> _Step | None:
-    """The key holds all that the two plans' keys do, and all that their checks look at."""
-    weights, metadata, indices, offsets, sample_weights, _, _, _, _ = inputs
-    device, lookups, bags = weights.get_device(), indices.numel(), offsets.numel() - 1
-    if request.batch_sizes is not None or bags < 1 or (device >= 0 and device != _compat.current_gpu()):
+def find_replay(tables: TrainedTables, encoded_layout: str, given: Given) -> Replay | None:
+    """Any arguments may come here, since nothing has checked them yet."""
+    if not (type(given[0]) is type(given[1]) is Tensor):
         return None
-    first, second = state.first_moment, state.second_moment
-    key = (
-        request.layout,
-        request.rule,
-        request.bounds,
-        request.options,
-        device < 0 and emulation(),
-        tensor_key(weights),
-        first is not None and tensor_key(first),
-        second is not None and tensor_key(second),
-        metadata.get_device(),
-        (_room(lookups), bisect.bisect_left(LENGTHS, lookups / bags), indices.stride(), indices.dtype, indices.device),
-        (bags, offsets.stride(), offsets.dtype, offsets.device),
-        sample_weights is not None
-        and (sample_weights.numel() - lookups, sample_weights.stride(), sample_weights.device),
-    )
-    return _steps.get(key) or _new_step(key, inputs, request)
+    lookups = given[0].numel()
+    step: Step | None = tables._ledger.steps.get(_key(tables, encoded_layout, lookups, given))
+    if step is None or not step.tapes or step.alarm.code.value or step.launch() is None:
+        return None
+    own, metadata = step.own_buffers(tables._buffers), tables._directory
+    if (
+        step.fits(*own, metadata, tables._anchor, *given)
+        and math.gcd(16, *map(_address, own)) == 16  # as the kernels were compiled
+        and (len(given) == 2 or given[2].numel() == lookups)
+        and (step.gpu is None or step.gpu == _compat.current_gpu())
+    ):
+        return Replay(step, [*own, metadata, *step.alarm_word, lookups, *given], len(own) + 1 + len(step.alarm_word))
+    return None
 
 
-def look_up(inputs: Inputs, state: State, faults: Tensor, request: Request) -> tuple[Tensor, Prepared]:
-    """`inputs` are `private`."""
-    step = _step_of(inputs, state, request)
-    if step is not None and step.updates >= UPDATES_BEFORE_RECORDING:
-        weights = inputs.weights
-        reports = calls.fault_reports(weights, faults, request, training=True)
-        if not (step.is_recorded or (weights.is_cuda and torch.cuda.is_current_stream_capturing())):
-            _record(step, inputs, state, reports, request)
-            step.is_recorded = True
-        if step.tapes:
-            found = _replay(step, inputs, state, reports)
-            if not weights.is_cuda:  # this call's own faults are known at once
-                calls.fault_reports(weights, faults, request, training=True)
-            return found
-    result = calls.forward(inputs, faults, request, training=True)
-    return result.out, _Launched(step, inputs, state, result, request)
+def note_call(tables: TrainedTables, inputs: Inputs, request: Request) -> Step | None:
+    """For an ordinary call that has passed its checks: its step, which is recorded once it has come often enough."""
+    given = tuple(own for own in (inputs.indices, inputs.offsets, inputs.sample_weights) if own is not None)
+    if request.batch_sizes is not None or inputs.offsets.numel() < 2:
+        return None
+    steps, key = tables._ledger.steps, _key(tables, request.layout, inputs.indices.numel(), given)
+    step: Step | None = steps.get(key)
+    if not (
+        step
+        and step.launch()
+        and step.fits(*step.own_buffers(tables._buffers), inputs.metadata, tables._anchor, *given)
+    ):
+        if len(steps) >= _MAX_STEPS:  # recorded ones stay, so that many sizes in turn can't keep a module recording
+            tables._ledger.steps = steps = {key: own for key, own in steps.items() if own.tapes and own.launch()}
+        if len(steps) >= _MAX_STEPS:
+            return None
+        plan, _ = calls.plan_forward(inputs, request, training=True)
+        step = steps[key] = Step(tables, given, request, plan.launch)
+    is_due = step.updates >= UPDATES_BEFORE_RECORDING and not step.is_recorded
+    if is_due and not (inputs.weights.is_cuda and torch.cuda.is_current_stream_capturing()):
+        step.record(tables, given)
+    return step

@@ -50,7 +50,11 @@ def find_fbgemm(device: torch.device) -> Fbgemm:
 
 
 def make_ours(workload: Workload, device: torch.device, **more: Any) -> hw.nn.EmbeddingBags:
-    usual = {"optimizer": hw.optim.RowwiseAdagrad(), "dtype": workload.dtype, "out_dtype": workload.out_dtype}
+    usual: dict[str, Any] = {
+        "optimizer": hw.optim.RowwiseAdagrad(),
+        "dtype": workload.dtype,
+        "out_dtype": workload.out_dtype,
+    }
     return hw.nn.EmbeddingBags(workload.tables, device=device, **usual | more)
 
 

@@ -16,6 +16,7 @@ from halfwide.embedding import layout, optimizers
 from halfwide.embedding.calls import Request
 from halfwide.embedding.drop_ins import inputs, layouts
 from halfwide.embedding.drop_ins import weight as fused_weight
+from halfwide.embedding.eager import replayed
 from halfwide.embedding.modules import EmbeddingBags, default_seed
 from halfwide.embedding.optimizers import Optimizer
 from halfwide.embedding.storage import StorageNames
@@ -77,6 +78,8 @@ class FusedTable(EmbeddingBags):
         if self._mean != (pooling == "mean"):  # `mode` or `padding_idx` was changed
             self._mean = not self._mean
         encoded = self._layouts[pooling][out_dtype]
+        if (out := replayed(self, encoded, indices, offsets, sample_weights)) is not None:
+            return out
         request = Request(None, encoded, self._rule, self._bounds, self._handle, options.active.key)
         return self._look_up(indices, offsets, sample_weights, request, None)
 

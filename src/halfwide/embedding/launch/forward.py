@@ -41,7 +41,7 @@ def _bind_over_bags(kernel: Any, bind: Binder, config: ForwardConfig) -> Launch:
     layout = bind.problem.layout
     key = tl.int32 if layout.key_dtype == torch.int32 else tl.int64
     first_entry = 0
-    launches = []
+    launches: list[tuple[Launch, Any, bool]] = []
     for group in config.groups:
         # The kernel doesn't read the last tile's count of features, which would only multiply its binaries.
         *others, last = group.tiles

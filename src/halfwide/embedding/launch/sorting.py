@@ -3,10 +3,9 @@
 A sort takes its memory when it is made ready, and launches later. So it can run in a second stream.
 """
 
-import functools
 from collections.abc import Callable
 from dataclasses import astuple
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -81,11 +80,11 @@ def _radix_sort(bind: Binder, is_alone: bool) -> Sort:
     scan = bind(
         radix.scan_counts, 512, brief=is_alone, DIGITS=sizes.digits, TILES=SCANNED_TILES, COLUMNS=SCANNED_DIGITS
     )
-    bind_pass = functools.partial(bind, threads=sizes.threads, brief=is_alone, tables_each=tables_each, SIZES=constants)
+    shared: dict[str, Any] = {"brief": is_alone, "tables_each": tables_each, "SIZES": constants}
     passes = [
         (
-            bind_pass(radix.count_digits, number=number),
-            bind_pass(radix.scatter_digits, registers=REGISTERS, number=number),
+            bind(radix.count_digits, sizes.threads, number=number, **shared),
+            bind(radix.scatter_digits, sizes.threads, registers=REGISTERS, number=number, **shared),
         )
         for number in range(sizes.passes)
     ]

@@ -10,6 +10,7 @@ holds each gathered gradient as an `Arrival`.
 import functools
 import threading
 import weakref
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -63,6 +64,7 @@ class Ledger:
         self.thread = 0  # that made the latest call outside a backward pass
         self.writes = 0  # updates and loads
         self.moves = 0  # times that the module's tensors may have been replaced
+        self.steps: dict[Hashable, Any] = {}  # each a `steps.Step`
         # These two serve as WeakSets, but run no Python on a step's path.
         self._tickets: set[weakref.ref[Ticket]] = set()
         self._passes: set[weakref.ref[_Pass]] = set()  # autograd owns them, so a failed one goes away

@@ -22,7 +22,7 @@ from halfwide.embedding import calls, gradients, ops, optimizers
 from halfwide.embedding.calls import Request
 from halfwide.embedding.interrupts import may_be_interrupted, uninterrupted
 from halfwide.embedding.optimizers import Optimizer
-from halfwide.embedding.problem import Gradient, Lookups, State
+from halfwide.embedding.problem import Gradient, Lookups
 from halfwide.embedding.saving import SavedStorage
 from halfwide.embedding.training import kept, other_optimizers, passes, replicas, scalers
 from halfwide.embedding.training.kept import Kept, TableGradient
@@ -39,7 +39,7 @@ class ForwardCall:
     """What the backward of an eager call needs to know of its forward pass."""
 
     ticket: Ticket
-    state: State
+    weights: Tensor
     anchor: Tensor
     request: Request
     may_be_recomputed: bool
@@ -158,7 +158,7 @@ class TrainedTables(SavedStorage):
             return False
         if (
             forward_call.ticket.moves != ledger.moves
-            or forward_call.state.weights is not self._buffers[self.storage_names.weights]
+            or forward_call.weights is not self._buffers[self.storage_names.weights]
         ):
             return False
         return self._updates_each_call or (
@@ -198,7 +198,7 @@ class TrainedTables(SavedStorage):
             return
         if (
             forward_call.ticket.moves == self._ledger.moves
-            and forward_call.state.weights.data_ptr() != self._weights.data_ptr()
+            and forward_call.weights.data_ptr() != self._weights.data_ptr()
         ):
             raise RuntimeError(
                 "the forward pass read other tables than the module now holds, as under torch.func.functional_call, "
