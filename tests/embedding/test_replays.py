@@ -9,10 +9,12 @@ import torch
 
 import halfwide as hw
 from halfwide.embedding import steps
+from halfwide.embedding.configs import forward
 from tests.support.bags import planned_as_large
 from tests.support.checks import runs_on
 
 ROWS, WIDTH, BAGS = 3000, 8, 3
+TWO_STREAMS = 2 * forward.MOST_IN_ONE_STREAM  # lookups
 COUNTS = 20, 30, 25, 13, 36  # of lookups
 FIRST_REPLAY = steps.UPDATES_BEFORE_RECORDING + 1
 
@@ -77,7 +79,7 @@ def test_batches_of_about_one_size_share_a_tape(weighted, settings, kernel_runne
 
 def test_a_tape_may_sort_with_torch_and_in_a_stage_of_its_own(kernel_runner):
     device = kernel_runner.device
-    with planned_as_large(), hw.options(backend="portable"):
+    with planned_as_large(), mock.patch.object(forward, "MOST_IN_ONE_STREAM", 0), hw.options(backend="portable"):
         bags = check_same_bits(device, [make_batch(device, count) for count in COUNTS])
     assert [len(step.tapes) for step in bags._ledger.steps.values()] == [4]
 
@@ -85,7 +87,7 @@ def test_a_tape_may_sort_with_torch_and_in_a_stage_of_its_own(kernel_runner):
 @pytest.mark.gpu
 @KINDS
 @pytest.mark.parametrize("backend", ["nvidia", "portable"])
-@pytest.mark.parametrize("most", [2**16, 3 * 2**16, 2**20])
+@pytest.mark.parametrize("most", [2**16, 3 * 2**16, TWO_STREAMS])
 def test_large_batches_share_a_tape(most, backend, weighted, settings):
     batches = [make_batch("cuda", most - fewer, 4096, weighted) for fewer in (5, 7, 900, 0, 2000, 1)]
     with hw.options(backend=backend):
@@ -168,8 +170,8 @@ def test_nothing_overtakes_a_sort_that_is_held_up(has_backward):
     """Neither the update, nor the next owner of its memory, nor the loader that refills the indices."""
     found = []
     for is_held_up in (False, True):
-        bags = warmed_up("cuda", 2**20, 4096)
-        indices, offsets, _ = make_batch("cuda", 2**20, 4096)
+        bags = warmed_up("cuda", TWO_STREAMS, 4096)
+        indices, offsets, _ = make_batch("cuda", TWO_STREAMS, 4096)
         for stream in steps.streams._second.values() if is_held_up else ():
             with stream:
                 torch.cuda._sleep(10**8)
@@ -181,7 +183,7 @@ def test_nothing_overtakes_a_sort_that_is_held_up(has_backward):
         if has_backward:
             out.sum().backward()
         del out
-        others = [torch.zeros(2**size, dtype=torch.uint8, device="cuda") for size in (24, 24, 23, 23, 22, 22)]
+        others = [torch.zeros(2**size, dtype=torch.uint8, device="cuda") for size in (27, 26, 26, 25, 25, 24, 24)]
         torch.cuda.synchronize()
         assert not any(other.any() for other in others)
         found.append(bags.weights)
@@ -191,7 +193,7 @@ def test_nothing_overtakes_a_sort_that_is_held_up(has_backward):
 @pytest.mark.gpu
 @pytest.mark.parametrize("warm_ups", [1, FIRST_REPLAY + 1])
 def test_graphs_of_each_pass_apart_hold_the_sort(warm_ups):
-    bags, twin, batch = make_bags("cuda"), make_bags("cuda"), make_batch("cuda", 2**20, 4096)
+    bags, twin, batch = make_bags("cuda"), make_bags("cuda"), make_batch("cuda", TWO_STREAMS, 4096)
     stream, graphs = torch.cuda.Stream(), [torch.cuda.CUDAGraph() for _ in range(2)]
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):

@@ -8,7 +8,6 @@ input may also be an integer that kernels are given. A call may be recorded in *
 can be played at different times or in different streams. A later stage's buffers follow those of the earlier ones.
 """
 
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -116,38 +115,35 @@ class DirectStep:
         self.launch(*self.grid, stream, *self.head, *encoded, *arguments)
 
 
-class _Burst:
-    """A tape's launches, if they are all direct and have no descriptors. Then one list holds all their arguments.
+def _as_one_function(steps: Sequence[DirectStep]) -> Callable[[list[Any], int], None]:
+    """Launches without descriptors as straight-line Python, which is also how Inductor runs a graph:
 
-    It has the constants, the stream, the integer inputs, the buffers' addresses, and the pointers into buffers.
+    def launch_all(buffers, stream):
+        address_2 = buffers[2].data_ptr()
+        known_0(640, 1, 1, stream, known_1, address_2 + 512, buffers[1])
     """
+    known: dict[str, Any] = {}
+    addresses: dict[int, str] = {}
 
-    def __init__(self, steps: Sequence[DirectStep]) -> None:
-        views = [own for step in steps for own in step.arguments if type(own) is View]
-        self.numbers = sorted({view.buffer for view in views if view.layout is NUMBER})
-        self.tensors = sorted({view.buffer for view in views}.difference(self.numbers))
-        parts = sorted({(view.buffer, view.offset) for view in views if view.offset})
-        self.parts = [(self.tensors.index(buffer), offset) for buffer, offset in parts]
-        variables = [None, *[(buffer, 0) for buffer in self.numbers + self.tensors], *parts]
-        self.constants: list[Any] = []
+    def written(value: Any) -> str:
+        if type(value) is View:
+            if value.layout is NUMBER:
+                return f"buffers[{value.buffer}]"
+            address = addresses.setdefault(value.buffer, f"address_{value.buffer}")
+            return f"{address} + {value.offset}" if value.offset else address
+        if value is None or type(value) in (int, bool):
+            return repr(value)
+        known[name := f"known_{len(known)}"] = value
+        return name
 
-        def place_of(value: Any) -> int:
-            if type(value) is View:
-                return variables.index((value.buffer, value.offset)) - len(variables)
-            self.constants.append(value)
-            return len(self.constants) - 1
-
-        self.launches = []
-        for step in steps:
-            places = *map(place_of, step.grid), -len(variables), *map(place_of, (*step.head, *step.arguments))
-            self.launches.append((step.launch, operator.itemgetter(*places)))
-
-    def run(self, buffers: list[Any], stream: int) -> None:
-        addresses = [buffers[place].data_ptr() for place in self.tensors]
-        values = [*self.constants, stream, *map(buffers.__getitem__, self.numbers), *addresses]
-        values += [addresses[place] + offset for place, offset in self.parts]
-        for launch, arguments in self.launches:
-            launch(*arguments(values))
+    launches = []
+    for step in steps:
+        arguments = *map(written, step.grid), "stream", *map(written, (*step.head, *step.arguments))
+        launches.append(f"{written(step.launch)}({', '.join(arguments)})")
+    reads = [f"{address} = buffers[{place}].data_ptr()" for place, address in addresses.items()]
+    exec("\n    ".join(["def launch_all(buffers, stream):", *reads, *launches]), known)
+    launch_all: Callable[[list[Any], int], None] = known.pop("launch_all")
+    return launch_all
 
 
 class Tape:
@@ -164,7 +160,7 @@ class Tape:
         self.new = make_allocator(device)
         self.allocations, self.steps, self.results, self.current_stream = allocations, steps, results, current_stream
         direct = [step for step in steps if type(step) is DirectStep and not step.described]
-        self.burst = _Burst(direct) if len(direct) == len(steps) else None
+        self.launch_all = _as_one_function(direct) if direct and len(direct) == len(steps) else None
 
     def play(self, buffers: list[Any]) -> None:
         """`buffers` ends with this tape's inputs, and gets the buffers that it makes."""
@@ -172,8 +168,8 @@ class Tape:
         new = self.new if stream is None else _compat.empty_on_gpu
         for layout in self.allocations:
             buffers.append(new(*layout))
-        if self.burst and stream is not None:
-            return self.burst.run(buffers, stream)
+        if self.launch_all and stream is not None:
+            return self.launch_all(buffers, stream)
         addresses = [buffer if type(buffer) is int else buffer.data_ptr() for buffer in buffers]
         with _compat.autocast_off():
             for step in self.steps:

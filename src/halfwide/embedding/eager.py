@@ -118,9 +118,9 @@ def replayed(
     ):
         return None
     given = (indices, offsets) if sample_weights is None else (indices, offsets, sample_weights)
-    if (replay := steps.find_replay(tables, encoded_layout, given)) is None:
-        return None
     anchor = tables._anchor
+    if (replay := steps.find_replay(tables, encoded_layout, anchor, given)) is None:
+        return None
     tables._check_may_train(anchor)
     out: Tensor = _apply_replay(anchor, None, replay, tables, None)
     if replay.step.gpu is None:  # this call's own faults are known at once

@@ -47,8 +47,11 @@ _address = Tensor.data_ptr
 class Step:
     """All of a module's calls that have one key, and whose tensors pass one guard."""
 
-    forward_call: Call  # these two are set with the tapes
+    # These come with the tapes.
+    forward_call: Call
     update_call: Call
+    out_place: int  # among a replay's buffers
+    batch_places: range  # of the count of lookups, and of the batch's tensors
 
     def __init__(self, tables: TrainedTables, given: Given, request: Request, launch: Callable[..., Any]) -> None:
         """It lasts no longer than the `launch` of its forward plan, which goes when a tuning table changes."""
@@ -66,7 +69,7 @@ class Step:
         self.is_unpooled = layout.decode(request.layout).pooling == "none"
         self.updates = 0
         self.is_recorded = False
-        self.tapes: list[Tape] | None = None
+        self.tapes: list[Tape] = []
 
     def record(self, tables: TrainedTables, given: Given) -> None:
         """Go through a step on a batch that fills the room, without launching it."""
@@ -84,7 +87,8 @@ class Step:
         batch = measure(layout.decode(request.layout), room, batch.bags + 1, None)
         halts = request.bounds == "fatal"
         reports = bounds.Faults(tables.faults, self.alarm_word[0], halts) if self.alarm_word else bounds.Faults()
-        recorder = Recorder([*own, inputs.metadata, *self.alarm_word, room, *given], max_bytes=math.inf, is_dry=True)
+        lasting = *own, inputs.metadata, *self.alarm_word
+        recorder = Recorder([*lasting, room, *given], max_bytes=math.inf, is_dry=True)
         with recorder.watching():
             result = forward.launch(inputs, batch, reports, None)
         update = calls.plan_update(state, result.lookups, request)
@@ -102,71 +106,79 @@ class Step:
         self.forward_call, self.update_call = (
             replace(plan.call, why=f"{plan.call.why}; {REPLAYED}") for plan in (forward, update)
         )
-        self.tapes = recorder.tapes([result.out], spare=result.lookups)
+        if (tapes := recorder.tapes([result.out], spare=result.lookups)) and (out := tapes[-1].results[0]):
+            self.out_place, self.batch_places = out.buffer, range(len(lasting), len(lasting) + 1 + len(given))
+            self.tapes = tapes
 
 
 class Replay:
     """One call from tapes. Its forward pass is `start`, and the rest serves its backward."""
 
-    __slots__ = ("batch_at", "buffers", "sorting", "step")
+    __slots__ = ("buffers", "step")
 
-    def __init__(self, step: Step, buffers: list[Any], batch_at: int) -> None:
-        """`buffers` are the first tape's inputs. From `batch_at` on they are the count of lookups and the batch."""
-        self.step, self.buffers, self.batch_at = step, buffers, batch_at
-        self.sorting: streams.Running | None = None
+    def __init__(self, step: Step, buffers: list[Any]) -> None:
+        """`buffers` are the first tape's inputs."""
+        self.step, self.buffers = step, buffers
+
+    def _play_forward(self) -> None:
+        self.step.tapes[0].play(self.buffers)
 
     def start(self) -> Tensor:
-        step, buffers, batch_at = self.step, self.buffers, self.batch_at
-        tapes: Any = step.tapes
-        lookups, inputs = buffers[batch_at], len(buffers)
-        tapes[0].play(buffers)
-        if len(tapes) > 2:
-            self._sort_and_pool(*tapes[1:3])
+        step, buffers = self.step, self.buffers
+        lookups = buffers[step.batch_places[0]]
+        self._play_forward()
         # The update keeps neither the batch nor the output alive. The latter would be a cycle through autograd's node.
-        place = tapes[-1].results[0].buffer
-        out: Tensor = buffers[place]
-        buffers[place] = 0
-        buffers[batch_at:inputs] = [0] * (inputs - batch_at)
+        out: Tensor = buffers[step.out_place]
+        buffers[step.out_place] = 0
+        for place in step.batch_places:
+            buffers[place] = 0
         if step.is_unpooled and out.shape[0] != lookups:
             out.resize_(lookups, out.shape[1])
         if open_traces:
             record(step.forward_call)
         return out
 
-    def _sort_and_pool(self, sort: Tape, pooling: Tape) -> None:
-        device = self.buffers[0].device
-        sorts = functools.partial(sort.play, self.buffers)
-        if device.type != "cuda" or torch.cuda.is_current_stream_capturing():  # the capture may end with this pass
-            streams.overlap(device, sorts, functools.partial(pooling.play, self.buffers))
-        else:
-            self.sorting = streams.start_beside(device, sorts)
-            pooling.play(self.buffers)
-
-    def _wait_for_sort(self, sorting: streams.Running) -> None:
-        # A capture can't wait for what came before it, and begins with the device idle.
-        if not torch.cuda.is_current_stream_capturing():
-            streams.wait_for(sorting)
-        self.sorting = None
-
     def update(self, values: Tensor) -> None:
         if not values.is_contiguous() or values.data_ptr() % 16:
             values = calls.aligned(values)
-        if self.sorting:
-            self._wait_for_sort(self.sorting)
-        tapes: Any = self.step.tapes
-        tapes[-1].play([*self.buffers, values])
+        self.step.tapes[-1].play([*self.buffers, values])
         if open_traces:
             record(self.step.update_call)
 
     def lookups(self) -> Lookups:
-        if self.sorting:
-            self._wait_for_sort(self.sorting)
-        tapes: Any = self.step.tapes
-        _, *views = tapes[-1].results
+        _, *views = self.step.tapes[-1].results
         return Lookups._make(view and view.of(self.buffers) for view in views).as_tensors()
 
+
+class _ReplayInTwoStreams(Replay):
+    sorting: streams.Running | None = None  # until something has waited for it
+
+    def _play_forward(self) -> None:
+        listing, sorting, pooling, _ = (functools.partial(tape.play, self.buffers) for tape in self.step.tapes)
+        device = self.buffers[0].device
+        listing()
+        if device.type != "cuda" or torch.cuda.is_current_stream_capturing():  # the capture may end with this pass
+            streams.overlap(device, sorting, pooling)
+        else:
+            self.sorting = streams.start_beside(device, sorting)
+            pooling()
+
+    def _wait_for_sort(self) -> None:
+        # A capture can't wait for what came before it, and begins with the device idle.
+        if self.sorting and not torch.cuda.is_current_stream_capturing():
+            streams.wait_for(self.sorting)
+        self.sorting = None
+
+    def update(self, values: Tensor) -> None:
+        self._wait_for_sort()
+        super().update(values)
+
+    def lookups(self) -> Lookups:
+        self._wait_for_sort()
+        return super().lookups()
+
     def __del__(self) -> None:
-        """No backward pass came, so the sort may still be using memory that is about to be freed."""
+        """If no backward pass came, the sort may still be using memory that is about to be freed."""
         if self.sorting:
             for buffer in self.buffers:
                 if isinstance(buffer, Tensor) and buffer.is_cuda:
@@ -178,30 +190,33 @@ def _room(lookups: int) -> int:
     return (lookups + grain - 1) & -grain
 
 
-def _key(tables: TrainedTables, encoded_layout: str, lookups: int, given: Given) -> Hashable:
+@functools.lru_cache(maxsize=1024)
+def _size_class(lookups: int, offsets: int) -> Hashable:
+    return _room(lookups), offsets, offsets > 1 and bisect.bisect_left(LENGTHS, lookups / (offsets - 1))
+
+
+def _key(tables: TrainedTables, encoded_layout: str, given: Given) -> Hashable:
     """With the guard, it holds all that the two plans' keys do, and all that their checks look at."""
-    offsets = given[1].numel()
-    length = offsets > 1 and bisect.bisect_left(LENGTHS, lookups / (offsets - 1))
-    settings = encoded_layout, tables._rule, tables._bounds, options.active.key
-    return settings, _room(lookups), offsets, length, len(given), _compat.any_autocast()
+    sizes = _size_class(given[0].numel(), given[1].numel())
+    return encoded_layout, tables._rule, tables._bounds, options.active.key, sizes, len(given), _compat.any_autocast()
 
 
-def find_replay(tables: TrainedTables, encoded_layout: str, given: Given) -> Replay | None:
+def find_replay(tables: TrainedTables, encoded_layout: str, anchor: Tensor, given: Given) -> Replay | None:
     """Any arguments may come here, since nothing has checked them yet."""
     if not (type(given[0]) is type(given[1]) is Tensor):
         return None
-    lookups = given[0].numel()
-    step: Step | None = tables._ledger.steps.get(_key(tables, encoded_layout, lookups, given))
+    step: Step | None = tables._ledger.steps.get(_key(tables, encoded_layout, given))
     if step is None or not step.tapes or step.alarm.code.value or step.launch() is None:
         return None
-    own, metadata = step.own_buffers(tables._buffers), tables._directory
+    own, metadata, lookups = step.own_buffers(tables._buffers), tables._directory, given[0].numel()
     if (
-        step.fits(*own, metadata, tables._anchor, *given)
+        step.fits(*own, metadata, anchor, *given)
         and math.gcd(16, *map(_address, own)) == 16  # as the kernels were compiled
         and (len(given) == 2 or given[2].numel() == lookups)
         and (step.gpu is None or step.gpu == _compat.current_gpu())
     ):
-        return Replay(step, [*own, metadata, *step.alarm_word, lookups, *given], len(own) + 1 + len(step.alarm_word))
+        kind = Replay if len(step.tapes) == 2 else _ReplayInTwoStreams
+        return kind(step, [*own, metadata, *step.alarm_word, lookups, *given])
     return None
 
 
@@ -210,7 +225,7 @@ def note_call(tables: TrainedTables, inputs: Inputs, request: Request) -> Step |
     given = tuple(own for own in (inputs.indices, inputs.offsets, inputs.sample_weights) if own is not None)
     if request.batch_sizes is not None or inputs.offsets.numel() < 2:
         return None
-    steps, key = tables._ledger.steps, _key(tables, request.layout, inputs.indices.numel(), given)
+    steps, key = tables._ledger.steps, _key(tables, request.layout, given)
     step: Step | None = steps.get(key)
     if not (
         step

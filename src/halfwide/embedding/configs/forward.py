@@ -11,7 +11,9 @@ from halfwide.embedding.layout import next_power_of_2
 from halfwide.embedding.problem import Problem
 
 MOST_LOADS = 16  # that a lane has the registers to keep in flight
-MOST_IN_ONE_STREAM = 2**19  # lookups; up to here a second stream costs the host more than it saves the device
+MOST_IN_ONE_STREAM = (
+    2**21
+)  # lookups. Up to here a second stream costs the host 100 us, and saves the device 25 at most.
 SLICE = 256  # elements of a wide row that one wave pools
 
 
