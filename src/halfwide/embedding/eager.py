@@ -18,6 +18,7 @@ from halfwide.embedding.calls import Request
 from halfwide.embedding.configs.common import MOST_SMALL
 from halfwide.embedding.host.schedule import Visit
 from halfwide.embedding.problem import Gradient, Inputs, Lookups
+from halfwide.embedding.training import replicas
 from halfwide.embedding.training.tables import ForwardCall, TrainedTables
 
 
@@ -92,12 +93,10 @@ class FusedLookUp(ReverseOnly):
 
 class _ReplayedLookUp(FusedLookUp):
     @staticmethod
-    def forward(  # type: ignore[override]
-        ctx: Any, anchor: Tensor, sample_weights: None, replay: steps.Replay, tables: TrainedTables, visit: None
-    ) -> Tensor:
+    def forward(ctx: Any, anchor: Tensor, replay: steps.Replay, tables: TrainedTables) -> Tensor:  # type: ignore[override]
         ticket = tables._ledger.new_ticket()
         ctx.forward_call = ForwardCall(ticket, replay.buffers[0], anchor, replay.step.request, False)
-        ctx.tables, ctx.visit, ctx.prepared = tables, visit, replay
+        ctx.tables, ctx.visit, ctx.prepared = tables, None, replay
         return replay.start()
 
 
@@ -110,7 +109,7 @@ def replayed(
 ) -> Tensor | None:
     """The output of a training call that has tapes. None leaves the call, and all its errors, to the ordinary way."""
     if (
-        torch.compiler.is_compiling()
+        torch.compiler.is_dynamo_compiling()  # every other tracer fails the guard
         or not (tables._ledger.steps and torch.is_grad_enabled())
         or _compat.has_saved_tensor_hooks()
         or _compat.dual_level() >= 0
@@ -121,8 +120,8 @@ def replayed(
     anchor = tables._anchor
     if (replay := steps.find_replay(tables, encoded_layout, anchor, given)) is None:
         return None
-    tables._check_may_train(anchor)
-    out: Tensor = _apply_replay(anchor, None, replay, tables, None)
+    replicas.check_not_replicated(tables, anchor, False)
+    out: Tensor = _apply_replay(anchor, replay, tables)
     if replay.step.gpu is None:  # this call's own faults are known at once
         calls.fault_reports(out, tables.faults, replay.step.request, training=True)
     return out

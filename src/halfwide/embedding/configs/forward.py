@@ -96,7 +96,10 @@ def _for_short_bags(problem: Problem, width: int) -> Loads:
         return Loads(1, 4)
     if is_16_bit:
         return Loads(2, 2)  # these rows need twice the arithmetic for an address
-    return Loads(2, 2) if 512 <= row_bytes <= 1024 else Loads(1, 4)
+    if not 512 <= row_bytes <= 1024:
+        return Loads(1, 4)
+    # In a real model, a mean length that is this short hides features of one lookup, on which unrolling is wasted.
+    return Loads(4, 1) if length <= 18 and lookups > 2**20 else Loads(2, 2)
 
 
 def _loads_for(problem: Problem, width: int) -> Loads:
