@@ -64,8 +64,9 @@ WORKLOADS = {
         layers.LayerCase(20, *layers.ALIGNED, routing="faulty", frozen=layers.INPUTS),
     ),
     "expert layers, portable": (layers, layers.gpt_oss(70, *layers.ODD, routing="faulty")),
-    "bags": (bags, replace(_BAGS, weighted=True)),
-    "bags, long": (bags, replace(_BAGS, bags=20, length=1700, repeats=(8000,))),
+    "bags": (bags, replace(_BAGS, weighted=True), replace(_BAGS, optimizer="rowwise_adam", state_dtype=torch.bfloat16)),
+    # The radix sort takes two passes for the larger table.
+    "bags, long": (bags, replace(_BAGS, tables=((3000, 36), (7, 36)), bags=20, length=1700, repeats=(8000,))),
     # Both have slices. The shorter bags also get a tile with a tail.
     "bags, in parts": (bags, *(replace(_BAGS, tables=((300, 320), (7, 520)), length=length) for length in (12, 1))),
     "bags, unpooled": (bags, replace(_BAGS, bags=5000, length=0.1, pooling="none")),
