@@ -10,7 +10,7 @@ import torch
 
 import halfwide as hw
 from halfwide.bench import timing
-from halfwide.bench.embedding import workloads
+from halfwide.bench.embedding import variations, workloads
 from tests.support.commands import forcing_backend, run, run_json
 
 SAVED_HEAD = Path(__file__).parents[1] / "data" / "head-v1.pt"
@@ -154,6 +154,15 @@ def test_bench_checks_and_times_embedding_bags(tmp_path, monkeypatch):
 
     monkeypatch.setattr("halfwide.embedding.reference.bags.update", lambda *args: None)
     assert "WRONG" in run("bench", "bags", "--small", "--save", tmp_path / "run.json", status=1).stdout
+
+
+def test_bench_checks_each_variation_of_a_step(tmp_path, monkeypatch):
+    chosen = {name: variations.VARIATIONS[name] for name in ("per-sample weights, trained", "unpooled")}
+    monkeypatch.setattr(variations, "VARIATIONS", chosen)
+    monkeypatch.setattr("halfwide.bench.timing.queued_microseconds", lambda runs, device: dict.fromkeys(runs, 1.0))
+    assert "WRONG" not in run("bench", "variations", "--small", "--save", tmp_path / "run.json").stdout
+    monkeypatch.setattr("halfwide.embedding.reference.bags.update", lambda *args: None)
+    assert run("bench", "variations", "--small", "--save", tmp_path / "run.json", status=1).stdout.count("WRONG") == 2
 
 
 def test_bench_checks_and_times_tables_in_host_memory(tmp_path, monkeypatch):

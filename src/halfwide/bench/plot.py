@@ -155,7 +155,11 @@ def draw(report: Report) -> "Figure":
         panels.append((_draw_experts, report["experts"]["parts"]["accumulate"]))
     layers = (report.get("layers") or {}).get("rows", [])
     panels += [(fill, row) for fill in (_draw_layer, _draw_layer_decode) for row in layers]
-    for name, title, floor in (("bags", "Embedding bags", "memory floor"), ("cache", "Tables in host memory", "floor")):
+    for name, title, floor in (
+        ("bags", "Embedding bags", "memory floor"),
+        ("variations", "Other settings", "memory floor"),
+        ("cache", "Tables in host memory", "floor"),
+    ):
         panels += [(partial(_draw_bags, f"{title}, a training step", floor), report[name])] if report.get(name) else []
     panels += [(_draw_shapes, report["shapes"])] if report.get("shapes") else []
     panels += [(partial(_draw_variants, "{}", "microseconds"), row) for name in stepped for row in rows_of[name]]

@@ -8,7 +8,7 @@ import torch
 
 from halfwide import hardware
 from halfwide.bench import meters, progress, reports, timing
-from halfwide.bench.embedding import cache_measure, drop_ins, jagged
+from halfwide.bench.embedding import cache_measure, drop_ins, jagged, variations
 from halfwide.bench.embedding import measure as bags
 from halfwide.bench.engine import measure as engine
 from halfwide.bench.gemm import measure as gemms
@@ -45,6 +45,7 @@ SECTIONS = {
     "experts": experts.run,
     "layers": layers.run,
     "bags": bags.run,
+    "variations": variations.run,
     "cache": cache_measure.run,
     "shapes": shapes.run,
 }

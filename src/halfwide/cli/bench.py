@@ -216,9 +216,13 @@ def _print_jagged(section: Report) -> None:
                     add_row(f"  {call['call']}", call["route"], *cells(call, clock))
 
 
-def _print_bags(section: Report) -> None:
+def _print_steps(title: str, section: Report) -> None:
     summary = _against(f"FBGEMM {section['fbgemm']}", section) if "geomean" in section else _NO_FBGEMM
-    _print_beside_fbgemm(f"Embedding bags, a training step: {summary}", section["rows"], "step")
+    _print_beside_fbgemm(f"{title}: {summary}", section["rows"], "step")
+
+
+def _print_bags(section: Report) -> None:
+    _print_steps("Embedding bags, a training step", section)
     _print_beside_fbgemm("The forward pass alone", section["rows"], "forward")
     if eager := section["eager"]:
         _print_times(f"Eager wall time, {eager['workload']}", ("module", "a step"), eager["microseconds"])
@@ -268,6 +272,7 @@ _SECTIONS: dict[str, Callable[[Report], None]] = {
     "experts": _print_experts,
     "layers": _print_layers,
     "bags": _print_bags,
+    "variations": functools.partial(_print_steps, "Other embedding steps"),
     "cache": _print_cache,
     "shapes": _print_shapes,
 }
