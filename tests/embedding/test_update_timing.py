@@ -137,6 +137,18 @@ def test_compiled_autograd_updates_at_once_or_is_refused(accumulate, routed):
     assert rows(bags) == [1, 1 if accumulate else 0.5, 1, 1, 1]
 
 
+@pytest.mark.parametrize("weighted", [False, True])
+def test_compiled_autograd_takes_a_compiled_lookup_with_an_ordinary_gradient(weighted, routed):
+    table = torch.arange(20.0, device=routed).view(5, 4)
+    bag = hw.nn.EmbeddingBag.from_pretrained(table, freeze=False, mode="sum", include_last_offset=True)
+    weights = weights_of_one(routed) if weighted else None
+    loss = compiled(bag)(*one_lookup(routed), weights).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    assert bag.weight.grad.tolist() == [[row == 1] * 4 for row in range(5)]
+    assert not weighted or weights.grad.item() == table[1].sum().item()
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_looks_up_and_refuses_to_train(strict, routed):
     class Model(torch.nn.ModuleList):

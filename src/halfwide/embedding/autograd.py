@@ -33,6 +33,7 @@ class _Saved(NamedTuple):
     keys: Tensor
     offsets: Tensor
     sample_weights: Tensor | None  # only so that a second derivative raises
+    metadata: Tensor  # of a compiled graph's tensors, compiled autograd finds only those that are saved
     lookups: Lookups
 
 
@@ -47,20 +48,20 @@ def forward_and_save(
     is_weighted = sample_weights is not None and sample_weights.requires_grad
     by_position = (result.keys, result.offsets) if is_weighted else (None, None)
     linked = sample_weights if is_weighted and weights.requires_grad else None
-    ctx.save_for_backward(weights if saves_weights else None, *by_position, linked, *result.lookups)
+    ctx.save_for_backward(weights if saves_weights else None, *by_position, linked, inputs.metadata, *result.lookups)
     ctx.call = call
     out: Tensor = result.out
     return out
 
 
 def saved_by(ctx: Any) -> _Saved:
-    weights, keys, offsets, sample_weights, *lookups = ctx.saved_tensors
-    return _Saved(weights, keys, offsets, sample_weights, Lookups(*lookups))
+    weights, keys, offsets, sample_weights, metadata, *lookups = ctx.saved_tensors
+    return _Saved(weights, keys, offsets, sample_weights, metadata, Lookups(*lookups))
 
 
 def sample_weights_grad(call: Call, saved: _Saved, values: Tensor) -> Tensor:
     weights = call.inputs.weights if saved.weights is None else saved.weights
-    inputs = SampleInputs(weights, call.inputs.host, call.inputs.metadata, values, saved.keys, saved.offsets)
+    inputs = SampleInputs(weights, call.inputs.host, saved.metadata, values, saved.keys, saved.offsets)
     if call.host_token is not None:
         return host_ops.sample_grad(inputs, call.request)
     return ops.sample_grad(inputs, call.request)
@@ -111,7 +112,7 @@ class LookUp(ReverseOnly):
                 weights, ctx.grad_dtype, ctx.compact_metadata, gradient, call.request, ctx.unique_rows
             )
         elif wants_tables:
-            weights_grad = gradients.dense(weights, ctx.grad_dtype, call.inputs.metadata, gradient, call.request)
+            weights_grad = gradients.dense(weights.shape, ctx.grad_dtype, saved.metadata, gradient, call.request)
         return weights_grad, sample_grad, None, None, None, None
 
 

@@ -127,8 +127,8 @@ def by_row(metadata: Tensor, gradient: Gradient, request: Request) -> Gradient:
     return Gradient(sums, Lookups(distinct, order, sources, None, None, gradient.lookups.halt))
 
 
-def dense(weights: Tensor, dtype: torch.dtype, metadata: Tensor, gradient: Gradient, request: Request) -> Tensor:
-    summed = torch.zeros_like(weights, dtype=dtype)
+def dense(shape: torch.Size, dtype: torch.dtype, metadata: Tensor, gradient: Gradient, request: Request) -> Tensor:
+    summed = gradient.lookups.sorted_keys.new_zeros(shape, dtype=dtype)
     ops.update(State(summed), metadata, gradient, request)
     return summed
 
