@@ -246,7 +246,9 @@ def scatter_digits(
     tl.debug_barrier()
     _place_digits(counters, moves, counts, tile, None if out_keys is None else lookups, SIZES)
     tl.debug_barrier()
-    places = [ptx.read_count(own_counters + (rank >> 16)) + (rank & 0xFFFF) for rank in ranks]
+    places = ()
+    for item in tl.static_range(SIZES.items):
+        places += (ptx.read_count(own_counters + (ranks[item] >> 16)) + (ranks[item] & 0xFFFF),)
     tl.debug_barrier()  # all threads have read the counters that the pairs replace
     for item in tl.static_range(SIZES.items):
         ptx.write_pair(counters + 8 * places[item], held[item])
