@@ -13,7 +13,8 @@ FUSED = ("moe", "triton")
 
 def for_the_others(route):
     embeddings = (f"embedding_{name}" for name in ("flush", "forward", "prefetch", "sample_grad", "update"))
-    return tuple((op, route) for op in (*embeddings, "grouped_mm", "grouped_wgrad", "logprobs"))
+    jagged = (f"jagged_{name}" for name in ("bucketize", "columns", "invert", "offsets", "permute"))
+    return tuple((op, route) for op in (*embeddings, "grouped_mm", "grouped_wgrad", *jagged, "logprobs"))
 
 
 def current():
