@@ -11,6 +11,7 @@ import torch
 
 import halfwide as hw
 from halfwide.dispatch import descriptors, plans
+from halfwide.embedding import steps as table_steps
 from halfwide.head import repeats
 from tests.stress.workloads import FEATURES, seeded_step
 from tests.support.checks import rand
@@ -27,6 +28,7 @@ MOST_KERNELS = 24
 def _small_caches(monkeypatch):
     monkeypatch.setattr(plans, "MAX_PLANS", CACHE_SIZE)
     monkeypatch.setattr(repeats, "MAX_KNOWN", CACHE_SIZE)
+    monkeypatch.setattr(table_steps, "MAX_RECORDED", 4)  # only a size that recurs is recorded, so these fill slowly
     monkeypatch.setattr(descriptors, "MAX_ENCODINGS", CACHE_SIZE)
 
 

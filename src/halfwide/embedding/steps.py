@@ -37,7 +37,7 @@ UPDATES_BEFORE_RECORDING = 2  # these compile the kernels, and a step that is ra
 REPLAYED = "replayed from a tape"
 _ROOM_BITS = 5  # room is a multiple of the power of two that is this many bits shorter than the count of lookups
 _FINEST_ROOM = 256
-_MAX_STEPS = 256  # of one module
+MAX_RECORDED = 128  # steps of one module. None makes way for another, or many sizes in turn would keep it recording.
 
 Given = tuple[Tensor, ...]  # a batch: its indices, its offsets, and its per-sample weights if it has any
 
@@ -68,12 +68,11 @@ class Step:
         self.alarm_word = () if request.bounds == "ignore" else (self.alarm.word_for(indices),)
         self.is_unpooled = layout.decode(request.layout).pooling == "none"
         self.updates = 0
-        self.is_recorded = False
+        self.was_due = False  # for its one try at a recording
         self.tapes: list[Tape] = []
 
     def record(self, tables: TrainedTables, given: Given) -> None:
         """Go through a step on a batch that fills the room, without launching it."""
-        self.is_recorded = True
         request, state, own = self.request, tables._state(None), self.own_buffers(tables._buffers)
         if not all(tensor.stride() == (1,) for tensor in given) or any(_address(tensor) % 16 for tensor in own):
             return
@@ -190,7 +189,7 @@ def _room(lookups: int) -> int:
     return (lookups + grain - 1) & -grain
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=32)
 def _size_class(lookups: int, offsets: int) -> Hashable:
     return _room(lookups), offsets, offsets > 1 and bisect.bisect_left(LENGTHS, lookups / (offsets - 1))
 
@@ -220,6 +219,10 @@ def find_replay(tables: TrainedTables, encoded_layout: str, anchor: Tensor, give
     return None
 
 
+def _recorded(steps: dict[Hashable, Step]) -> dict[Hashable, Step]:
+    return {key: step for key, step in steps.items() if step.tapes and step.launch()}
+
+
 def note_call(tables: TrainedTables, inputs: Inputs, request: Request) -> Step | None:
     """For an ordinary call that has passed its checks: its step, which is recorded once it has come often enough."""
     given = tuple(own for own in (inputs.indices, inputs.offsets, inputs.sample_weights) if own is not None)
@@ -232,13 +235,13 @@ def note_call(tables: TrainedTables, inputs: Inputs, request: Request) -> Step |
         and step.launch()
         and step.fits(*step.own_buffers(tables._buffers), inputs.metadata, tables._anchor, *given)
     ):
-        if len(steps) >= _MAX_STEPS:  # recorded ones stay, so that many sizes in turn can't keep a module recording
-            tables._ledger.steps = steps = {key: own for key, own in steps.items() if own.tapes and own.launch()}
-        if len(steps) >= _MAX_STEPS:
-            return None
+        if len(steps) >= 2 * MAX_RECORDED:
+            tables._ledger.steps = steps = _recorded(steps)
         plan, _ = calls.plan_forward(inputs, request, training=True)
         step = steps[key] = Step(tables, given, request, plan.launch)
-    is_due = step.updates >= UPDATES_BEFORE_RECORDING and not step.is_recorded
+    is_due = step.updates >= UPDATES_BEFORE_RECORDING and not step.was_due
     if is_due and not (inputs.weights.is_cuda and torch.cuda.is_current_stream_capturing()):
-        step.record(tables, given)
+        step.was_due = True
+        if len(_recorded(steps)) < MAX_RECORDED:
+            step.record(tables, given)
     return step
