@@ -33,6 +33,7 @@ SONIC = "SonicMoE"
 SONIC_THEN_ADD = "SonicMoE + add_"
 STOCK = "transformers"
 COMPILED_STOCK = "compiled transformers"
+BARE_OP = "a bare torch op"
 VIEWS = "separate views"
 LRU = "host + 5% cache"
 LFU = "the same, LFU"
@@ -96,6 +97,9 @@ class Series(NamedTuple):
 
     def under(self, speedup: float) -> "Series":
         return self._replace(benchmarks=[benchmark for benchmark in self.benchmarks if benchmark.speedup < speedup])
+
+    def ending(self, suffix: str) -> "Series":
+        return self._replace(benchmarks=[own for own in self.benchmarks if own.label.endswith(suffix)])
 
     def against(self, baseline: str) -> "Series":
         return self._replace(benchmarks=[benchmark.against(baseline) for benchmark in self.benchmarks])
@@ -225,20 +229,30 @@ def _layers(section: Row) -> AllSeries:
     return {key: series for key, series in found.items() if series.benchmarks}
 
 
-def _bags(bags: Row, cache: Row) -> AllSeries:
+def _bags(bags: Row, variations: Row, cache: Row) -> AllSeries:
     def of(row: Row, part: str) -> Benchmark:
         """FBGEMM gets its best case: the sum of its kernels' times, without the gaps between them."""
         times = {OURS: row[part]["microseconds"][OURS], "FBGEMM": row[part]["peer_microseconds"]}
         return _of_times({**row, **row[part], "microseconds": times})
 
     own = OURS, f"{OURS}, drop-in"
-    eager = [_of_times(bags["eager"], name, own)._replace(label=name) for name in own]
+    eager = [_of_times(bags["eager"], name, [*own, BARE_OP])._replace(label=name) for name in own]
     return {
         "step": Series("bags", "A training step", [of(row, "step") for row in bags["rows"]]),
         "lookup": Series("bags", "Forward", [of(row, "forward") for row in bags["rows"]]),
+        "variations": Series("bags", "A step with other settings", [of(row, "step") for row in variations["rows"]]),
         "eager": Series("bags", "Eager wall time", eager, in_overview=False),
         "cache": Series("bags", "A step on tables in host memory", [of(row, "step") for row in cache["rows"]]),
     }
+
+
+def _beside_torchrec_and_torch(jagged: Row, drop_ins: Row) -> AllSeries:
+    def of(clock: str) -> Series:
+        rows = [row | {"microseconds": row[f"{clock}_microseconds"]} for row in jagged["rows"]]
+        return Series("bags", f"Provided operators, {clock} time", [_of_times(row).against("FBGEMM") for row in rows])
+
+    steps = Series("bags", "Drop-ins, wall time", list(map(_of_times, drop_ins["rows"])))
+    return {"drop_ins": steps, "jagged": of("wall"), "jagged_device": of("device")._replace(in_overview=False)}
 
 
 def _shapes(section: Row) -> AllSeries:
@@ -265,7 +279,8 @@ def gather(reports: Reports) -> AllSeries:
     found |= _schedules(reports["h100-schedules"]["schedules"]) | _sampling(reports["h100-sampling"]["sampling"])
     found |= _grouped(reports["h100-experts"]["experts"])
     found |= _layers(reports["h100-layers"]["layers"])
-    found |= _bags(reports["h100-bags"]["bags"], reports["h100-cache"]["cache"])
+    found |= _bags(*(reports[f"h100-{name}"][name] for name in ("bags", "variations", "cache")))
+    found |= _beside_torchrec_and_torch(*(reports[f"h100-{name}"][name] for name in ("jagged", "drop-ins")))
     if "h100-shapes" in reports:
         found |= _shapes(reports["h100-shapes"]["shapes"])
     found |= _models(reports)

@@ -27,12 +27,13 @@ _BY_SERIES = {
     "forward_portable": "These kernels are for other cards, and use no TMA.",
     "loss": "halfwide computes some of the logits twice, so as not to store them.",
     "loss_short": "The smallest are bound by the host.",
+    "drop_ins": "The host sets the pace, and torch's sparse SGD needs no sort.",
+    "jagged": "The host sets the pace.",
     "loss_host": "A small loss is bound by the host, unless other work is queued before it.",
 }
 _BY_WORKLOAD = {
     "grouped_mm, lists": "In a list of weights, each is checked on every call.",
     "SFT with a LoRA": "The step is bound by the host, and the head is a small part of it.",
-    LFU: "A warm LFU cache admits few of the rows that miss, and the rest are read from host memory at random.",
 }
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jinja2
 
-from halfwide.bench.embedding import cache_measure
+from halfwide.bench.embedding import cache_measure, drop_ins, variations
 from halfwide.bench.embedding import workloads as bag_workloads
 from halfwide.bench.grouped import workloads as expert_workloads
 from scripts.performance_page import benchmarks, formats, losses, reports
@@ -45,6 +45,8 @@ def _templates(saved: reports.Reports) -> jinja2.Environment:
         "other_losses": list(losses.others(series)),
         "expert_workloads": expert_workloads.TRAINING,
         "bag_workloads": bag_workloads,
+        "variations": variations.VARIATIONS,
+        "drop_in_cases": drop_ins.CASES,
         "cache_measure": cache_measure,
     }
     return templates
