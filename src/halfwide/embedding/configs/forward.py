@@ -11,9 +11,7 @@ from halfwide.embedding.layout import next_power_of_2
 from halfwide.embedding.problem import Problem
 
 MOST_LOADS = 16  # that a lane has the registers to keep in flight
-MOST_IN_ONE_STREAM = (
-    2**21
-)  # lookups. Up to here a second stream costs the host 100 us, and saves the device about 20.
+MOST_IN_ONE_STREAM = 2**21  # lookups. Up to here a second stream costs the host 100 us, and saves the device about 20.
 SLICE = 256  # elements of a wide row that one wave pools
 
 
