@@ -135,6 +135,13 @@ def test_a_call_that_differs_from_the_recorded_one_is_not_replayed(kernel_runner
     assert count_replays(calls) == 1
 
 
+def test_a_recording_that_runs_out_of_memory_is_given_up(kernel_runner):
+    bags, batch = make_bags(kernel_runner.device), make_batch(kernel_runner.device, 20)
+    with mock.patch.object(steps, "Recorder", side_effect=torch.OutOfMemoryError) as tries, runs_on("triton") as calls:
+        train(bags, [batch] * (FIRST_REPLAY + 1))
+    assert (tries.call_count, count_replays(calls), bags.steps) == (1, 0, FIRST_REPLAY + 1)
+
+
 def test_two_replays_in_one_pass_make_one_update(kernel_runner):
     device, found = kernel_runner.device, []
     for updates in (10**9, steps.UPDATES_BEFORE_RECORDING):

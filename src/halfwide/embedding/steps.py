@@ -9,6 +9,7 @@ A replay skips every check of the ordinary call. One guard on all its tensors st
 """
 
 import bisect
+import contextlib
 import functools
 import math
 import operator
@@ -243,5 +244,6 @@ def note_call(tables: TrainedTables, inputs: Inputs, request: Request) -> Step |
     if is_due and not (inputs.weights.is_cuda and torch.cuda.is_current_stream_capturing()):
         step.was_due = True
         if len(_recorded(steps)) < MAX_RECORDED:
-            step.record(tables, given)
+            with contextlib.suppress(torch.OutOfMemoryError):  # a recording allocates a whole step beside the real one
+                step.record(tables, given)
     return step
