@@ -113,6 +113,6 @@ def shared_cases(target: str) -> list[LogprobCase]:
 def checks_for(target: str) -> dict[str, Callable[[], None]]:
     shared = {str(case): functools.partial(check_logprob_case, case, "cpu", "triton") for case in shared_cases(target)}
     own = {"every tile": functools.partial(_check_tiles, target), "invariance": _check_invariance}
-    own["sample and top"] = _check_selecting
+    own["selecting"] = _check_selecting
     own |= {f"large tile {tile}": functools.partial(_check_large_tile, target, tile) for tile in _large_tiles(target)}
     return {f"head {name}": check for name, check in (own | {"far apart": _check_far_apart} | shared).items()}
