@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from halfwide.bench.embedding.workloads import MULTI_HOT
+
 RANKS = 8
 _ROWS = 2_000_000  # of each table
 _COLUMN_SHARDS = 2
 
 _ONE_HOT = (1,) * 26
-_MULTI_HOT = 3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1  # as in MLPerf's DLRM
 
 
 class Workload(NamedTuple):
@@ -28,9 +29,9 @@ class Workload(NamedTuple):
 
 WORKLOADS = {
     "one-hot 2048": Workload(_ONE_HOT, 2048),
-    "multi-hot 2048": Workload(_MULTI_HOT, 2048),
+    "multi-hot 2048": Workload(MULTI_HOT, 2048),
     "one-hot 65536": Workload(_ONE_HOT, 65536),
-    "multi-hot 65536": Workload(_MULTI_HOT, 65536, has_sequences=False),  # one rank's would fill 29 GB
+    "multi-hot 65536": Workload(MULTI_HOT, 65536, has_sequences=False),  # one rank's would fill 29 GB
 }
 
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 BATCHES = 4  # steps rotate through them, so that no step finds its rows in L2
+# The lookups in a bag of each feature of MLPerf's DLRM-DCNv2.
+MULTI_HOT = 3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1
 
 
 class Batch(NamedTuple):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 import halfwide as hw
 from halfwide.bench.embedding.measure import find_fbgemm, with_each_kernel
+from halfwide.bench.embedding.workloads import MULTI_HOT
 from halfwide.bench.models import rows
 from halfwide.bench.reports import OURS, Row
 from halfwide.bench.timing import Run
@@ -24,7 +25,7 @@ DENSE_FEATURES = 13
 _MOST = 2_000_000
 ROWS = [_MOST, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, _MOST, _MOST, 405282, 10, 2209, 11938, 155, 4, 976, 14]
 ROWS += [_MOST, _MOST, _MOST, 590152, 12973, 108, 36]
-BAGS = 3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1
+BAGS = MULTI_HOT
 
 _BATCHES = 8192, 65536  # MLPerf's for one GPU and for all
 _CHECKED_TABLES = 0, 5, 21  # a large one, one whose three rows take a whole batch, and one with long bags
