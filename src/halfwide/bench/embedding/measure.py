@@ -126,11 +126,13 @@ def benchmark(variants: dict[str, timing.Run], device: torch.device, floor: floa
     return comparison(times, peer, floor)
 
 
-def judge(bags: hw.nn.EmbeddingBags, batch: Batch, gradient: Tensor) -> judging.Verdict:
+def judge(
+    bags: hw.nn.EmbeddingBags, batch: Batch, gradient: Tensor, weights: Tensor | None = None, pooling: str = "sum"
+) -> judging.Verdict:
     """One step, against float64 on the first and the last table."""
     count = len(bags.tables)
-    passes = [(oracle.Batch(batch.indices, batch.offsets), gradient)]
-    return verdicts.judge_step(bags, oracle.Model(bags.tables, range(count)), passes, tables=[0, count - 1])
+    passes = [(oracle.Batch(batch.indices, batch.offsets, weights), gradient)]
+    return verdicts.judge_step(bags, oracle.Model(bags.tables, range(count), pooling), passes, tables=[0, count - 1])
 
 
 def describe_verdict(verdict: judging.Verdict) -> Row:

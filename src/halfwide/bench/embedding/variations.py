@@ -14,7 +14,6 @@ from halfwide.bench.embedding import measure, workloads
 from halfwide.bench.embedding.workloads import Batch, Workload
 from halfwide.bench.progress import Track, measured, unless_out_of_memory, untracked
 from halfwide.bench.reports import OURS, Limits, Report, Row, summarise
-from halfwide.testing.embedding import oracle, verdicts
 
 _POOLED = Workload((128,) * 16, rows=500_000, batch=4096, bag=20)
 _FP32 = replace(_POOLED, dtype=torch.float32)  # FBGEMM 1.6 has no working Adam for FP16 tables
@@ -68,9 +67,7 @@ def _measure(name: str, variation: Variation, device: torch.device, limits: Limi
     by_row = replace(workload, widths=workload.widths[:1], batch=workload.lookups)
     gradient = measure.make_gradient(by_row if pooling == "none" else workload, device)
     weights = torch.rand(workload.lookups, device=device, requires_grad=trains_weights) if weighted else None
-    count = len(ours.tables)
-    passes = [(oracle.Batch(*batches[0], weights), gradient)]
-    verdict = verdicts.judge_step(ours, oracle.Model(ours.tables, range(count), pooling), passes, [0, count - 1])
+    verdict = measure.judge(ours, batches[0], gradient, weights, pooling)
     modules: dict[str, Any] = {OURS: ours}
     if library := measure.find_fbgemm(device).library:
         settings = {"optimizer": library.OptimType[_FBGEMM_NAMES[type(optimizer)]]}
