@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from halfwide.dispatch.buffers import make_allocator
-from halfwide.dispatch.launcher import make_launcher
+from halfwide.dispatch.launcher import ceil_div, make_launcher
 from halfwide.jagged import configs
 from halfwide.jagged.configs import LEVEL_BITS, Config
 from halfwide.jagged.problem import Problem
@@ -81,9 +81,9 @@ def build_permute(problem: Problem, config: Config) -> Callable[..., Permuted]:
             offsets = scan(lengths, chosen + segments, permute, new_lengths, chosen)
         new_values = new((new_size,), _DENSE, value_type)
         new_weights = None if weights is None else new((new_size,), _DENSE, weights.dtype)
-        levels = -(-chosen.bit_length() // LEVEL_BITS)
+        levels = ceil_div(chosen.bit_length(), LEVEL_BITS)
         counts = segments, chosen, levels, values.numel(), new_size
-        copy_segments(-(-new_size // span), permute, offsets, values, weights, new_values, new_weights, *counts)
+        copy_segments(ceil_div(new_size, span), permute, offsets, values, weights, new_values, new_weights, *counts)
         return new_lengths, new_values, new_weights
 
     return run
@@ -109,9 +109,9 @@ def build_bucketize(problem: Problem, config: Config) -> Callable[..., Bucketize
         lookups = indices.numel()
         offsets = scan(lengths, bags)
         # Where most bags are empty, the work is in clearing their lengths.
-        spans = min(-(-max(lookups, bags) // tile), configs.MOST_SPANS)
-        span = -(-lookups // (spans * tile)) * tile
-        levels = -(-bags.bit_length() // LEVEL_BITS)
+        spans = min(ceil_div(max(lookups, bags), tile), configs.MOST_SPANS)
+        span = ceil_div(lookups, spans * tile) * tile
+        levels = ceil_div(bags.bit_length(), LEVEL_BITS)
         sizes = lookups, bags, bags // block_sizes.numel(), levels, span, spans
 
         counts = new((spans * bins,), _DENSE, torch.int32)
@@ -137,7 +137,7 @@ def build_invert(problem: Problem, config: Config) -> Callable[..., Tensor]:
 
     def run(permute: Tensor, count: int) -> Tensor:
         inverse = new((count,), _DENSE, permute.dtype)
-        invert_order(-(-count // config.values), permute, inverse, count)
+        invert_order(ceil_div(count, config.values), permute, inverse, count)
         return inverse
 
     return run
@@ -152,7 +152,7 @@ def build_columns(problem: Problem, config: Config) -> Callable[..., Tensor]:
     def run(matrix: Tensor, columns: Tensor) -> Tensor:
         rows, width = matrix.shape
         out = new((rows, width), (width, 1), matrix.dtype)
-        programs = -(-rows // configs.GATHERED_ROWS) * -(-width // config.columns)
+        programs = ceil_div(rows, configs.GATHERED_ROWS) * ceil_div(width, config.columns)
         gather_columns(programs, matrix, columns, out, rows, width)
         return out
 
