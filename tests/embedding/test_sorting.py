@@ -51,24 +51,26 @@ def check(kind, device, rows, features, counts, carries=False, varies=False):
         pytest.skip("the radix sort is for NVIDIA GPUs")
     is_nvidia = device.type == "cuda" and problem.hardware.vendor == "nvidia"
     sort = make_sort(Binder(problem, "nvidia" if is_nvidia else "portable"), kind)
-    keys = skewed_keys(problem.layout, counts)
+    skewed = skewed_keys(problem.layout, counts)
     bags = [2 + varies * (feature % 3) for feature in range(len(counts))]  # all but the first of each are empty
     lengths = [length for count, size in zip(counts, bags, strict=True) for length in [count] + [0] * (size - 1)]
     offsets = torch.tensor(list(itertools.accumulate(lengths, initial=3)), dtype=torch.int32, device=device)
     sizes = [size for total in bags for size in (1, total - 1)] if varies else None
-    batch = measure(problem.layout, len(keys), len(offsets), sizes)
-    values = torch.randperm(len(keys), dtype=torch.int32)
-    carried = values.to(device, copy=True) if carries else None
-    beside = variable_batch(problem.layout, batch, device), layout.metadata(problem.layout, device), carried
-    sorting = sort(Unsorted(keys.to(device), batch, offsets, *beside), make_allocator(device))
-    sorting.run()
-    wanted = keys.sort(stable=True)
-    assert torch.equal(sorting.keys.cpu(), wanted.values)
-    if sorting.order is None:
-        assert torch.equal(carried.cpu(), values[wanted.indices])
-    else:
-        assert torch.equal(sorting.order.cpu(), wanted.indices)
-    assert (sorting.order is None) == (carries and kind == "radix" and radix_sizes(problem).passes > 1)
+    batch = measure(problem.layout, len(skewed), len(offsets), sizes)
+    falling = torch.cat([part.sort(descending=True).values for part in skewed.split([3, *counts, 3])])
+    for keys in (skewed, falling, torch.full_like(skewed, problem.layout.no_key)):
+        values = torch.randperm(len(keys), dtype=torch.int32)
+        carried = values.to(device, copy=True) if carries else None
+        beside = variable_batch(problem.layout, batch, device), layout.metadata(problem.layout, device), carried
+        sorting = sort(Unsorted(keys.to(device), batch, offsets, *beside), make_allocator(device))
+        sorting.run()
+        wanted = keys.sort(stable=True)
+        assert torch.equal(sorting.keys.cpu(), wanted.values)
+        if sorting.order is None:
+            assert torch.equal(carried.cpu(), values[wanted.indices])
+        else:
+            assert torch.equal(sorting.order.cpu(), wanted.indices)
+        assert (sorting.order is None) == (carries and kind == "radix" and radix_sizes(problem).passes > 1)
 
 
 @pytest.mark.interpreter
