@@ -474,19 +474,35 @@ def test_the_probe_compiles_without_tritons_compiler_api(path, compat, monkeypat
     assert (compat.missing, gpu.launches) == ({path}, [])
 
 
-@pytest.mark.parametrize("release", [(3, 6), (3, 7)])
-def test_nvidias_wrapper_is_skipped_only_where_we_know_what_it_wraps(release, compat):
+def tritons_wrapper(backend, launch, **jobs):
+    """This Triton's own class, around `launch`. Its constructor would need a GPU."""
+    kind = pkgutil.resolve_name(f"triton.backends.{backend}")
+    wrapper = kind.__new__(kind)
+    named = "launch_cooperative_grid", "launch_pdl", "warp_size", "arg_annotations", "kernel_signature"
+    vars(wrapper).update({name: name for name in named}, launch=launch, gsan_enabled=False, num_ctas=1)
+    vars(wrapper).update(global_scratch_size=0, global_scratch_align=1, profile_scratch_size=0, profile_scratch_align=1)
+    vars(wrapper).update(jobs)
+    return SimpleNamespace(run=wrapper, function="function", packed_metadata="packed")
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("backend", ["nvidia.driver.CudaLauncher", "amd.driver.HIPLauncher"])
+def test_tritons_wrapper_is_skipped_if_it_only_forwards(backend, compat):
     from tests.support.stand_in import stand_in_gpu
 
-    class CudaLauncher:
-        global_scratch_size = profile_scratch_size = 0
-        launch, launch_cooperative_grid, launch_pdl = "inner", "cooperative", "pdl"
-
-    binary = SimpleNamespace(run=CudaLauncher(), function="function", packed_metadata="packed")
+    made, arguments = [], (5, (6, 7.0), None)
+    binary = tritons_wrapper(backend, lambda *given: made.append(given))
     with stand_in_gpu("sm_80"):
-        direct = compat.direct_launch(binary, release, encoded=False)
-    run, between = ("inner", ["cooperative", "pdl", None, None]) if release == (3, 6) else (binary.run, [])
-    assert (direct.run, direct.head) == (run, ("function", *between, "packed", None, None, None))
+        direct = compat.direct_launch(binary, encoded=False)
+        assert not made
+        direct.run(1, 2, 3, 4, *direct.head, *([arguments] if direct.packs else arguments))
+        binary.run(1, 2, 3, 4, "function", "packed", None, None, None, *arguments)
+        ours, tritons = made
+        assert ours == tritons
+        assert direct.run is not binary.run
+        for job in ("global_scratch_size", "profile_scratch_size", "gsan_enabled"):
+            binary = tritons_wrapper(backend, None, **{job: 1})
+            assert compat.direct_launch(binary, encoded=False).run is binary.run
 
 
 # No private name anywhere else

@@ -9,6 +9,7 @@ so that importing halfwide imports none of them.
 """
 
 import contextlib
+import copy
 import ctypes
 import functools
 import importlib.util
@@ -542,6 +543,7 @@ class DirectLaunch(NamedTuple):
 
     run: Callable[..., None]
     head: tuple[Any, ...]
+    packs: bool  # `run` takes the kernel's arguments as one sequence, without the star
     get_stream: Callable[[int], int]
     device: int
     knobs: Any  # while its `launch_enter_hook` holds a call, a profiler is listening
@@ -557,7 +559,31 @@ def _launcher_of_encoded(binary: Any, driver: Any) -> Any:
     return driver.launcher_cls(source, binary.metadata._replace(tensordesc_meta=None))
 
 
-def direct_launch(binary: Any, release: tuple[int, ...], encoded: bool) -> DirectLaunch | None:
+def _only_forwards(launcher: Any) -> bool:
+    """Whether this is one of Triton's Python wrappers, with no scratch to allocate and no sanitizer to feed."""
+    jobs = "global_scratch_size", "profile_scratch_size", "gsan_enabled"
+    is_wrapper = type(launcher).__name__ in ("CudaLauncher", "HIPLauncher")
+    return is_wrapper and not any(getattr(launcher, job, False) for job in jobs)
+
+
+def _unwrapped(launcher: Any, head: tuple[Any, ...]) -> tuple[Callable[..., None], tuple[Any, ...], bool]:
+    """The `run`, `head` and `packs` of the C function that `launcher` wraps. The wrapper takes a fifth of a launch.
+
+    Each vendor and release orders that function's arguments differently, so a copy of the wrapper shows us how.
+    """
+    passed: list[Any] = []
+    spy = copy.copy(launcher)
+    spy.launch = lambda *arguments: passed.extend(arguments)
+    grid_and_stream, argument = [object() for _ in range(4)], object()
+    spy(*grid_and_stream, *head, argument)
+    grid_start = passed.index(grid_and_stream[0])
+    before_grid = passed[:grid_start]
+    *inner_head, last = passed[grid_start + len(grid_and_stream) :]
+    run = functools.partial(launcher.launch, *before_grid) if before_grid else launcher.launch
+    return run, tuple(inner_head), last is not argument
+
+
+def direct_launch(binary: Any, encoded: bool) -> DirectLaunch | None:
     """How to launch a kernel that Triton has launched before, or None if a name for that is missing.
 
     With `encoded`, its TMA descriptors are to be passed as `tma_encoders` returns them.
@@ -568,14 +594,9 @@ def direct_launch(binary: Any, release: tuple[int, ...], encoded: bool) -> Direc
         driver, knobs = triton.runtime.driver.active, triton.knobs.runtime
         knobs.launch_enter_hook  # noqa: B018  (each launch reads it)
         run = _launcher_of_encoded(binary, driver) if encoded else binary.run
-        head = [binary.function]
-        # Triton's wrapper takes a fifth of a launch to find that there is no scratch. What it wraps changed in 3.7.
-        is_known_wrapper = type(run).__name__ == "CudaLauncher" and release == (3, 6)
-        if is_known_wrapper and not (run.global_scratch_size or run.profile_scratch_size):
-            head += [run.launch_cooperative_grid, run.launch_pdl, None, None]  # the two kinds of scratch
-            run = run.launch
-        head += [binary.packed_metadata, None, None, None]  # the metadata for hooks, and the two hooks
-        return DirectLaunch(run, tuple(head), driver.get_current_stream, driver.get_current_device(), knobs)
+        head = binary.function, binary.packed_metadata, None, None, None  # the metadata for hooks, and the two hooks
+        call = _unwrapped(run, head) if _only_forwards(run) else (run, head, False)
+        return DirectLaunch(*call, driver.get_current_stream, driver.get_current_device(), knobs)
     except (AttributeError, KeyError) as error:
         missing.add(f"{getattr(error, 'name', error)} of Triton's launcher")
         return None

@@ -168,7 +168,7 @@ def test_descriptors_are_encoded_once_for_each_address(monkeypatch):
             setattr(gpu.utils, name, lambda address, *layout: encoded.append(address) or "map")
         gpu.launcher_cls = lambda source, metadata: (list(source.signature.values()), metadata.tensordesc_meta)
         describers = [descriptors.Describer(descriptor.block_shape) for descriptor in arguments[:2]]
-        types, layouts = _compat.direct_launch(binary, toolchain.triton_release(), encoded=True).run
+        types, layouts = _compat.direct_launch(binary, encoded=True).run
         encode = descriptors.make_encoder(binary, describers)
         for _ in range(2):
             assert encode((x, weight, None)) == ["map", 128, 64, 64, 1, "map", 32, 64, 64, 1, None]

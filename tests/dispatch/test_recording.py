@@ -7,7 +7,7 @@ import torch
 
 from halfwide.dispatch.launcher import Launched
 from halfwide.dispatch.recording import CALLS_BEFORE_RECORDING, Replayer, as_step
-from halfwide.dispatch.tape import NUMBER, DirectStep, Layout, Tape, View
+from halfwide.dispatch.tape import NUMBER, DirectStep, HostStep, Layout, Tape, View
 
 FOREIGN = torch.ones(4)
 
@@ -73,15 +73,21 @@ def test_inputs_that_share_memory_are_not_recorded():
     assert torch.equal(difference, x - y)
 
 
-def test_direct_launches_get_this_replays_stream_numbers_and_addresses():
+@pytest.mark.parametrize("packs", [False, True])
+@pytest.mark.parametrize("host_steps", [[], [HostStep(list, (), {})]], ids=["as one function", "step by step"])
+def test_direct_launches_get_this_replays_stream_numbers_and_addresses(packs, host_steps):
     made, words = [], Layout((4,), (1,), torch.int32)
 
+    def launch(*arguments):
+        *head, last = arguments
+        made.append((*head, *last) if packs else arguments)
+
     def step(programs, *leading):
-        direct = (lambda *arguments: made.append(arguments)), ("binary",), None
+        direct = launch, ("binary",), packs, None
         return DirectStep(Launched(None, programs, 1, 0, ("fixed",), direct), leading)
 
     whole, part, count = View(2, 0, words, True), View(2, 8, words, False), View(1, 0, NUMBER, True)
-    steps = [step(3, part, None, count), step(5, View(0, 4, words, False), whole, 7)]
+    steps = [step(3, part, None, count), step(5, View(0, 4, words, False), whole, 7), *host_steps]
     first, second = torch.zeros(2, 4, dtype=torch.int32)
     Tape(torch.device("cpu"), [], steps, [], lambda: 99).play([first, 20, second])
     assert made == [

@@ -156,8 +156,8 @@ def test_direct_launches_equal_tritons_own(family, library):
 
 
 def wrong_shared_memory(direct):
-    function, (*rest, shared_memory), *hooks = direct.head
-    return direct._replace(head=(function, (*rest, shared_memory + 4), *hooks))
+    """The one tuple in the head is the kernel's metadata, which ends with its shared memory."""
+    return direct._replace(head=[(*own[:-1], own[-1] + 4) if type(own) is tuple else own for own in direct.head])
 
 
 def wrong_grid(direct):
@@ -165,7 +165,12 @@ def wrong_grid(direct):
 
 
 def wrong_scalar(direct):
-    return direct._replace(run=lambda *given: direct.run(*[-own if type(own) is float else own for own in given]))
+    def negated(values):
+        return [-own if type(own) is float else own for own in values]
+
+    if direct.packs:
+        return direct._replace(run=lambda *given: direct.run(*given[:-1], negated(given[-1])))
+    return direct._replace(run=lambda *given: direct.run(*negated(given)))
 
 
 @pytest.mark.parametrize("spoil", [wrong_shared_memory, wrong_grid, wrong_scalar])

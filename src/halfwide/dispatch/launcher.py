@@ -55,10 +55,9 @@ def tensor_key(tensor: Tensor) -> tuple[Hashable, ...]:
 
 
 def _prepare_direct(binary: Any, describers: Sequence[descriptors.Describer]) -> _Direct | None:
-    release = toolchain.triton_release()
-    if release > toolchain.NEWEST_KNOWN_TRITON:
+    if toolchain.triton_release() > toolchain.NEWEST_KNOWN_TRITON:
         return None
-    launch = _compat.direct_launch(binary, release, encoded=bool(describers))
+    launch = _compat.direct_launch(binary, encoded=bool(describers))
     return launch and (*launch, descriptors.make_encoder(binary, describers) if describers else None)
 
 
@@ -66,7 +65,7 @@ def direct_stream(direct: _Direct | None, index: int | None) -> int | None:
     """The stream for direct launches on this GPU, or None if another is current or a profiler is listening."""
     if direct is None or _compat.current_gpu() != index:
         return None
-    _, _, get_stream, triton_device, knobs, _ = direct
+    _, _, _, get_stream, triton_device, knobs, _ = direct
     hook = knobs.launch_enter_hook
     return None if getattr(hook, "calls", hook) else get_stream(triton_device)
 
@@ -124,7 +123,7 @@ def make_launcher(
         large = may_be_amd and _are_large(leading)
         if not (known := direct.get(large)):
             return launch_through_triton(programs, leading, large)
-        run, head, get_stream, triton_device, knobs, encode = known
+        run, head, packs, get_stream, triton_device, knobs, encode = known
         hook = knobs.launch_enter_hook
         if getattr(hook, "calls", hook):  # a profiler is listening
             return launch_through_triton(programs, leading, large)
@@ -134,6 +133,9 @@ def make_launcher(
             given = [value.data_ptr() if type(value) is Tensor and value.is_cuda else value for value in given]
         else:
             given = [value.data_ptr() if type(value) is Tensor else value for value in given]
-        run(programs, grid_rows, 1, get_stream(triton_device), *head, *given, *trailing)
+        if packs:
+            run(programs, grid_rows, 1, get_stream(triton_device), *head, (*given, *trailing))
+        else:
+            run(programs, grid_rows, 1, get_stream(triton_device), *head, *given, *trailing)
 
     return launch

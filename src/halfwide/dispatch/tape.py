@@ -90,7 +90,7 @@ class DirectStep:
 
     def __init__(self, launched: Launched, leading: Sequence[Any]) -> None:
         self.ordinary = HostStep(launched.launch, (launched.programs, *leading), {})
-        self.launch, self.head, *_, self.encode = launched.direct or ()
+        self.launch, self.head, self.packs, *_, self.encode = launched.direct or ()
         self.grid = launched.programs, launched.grid_rows, 1
         self.described, plain = leading[: launched.descriptors], leading[launched.descriptors :]
         self.arguments = [*plain, *launched.trailing]
@@ -111,8 +111,12 @@ class DirectStep:
         arguments = self.arguments.copy()
         for place, buffer, offset in self.pointers:
             arguments[place] = addresses[buffer] + offset
-        encoded = self._encoded(buffers, addresses) if self.described else ()
-        self.launch(*self.grid, stream, *self.head, *encoded, *arguments)
+        if self.described:
+            arguments = self._encoded(buffers, addresses) + arguments
+        if self.packs:
+            self.launch(*self.grid, stream, *self.head, arguments)
+        else:
+            self.launch(*self.grid, stream, *self.head, *arguments)
 
 
 def _as_one_function(steps: Sequence[DirectStep]) -> Callable[[list[Any], int], None]:
@@ -138,8 +142,10 @@ def _as_one_function(steps: Sequence[DirectStep]) -> Callable[[list[Any], int], 
 
     launches = []
     for step in steps:
-        arguments = *map(written, step.grid), "stream", *map(written, (*step.head, *step.arguments))
-        launches.append(f"{written(step.launch)}({', '.join(arguments)})")
+        head = ", ".join([*map(written, step.grid), "stream", *map(written, step.head)])
+        arguments = ", ".join(map(written, step.arguments))
+        packed = f"({arguments},)" if step.packs else arguments
+        launches.append(f"{written(step.launch)}({head}, {packed})")
     reads = [f"{address} = buffers[{place}].data_ptr()" for place, address in addresses.items()]
     exec("\n    ".join(["def launch_all(buffers, stream):", *reads, *launches]), known)
     launch_all: Callable[[list[Any], int], None] = known.pop("launch_all")
