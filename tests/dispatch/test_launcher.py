@@ -12,7 +12,7 @@ from triton import knobs
 
 import halfwide as hw
 from halfwide import _compat, hardware
-from halfwide.dispatch import buffers, descriptors, plans, toolchain
+from halfwide.dispatch import buffers, descriptors, plans
 from halfwide.dispatch.launcher import make_launcher
 from halfwide.gemm.kernels import portable, sm90
 from halfwide.kernels import probe
