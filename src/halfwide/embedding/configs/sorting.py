@@ -9,6 +9,7 @@ from halfwide.embedding.problem import Problem
 DIGIT_BITS = 9, 10, 11  # a thread looks after 2, 4 or 8 digits
 THREADS = 256
 ITEMS = 16  # pairs for each thread. Twice as many took 0.93 to 1.37 of the time.
+TILE = THREADS * ITEMS
 REGISTERS = 128  # so that two programs share a compute unit
 
 
@@ -29,7 +30,7 @@ def tables_in_a_partition(problem: Problem) -> int:
     layout = problem.layout
     if any(later < earlier for earlier, later in itertools.pairwise(layout.features)):
         return len(layout.tables)
-    return ceil_div(len(layout.tables), max(problem.most_lookups // 4096, problem.hardware.compute_units))
+    return ceil_div(len(layout.tables), max(problem.most_lookups // TILE, problem.hardware.compute_units))
 
 
 def radix_sizes(problem: Problem) -> RadixSizes:
@@ -43,4 +44,4 @@ def radix_sizes(problem: Problem) -> RadixSizes:
         for bits in DIGIT_BITS
         if keys <= (2**bits - 1) << bits * (passes - 1)
     )
-    return RadixSizes(passes, bits, THREADS, ITEMS, digits=2**bits, tile=THREADS * ITEMS)
+    return RadixSizes(passes, bits, THREADS, ITEMS, digits=2**bits, tile=TILE)
