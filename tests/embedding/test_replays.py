@@ -77,6 +77,26 @@ def test_batches_of_about_one_size_share_a_tape(weighted, settings, kernel_runne
     check_same_bits(device, [make_batch(device, count, weighted=weighted) for count in COUNTS], **settings)
 
 
+@pytest.mark.parametrize("padding_idx", [None, 0])
+def test_an_embeddings_inputs_of_about_one_length_share_a_tape(padding_idx, kernel_runner):
+    device = kernel_runner.device
+    theirs = torch.nn.Embedding(ROWS, WIDTH, padding_idx, device=device)
+    table = theirs.weight.detach().clone()
+    ours = hw.nn.Embedding.from_pretrained(table, False, padding_idx, optimizer=hw.optim.SGD(lr=0.5))
+    optimizer = torch.optim.SGD(theirs.parameters(), lr=0.5)
+    lengths = 250, 231, 240, 256, 225, 255
+    with runs_on("triton") as calls:
+        for length in lengths:
+            indices, _, _ = make_batch(device, length)
+            found, wanted = ours(indices), theirs(indices)
+            torch.testing.assert_close(found, wanted)
+            torch.autograd.backward([found, wanted], [torch.randint_like(wanted, -2, 3)] * 2)
+            optimizer.step()
+            optimizer.zero_grad()
+    assert count_replays(calls) == 2 * (len(lengths) - FIRST_REPLAY)
+    torch.testing.assert_close(table, theirs.weight)
+
+
 def test_a_tape_may_sort_with_torch_and_in_a_stage_of_its_own(kernel_runner):
     device = kernel_runner.device
     with planned_as_large(), mock.patch.object(forward, "MOST_IN_ONE_STREAM", 0), hw.options(backend="portable"):

@@ -82,7 +82,7 @@ class Step:
         rate = tables.learning_rate
         inputs = Inputs(state.weights, tables._directory, indices, offsets, sample_weights, rate, private=True)
         forward, batch = calls.plan_forward(inputs, request, training=True)
-        if forward.call.route != "triton" or (room := Number(_room(batch.lookups))) > MAX_LOOKUPS:
+        if forward.call.route != "triton" or (room := Number(room_for(batch.lookups))) > MAX_LOOKUPS:
             return
         batch = measure(layout.decode(request.layout), room, batch.bags + 1, None)
         halts = request.bounds == "fatal"
@@ -185,14 +185,15 @@ class _ReplayInTwoStreams(Replay):
                     buffer.record_stream(self.sorting.stream)
 
 
-def _room(lookups: int) -> int:
+def room_for(lookups: int) -> int:
+    """The most lookups that the tapes of a batch with this many serve."""
     grain = max(_FINEST_ROOM, 1 << (lookups - 1).bit_length() >> _ROOM_BITS)
     return (lookups + grain - 1) & -grain
 
 
 @functools.lru_cache(maxsize=32)
 def _size_class(lookups: int, offsets: int) -> Hashable:
-    return _room(lookups), offsets, offsets > 1 and bisect.bisect_left(LENGTHS, lookups / (offsets - 1))
+    return room_for(lookups), offsets, offsets > 1 and bisect.bisect_left(LENGTHS, lookups / (offsets - 1))
 
 
 def _key(tables: TrainedTables, encoded_layout: str, given: Given) -> Hashable:

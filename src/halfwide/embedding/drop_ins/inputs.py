@@ -12,9 +12,11 @@ from torch import Tensor
 
 from halfwide.dispatch.arguments import check_tensor
 from halfwide.embedding.batch import INDEX_TYPES
+from halfwide.embedding.steps import room_for
 
 NO_ROW = -1
 _OUT_OF_BOUNDS = -2
+_UNPOOLED_BAG = 32  # lookups
 
 
 class Bags(NamedTuple):
@@ -40,9 +42,20 @@ def _flat_indices(indices: Tensor) -> Tensor:
 
 
 def single_rows(indices: Tensor, device: torch.device) -> Bags:
-    """A bag for each index. The ops share out their work by bags, so one long bag would be slow."""
+    """Short bags for a lookup without pooling. The ops share out their work by bags, so one long bag would be slow.
+
+    A tape fixes the count of bags. So in eager code they fill its room, and the last few are empty.
+    """
     _check_dense("input", indices, device)
-    return Bags(_flat_indices(indices), torch.arange(indices.numel() + 1, device=device))
+    lookups = indices.numel()
+    if torch.compiler.is_compiling() or type(lookups) is not int:
+        offsets = torch.arange(lookups + 1, device=device)
+    else:
+        room = room_for(lookups)
+        offsets = torch.arange(0, room + 1, _UNPOOLED_BAG, device=device)
+        if lookups < room:
+            offsets.clamp_(max=lookups)
+    return Bags(_flat_indices(indices), offsets)
 
 
 def _jagged_offsets(nested: Any) -> Tensor:
