@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import random
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -22,12 +23,19 @@ SPARSE = "torch, sparse"
 _RATE = 0.1
 _BOUND = 1e-4  # on the relative error of the output, and of the first step's change to the table
 _REPEATS = 20
+_CHANGING_BATCHES = 509  # more than are timed, so that hardly a length comes twice
 
 
 class Case(NamedTuple):
     workload: Workload
     mode: str | None  # None for `Embedding`
     padding_idx: int | None = None
+    changes: bool = False  # each batch has another length, from half of the workload's up
+
+
+class Given(NamedTuple):
+    indices: Tensor
+    gradient: Tensor
 
 
 class Pair(NamedTuple):
@@ -35,10 +43,12 @@ class Pair(NamedTuple):
     by_torch: Callable[..., torch.optim.Optimizer]
 
 
+_SINGLE = Workload((128,), rows=1_000_000, batch=65536, bag=1, dtype=torch.float32)
 _LARGE = Workload((128,), rows=1_000_000, batch=8192, bag=20, dtype=torch.float32)
 CASES = {
-    "Embedding": Case(Workload((128,), rows=1_000_000, batch=65536, bag=1, dtype=torch.float32), None),
+    "Embedding": Case(_SINGLE, None),
     "Embedding, tokens": Case(Workload((1024,), rows=50_000, batch=16384, bag=1, dtype=torch.float32), None, 0),
+    "Embedding, changing length": Case(_SINGLE, None, changes=True),
     "EmbeddingBag, sum": Case(_LARGE, "sum"),
     "EmbeddingBag, padded mean": Case(_LARGE, "mean", 0),
     "EmbeddingBag, small": Case(Workload((64,), rows=100_000, batch=512, bag=10, dtype=torch.float32), "sum"),
@@ -57,8 +67,20 @@ def _build(library: Any, case: Case, table: Tensor, **more: Any) -> Any:
     return library.EmbeddingBag.from_pretrained(table, False, mode=case.mode, padding_idx=case.padding_idx, **more)
 
 
-def _step(module: Any, optimizer: torch.optim.Optimizer | None, batches: Iterator[Tensor], gradient: Tensor) -> Tensor:
-    out: Tensor = module(next(batches))
+def _batches(case: Case, device: torch.device) -> list[Given]:
+    workload = case.workload
+    shape = (workload.batch,) if case.mode is None else (workload.batch, workload.bag)
+    gradient = make_gradient(workload, device).abs_()  # no sum cancels, since Adam's first step is its sign
+    whole = [Given(batch.indices.view(shape), gradient) for batch in workloads.make_batches(workload, device)]
+    if not case.changes:
+        return whole
+    lengths = random.Random(0).choices(range(workload.batch // 2, workload.batch + 1), k=_CHANGING_BATCHES)
+    return [Given(own.indices[:length], gradient[:length]) for length, own in zip(lengths, itertools.cycle(whole))]
+
+
+def _step(module: Any, optimizer: torch.optim.Optimizer | None, batches: Iterator[Given]) -> Tensor:
+    indices, gradient = next(batches)
+    out: Tensor = module(indices)
     out.backward(gradient)
     if optimizer is not None:
         optimizer.step()
@@ -68,9 +90,7 @@ def _step(module: Any, optimizer: torch.optim.Optimizer | None, batches: Iterato
 
 def _measure(name: str, case: Case, pair: Pair, device: torch.device) -> Row:
     workload = case.workload
-    shape = (workload.batch,) if case.mode is None else (workload.batch, workload.bag)
-    batches = [batch.indices.view(shape) for batch in workloads.make_batches(workload, device)]
-    gradient = make_gradient(workload, device).abs_()  # no sum cancels, since Adam's first step is its sign
+    batches = _batches(case, device)
     table = torch.randn(workload.rows, *workload.widths, device=device)
     ours, theirs = (
         _build(hw.nn, case, table.clone(), optimizer=pair.fused),
@@ -78,8 +98,8 @@ def _measure(name: str, case: Case, pair: Pair, device: torch.device) -> Row:
     )
     optimizer = pair.by_torch(theirs.parameters(), lr=_RATE)
     steps = {
-        OURS: functools.partial(_step, ours, None, itertools.cycle(batches), gradient),
-        SPARSE: functools.partial(_step, theirs, optimizer, itertools.cycle(batches), gradient),
+        OURS: functools.partial(_step, ours, None, itertools.cycle(batches)),
+        SPARSE: functools.partial(_step, theirs, optimizer, itertools.cycle(batches)),
     }
     with hw.trace() as calls, torch.no_grad():
         with torch.enable_grad():

@@ -1,6 +1,5 @@
 """`halfwide bench variations`: the step of `bench bags` under other optimizers, with weights, and without pooling."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 import halfwide as hw
-from halfwide.bench import meters, timing
+from halfwide.bench import meters
 from halfwide.bench.embedding import measure, workloads
 from halfwide.bench.embedding.workloads import Batch, Workload
 from halfwide.bench.progress import Track, measured, unless_out_of_memory, untracked
@@ -26,6 +25,7 @@ class Variation(NamedTuple):
     pooling: str = "sum"
     weighted: bool = False
     trains_weights: bool = False  # the per-sample weights get a gradient
+    state_dtype: torch.dtype = torch.float32  # of our moments. FBGEMM's stay FP32.
 
 
 VARIATIONS = {
@@ -33,6 +33,7 @@ VARIATIONS = {
     "SGD": Variation(_POOLED, hw.optim.SGD()),
     "Adam": Variation(_FP32, hw.optim.Adam()),
     "Adam, uniform": Variation(replace(_FP32, skew=0.0), hw.optim.Adam()),
+    "Adam, uniform, BF16 moments": Variation(replace(_FP32, skew=0.0), hw.optim.Adam(), state_dtype=torch.bfloat16),
     "mean pooling": Variation(_POOLED, pooling="mean"),
     "per-sample weights": Variation(_POOLED, weighted=True),
     "per-sample weights, trained": Variation(_POOLED, weighted=True, trains_weights=True),
@@ -42,15 +43,13 @@ VARIATIONS = {
 _FBGEMM_NAMES = {hw.optim.RowwiseAdagrad: "EXACT_ROWWISE_ADAGRAD", hw.optim.SGD: "EXACT_SGD", hw.optim.Adam: "ADAM"}
 
 
-def _stepper(bags: Callable[..., Tensor], batches: list[Batch], weights: Tensor | None, gradient: Tensor) -> timing.Run:
-    turns = itertools.cycle(batches)
-
-    def step() -> None:
-        bags(*next(turns), weights).backward(gradient)
+def _with_weights(bags: Callable[..., Tensor], weights: Tensor | None) -> measure.Bags:
+    def look_up(indices: Tensor, offsets: Tensor) -> Tensor:
         if weights is not None:
-            weights.grad = None
+            weights.grad = None  # or else autograd would add to the last step's
+        return bags(indices, offsets, weights)
 
-    return step
+    return look_up
 
 
 def _moved_bytes(bags: hw.nn.EmbeddingBags, workload: Workload, batch: Batch, gradient: Tensor) -> int:
@@ -61,8 +60,8 @@ def _moved_bytes(bags: hw.nn.EmbeddingBags, workload: Workload, batch: Batch, gr
 
 
 def _measure(name: str, variation: Variation, device: torch.device, limits: Limits) -> Row:
-    workload, optimizer, pooling, weighted, trains_weights = variation
-    ours = measure.make_ours(workload, device, optimizer=optimizer, pooling=pooling)
+    workload, optimizer, pooling, weighted, trains_weights, state_dtype = variation
+    ours = measure.make_ours(workload, device, optimizer=optimizer, pooling=pooling, state_dtype=state_dtype)
     batches = workloads.make_batches(workload, device)
     by_row = replace(workload, widths=workload.widths[:1], batch=workload.lookups)
     gradient = measure.make_gradient(by_row if pooling == "none" else workload, device)
@@ -76,7 +75,7 @@ def _measure(name: str, variation: Variation, device: torch.device, limits: Limi
         )
         modules |= measure.with_each_kernel(theirs, theirs)
     floor = meters.floor_microseconds(limits, _moved_bytes(ours, workload, batches[0], gradient))
-    steps = {who: _stepper(bags, batches, weights, gradient) for who, bags in modules.items()}
+    steps = {who: measure.stepper(_with_weights(bags, weights), batches, gradient) for who, bags in modules.items()}
     row = {"workload": name, "lookups": workload.lookups, **measure.describe_verdict(verdict)}
     return row | {"step": measure.benchmark(steps, device, floor)}
 
