@@ -1,4 +1,4 @@
-"""The drop-ins under `torch.compile` and CUDA graphs."""
+"""The drop-ins under `torch.compile`, `torch.export` and CUDA graphs."""
 
 import copy
 
@@ -66,6 +66,30 @@ def test_a_compiled_head_may_read_a_fused_weight_but_not_train_it(routed):
         loss(detaches=False).backward()
     assert int(embedding.steps) == 1
     assert torch.equal(torch.compile(lambda own: -own, backend="aot_eager")(embedding.weight), -embedding.weight)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "strict", "settings"),
+    [
+        (ADAM, False, {"mode": "max", "padding_idx": 1}),
+        (None, True, {"mode": "max", "dtype": torch.float16}),
+        (ADAM, True, {"mode": "mean", "scale_grad_by_freq": True}),
+    ],
+    ids=["padded max", "ordinary max", "by frequency"],
+)
+def test_a_decomposed_export_pools_as_torch_does_and_refuses_to_train(optimizer, strict, settings, routed):
+    torch.manual_seed(0)
+    bag = hw.nn.EmbeddingBag(20, 8, device=routed, optimizer=optimizer, **settings)
+    stock = nn.EmbeddingBag(20, 8, device=routed, **settings).double()
+    stock.load_state_dict(bag.state_dict(), strict=False)
+    example = torch.tensor([3, 1, 7, 7, 2], device=routed), torch.tensor([0, 2, 4], device=routed)
+    sizes = [{0: torch.export.Dim.DYNAMIC}] * 2
+    program = torch.export.export(bag, example, dynamic_shapes=sizes, strict=strict).run_decompositions()
+    other = torch.tensor([1, 5, 9, 1, 19, 0, 5], device=routed), torch.tensor([0, 3, 3, 4], device=routed)
+    out = program.module()(*other)
+    torch.testing.assert_close(out, stock(*other).to(out.dtype))
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        out.sum().backward()
 
 
 @pytest.mark.gpu

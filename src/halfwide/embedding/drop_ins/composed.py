@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from halfwide import _compat
 from halfwide.dispatch.library import unobserved, with_static_floats
 from halfwide.embedding.drop_ins.inputs import NO_ROW, Bags
 
@@ -45,6 +46,8 @@ def by_frequency(
     look_up: LookUp, indices: Tensor, offsets: Tensor, sample_weights: Tensor | None, pooling: str, dtype: torch.dtype
 ) -> Tensor:
     """`look_up`, with each row's gradient divided by its count in `indices`. The rows are gathered, then pooled."""
+    if _compat.in_export():  # an exported program has no gradient to divide
+        return look_up(indices, offsets, sample_weights, pooling, dtype)
     rows = look_up(indices, offsets, None, "none", torch.float32)
     if rows.requires_grad:
         ordered = indices.sort().values
@@ -106,6 +109,15 @@ def _without_padding(places: Tensor, is_padding: Tensor, offsets: Tensor) -> Ten
     return torch.where(is_padding & has_others[bag], firsts[bag], places)
 
 
+def _exported_maximum(places: Tensor, rows: Tensor, starts: Tensor) -> Tensor:
+    """`run_decompositions` may pick torch's forward-only operator, which raises if it is given rows with a gradient.
+
+    Subtracting an empty sum still leads a backward pass to the lookup, which refuses it.
+    """
+    detached = rows.view(torch.uint8).view(rows.dtype)  # `detach` would be decomposed into an alias, gradient and all
+    return functional.embedding_bag(places, detached, starts, mode="max") - rows[:0].sum()
+
+
 def maximum(look_up: LookUp, bags: Bags, dtype: torch.dtype, padding_idx: int | None) -> Tensor:
     """Gather a row for each lookup, and let torch pool those. So ties, NaNs and empty bags come out as in its module.
 
@@ -120,6 +132,8 @@ def maximum(look_up: LookUp, bags: Bags, dtype: torch.dtype, padding_idx: int | 
         places = _without_padding(places, is_padding, offsets)
     # On a GPU, torch's backward pass of "max" takes no BF16.
     rows = look_up(indices, bags.offsets, None, "none", torch.float32 if dtype == torch.bfloat16 else dtype)
+    if _compat.in_export():
+        return _exported_maximum(places, rows, offsets[:-1]).to(dtype)
     return functional.embedding_bag(places, rows, offsets[:-1], mode="max").to(dtype)
 
 
