@@ -269,6 +269,12 @@ def test_export_is_refused(case, strict, device):
         torch.export.export(cases.make_bags(case, device), *batches(device, 1), strict=strict)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace")
+def test_jit_trace_is_refused(device):
+    with torch.no_grad(), pytest.raises(NotImplementedError, match="trace can't record tables in host memory"):
+        torch.jit.trace(cases.make_bags(CASE, device), *batches(device, 1))
+
+
 @ON_GPU
 def test_the_compilers_own_graphs_leave_the_lookups_out(routed):
     def function(bags, batch, weights, coming):

@@ -173,6 +173,19 @@ def test_a_saved_export_takes_another_batch(strict, optimizer, routed):
     assert column(torch.export.load(file).module()(*other).detach()) == [3, 0, 1, 1]
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("optimizer", [hw.optim.SGD(), None], ids=["fused", "ordinary"])
+def test_jit_trace_takes_only_a_lookup_that_needs_no_gradient(optimizer, routed):
+    bags = ones_table(routed, optimizer)
+    bags(*one_lookup(routed)).sum().mul(0).backward()  # from now on, a fused call first looks for a tape
+    with pytest.raises(NotImplementedError, match=r"torch\.jit\.trace can't record .* needs a gradient"):
+        torch.jit.trace(bags, one_lookup(routed))
+    with torch.no_grad():
+        traced = torch.jit.trace(bags, one_lookup(routed))
+        other = torch.tensor([0, 1, 2, 3, 4], device=routed), torch.tensor([0, 3, 3, 4, 5], device=routed)
+        assert column(traced(*other)) == [3, 0, 1, 1]
+
+
 def test_a_pass_that_fails_leaves_nothing_for_the_next(routed):
     bags, batch = ones_table(routed), one_lookup(routed)
     x = weights_of_one(routed) * 1

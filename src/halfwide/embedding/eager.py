@@ -109,7 +109,8 @@ def replayed(
 ) -> Tensor | None:
     """The output of a training call that has tapes. None leaves the call, and all its errors, to the ordinary way."""
     if (
-        torch.compiler.is_dynamo_compiling()  # every other tracer fails the guard
+        torch.compiler.is_dynamo_compiling()
+        or _compat.in_jit_trace()  # whose sizes are tensors. Every other tracer fails the guard.
         or not (tables._ledger.steps and torch.is_grad_enabled())
         or _compat.has_saved_tensor_hooks()
         or _compat.dual_level() >= 0

@@ -63,6 +63,11 @@ def _check_not_exported() -> None:
         )
 
 
+def _check_not_jit_traced(subject: str, advice: str) -> None:
+    if _compat.in_jit_trace():
+        raise NotImplementedError(f"torch.jit.trace can't record {subject}; use torch.compile, or {advice}")
+
+
 def default_seed(shape: layout.Layout) -> int:
     """Drawing a seed would shift the random numbers of every module that is built later."""
     return torch.initial_seed() ^ zlib.crc32(repr(shape.tables).encode())
@@ -216,6 +221,8 @@ class EmbeddingBags(TrainedTables):
             inputs = Inputs(weights.detach(), self._directory, indices, offsets, sample_weights, None, host, held)
             return ops.look_up(inputs, faults, request)
 
+        if is_eager:
+            _check_not_jit_traced("a lookup of halfwide's that needs a gradient", "trace under torch.no_grad()")
         rate = self._buffers["learning_rate"] if is_fused else None
         inputs = Inputs(weights, self._directory, indices, offsets, None, rate, host, held)
         call = Call(inputs, faults, request, self._mean)
@@ -239,6 +246,7 @@ class EmbeddingBags(TrainedTables):
         if not computes(self._weights, indices):
             return self._look_up(indices, offsets, sample_weights, request, unique_rows)
         # No operator is called, so nothing else would see to these.
+        _check_not_jit_traced("tables in host memory", "load the state dict into a module with locations='device'")
         transforms.check_no_func_transform(LookUp.op)
         transforms.check_no_tangent(LookUp.op, [sample_weights])
         indices, offsets = batch.plain("indices", indices), batch.plain("offsets", offsets)
