@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 import halfwide as hw
 from halfwide.bench import timing
@@ -50,3 +51,12 @@ def test_a_wrong_result_shows(suite, function, spoil, monkeypatch):
     call = getattr(hw, function)
     monkeypatch.setattr(hw, function, lambda *args, **keywords: spoil(call, *args, **keywords))
     assert not all(row["right"] for row in suite.run(CPU, True, LIMITS, [])["rows"])
+
+
+@pytest.mark.parametrize("limit", [{"top_k": 2}, {"top_p": 0.6}])
+@pytest.mark.parametrize(("gap", "is_right"), [(1e-7, True), (1e-3, False)])
+def test_a_class_past_the_filter_may_be_kept_only_if_it_ties_in_fp32(gap, is_right, limit):
+    logits = torch.tensor([[9.0, 8.0, 8.0 - gap, 1.0]], dtype=torch.float64)
+    log_p, three = logits.log_softmax(1), logits[:, :3].log_softmax(1)
+    found = hw.Sample(token=torch.tensor([0]), logprob=log_p[:, 0], truncated_logprob=three[:, 0])
+    assert (sampling._sample_error(found, log_p, **limit) < sampling._BOUND) == is_right

@@ -29,6 +29,7 @@ BY_TORCH = {"torch, plain": 1.0, "torch, top-p 0.95": 0.95}  # each with its top
 _IDS = 64
 _CHECKED_TOKENS = 64
 _BOUND = 1e-3  # on the largest error of a log-prob. Those of logits with a deviation of 7 are about 1e-4.
+_ROUNDING = _BOUND / 10  # by which FP32 may move a share of the mass, or a logit
 
 
 def _operands(shape: Shape, spread: float, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
@@ -37,14 +38,20 @@ def _operands(shape: Shape, spread: float, device: torch.device) -> tuple[Tensor
 
 
 def _sample_error(found: hw.Sample, log_p: Tensor, top_k: int = 2**30, top_p: float = 1.0) -> float:
-    """A class on the edge of top-p may fall on either side, so the truncated log-prob may lie between two."""
+    """A class on the edge of top-p may fall on either side, so the truncated log-prob may lie between two.
 
-    def kept_mass(share: float) -> Tensor:
+    A class whose FP32 logit ties with the last kept one's is kept too, though in float64 the two differ.
+    """
+
+    def log_kept_mass(share: float, tie: float) -> Tensor:
         settings = [torch.full((len(log_p), 1), value, device=log_p.device) for value in (top_k, share, 0.0)]
-        return truncate(log_p, *settings).sum(1)
+        last = log_p.masked_fill(truncate(log_p, *settings) == 0, torch.inf).amin(1, keepdim=True)
+        return log_p.masked_fill(log_p < last - tie, -torch.inf).logsumexp(1)
 
     exact = log_p.gather(1, found.token[:, None])[:, 0]
-    least, most = (kept_mass(top_p + shift * (top_p < 1)).log() for shift in (-_BOUND / 10, _BOUND / 10))
+    shift = _ROUNDING * (top_p < 1)
+    least = log_kept_mass(top_p - shift, tie=0)
+    most = log_kept_mass(top_p + shift, tie=_ROUNDING)
     log_mass = exact - found.truncated_logprob
     errors = found.logprob - exact, log_mass - log_mass.clamp(least, most)
     return judging.worst(float(error.abs().max()) for error in errors)
