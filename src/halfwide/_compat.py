@@ -595,8 +595,10 @@ def direct_launch(binary: Any, encoded: bool) -> DirectLaunch | None:
         knobs.launch_enter_hook  # noqa: B018  (each launch reads it)
         run = _launcher_of_encoded(binary, driver) if encoded else binary.run
         head = binary.function, binary.packed_metadata, None, None, None  # the metadata for hooks, and the two hooks
-        call = _unwrapped(run, head) if _only_forwards(run) else (run, head, False)
-        return DirectLaunch(*call, driver.get_current_stream, driver.get_current_device(), knobs)
+        packs = False
+        if _only_forwards(run):
+            run, head, packs = _unwrapped(run, head)
+        return DirectLaunch(run, head, packs, driver.get_current_stream, driver.get_current_device(), knobs)
     except (AttributeError, KeyError) as error:
         missing.add(f"{getattr(error, 'name', error)} of Triton's launcher")
         return None
